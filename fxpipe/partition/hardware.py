@@ -31,6 +31,7 @@ class Link:
         return self.latency + nbytes / self.bandwidth
 
 
+MOST_RANKS = 65_536
 SAME_MEMORY = Link(float("inf"))
 PCIE = Link(25e9, 10e-6)
 _ACTION = 100e-6  # seconds that the executor spends around each action
@@ -166,7 +167,8 @@ def _fill_hosts(devices: Sequence[Device]) -> tuple[int, ...]:
     for rank, device in enumerate(devices):
         host = hosts[-1] if hosts else 0
         other_kind = rank > 0 and device.name != devices[rank - 1].name
-        hosts.append(host + (other_kind or hosts.count(host) == device.per_host))
+        full = rank >= device.per_host and hosts[-device.per_host] == host
+        hosts.append(host + (other_kind or full))
     return tuple(hosts)
 
 
@@ -194,11 +196,17 @@ def _expand(entry: object) -> list[torch.device | Device]:
     """The ranks that one entry names: "4xA100+4xH100" names eight."""
     if isinstance(entry, Device):
         return [entry]
+    if isinstance(entry, os.PathLike) or str(entry).lower().endswith(".json"):
+        from fxpipe.partition.hardware_file import load_devices  # which builds on this module
+
+        return [*load_devices(str(entry))]
     ranks: list[torch.device | Device] = []
     for part in re.split(r"[+,]", str(entry)):
-        match = re.fullmatch(r"(?:([1-9]\d*)\s*[x*]\s*)?(.*)", part.strip().lower(), re.DOTALL)
+        match = re.fullmatch(r"(?:([1-9]\d*)\s*[x*\xd7]\s*)?(.*)", part.strip().lower(), re.DOTALL)
         assert match
         count, name = match.groups()
+        if int(count or 1) > MOST_RANKS:
+            raise ValueError(f"{part.strip()!r} is too many devices: the most is {MOST_RANKS:,}.")
         ranks += [CATALOGUE.get(name.upper()) or _torch_device(name)] * int(count or 1)
     return ranks
 
@@ -209,7 +217,8 @@ def _torch_device(name: str) -> torch.device:
     except RuntimeError:
         raise ValueError(
             f"Unknown device {name!r}. Name a torch device ('cpu', 'cuda:0'), describe hardware "
-            f"from the catalogue ({', '.join(CATALOGUE)}) as in '8xH100', or pass a Device."
+            f"from the catalogue ({', '.join(CATALOGUE)}) as in '8xH100', or pass a Device or a "
+            "hardware file (.json)."
         ) from None
     if device.type == "cpu":
         return torch.device("cpu")

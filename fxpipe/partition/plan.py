@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, is_dataclass
 from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
+from fxpipe.partition.files import parse_json
+from fxpipe.partition.forecast import Forecast
 from fxpipe.partition.schedule import F, Schedule, as_schedule, recomputing, validate
 from fxpipe.partition.table import render
 
@@ -45,9 +47,21 @@ class Plan:
     one_rank_seconds: float | None = None  # the step on the fastest rank alone, were memory no bar
     notes: tuple[str, ...] = ()
     version: int = FORMAT_VERSION
+    forecast: Forecast | None = field(default=None, compare=False)  # for the pictures
 
     def __repr__(self) -> str:
         return render(self)
+
+    def _repr_html_(self) -> str:
+        from fxpipe.pictures.page import figure
+
+        return figure(self)
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes the table and its pictures as one self-contained page."""
+        from fxpipe.pictures.page import page
+
+        Path(path).write_text(page(self), encoding="utf-8")
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -99,28 +113,24 @@ class Plan:
                 f"{FORMAT_VERSION}. Upgrade fxpipe, or make the plan again."
             )
         try:
-            plan: Plan = _read(cls, data, "plan")
+            plan: Plan = _read(cls, {"forecast": None, **data}, "plan")
             plan._check_consistent()
         except ValueError as error:
             raise ValueError(f"This plan is damaged; make it again. {error}") from None
         return plan
 
     @classmethod
-    def from_json(cls, text: str) -> Plan:
+    def from_json(cls, text: str | bytes) -> Plan:
         try:
-            data = json.loads(text)
-        except json.JSONDecodeError as error:
-            raise ValueError(
-                f"This is not a plan: it is not JSON ({error}). Write one with Plan.save."
-            ) from None
+            data = parse_json(text)
+        except ValueError as error:
+            raise ValueError(f"This is not a plan: {error}. Write one with Plan.save.") from None
         return cls.from_dict(data)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:
         try:
-            return cls.from_json(Path(path).read_text(encoding="utf-8-sig"))
-        except UnicodeDecodeError:
-            raise ValueError(f"{path} is not UTF-8 text: save the plan as UTF-8.") from None
+            return cls.from_json(Path(path).read_bytes())
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
@@ -143,7 +153,7 @@ def _read(kind: Any, value: Any, where: str) -> Any:
     origin, args = get_origin(kind), get_args(kind)
     if kind == Schedule:
         return as_schedule(value)
-    if kind in (Plan, Stage) and isinstance(value, dict):
+    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
         hints = get_type_hints(kind)
         for name in hints:
             if name not in value:

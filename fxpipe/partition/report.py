@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from fxpipe.partition.blocks import Blocks
 from fxpipe.partition.chain import Chain
+from fxpipe.partition.forecast import forecast
 from fxpipe.partition.hardware import Cluster
 from fxpipe.partition.plan import Plan, Stage
 from fxpipe.partition.pricing import Prices
@@ -16,6 +17,10 @@ from fxpipe.partition.schedules import GENERATORS, canonical_name, looped, v_sha
 from fxpipe.partition.simulate import Clock, StageCost, Timeline, simulate
 from fxpipe.partition.space import Choice, Order, Outcome, Space
 from fxpipe.partition.table import format_bytes
+
+
+class DoesNotFit(ValueError):
+    """The request is sound, and no plan for it fits in memory."""
 
 
 def even_split(
@@ -67,10 +72,13 @@ def write_plan(space: Space, outcome: Outcome) -> Plan:
             for seconds, device in zip(prices.seconds, request.cluster.devices, strict=True)
         ),
         notes=tuple(notes),
+        forecast=forecast(
+            space.prices(choice.microbatches), choice.cuts, choice.ranks, request.limits, timeline
+        ),
     )
 
 
-def does_not_fit(space: Space, closest: Outcome, enough: int) -> ValueError:
+def does_not_fit(space: Space, closest: Outcome, enough: int) -> DoesNotFit:
     request, peaks = space.request, closest.peak_bytes
     rank = max(range(len(peaks)), key=lambda rank: peaks[rank] - request.limits[rank])
     stages = space.stages(*closest.choice[:3])
@@ -91,7 +99,7 @@ def does_not_fit(space: Space, closest: Outcome, enough: int) -> ValueError:
             remedies.append(f"leaving {' and '.join(pinned)} to the planner may help")
         if request.barrier:
             remedies.append("train_step holds fewer activations than a separate backward()")
-    return ValueError(
+    return DoesNotFit(
         f"No plan fits in memory. The closest needs {format_bytes(peaks[rank])} on rank {rank}, "
         f"{format_bytes(closest.overflow)} over its limit of {format_bytes(request.limits[rank])}; "
         f"weights, gradients, optimizer state and the batch take {format_bytes(resident)} of that. "

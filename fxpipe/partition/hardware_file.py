@@ -1,0 +1,102 @@
+"""Devices from a file that somebody wrote by hand. docs/command-line.md gives the format."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fxpipe.partition.files import parse_json
+from fxpipe.partition.hardware import CATALOGUE, MOST_RANKS, Device, Link, parse_bytes
+
+FORMAT_VERSION = 1
+_NEEDED = ("name", "memory", "flops", "bandwidth")
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+_LATENCY = 10e-6  # seconds, assumed of every link
+_LEAST = 10**6  # A bare number below this was meant in some larger unit.
+
+
+def load_devices(path: str | os.PathLike[str]) -> list[Device]:
+    """A device for each rank."""
+    try:
+        data = parse_json(Path(path).expanduser().read_bytes())
+        entries = data.get("devices") if isinstance(data, dict) else None
+        if not entries or not isinstance(entries, list):
+            raise ValueError('it should be {"devices": [...]}, with at least one device')
+        if (version := data.get("version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise ValueError(f"it has version {version!r}, and this fxpipe reads {FORMAT_VERSION}")
+        return [rank for i, entry in enumerate(entries) for rank in _ranks(entry, f"devices[{i}]")]
+    except ValueError as error:
+        raise ValueError(f"{path} does not describe hardware: {str(error).rstrip('.')}.") from None
+
+
+def _ranks(entry: Any, where: str) -> list[Device]:
+    if not isinstance(entry, dict):
+        raise ValueError(f'{where} is {entry!r:.40}; write {{"like": "H100", "count": 8}}')
+    fields = {}
+    for key, given in entry.items():
+        if key not in _FIELDS:
+            raise ValueError(f"{where} has {key!r}, which is none of {', '.join(_FIELDS)}")
+        try:
+            fields[key] = _FIELDS[key](given)
+        except ValueError as error:
+            raise ValueError(f"{where}.{key}: {error}") from None
+    count, like = fields.pop("count", 1), fields.pop("like", None)
+    if not like and (missing := [key for key in _NEEDED if key not in fields]):
+        raise ValueError(f'{where} needs {", ".join(missing)}, or else "like": "A100"')
+    return [replace(like, **fields) if like else Device(**fields)] * count
+
+
+def _count(given: Any) -> int:
+    if not (str(given).isdecimal() and 0 < int(given) <= MOST_RANKS):
+        raise ValueError(f"{given!r} is not a whole number from 1 to {MOST_RANKS:,}")
+    return int(given)
+
+
+def _like(given: Any) -> Device:
+    if (name := str(given).strip().upper()) not in CATALOGUE:
+        raise ValueError(f"{given!r} is none of {', '.join(CATALOGUE)}")
+    return CATALOGUE[name]
+
+
+def _amount(given: Any, unit: str, example: str) -> int:
+    """A number of the base unit, or text with a prefix such as G, followed by `unit`."""
+    try:
+        amount = parse_bytes(re.sub(f"(?i)(?:{unit})$", "", str(given).strip()))
+    except ValueError:
+        amount = 0
+    if amount < _LEAST:
+        raise ValueError(f'{given!r} needs to be a number with a unit, such as "{example}"')
+    return amount
+
+
+def _rate(given: Any) -> float:
+    """Networks are sold in bits per second, and everything else in bytes."""
+    in_bits = re.search(r"(?:[KMGT]b/s|bps|bit/s)\s*$", str(given))
+    return _amount(given, "bit/s|ps|/s", "900 GB/s") / (8 if in_bits else 1)
+
+
+def _flops(given: Any) -> dict[str, float]:
+    rates = given if isinstance(given, dict) else {"float32": given}
+    flops = {}
+    for name, rate in rates.items():
+        if (dtype := _DTYPES.get(name.lower(), name.lower())) not in _DTYPES.values():
+            raise ValueError(f"{name!r} is none of {', '.join(_DTYPES.values())}")
+        flops[dtype] = float(_amount(rate, "flop/?s?", "312 TFLOP/s"))
+    return flops
+
+
+_FIELDS: dict[str, Callable[[Any], Any]] = {
+    "name": str,
+    "count": _count,
+    "like": _like,
+    "memory": lambda given: _amount(given, "", "80 GiB"),
+    "flops": _flops,
+    "bandwidth": _rate,
+    "link": lambda given: Link(_rate(given), _LATENCY),
+    "network": lambda given: Link(_rate(given), _LATENCY),
+    "per_host": _count,
+}
