@@ -11,27 +11,27 @@ from typing import TYPE_CHECKING
 from tabulate import tabulate
 
 if TYPE_CHECKING:
-    from fxpipe.partition.plan import Plan
+    from fxpipe.partition.plan import Plan, Stage
 
 WIDTH = 100
-_HEADERS = ("stage", "rank", "device", "modules", "params", "time", "memory", "sends")
-_ALIGN = ("right", "right", "left", "left", "right", "right", "right", "right")
-_MODULES = _HEADERS.index("modules")
+HEADERS = ("stage", "rank", "device", "modules", "params", "time", "memory", "sends")
+ALIGN = ("right", "right", "left", "left", "right", "right", "right", "right")
+_MODULES = HEADERS.index("modules")
 
 
 def render(plan: Plan) -> str:
-    rows = [_row(plan, index) for index in range(len(plan.stages))]
+    rows = [cells(plan, index) for index in range(len(plan.stages))]
     # The module ranges get the width that the other columns leave, and wrap within it.
     widths = [
         max(len(header) + 2, *(_columns(row[column]) for row in rows))
-        for column, header in enumerate(_HEADERS)
+        for column, header in enumerate(HEADERS)
     ]
     room = WIDTH - (sum(widths) - widths[_MODULES]) - 2 * (len(widths) - 1)
     for row in rows:
         row[_MODULES] = "\n".join(_wrap(row[_MODULES], room))
-    table = tabulate(rows, _HEADERS, "simple", disable_numparse=True, colalign=_ALIGN)
-    notes = [part for note in (*_summary(plan), *plan.notes) for part in note.split("\n")]
-    lines = [line for note in notes for line in _wrap(_printable(note), WIDTH)]
+    table = tabulate(rows, HEADERS, "simple", disable_numparse=True, colalign=ALIGN)
+    notes = [part for note in (*summary(plan), *plan.notes) for part in note.split("\n")]
+    lines = [line for note in notes for line in _wrap(printable(note), WIDTH)]
     return "\n".join([*(line.rstrip() for line in table.split("\n")), "", *lines])
 
 
@@ -43,23 +43,30 @@ def format_seconds(seconds: float) -> str:
     return _scaled(seconds * 1e6, 1000, (" us", " ms", " s"))
 
 
-def _row(plan: Plan, index: int) -> list[str]:
+def format_count(count: float) -> str:
+    return _scaled(count, 1000, ("", "K", "M", "B", "T"))
+
+
+def parameter_count(plan: Plan, stage: Stage) -> int:
+    return sum(math.prod(plan.shapes.get(name, (0,))) for name in stage.parameters)
+
+
+def cells(plan: Plan, index: int) -> list[str]:
     stage = plan.stages[index]
-    parameters = sum(math.prod(plan.shapes.get(name, (0,))) for name in stage.parameters)
-    device = _printable(stage.device)
+    device = printable(stage.device)
     return [
         f"{index}{'*' * stage.recompute}",
         str(stage.rank),
         device if _columns(device) <= 14 else _wrap(device, 11)[0] + "...",
-        _printable(stage.modules),
-        _scaled(parameters, 1000, ("", "K", "M", "B", "T")),
+        printable(stage.modules),
+        format_count(parameter_count(plan, stage)),
         format_seconds(stage.seconds),
         format_bytes(stage.memory_bytes),
         format_bytes(stage.sent_bytes),
     ]
 
 
-def _summary(plan: Plan) -> list[str]:
+def summary(plan: Plan) -> list[str]:
     batches = f"{plan.microbatches} micro-batch{'es' * (plan.microbatches > 1)}"
     lines = [
         f"Schedule {plan.schedule}, {batches}. Predicted step {format_seconds(plan.step_seconds)}, "
@@ -94,7 +101,7 @@ def _scaled(value: float, base: int, units: Sequence[str]) -> str:
     return f"{value:.3g}{units[power]}" if 1e-3 < value < 999.5 else f"{value:.0f}{units[power]}"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
