@@ -29,9 +29,11 @@ _serials = itertools.count()
 
 
 class Generated:
-    """A segment as a module on one device."""
+    """A segment as a module on one device. Unless `live`, it runs under ordinary autograd."""
 
-    def __init__(self, segment: Segment, names: Names, device: torch.device) -> None:
+    def __init__(
+        self, segment: Segment, names: Names, device: torch.device, live: bool = True
+    ) -> None:
         self.segment, self.device = segment, device
         self._namespace: dict[str, Any] = {
             **vars(standalone),
@@ -41,7 +43,7 @@ class Generated:
             "checkpoint": checkpoint,
             "seeded": layers.seeded,
         }
-        self.source = Writer(segment, names, self._external, live=True).write(segment.name)
+        self.source = Writer(segment, names, self._external, live).write(segment.name)
         self._file = file = f"<fxpipe {segment.name} #{next(_serials)}>"
         linecache.cache[file] = 0, None, self.source.text.splitlines(keepends=True), file
         weakref.finalize(self, linecache.cache.pop, file, None)
