@@ -1,0 +1,97 @@
+"""A plan in each of the forms that the command line prints."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tabulate import tabulate
+
+from fxpipe.cli.arguments import FORMATS
+from fxpipe.partition import table
+from fxpipe.partition.plan import Plan
+from fxpipe.pictures.page import page
+
+# Text that a spreadsheet leaves alone begins with a letter, and is no truth value or date.
+_PLAIN = re.compile(
+    r"(?!(?:true|false)$|(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[\W\d]+$)"
+    r"\(?[^\W\d]|1f1b$",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Answer:
+    plan: Plan
+    heading: Sequence[str] = ()  # what was planned
+    verdict: Sequence[str] = ()
+
+    def render(self, form: str) -> str:
+        return getattr(self, f"_{form}")()
+
+    def write(self, path: Path) -> None:
+        form = FORMATS[path.suffix.lower()]
+        # Without the mark, Excel reads a CSV file in the machine's own code page.
+        path.write_text(self.render(form), encoding="utf-8-sig" if form == "csv" else "utf-8")
+
+    def _table(self) -> str:
+        parts = (paragraphs(self.heading), str(self.plan), paragraphs(self.verdict))
+        return "\n\n".join(filter(None, parts)) + "\n"
+
+    def _markdown(self) -> str:
+        plan = self.plan
+        rows = [map(_markdown, table.cells(plan, index)) for index in range(len(plan.stages))]
+        grid = tabulate(rows, table.HEADERS, "pipe", disable_numparse=True, colalign=table.ALIGN)
+        after = (*table.summary(plan), *plan.notes, *self.verdict)
+        return "\n\n".join([*map(_markdown, self.heading), grid, *map(_markdown, after)]) + "\n"
+
+    def _csv(self) -> str:
+        plan, text = self.plan, io.StringIO()
+        rows = [
+            {
+                "stage": index,
+                "rank": stage.rank,
+                "device": _cell(stage.device),
+                "modules": _cell(stage.modules),
+                "parameters": table.parameter_count(plan, stage),
+                "seconds": stage.seconds,
+                "memory_bytes": stage.memory_bytes,
+                "sent_bytes": stage.sent_bytes,
+                "recompute": int(stage.recompute),
+                "rank_peak_bytes": plan.peak_bytes[stage.rank],
+                "schedule": _cell(plan.schedule),
+                "microbatches": plan.microbatches,
+                "step_seconds": plan.step_seconds,
+            }
+            for index, stage in enumerate(plan.stages)
+        ]
+        writer = csv.DictWriter(text, rows[0], lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+        return text.getvalue()
+
+    def _json(self) -> str:
+        return self.plan.to_json()
+
+    def _html(self) -> str:
+        return page(self.plan, [*self.heading, *self.verdict])
+
+
+def paragraphs(lines: Sequence[str]) -> str:
+    fill = textwrap.TextWrapper(table.WIDTH, break_on_hyphens=False, break_long_words=False).fill
+    return "\n".join(fill(table.printable(line)) for line in lines)
+
+
+def _markdown(text: str) -> str:
+    return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", table.printable(text))
+
+
+def _cell(text: str) -> str:
+    """An apostrophe keeps `=A1` from running, and `0-3` from becoming a date."""
+    text = table.printable(text)
+    return text if _PLAIN.match(text) else f"'{text}"
