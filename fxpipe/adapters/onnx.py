@@ -1,0 +1,112 @@
+"""A model's inference through its stages on ONNX Runtime, and those stages as files."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+from torch import nn
+from torch.fx import Node
+
+from fxpipe.adapters.chain import Cutter, Options, require
+from fxpipe.adapters.graphs import CPU, Graphs
+from fxpipe.randomness import StepSeed
+from fxpipe.runtime.planning import Variant
+from fxpipe.tracer import Inputs, Trace
+from fxpipe.tracer.sizes import Point, evaluate
+from fxpipe.tracer.structure import build
+
+
+def to_onnx(
+    model: nn.Module,
+    example_args: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    stages: int | None = None,
+    providers: Sequence[Any] | None = None,
+    **options: Unpack[Options],
+) -> OnnxStages:
+    """Cuts `model`, by default into two stages, and exports each as one graph."""
+    require("onnxscript", "onnx")
+    with torch.inference_mode(False), torch.no_grad():
+        cutter = Cutter(model, (example_args, example_kwargs), stages, CPU, options)
+    return OnnxStages(cutter, providers)
+
+
+class OnnxStages:
+    """Called like the model. It exports again for other kinds of input, and for new weights."""
+
+    def __init__(self, cutter: Cutter, providers: Sequence[Any] | None) -> None:
+        self.plan, self._cutter, self._providers = cutter.plan, cutter, providers
+        self._graphs: weakref.WeakKeyDictionary[Variant, Graphs] = weakref.WeakKeyDictionary()
+        self._sessions: weakref.WeakKeyDictionary[Graphs, list[Any]] = weakref.WeakKeyDictionary()
+        self._weights: list[Any] = []
+        self._export(cutter.example)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        inputs = Inputs.of(self._cutter.planning.model.forward, args, kwargs)
+        graphs, trace, point = self._export(inputs)
+        given = (tensor.numpy(force=True) for tensor in inputs.tensors)
+        arrays = dict(zip(graphs.inputs.values(), given, strict=True))
+        for session in self._start(graphs):
+            taken = {port.name: arrays[port.name] for port in session.get_inputs()}
+            names = [port.name for port in session.get_outputs()]
+            arrays = dict(zip(names, session.run(names, taken), strict=True))
+        home = inputs.tensors[0].device if inputs.tensors else CPU
+
+        def leaf(item: Any) -> Any:
+            if not isinstance(item, Node):
+                return evaluate(item.expr, point)
+            if item.op == "get_attr":
+                return trace.weights[str(item.target)]
+            return torch.from_numpy(arrays[graphs.outputs[item]]).to(home)
+
+        return build(trace.output, [*map(leaf, trace.results)])
+
+    def save(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Writes the example's graphs as `stage_0.onnx` and so on, and returns their paths."""
+        if taken := sorted(Path(folder).glob("stage_*.onnx*")):
+            raise FileExistsError(f"{taken[0]} exists. Move it away, or save to another folder.")
+        return _save(self._export(self._cutter.example)[0], Path(folder))
+
+    def _export(self, inputs: Inputs) -> tuple[Graphs, Trace, Point]:
+        cutter, model = self._cutter, self._cutter.planning.model
+        weights = [(w.data_ptr(), w._version) for w in (*model.parameters(), *model.buffers())]
+        if weights != self._weights:
+            self._graphs.clear()
+            self._weights = weights
+        with torch.inference_mode(False), torch.no_grad():
+            variant, point = cutter.trace(inputs, StepSeed())
+            program = variant.program
+            if variant not in self._graphs:
+                any_batch = cutter.planning.traces.holds_for_one_row(program.trace, inputs)
+                cuts = cutter.cuts(variant, point)
+                self._graphs[variant] = Graphs(program, cuts, inputs.tensors, any_batch)
+        return self._graphs[variant], program.trace, point
+
+    def _start(self, graphs: Graphs) -> list[Any]:
+        if graphs not in self._sessions:
+            runtime = require("onnxruntime", "onnx")
+            options = runtime.SessionOptions()
+            options.intra_op_num_threads = torch.get_num_threads()
+            # The stages take turns on the same cores, so one that has finished must not spin.
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                self._sessions[graphs] = [
+                    runtime.InferenceSession(path, options, self._providers)
+                    for path in _save(graphs, Path(folder))
+                ]
+        return self._sessions[graphs]
+
+
+def _save(graphs: Graphs, folder: Path) -> list[Path]:
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [folder / f"stage_{index}.onnx" for index in range(len(graphs.programs))]
+    for program, path in zip(graphs.programs, paths, strict=True):
+        program.save(path)
+    return paths
