@@ -7,15 +7,29 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fxpipe.api import auto_pipeline, make_plan
+    from fxpipe.comm import RankFailure
+    from fxpipe.options import Options
     from fxpipe.partition.hardware import Cluster, Device, Link
     from fxpipe.partition.plan import Plan
     from fxpipe.runtime.pipeline import Pipeline
 
-__all__ = ["Cluster", "Device", "Link", "Pipeline", "Plan", "auto_pipeline", "make_plan"]
+__all__ = [
+    "Cluster",
+    "Device",
+    "Link",
+    "Options",
+    "Pipeline",
+    "Plan",
+    "RankFailure",
+    "auto_pipeline",
+    "make_plan",
+]
 
 _HOMES = {
     **dict.fromkeys(("auto_pipeline", "make_plan"), "api"),
     **dict.fromkeys(("Cluster", "Device", "Link"), "partition.hardware"),
+    "Options": "options",
+    "RankFailure": "comm",
     "Plan": "partition.plan",
     "Pipeline": "runtime.pipeline",
 }

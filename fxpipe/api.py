@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 
-from fxpipe.partition.hardware import Devices, resolve_cluster
+from fxpipe.comm.world import launched
+from fxpipe.options import Options
+from fxpipe.partition.hardware import Cluster, resolve_cluster
 from fxpipe.partition.plan import Plan
-from fxpipe.partition.planner import Pins
-from fxpipe.partition.request import ScheduleSpec
 from fxpipe.randomness import StepSeed
+from fxpipe.runtime.crew import Crew
 from fxpipe.runtime.engine import Engine
+from fxpipe.runtime.mesh import grid_of_mesh, grid_of_sizes
 from fxpipe.runtime.pipeline import Pipeline
 from fxpipe.runtime.planning import Planning
+from fxpipe.runtime.processes import Processes
 from fxpipe.tracer import Inputs
 
 
@@ -23,43 +27,20 @@ def auto_pipeline(
     model: nn.Module,
     example_args: Any = None,
     example_kwargs: Mapping[str, Any] | None = None,
-    *,
-    devices: Devices = None,
-    loss_fn: Callable[..., Any] | None = None,
-    microbatches: int | None = None,
-    schedule: ScheduleSpec | None = None,
-    split_at: str | Sequence[str] | None = None,
-    memory_limit: int | str | None = None,
-    recompute: bool | None = None,
-    optimizer_slots: int = 2,
-    plan: Plan | str | os.PathLike[str] | None = None,
-    batch_axes: Mapping[str, int | None] | None = None,
-    timeout: float = 600.0,
-    copy_at_cuts: bool = False,
+    **options: Any,
 ) -> Pipeline:
     """Makes `model` pipeline-parallel. It plans at once from examples, or else at its first batch.
 
-    docs/reference.md describes each option.
+    `fxpipe.Options` lists the options.
     """
-    if not timeout > 0:
-        raise ValueError(f"timeout={timeout!r}: give a positive number of seconds.")
-    if devices is None and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise ValueError(
-            f"This is one of {os.environ['WORLD_SIZE']} processes, and each would take every "
-            "device. One process drives a whole pipeline: start the script with python, or give "
-            "each process its own devices=."
-        )
-    pins = _pins(microbatches, schedule, split_at, memory_limit, recompute, optimizer_slots, plan)
-    planning = _planning(model, devices, pins, loss_fn, batch_axes)
-    if not planning.planner.cluster.present:
-        raise ValueError(
-            f"devices={devices!r} describes hardware, and cannot run a model. Pass it to "
-            "make_plan, or name devices of this machine."
-        )
-    engine = Engine(planning, timeout, copy_at_cuts)
+    chosen = Options.of(options)
+    _check_model(model)
+    crew, cluster = _hire(model, chosen)
+    engine = Engine(_planning(model, cluster, chosen), crew)
     if example_args is not None or example_kwargs is not None:
-        inputs, for_loss = _example(planning, example_args, example_kwargs)
-        engine.prepare(inputs, StepSeed(), for_loss)
+        inputs, for_loss = _example(engine.planning, example_args, example_kwargs)
+        with crew.operation("plans from an example"):
+            engine.prepare(inputs, StepSeed(), for_loss)
     return Pipeline(engine)
 
 
@@ -67,66 +48,58 @@ def make_plan(
     model: nn.Module,
     example_args: Any = None,
     example_kwargs: Mapping[str, Any] | None = None,
-    *,
-    devices: Devices = None,
-    loss_fn: Callable[..., Any] | None = None,
-    microbatches: int | None = None,
-    schedule: ScheduleSpec | None = None,
-    split_at: str | Sequence[str] | None = None,
-    memory_limit: int | str | None = None,
-    recompute: bool | None = None,
-    optimizer_slots: int = 2,
-    plan: Plan | str | os.PathLike[str] | None = None,
-    batch_axes: Mapping[str, int | None] | None = None,
-    timeout: float = 600.0,
-    copy_at_cuts: bool = False,
+    **options: Any,
 ) -> Plan:
     """The plan that `auto_pipeline` would make. It needs neither the weights nor the hardware."""
+    chosen = Options.of(options)
+    _check_model(model)
     if example_args is None and example_kwargs is None:
         raise ValueError(
             "make_plan needs a batch to plan for: pass example_args or example_kwargs."
         )
-    pins = _pins(microbatches, schedule, split_at, memory_limit, recompute, optimizer_slots, plan)
-    planning = _planning(model, devices, pins, loss_fn, batch_axes)
+    planning = _planning(model, _cluster(chosen), chosen)
     inputs, for_loss = _example(planning, example_args, example_kwargs)
     return planning.place(inputs, StepSeed(), for_loss)
 
 
-def _pins(
-    microbatches: int | None,
-    schedule: ScheduleSpec | None,
-    split_at: str | Sequence[str] | None,
-    memory_limit: int | str | None,
-    recompute: bool | None,
-    optimizer_slots: int,
-    plan: Any,
-) -> Pins:
-    if isinstance(plan, Mapping):
-        plan = Plan.from_dict(dict(plan))
-    elif isinstance(plan, str) and plan.lstrip().startswith("{"):
-        plan = Plan.from_json(plan)
-    elif plan is not None and not isinstance(plan, Plan):
-        plan = Plan.load(plan)
-    names = (split_at,) if isinstance(split_at, str) else tuple(split_at or ())
-    if plan and names:
-        raise ValueError("plan and split_at both say where to cut. Pass one of them.")
-    return Pins(microbatches, schedule, names, memory_limit, recompute, optimizer_slots, plan)
-
-
-def _planning(
-    model: nn.Module,
-    devices: Devices,
-    pins: Pins,
-    loss_fn: Callable[..., Any] | None,
-    batch_axes: Mapping[str, int | None] | None,
-) -> Planning:
+def _check_model(model: Any) -> None:
     if not isinstance(model, nn.Module) or isinstance(model, Pipeline):
         raise TypeError(f"model is a {type(model).__name__}. Pass the unsplit torch.nn.Module.")
-    if loss_fn is not None and not callable(loss_fn):
-        raise TypeError(f"loss_fn={loss_fn!r} is no function. Pass one that takes the output.")
-    if devices is None and pins.plan:
-        devices = len(pins.plan.peak_bytes)
-    return Planning(model, resolve_cluster(devices), pins, loss_fn, dict(batch_axes or {}))
+
+
+def _hire(model: nn.Module, options: Options) -> tuple[Crew, Cluster]:
+    """A process for each rank under a launcher, and otherwise a thread."""
+    processes = launched()
+    if processes > 1 and options.backend != "in-process":
+        backend, grid = options.backend or "torch.distributed", _grid(processes, options)
+        crew = Processes(model, options.loss_fn, options.devices, grid, options.timeout, backend)
+        return crew, crew.cluster
+    grid_of_sizes(1, None, options.data_parallel, options.tensor_parallel)
+    cluster = _cluster(options)
+    if not cluster.present:
+        raise ValueError(
+            f"devices={options.devices!r} describes hardware, and cannot run a model. Pass it to "
+            "make_plan, or name devices of this machine."
+        )
+    devices = [torch.device(device.name) for device in cluster.devices]
+    backend = options.backend or "in-process"
+    return Crew(model, devices, options.timeout, backend, options.copy_at_cuts), cluster
+
+
+def _grid(processes: int, options: Options) -> np.ndarray:
+    if options.mesh is not None:
+        return grid_of_mesh(processes, options.mesh)
+    return grid_of_sizes(processes, *options.sizes)
+
+
+def _cluster(options: Options) -> Cluster:
+    plan = options.pins.plan
+    count = options.pipeline_parallel or (len(plan.peak_bytes) if plan else None)
+    return resolve_cluster(count if options.devices is None else options.devices)
+
+
+def _planning(model: nn.Module, cluster: Cluster, options: Options) -> Planning:
+    return Planning(model, cluster, options.pins, options.loss_fn, dict(options.batch_axes or {}))
 
 
 def _example(

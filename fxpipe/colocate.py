@@ -10,6 +10,7 @@ from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
 from fxpipe import torch_internals as internals
+from fxpipe.absent import has_values
 
 _TAKES_ANY_DEVICE = {Tensor.to, Tensor.copy_, Tensor.type_as, Tensor.view_as, Tensor.expand_as}
 
@@ -33,11 +34,11 @@ class Colocate(TorchFunctionMode):
             if not isinstance(item, Tensor) or (keeps_lengths and item.dtype == torch.int64):
                 return item
             # A weight with no values is met only while probing a model that is being planned.
-            return torch.ones_like(item, device=device) if item.is_meta else item.to(device)
+            return torch.ones_like(item, device=device) if not has_values(item) else item.to(device)
 
         args, kwargs = map_aggregate((args, kwargs), move)
         return func(*args, **kwargs)
 
 
 def _pull(tensor: Tensor) -> tuple[bool, ...]:
-    return not tensor.is_meta, isinstance(tensor, nn.Parameter), not tensor.is_cpu
+    return has_values(tensor), isinstance(tensor, nn.Parameter), not tensor.is_cpu

@@ -27,18 +27,48 @@ class StepSeed:
 
     def __init__(self) -> None:
         self._seed: int | None = None
+        self.used = False
+
+    @staticmethod
+    def draw() -> int:
+        return int(torch.randint(2**62, (), device="cpu"))
+
+    @classmethod
+    def peek(cls) -> int:
+        """What the next draw would give."""
+        with LOCK:
+            state, seed = torch.get_rng_state(), cls.draw()
+            torch.set_rng_state(state)
+        return seed
+
+    def adopt(self, seed: int) -> None:
+        """Takes the seed that all processes have agreed on."""
+        self._seed = seed
+
+    def for_replica(self, index: int) -> StepSeed:
+        """Another replica has other rows, which need other noise."""
+        return _ReplicaSeed(self, index)
 
     @contextmanager
     def seeded(self, device: torch.device, *key: int) -> Iterator[None]:
         with LOCK:
             if self._seed is None:
-                self._seed = int(torch.randint(2**62, (), device="cpu"))
+                self._seed = self.draw()
+            self.used = True
             with reseeded(device, hash((self._seed, *key))):
                 yield
 
     def unmanaged(self) -> AbstractContextManager[Any]:
         """Surrounds a model that runs in one thread, and so can draw as it likes."""
         return nullcontext()
+
+
+class _ReplicaSeed(StepSeed):
+    def __init__(self, common: StepSeed, index: int) -> None:
+        self._common, self._index = common, index
+
+    def seeded(self, device: torch.device, *key: int) -> Any:
+        return self._common.seeded(device, *key, self._index)
 
 
 @contextmanager

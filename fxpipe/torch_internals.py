@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +21,12 @@ from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
     ShapeEnv,
 )
+from torch.optim.optimizer import _foreach_supported_types as optimizer_foreach_types
 from torch.utils._device import _device_constructors as factories
+from torch.utils._foreach_utils import _foreach_supported_types as foreach_types
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
@@ -30,6 +35,7 @@ __all__ = [
     "DimDynamic",
     "FakeTensor",
     "FakeTensorMode",
+    "FloorDiv",
     "GuardOnDataDependentSymNode",
     "OpOverload",
     "OpOverloadPacket",
@@ -38,6 +44,7 @@ __all__ = [
     "TorchDispatchMode",
     "enable_python_dispatcher",
     "factories",
+    "tree_leaves",
 ]
 
 # A module calls this instance attribute, when set, in place of its hooks and `forward`.
@@ -57,6 +64,9 @@ TAKES_CPU_LENGTHS = {
 }
 
 without_torch_function = torch._C.DisableTorchFunction
+swap_contents = torch._C._swap_tensor_impl
+scale_all = torch._foreach_mul_
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
 keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 
 
@@ -117,3 +127,29 @@ def inside_functorch() -> bool:
 def assume(fact: Any) -> None:
     """Tells the shape environment that a symbolic condition holds, which adds a guard."""
     torch._check(fact)
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    """Importing DTensor takes a second, and none can exist before that."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def allow_foreach(cls: type) -> None:
+    """Optimizers use their fast kernels only on the classes in these lists."""
+    optimizer_foreach_types.append(cls)
+    foreach_types.append(cls)
+
+
+def drop_storage(tensor: Tensor, message: str) -> None:
+    """Frees a tensor's memory, after which any kernel that reads it raises `message`."""
+    tensor.untyped_storage().resize_(0)
+    torch._C._set_storage_data_ptr_access_error_msg(storage_id(tensor), message)
+
+
+def storage_users(tensor: Tensor) -> int:
+    return torch._C._storage_Use_Count(storage_id(tensor))
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()

@@ -8,6 +8,9 @@ import uuid
 import torch
 
 from fxpipe import auto_pipeline
+from fxpipe.absent import is_absent
+from fxpipe.comm.world import launched
+from fxpipe.runtime.residence import full
 from fxpipe.tracer.structure import build, flatten, paths
 
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4}
@@ -23,6 +26,12 @@ def split(model, device="cpu", ranks=3, **options):
     """A pipeline that copies at its cuts, and the unsplit twin of its model."""
     twin = copy.deepcopy(model.to(device))
     return auto_pipeline(model, devices=[device] * ranks, copy_at_cuts=True, **options), twin
+
+
+def spread(model, device="cpu", **options):
+    """The same on one rank of a job of several processes."""
+    twin = copy.deepcopy(model.to(device))
+    return auto_pipeline(model, devices=[device] * launched(), **options), twin
 
 
 def assert_close(found, expected, tolerance=None, floor=0.0, what="result"):
@@ -47,12 +56,16 @@ def assert_same_state(model, twin, tolerance=None):
     ]
     floor = 0.01 * float(torch.stack(norms).norm()) if norms else 0
     for name, parameter in model.named_parameters():
-        assert (parameter.grad is None) == (expected[name] is None), name
+        assert (parameter.grad is None) == (expected[name] is None or is_absent(parameter)), name
         if parameter.grad is not None:
-            pair = parameter.grad.to_dense(), expected[name].to_dense()
+            pair = full(parameter.grad).to_dense(), expected[name].to_dense()
             assert_close(*pair, tolerance, floor, f"the gradient of {name}")
     for (name, mine), theirs in zip(model.named_buffers(), twin.buffers(), strict=True):
         assert_close(mine, theirs, tolerance, 1e-3, name)
+
+
+def assert_same_weights(pipe, twin, tolerance=None):
+    assert_close(dict(pipe.full_state_dict()), dict(twin.state_dict()), tolerance, floor=1e-3)
 
 
 def square(output):

@@ -19,6 +19,10 @@ def repeatable(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("FXPIPE_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--whole-zoo", action="store_true", help="run all of the zoo across processes")
+
+
 def pytest_collection_modifyitems(items):
     """Marks whatever runs on an accelerator, for `pytest -m gpu`."""
     for item in items:

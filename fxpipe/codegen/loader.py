@@ -69,13 +69,6 @@ class Generated:
         for name, (table, key) in self._slots.items():
             table[key] = weights.get(name)
 
-    def write_back(self, weights: Mapping[str, Tensor]) -> None:
-        """Passes on what the code stored in weights that were copies."""
-        for name in self.segment.stores:
-            original = self.segment.program.trace.weights[name]
-            if original.data_ptr() != weights[name].data_ptr():
-                original.detach().copy_(weights[name].detach())
-
     def __call__(self, inputs: Sequence[Any], sizes: Mapping[str, int]) -> tuple[Any, ...]:
         try:
             return self.module.forward(*inputs, **{name: sizes[name] for name in self.source.sizes})

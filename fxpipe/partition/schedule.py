@@ -153,7 +153,7 @@ def _check_progress(schedule: Schedule, present: set[Action]) -> None:
     queues = [list(reversed(actions)) for actions in schedule]
 
     def awaited(action: Action) -> list[Action]:
-        return [a for a in _inputs(action) if a in present and a not in done]
+        return [a for a in inputs_of(action) if a in present and a not in done]
 
     while len(done) < len(present):
         before = len(done)
@@ -169,7 +169,7 @@ def _check_progress(schedule: Schedule, present: set[Action]) -> None:
             raise ValueError(f"The schedule deadlocks: {waits}. Move an awaited action earlier.")
 
 
-def _inputs(action: Action) -> list[Action]:
+def inputs_of(action: Action) -> list[Action]:
     """What must come before `action`, if the schedule has it."""
     kind, stage, microbatch = action
     if kind is F:

@@ -16,22 +16,28 @@ from fxpipe.tracer.sizes import Point, evaluate
 
 
 class Microbatches:
-    """The first micro-batches take one row more where the batch does not divide evenly."""
-
-    def __init__(self, program: Program, point: Point, count: int) -> None:
-        self._program, self._point, self.count = program, point, count
+    def __init__(self, program: Program, point: Point, rows: Sequence[int]) -> None:
+        self._program, self._point, self.rows = program, point, rows
+        self.count, self.total = len(rows), sum(rows)
+        self.first_row = 0  # the number that the batch's first row has, among all replicas' rows
         symbol, sizes = program.batching.symbol, program.trace.sizes
-        self.total = 1 if symbol is None else point[symbol.name]
-        self.rows = [self.total // count + (i < self.total % count) for i in range(count)]
         points = {
             rows: point if symbol is None else sizes.vary(point, {symbol.name: rows})
             for rows in set(self.rows)
         }
         self.points = [points[rows] for rows in self.rows]
 
+    @classmethod
+    def even(cls, program: Program, point: Point, count: int) -> Microbatches:
+        """The first micro-batches take one row more where the batch does not divide evenly."""
+        symbol = program.batching.symbol
+        total = 1 if symbol is None else point[symbol.name]
+        return cls(program, point, [total // count + (i < total % count) for i in range(count)])
+
     def split(self, whole: Mapping[Feed, Tensor]) -> dict[Feed, Sequence[Tensor]]:
         pieces: dict[Feed, Sequence[Tensor]] = {f: [t] * self.count for f, t in whole.items()}
-        divided = {f: f.layout for f in whole if isinstance(f.layout, Rows) and self.count > 1}
+        cuts = self.count > 1 or self.first_row
+        divided = {f: f.layout for f in whole if isinstance(f.layout, Rows) and cuts}
         tensors = [self._open(whole[feed], rows) for feed, rows in divided.items()]
         axes = [self._axis(rows) for rows in divided.values()]
         extents = [
@@ -42,7 +48,7 @@ class Microbatches:
             divided.items(), kernels.split(tensors, axes, extents), strict=True
         ):
             if rows.numbered:  # an index of rows counts from the start of its own micro-batch
-                starts = accumulate([0, *self.rows[:-1]])
+                starts = accumulate([self.first_row, *self.rows[:-1]])
                 parts = [part - start for part, start in zip(parts, starts, strict=True)]
             pieces[feed] = [self._close(part, rows) for part in parts]
         return pieces

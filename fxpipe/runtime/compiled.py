@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -11,25 +13,68 @@ from torch.fx import Node
 from fxpipe.codegen import segments
 from fxpipe.codegen.loader import Generated
 from fxpipe.codegen.names import Names
-from fxpipe.runtime.executor import Wiring
+from fxpipe.codegen.segments import Segment
+from fxpipe.comm.backend import Spec
+from fxpipe.partition.schedule import Kind
 from fxpipe.tracer import Feed, Program
-from fxpipe.tracer.graph import is_noisy
+from fxpipe.tracer.graph import Meta, is_noisy, value
 from fxpipe.tracer.opaque import Opaque
-from fxpipe.tracer.sizes import Point
+from fxpipe.tracer.program import has_effects
+from fxpipe.tracer.sizes import Point, depends_on_data, evaluate
+
+Links = Mapping[int, Sequence[Node]]  # what a stage exchanges with each other stage
+
+
+@dataclass(eq=False)
+class Wiring:
+    """A stage, and the values that it exchanges with the others."""
+
+    index: int
+    rank: int
+    segment: Segment
+    receives: Links
+    sends: Links
+    joined: Sequence[Node]  # its outputs that the tail or the caller reads
+    generate: Callable[[], Generated]
+
+    def __post_init__(self) -> None:
+        self.sends_back, returned = _with_gradients(self.receives), _with_gradients(self.sends)
+        self._awaits = {Kind.FORWARD: self.receives, Kind.BACKWARD: returned}
+        self._awaits[Kind.INPUT_GRAD] = returned
+        self.differentiated = list(filter(_needs_grad, self.segment.inputs))
+        # An opaque module may redraw random numbers in its backward pass.
+        self.rewinds_noise = any(
+            isinstance(node.target, Opaque) and is_noisy(node) for node in self.segment.nodes
+        )
+
+    @cached_property
+    def code(self) -> Generated:
+        """A process generates only the stages that it runs."""
+        return self.generate()
+
+    def awaits(self, kind: Kind) -> Links:
+        return self._awaits.get(kind, {})
 
 
 class Compiled:
     def __init__(
-        self, program: Program, cuts: Sequence[int], devices: Sequence[torch.device]
+        self,
+        program: Program,
+        cuts: Sequence[int],
+        ranks: Sequence[int],
+        devices: Sequence[torch.device],
     ) -> None:
-        self.program, self.devices = program, devices  # a device for each stage
+        self.program, self.devices = program, [devices[rank] for rank in ranks]  # of each stage
         parts = segments.for_pipeline(program, cuts)
+        self.prologue, self.tail = parts.prologue, parts.tail
         self._names = names = Names(program.trace, parts)
-        self.prologue = Generated(parts.prologue, names, devices[0])
-        self.tail = Generated(parts.tail, names, devices[-1])
+        self._whole: dict[Segment, Generated] = {}
+        self.weights: dict[str, Meta] = {
+            str(node.target): value(node) for node in program.trace.graph.find_nodes(op="get_attr")
+        }
 
         self.feeds: dict[torch.device, list[Feed]] = {}
-        for device, stage in zip(devices, parts.stages, strict=True):
+        for device, stage in zip(self.devices, parts.stages, strict=True):
             self.feeds.setdefault(device, []).extend(stage.feeds)
         makers = {node: index for index, stage in enumerate(parts.stages) for node in stage.outputs}
         routes: dict[tuple[int, int], list[Node]] = {}
@@ -40,18 +85,37 @@ class Compiled:
         self.stages = [
             Wiring(
                 index,
-                Generated(stage, names, devices[index]),
+                ranks[index],
+                stage,
                 receives={a: nodes for (a, b), nodes in routes.items() if b == index},
                 sends={b: nodes for (a, b), nodes in routes.items() if a == index},
                 joined=[node for node in program.joined if makers[node] == index],
-                rewinds_noise=any(map(_is_noisy_and_opaque, stage.nodes)),
+                generate=partial(Generated, stage, names, self.devices[index]),
             )
             for index, stage in enumerate(parts.stages)
         ]
+        # In the order in which a stage sends its messages.
+        self.links = {
+            (stage.index, other): nodes
+            for stage in self.stages
+            for other, nodes in (*stage.sends.items(), *stage.sends_back.items())
+        }
+        self.notes: dict[Any, Any] = {}  # what other parts of the runtime work out once
 
     @cached_property
-    def loss(self) -> Generated:
-        return Generated(segments.for_loss(self.program), self._names, self.devices[-1])
+    def has_effects(self) -> bool:
+        """Whether a step that ends within its stages has changed anything."""
+        return self.program.stateful or any(map(has_effects, self.prologue.nodes))
+
+    @cached_property
+    def loss(self) -> Segment:
+        return segments.for_loss(self.program)
+
+    def code(self, segment: Segment, device: torch.device) -> Generated:
+        """For a segment that runs on the whole batch."""
+        if segment not in self._whole:
+            self._whole[segment] = Generated(segment, self._names, device)
+        return self._whole[segment]
 
     def sizes(self, point: Point, total: int) -> dict[str, int]:
         """The generated code's size arguments."""
@@ -59,5 +123,18 @@ class Compiled:
         return named | {"total_batch": total}
 
 
-def _is_noisy_and_opaque(node: Node) -> bool:
-    return isinstance(node.target, Opaque) and is_noisy(node)
+def spec_at(meta: Meta, point: Point) -> Spec | None:
+    """None if only the data can tell."""
+    if depends_on_data((*meta.shape, *meta.stride)):
+        return None
+    shape, stride = (tuple(evaluate(d, point) for d in dims) for dims in (meta.shape, meta.stride))
+    return Spec(shape, stride, meta.dtype)
+
+
+def _needs_grad(key: Node | Feed) -> bool:
+    return value(key.node if isinstance(key, Feed) else key).requires_grad
+
+
+def _with_gradients(links: Links) -> Links:
+    trained = {stage: list(filter(_needs_grad, nodes)) for stage, nodes in links.items()}
+    return {stage: nodes for stage, nodes in trained.items() if nodes}

@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.fx import Node
 
 from fxpipe.codegen.export import export
 from fxpipe.codegen.package import Package
 from fxpipe.colocate import Colocate
+from fxpipe.comm import RankFailure
 from fxpipe.partition.plan import Plan
 from fxpipe.randomness import StepSeed
-from fxpipe.runtime.backend import InProcess
 from fxpipe.runtime.compiled import Compiled
+from fxpipe.runtime.crew import Crew
 from fxpipe.runtime.planning import Planning, Variant, explaining
-from fxpipe.runtime.stages import Crew
+from fxpipe.runtime.replicas import one_row, with_two_rows
 from fxpipe.runtime.step import Step
-from fxpipe.runtime.workers import Workers
 from fxpipe.standalone import ShapeError
 from fxpipe.tracer import Inputs, Program, Trace, Untraced
 from fxpipe.tracer.attempt import default_loss
@@ -34,74 +34,94 @@ from fxpipe.tracer.structure import build, flatten
 
 
 class Engine:
-    def __init__(self, planning: Planning, timeout: float, copy_at_cuts: bool) -> None:
-        self.planning = planning
-        self.devices = [torch.device(device.name) for device in planning.planner.cluster.devices]
+    def __init__(self, planning: Planning, crew: Crew) -> None:
+        self.planning, self.crew = planning, crew
         self.plan = planning.planner.placement  # of the latest call
         self.latest: Inputs | None = None  # kept for export, which traces the current mode
         self.lock = threading.RLock()
-        backend = partial(InProcess, timeout=timeout, copy=copy_at_cuts)
-        self._crew = Crew(Workers(self.devices), backend)
-        self._placed = self._warned = False
+        self._warned = False
+        self._repeatable = True  # the call under way has changed nothing that a second try would
 
     def prepare(self, inputs: Inputs, seed: StepSeed, for_loss: bool) -> None:
         """The first time, plans and moves each weight to the device of its stage."""
-        if not self._placed:
-            self.plan = self.planning.place(inputs, seed, for_loss)
-            _move_weights(self.planning.model, self.plan, self.devices)
-            self._placed, self.latest = True, inputs.detached()
+        if self.latest is None:
+            decide = partial(self.crew.decide, "places the weights")
+            self.plan = self.planning.place(self._traceable(inputs), seed, for_loss, decide)
+            self.crew.residence.place(self.plan)
+            self.latest = inputs.detached()
 
     def call(self, inputs: Inputs, loss_scale: Any, seed: StepSeed) -> Any:
         """The model's output; or with a `loss_scale`, the loss, having back-propagated it."""
-        planning, for_loss = self.planning, loss_scale is not None
+        what = "calls the pipeline" if loss_scale is None else "calls train_step"
         with self.lock:
-            self.prepare(inputs, seed, for_loss)
-            trace, point = planning.trace(inputs, seed, for_loss)
-            if isinstance(trace, Untraced):
-                self._adopt(planning.plan_untraced(trace), trace.reason)
-                with explaining(inputs), seed.unmanaged():
-                    result = self._call_untraced(inputs, loss_scale)
-            else:
-                result = self._call_traced(trace, point, inputs, loss_scale, seed)
-            self.latest = inputs.detached()
+            try:
+                with self.crew.calling(what, inputs, seed):
+                    return self._call(inputs, loss_scale, seed)
+            except (ShapeError, RankFailure) as error:
+                if (module := _surprising_module(error)) is None:
+                    raise
+                self.planning.traces.distrust(module)
+                if not self._repeatable or self.crew.is_busy:
+                    error.add_note(
+                        "Clear the gradients and call again: the module around it will run whole."
+                    )
+                    raise
+            return self.call(inputs, loss_scale, seed)
+
+    def _call(self, inputs: Inputs, loss_scale: Any, seed: StepSeed) -> Any:
+        planning, for_loss, made = self.planning, loss_scale is not None, self.planning.traces.made
+        self.prepare(inputs, seed, for_loss)
+        traceable = self._traceable(inputs)
+        trace, point = planning.trace(traceable, seed, for_loss)
+        # A rank that has traced may be well ahead of the others, which are tracing too.
+        waiting = self.crew.patiently if planning.traces.made > made else nullcontext
+        if isinstance(trace, Untraced):
+            plan = planning.plan_untraced(trace)
+            with waiting():
+                self._adopt(self.crew.settle(lambda: None, plan, lambda: plan), trace.reason)
+            with (
+                self.crew.residence.running_whole(trace.reason),
+                explaining(inputs),
+                seed.unmanaged(),
+            ):
+                result = self._call_untraced(inputs, loss_scale)
+        else:
+            if for_loss:
+                _check_loss(trace.loss and value(trace.loss), planning.loss_fn)
+            if traceable is not inputs:
+                point = one_row(trace, point)
+            with waiting():
+                step = self._step(planning.variant(trace, for_loss), point, seed, not for_loss)
+            result = self._call_traced(step, inputs, loss_scale)
+        self.latest = inputs.detached()
         return result
 
-    def _call_traced(
-        self, trace: Trace, point: Point, inputs: Inputs, loss_scale: Any, seed: StepSeed
-    ) -> Any:
-        planning, for_loss = self.planning, loss_scale is not None
-        if for_loss:
-            _check_loss(trace.loss and value(trace.loss), planning.loss_fn)
-        variant = planning.variant(trace, for_loss)
-        step = self._step(variant, point, seed, barrier=not for_loss)
-        step.stages.in_place = for_loss and planning.is_tight(step.plan)
-        self._adopt(step.plan, variant.program.obstacle if step.plan.microbatches == 1 else None)
+    def _traceable(self, inputs: Inputs) -> Inputs:
+        return with_two_rows(inputs) if self.crew.replicas else inputs
+
+    def _call_traced(self, step: Step, inputs: Inputs, loss_scale: Any) -> Any:
+        program, trace, for_loss = step.program, step.trace, loss_scale is not None
+        step.stages.in_place = for_loss and self.planning.is_tight(step.plan)
+        self._repeatable = not (step.stages.in_place or step.compiled.has_effects)
+        self._adopt(step.plan, program.obstacle if step.plan.microbatches == 1 else None)
         try:
             with explaining(inputs):
                 results = step.forward(inputs.tensors, loss_scale)
-        except ShapeError as surprise:
-            planning.traces.distrust(surprise.module)
-            if step.stages.touched_gradients or variant.program.stateful:
-                surprise.add_note(
-                    "Clear the gradients and call again: the module around it will then run whole."
-                )
-                raise
-            return self.call(inputs, loss_scale, seed)
         except BaseException as error:
             if step.stages.touched_gradients:
                 error.add_note(
                     "The gradients hold a part of this step: clear them before the next."
                 )
             raise
-        home = inputs.tensors[0].device if inputs.tensors else self.devices[0]
+        home = inputs.tensors[0].device if inputs.tensors else self.crew.devices[0]
         if trace.loss is not None and for_loss:
             return _back_propagate(results[trace.loss], loss_scale).to(home)
-        return _output(trace, results, point, home)
+        return _output(trace, results, step.point, home)
 
     def _call_untraced(self, inputs: Inputs, loss_scale: Any) -> Any:
         args, kwargs, target = inputs.call()
         loss_fn = self.planning.loss_fn
-        spread = len({*self.devices, *(tensor.device for tensor in inputs.tensors)}) > 1
+        spread = len({*self.crew.devices, *(tensor.device for tensor in inputs.tensors)}) > 1
         with Colocate() if spread else nullcontext():
             result = self.planning.model(*args, **kwargs)
             if loss_scale is not None:
@@ -125,9 +145,17 @@ class Engine:
         return [(path, [results[node].detach() for node in nodes]) for path, nodes in returns]
 
     def export(self, folder: Path) -> Path:
+        """The job's first process writes the package."""
+        crew = self.crew
+        whole = crew.residence.whole(torch.device("cpu"), to_all=False)
+        with self.lock, crew.operation("exports"), whole:
+            crew.decide("exports", lambda: self._export(folder))
+        return folder
+
+    def _export(self, folder: Path) -> Path:
         assert self.latest
-        planning, inputs = self.planning, self.latest.without_target()
-        with self.lock, torch.inference_mode(False), torch.enable_grad():
+        planning, inputs = self._unsplit_planning(), self.latest.without_target()
+        with torch.inference_mode(False), torch.enable_grad():
             trace, point = planning.traces.get(inputs, None, StepSeed(), for_export=True)
             if isinstance(trace, Untraced):
                 plan = planning.plan_untraced(trace)
@@ -142,17 +170,21 @@ class Engine:
             )
             return export(folder, package)
 
+    def _unsplit_planning(self) -> Planning:
+        """Traces of borrowed weights must not be kept, or the weights would stay too."""
+        return self.planning.afresh() if self.crew.spans_processes else self.planning
+
     def _step(self, variant: Variant, point: Point, seed: StepSeed, barrier: bool) -> Step:
-        plan = self.planning.plan(variant, point, barrier)
+        settle = partial(self.crew.settle, lambda: (variant.digest, sorted(point.items())))
+        plan = self.planning.plan(variant, point, barrier, settle)
         if variant.compiled is None:
             cuts = self.planning.planner.cuts(plan, variant.costs.names)
-            devices = [self.devices[rank] for rank in plan.ranks]
-            variant.compiled = Compiled(variant.program, cuts, devices)
-        return Step(variant.compiled, plan, point, seed, self._crew)
+            variant.compiled = Compiled(variant.program, cuts, plan.ranks, self.crew.devices)
+        return Step(variant.compiled, plan, point, seed, self.crew)
 
     def _adopt(self, plan: Plan, no_overlap: str | None) -> None:
         self.plan = plan
-        chosen = self.planning.planner.pins.microbatches == 1 or len(self.devices) == 1
+        chosen = self.planning.planner.pins.microbatches == 1 or len(self.crew.devices) == 1
         if no_overlap and not chosen and not self._warned:
             self._warned = True
             warnings.warn(
@@ -160,6 +192,13 @@ class Engine:
                 "print(pipe.plan) says more.",
                 stacklevel=2,
             )
+
+
+def _surprising_module(error: ShapeError | RankFailure) -> str | None:
+    """The opaque module whose result belied its probe, on this rank or another."""
+    if isinstance(error, ShapeError):
+        return error.module
+    return error.status.module if error.status and error.status.kind == "ShapeError" else None
 
 
 def _check_loss(loss: Any, loss_fn: Callable[..., Any] | None) -> None:
@@ -177,7 +216,8 @@ def _check_loss(loss: Any, loss_fn: Callable[..., Any] | None) -> None:
 
 
 def _back_propagate(loss: Tensor, loss_scale: Any) -> Tensor:
-    (loss * loss_scale).backward()
+    with torch.autograd.set_multithreading_enabled(False):
+        (loss * loss_scale).backward()
     return loss.detach()
 
 
@@ -185,21 +225,3 @@ def _output(trace: Trace, results: Mapping[Node, Tensor], point: Point, home: to
     moved = {node: tensor.to(home) for node, tensor in results.items()}
     leaves = [moved[x] if isinstance(x, Node) else evaluate(x.expr, point) for x in trace.results]
     return build(trace.output, leaves)
-
-
-def _move_weights(model: nn.Module, plan: Plan, devices: Sequence[torch.device]) -> None:
-    """Each tensor stays the same object, so an optimizer that holds it stays valid."""
-    weights = dict(model.named_parameters()) | dict(model.named_buffers())
-    if missing := next((name for name, tensor in weights.items() if tensor.is_meta), None):
-        raise ValueError(
-            f"{missing} is on the meta device and has no values. Load the weights first, or call "
-            "make_plan, which needs none."
-        )
-    with torch.inference_mode(False):
-        for stage in plan.stages:
-            for name in weights.keys() & {*stage.parameters, *stage.buffers}:
-                tensor, device = weights[name], devices[stage.rank]
-                if tensor.device != device:
-                    grad, tensor.grad = tensor.grad, None
-                    tensor.data = tensor.data.to(device)
-                    tensor.grad = None if grad is None else grad.to(device)

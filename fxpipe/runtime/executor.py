@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
@@ -13,23 +14,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxpipe.codegen import layers
-from fxpipe.codegen.loader import Generated
 from fxpipe.partition.schedule import Action, Kind
-from fxpipe.runtime.backend import Backend, Route
+from fxpipe.runtime.compiled import Wiring
+from fxpipe.runtime.itinerary import Post, Route
 from fxpipe.tracer import Feed
-from fxpipe.tracer.graph import value
 
-
-@dataclass(frozen=True)
-class Wiring:
-    """A stage, and the values that it exchanges with each other stage."""
-
-    index: int
-    code: Generated
-    receives: Mapping[int, Sequence[Node]]
-    sends: Mapping[int, Sequence[Node]]
-    joined: Sequence[Node]  # its outputs that the tail or the caller reads
-    rewinds_noise: bool  # an opaque module may redraw random numbers in its backward pass
+Arrivals = list[tuple[Any, Any]]  # nodes, each with its value or its gradient
 
 
 @dataclass
@@ -50,25 +40,29 @@ class StageRun:
     _outputs: dict[int, dict[Node, Tensor]] = field(default_factory=dict)
     _postponed: dict[int, list[layers.Share]] = field(default_factory=dict)
 
-    def forward(self, microbatch: int, backend: Backend, training: bool) -> None:
+    def receive(self, kind: Kind, microbatch: int, post: Post) -> Arrivals:
+        arrivals: Arrivals = []
+        for source, nodes in self.wiring.awaits(kind).items():
+            message = post.receive(Route(source, self.wiring.index, microbatch))
+            arrivals += zip(nodes, message, strict=True)
+        return arrivals
+
+    def forward(self, microbatch: int, arrivals: Arrivals, post: Post, training: bool) -> None:
         wiring = self.wiring
-        inputs: dict[Any, Tensor] = {
-            feed: pieces[microbatch] for feed, pieces in self.feeds.items()
-        }
-        for source, nodes in wiring.receives.items():
-            message = backend.receive(Route(source, wiring.index, microbatch))
-            inputs.update(zip(nodes, message, strict=True))  # type: ignore[arg-type]
+        inputs: dict[Any, Tensor] = dict(arrivals)
+        for feed, pieces in self.feeds.items():
+            inputs[feed] = pieces[microbatch]
         if training:
-            inputs = self._inputs[microbatch] = {
-                key: tensor.detach().requires_grad_(_needs_grad(key))
-                for key, tensor in inputs.items()
-            }
+            for key in wiring.differentiated:
+                inputs[key] = inputs[key].detach().requires_grad_()
+            self._inputs[microbatch] = inputs
         outputs = self._compute(microbatch, inputs, training and not self.recomputes)
         for destination, nodes in wiring.sends.items():
-            backend.send(
+            post.send(
                 Route(wiring.index, destination, microbatch), [outputs[n].detach() for n in nodes]
             )
-        self.results.update({(node, microbatch): outputs[node].detach() for node in wiring.joined})
+        for node in wiring.joined:
+            self.results[node, microbatch] = outputs[node].detach()
 
     def recompute(self, microbatch: int) -> None:
         self._compute(microbatch, self._inputs[microbatch], keep_graph=True)
@@ -82,18 +76,16 @@ class StageRun:
             self._outputs[microbatch] = outputs
         return outputs
 
-    def backward(self, microbatch: int, backend: Backend, postpone: bool, retain: bool) -> None:
+    def backward(
+        self, microbatch: int, grads: Arrivals, post: Post, postpone: bool, retain: bool
+    ) -> None:
         wiring, self.began_backward = self.wiring, True
         take = dict.get if retain else dict.pop
         inputs, outputs = take(self._inputs, microbatch), take(self._outputs, microbatch)
         assert inputs is not None and outputs is not None
-        grads = [(node, self.seeds.pop((node, microbatch), None)) for node in wiring.joined]
-        for source, nodes in wiring.sends.items():
-            if nodes := list(filter(_needs_grad, nodes)):
-                message = backend.receive(Route(source, wiring.index, microbatch))
-                grads += zip(nodes, message, strict=True)
+        grads += [(node, self.seeds.pop((node, microbatch), None)) for node in wiring.joined]
         roots = [(outputs[n], g) for n, g in grads if g is not None and outputs[n].requires_grad]
-        del outputs, grads
+        del outputs, grads[:]
 
         shares = self._postponed.setdefault(microbatch, []) if postpone else None
         turn = self.turn
@@ -102,49 +94,69 @@ class StageRun:
             if roots:
                 tensors, seeds = zip(*roots, strict=True)
                 torch.autograd.backward(tensors, seeds, retain_graph=retain)
-        found = {key: tensor.grad for key, tensor in inputs.items() if tensor.grad is not None}
-        for tensor in inputs.values():
-            tensor.grad = None
-        for destination, nodes in wiring.receives.items():
-            if nodes := list(filter(_needs_grad, nodes)):
-                backend.send(
-                    Route(wiring.index, destination, microbatch), [found.get(n) for n in nodes]
-                )
-        self.feed_grads.update({(f, microbatch): found[f] for f in self.feeds if f in found})
+        found = {}
+        for key in wiring.differentiated:
+            found[key], inputs[key].grad = inputs[key].grad, None
+        for destination, nodes in wiring.sends_back.items():
+            post.send(Route(wiring.index, destination, microbatch), [found[n] for n in nodes])
+        for feed in self.feeds:
+            if (grad := found.get(feed)) is not None:
+                self.feed_grads[feed, microbatch] = grad
 
     def add_weight_gradients(self, microbatches: Iterable[int]) -> None:
-        with torch.no_grad():
+        with torch.no_grad(), self._taking(0):
             layers.add_up([share for index in microbatches for share in self._postponed.pop(index)])
 
     def _taking(self, microbatch: int, postponed: list[layers.Share] | None = None) -> Any:
-        return layers.taking(replace(self.turn, microbatch=microbatch, postponed=postponed))
+        self.turn.microbatch, self.turn.postponed = microbatch, postponed
+        return layers.taking(self.turn)
 
 
-def _needs_grad(key: Node | Feed) -> bool:
-    return value(key.node if isinstance(key, Feed) else key).requires_grad
+@dataclass(frozen=True)
+class Pass:
+    """One run through a schedule."""
+
+    stages: Mapping[int, StageRun]
+    training: bool  # a backward pass will follow
+    retain: bool = False  # and perhaps another one after that
+    finished: Callable[[int], None] | None = None  # is told when a stage has done its last action
 
 
-def execute(
-    actions: Sequence[Action],
-    stages: Sequence[StageRun],
-    backend: Backend,
-    training: bool,
-    retain: bool = False,
-) -> None:
-    """`training`: a backward pass will follow. `retain`: and perhaps another one after that."""
-    for (kind, index), run in groupby(actions, lambda action: action[:2]):
-        stage, microbatches = stages[index], [action.microbatch for action in run]
+Watch = Callable[[Action, int], AbstractContextManager[Any]]
+
+
+def execute(actions: tuple[Action, ...], work: Pass, post: Post, watch: Watch | None) -> None:
+    for action, microbatches, is_last in _batched(actions):
+        kind, index, microbatch = action
+        stage = work.stages[index]
         try:
-            if kind is Kind.WEIGHT_GRAD:
-                stage.add_weight_gradients(microbatches)
-                continue
-            for microbatch in microbatches:
+            arrivals = stage.receive(kind, microbatch, post)
+            with watch(action, len(microbatches)) if watch else _UNWATCHED:
                 if kind is Kind.FORWARD:
-                    stage.forward(microbatch, backend, training)
+                    stage.forward(microbatch, arrivals, post, work.training)
                 elif kind is Kind.RECOMPUTE:
                     stage.recompute(microbatch)
+                elif kind is Kind.WEIGHT_GRAD:
+                    stage.add_weight_gradients(microbatches)
                 else:
-                    stage.backward(microbatch, backend, kind is Kind.INPUT_GRAD, retain)
+                    stage.backward(microbatch, arrivals, post, kind is Kind.INPUT_GRAD, work.retain)
+            del arrivals
         except Exception as error:
-            error.add_note(f"While stage {index} ran on {stage.wiring.code.device}.")
+            error.add_note(f"While stage {index} ran on {stage.turn.device}.")
             raise
+        if is_last and work.finished:
+            work.finished(index)
+
+
+_UNWATCHED = nullcontext()
+
+
+@lru_cache(256)
+def _batched(actions: tuple[Action, ...]) -> list[tuple[Action, list[int], bool]]:
+    """Neighbouring weight-gradient actions of a stage become one. Each stage's last is marked."""
+    runs = [
+        list(run)
+        for _, run in groupby(actions, lambda a: a[:2] if a.kind is Kind.WEIGHT_GRAD else a)
+    ]
+    last = {run[0].stage: run for run in runs}
+    return [(run[0], [a.microbatch for a in run], last[run[0].stage] is run) for run in runs]

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from fxpipe import torch_internals as internals
+from fxpipe.comm import Log
 from fxpipe.partition.plan import Plan
 from fxpipe.randomness import StepSeed
 from fxpipe.runtime.engine import Engine
+from fxpipe.runtime.mesh import DATA
 from fxpipe.runtime.verify import Report, verify
 from fxpipe.tracer import Inputs
 
@@ -38,7 +39,6 @@ class Unplanned:
 class Pipeline(nn.Module):
     """Stands in for a model. It shares the model's submodules and weights, by the same names."""
 
-    data_rank, data_size = 0, 1
     _engine: Engine
     _model: nn.Module
 
@@ -86,7 +86,7 @@ class Pipeline(nn.Module):
         """Compares a step with the unsplit model's, and raises if they differ. Changes nothing."""
         engine = self._engine
         inputs = engine.planning.inputs(args, kwargs, target)
-        with engine.lock:
+        with engine.lock, engine.crew.operation("verifies"):
             engine.prepare(
                 inputs, StepSeed(), target is not None or not engine.planning.needs_target
             )
@@ -94,18 +94,34 @@ class Pipeline(nn.Module):
 
     def full_state_dict(self) -> dict[str, Any]:
         """Every weight, on the CPU. It loads into the unsplit model."""
-        state = self.state_dict()
+        crew, host = self._engine.crew, torch.device("cpu")
+        with crew.operation("gathers the weights"), crew.residence.whole(host):
+            state = self._model.state_dict()
         state.update({key: item.cpu() for key, item in state.items() if isinstance(item, Tensor)})
         return state
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clips by the whole model's gradient norm, and returns that norm."""
-        return nn.utils.clip_grad_norm_(self.parameters(), max_norm, norm_type)
+        return self._engine.crew.residence.clip_grad_norm_(max_norm, norm_type)
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """Defers reductions between data-parallel replicas. One process has none to defer."""
-        yield
+    @property
+    def data_rank(self) -> int:
+        """Which shard of the data this process is to pass."""
+        return self._engine.crew.mesh.index(DATA)
+
+    @property
+    def data_size(self) -> int:
+        """How many shards there are."""
+        return self._engine.crew.mesh.size(DATA)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Leaves gradients unaveraged over the replicas until the first step outside it."""
+        replicas = self._engine.crew.replicas
+        return replicas.no_sync() if replicas else nullcontext()
+
+    def log_communication(self) -> AbstractContextManager[Log]:
+        """Counts the messages of the calls inside it. Afterwards the log covers every rank."""
+        return self._engine.crew.logging()
 
     def register_forward_hook(self, *args: Any, **kwargs: Any) -> Any:
         return self._model.register_forward_hook(*args, **kwargs)
@@ -114,10 +130,10 @@ class Pipeline(nn.Module):
         return self._model.register_forward_pre_hook(*args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._model.state_dict(*args, **kwargs)
+        return self._engine.crew.residence.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._model.load_state_dict(*args, **kwargs)
+        return self._engine.crew.residence.load_state_dict(*args, **kwargs)
 
     def train(self, mode: bool = True) -> Pipeline:
         self._model.train(mode)

@@ -9,6 +9,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from operator import call
 from typing import Any
 
 import torch
@@ -20,12 +22,18 @@ from fxpipe.partition.hardware import Cluster, parse_bytes
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.planner import Pins, Planner
 from fxpipe.randomness import StepSeed
+from fxpipe.runtime.agreement import program_digest
 from fxpipe.tracer import Inputs, Program, Trace, Traces, Untraced
 from fxpipe.tracer.cache import CAPACITY
 from fxpipe.tracer.graph import value
 from fxpipe.tracer.sizes import Point
 
 _PLANS = 64  # kept for each program
+Make = Callable[[], Plan]
+
+
+def _alone(known: Plan | None, make: Make) -> Plan:
+    return known or make()
 
 
 @dataclass(eq=False)
@@ -40,6 +48,10 @@ class Variant:
     def program(self) -> Program:
         return self.costs.program
 
+    @cached_property
+    def digest(self) -> int:
+        return program_digest(self.program)
+
 
 class Planning:
     def __init__(
@@ -53,9 +65,16 @@ class Planning:
         self.model, self.loss_fn = model, loss_fn
         self.planner = Planner(model, cluster, pins)
         device = torch.device(cluster.devices[0].name if cluster.present else "cpu")
-        self.traces = Traces(model, device, batch_axes)
+        self._new_traces = partial(Traces, model, device, batch_axes)
+        self.traces = self._new_traces()
         self._variants: OrderedDict[tuple[Trace, bool], Variant] = OrderedDict()
         self._untraced: weakref.WeakKeyDictionary[Untraced, Plan] = weakref.WeakKeyDictionary()
+
+    def afresh(self) -> Planning:
+        """The same placement, with no traces yet."""
+        other = copy.copy(self)
+        other.traces, other._variants = self._new_traces(), OrderedDict()
+        return other
 
     @property
     def needs_target(self) -> bool:
@@ -73,23 +92,28 @@ class Planning:
             kwargs, target = {**kwargs, "target": target}, None
         return Inputs.of(self.model.forward, args, kwargs, target)
 
-    def place(self, inputs: Inputs, seed: StepSeed, for_loss: bool) -> Plan:
-        """Decides which stage holds each weight: for training, if anything can be trained."""
+    def place(
+        self, inputs: Inputs, seed: StepSeed, for_loss: bool, decide: Callable[[Make], Plan] = call
+    ) -> Plan:
+        """Decides which stage holds each weight: for training, if anything can be trained.
+
+        `decide` lets one process plan for all.
+        """
         trains = any(parameter.requires_grad for parameter in self.model.parameters())
         grad = trains or torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(grad):
-            self.planner.placement = self._first_plan(inputs, seed, for_loss)
+            self.planner.placement = decide(self._first_plan(inputs, seed, for_loss))
         return self.planner.placement
 
-    def _first_plan(self, inputs: Inputs, seed: StepSeed, for_loss: bool) -> Plan:
+    def _first_plan(self, inputs: Inputs, seed: StepSeed, for_loss: bool) -> Make:
         trace, point = self.trace(inputs, seed, for_loss)
         if isinstance(trace, Trace):
             variant = self.variant(trace, trace.loss is not None and for_loss)
             if len(variant.program.units) >= len(self.planner.cluster) or not trace.opaque:
-                return self.plan(variant, point, barrier=False)
+                return partial(self.plan, variant, point, barrier=False)
             trace = Untraced("too much of it runs inside opaque calls")
             self.traces.give_up(trace)
-        return self.plan_untraced(trace)
+        return partial(self.plan_untraced, trace)
 
     def trace(
         self, inputs: Inputs, seed: StepSeed, for_loss: bool
@@ -122,7 +146,13 @@ class Planning:
         unlimited.pins = replace(self.planner.pins, memory_limit=2**62)
         return unlimited.plan(variant.costs, point, _has_gradients(variant.program), barrier=False)
 
-    def plan(self, variant: Variant, point: Point, barrier: bool) -> Plan:
+    def plan(
+        self,
+        variant: Variant,
+        point: Point,
+        barrier: bool,
+        settle: Callable[[Plan | None, Make], Plan] = _alone,
+    ) -> Plan:
         """`barrier`: the caller starts the backward pass, so every forward pass comes first."""
         trace = variant.program.trace
         symbol, backward = trace.batching.symbol, _has_gradients(variant.program)
@@ -130,12 +160,11 @@ class Planning:
         names = [s.name for s in trace.sizes.independent if s != symbol]
         rows = point[symbol.name] if symbol is not None else 1
         key = barrier and backward, rows, *((point[name] - 1).bit_length() for name in names)
-        planned = variant.plans.get(key)
-        if planned is None or any(point[name] > planned[0][name] for name in names):
-            variant.plans[key] = (
-                point,
-                self.planner.plan(variant.costs, point, backward, barrier and backward),
-            )
+        sizes, known = variant.plans.get(key, (point, None))
+        if any(point[name] > sizes[name] for name in names):
+            sizes, known = point, None
+        make = partial(self.planner.plan, variant.costs, point, backward, barrier and backward)
+        variant.plans[key] = sizes, settle(known, make)
         return _recent(variant.plans, key, _PLANS)[1]
 
 

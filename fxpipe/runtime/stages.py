@@ -10,89 +10,101 @@ What differs between calls is only when the schedule's actions run:
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.fx import Node
 
 from fxpipe import torch_internals as internals
 from fxpipe.codegen import layers
+from fxpipe.comm import Manifest
+from fxpipe.comm.backend import Spec, spec_of
+from fxpipe.comm.port import Port
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.schedule import Kind, Schedule, forwards_first, recomputing
 from fxpipe.randomness import StepSeed
-from fxpipe.runtime.backend import Backend
 from fxpipe.runtime.batches import Microbatches
-from fxpipe.runtime.compiled import Compiled
-from fxpipe.runtime.executor import StageRun, execute
-from fxpipe.runtime.gradients import Gradient
-from fxpipe.runtime.workers import Workers
+from fxpipe.runtime.compiled import Compiled, Wiring, spec_at
+from fxpipe.runtime.crew import Crew
+from fxpipe.runtime.executor import Pass, StageRun, execute
+from fxpipe.runtime.itinerary import Post, Route, itinerary
+from fxpipe.runtime.parcels import Parcel
+from fxpipe.runtime.supply import Supply
 from fxpipe.tracer import Feed
 from fxpipe.tracer.graph import value
 
 
-@dataclass(frozen=True)
-class Crew:
-    """What runs the stages, for one caller at a time."""
-
-    workers: Workers
-    backend: Callable[[Sequence[torch.device]], Backend]  # given each stage's device
-    lock: threading.Lock = field(default_factory=threading.Lock)
-
-
 class Stages:
     def __init__(
-        self, compiled: Compiled, plan: Plan, batches: Microbatches, seed: StepSeed, crew: Crew
+        self,
+        compiled: Compiled,
+        plan: Plan,
+        batches: Microbatches,
+        seed: StepSeed,
+        crew: Crew,
+        supply: Supply,
     ) -> None:
         self.compiled, self.plan, self.batches = compiled, plan, batches
         self.in_place = False  # add to `.grad` as the step goes, and not once it is whole
-        self._seed, self._crew = seed, crew
-        self._runs: list[StageRun] = []
-        self._results: list[tuple[StageRun, Node, int]] = []  # the function's outputs
-        self._feeds: list[tuple[StageRun, Feed, int]] = []  # its inputs, before the weights
-        self._gradients: list[Gradient] = []
+        self._seed, self._crew, self._supply = seed, crew, supply
+        self._phases = _phases(plan.actions)
+        self._everyone = range(len(plan.actions))
+        self._runs: dict[int, StageRun] = {}  # of this process's stages
+        self._results: list[tuple[Wiring, Node, int]] = []  # the function's outputs
+        self._feeds: list[tuple[Wiring, Feed, int, Spec]] = []  # its inputs, before the weights
+        self._manifests: dict[tuple[int, int, int], Manifest] = {}
+        self._specs: dict[tuple[Node, int], Spec | None] = {}
         self._early = self._released = False
+        self._averaging = crew.replicas and crew.replicas.averaging(compiled, supply)
 
     @property
     def touched_gradients(self) -> bool:
         """Whether the user's `.grad` may hold a part of this step."""
-        in_place = any(gradient.in_place for gradient in self._gradients)
-        return in_place and any(run.began_backward for run in self._runs)
+        began = any(run.began_backward for run in self._runs.values())
+        return began and any(gradient.in_place for gradient in self._supply.gradients.values())
 
     def run(
-        self, values: Mapping[Node, Tensor], seeds: Mapping[Node, Tensor] | None
+        self, values: Mapping[Node, Tensor], seeds: Mapping[Node, Tensor] | None, total: int
     ) -> dict[Node, Tensor]:
-        """The body's joined results. `seeds` are their gradients, if those are known already."""
-        self._set_up(values)
+        """The body's joined results. `seeds` are their gradients, if those are known already, and
+        `total` is the number of rows in all replicas."""
+        sources = self._set_up(values, total)
         self._early = seeds is not None
-        for run, node, index in self._results:
-            if seeds and node in seeds:
-                share = self.batches.weights(self.compiled.program.layout(node))[index]
-                run.seeds[node, index] = (seeds[node] * share).to(run.turn.device)
+        for run in self._runs.values() if seeds else ():
+            for node in run.wiring.joined:
+                if seeds and node in seeds:
+                    shares = self.batches.weights(self.compiled.program.layout(node))
+                    each = {s: (seeds[node] * s).to(run.turn.device) for s in set(shares)}
+                    run.seeds.update({(node, i): each[share] for i, share in enumerate(shares)})
 
-        sources = [run.feeds[feed][index] for run, feed, index in self._feeds]
-        sources += [gradient.weight for gradient in self._gradients]
-        results = _Function.apply(self, *sources) if self.plan.backward else self.forward()
+        sources += [gradient.weight for gradient in self._supply.gradients.values()]
+        # A process with nothing to train still takes part in the backward pass.
+        results = (
+            _Function.apply(self, *sources, _ANCHOR) if self._phases.trains else self.forward()
+        )
         pieces: dict[Node, list[Tensor]] = {}
         for (_, node, _), result in zip(self._results, results, strict=True):
-            pieces.setdefault(node, []).append(result.to(self.compiled.tail.device))
+            pieces.setdefault(node, []).append(result.to(self.compiled.devices[-1]))
         return self.batches.join(pieces)
 
     def forward(self) -> list[Tensor]:
-        actions = self.plan.actions
+        phases = self._phases
         if self._early:
-            self._execute_with_gradients(actions)
+            self._execute_with_gradients(self.plan.actions)
         else:
-            self._execute(
-                _only(actions, forward=True), self.plan.backward and forwards_first(actions)
-            )
-        for run in self._runs:
-            run.wiring.code.write_back(run.weights)
-        return [run.results.pop((node, index)) for run, node, index in self._results]
+            self._execute(phases.forward, Pass(self._runs, phases.trains and phases.apart))
+        self._supply.keep_from_stages({index: run.weights for index, run in self._runs.items()})
+        ours = {key: run.results.pop(key) for run in self._runs.values() for key in [*run.results]}
+        parcels = (
+            Parcel((node, i), stage.rank, self._everyone, self._spec(node, i), ours.get((node, i)))
+            for stage, node, i in self._results
+        )
+        for key, result in self._crew.exchange("results", parcels).items():
+            ours[key] = result if self.batches.count > 1 else result.clone()  # out of its buffer
+        return [ours[node, index] for _, node, index in self._results]
 
     def backward(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         if self._released:
@@ -100,75 +112,108 @@ class Stages:
                 "This pipeline call has been back-propagated already. To do so twice, pass "
                 "retain_graph=True the first time."
             )
-        retain, actions = internals.keeps_graph(), self.plan.actions
-        if not self._early:
-            for (run, node, index), grad in zip(self._results, grads, strict=True):
-                if grad is not None:
-                    run.seeds[node, index] = grad
-            rest = _only(actions, forward=False) if forwards_first(actions) else actions
-            self._execute_with_gradients(rest, retain)
-        found = [run.feed_grads.pop((feed, index), None) for run, feed, index in self._feeds]
-        found += [gradient.finish() for gradient in self._gradients]
+        retain, phases, supply = internals.keeps_graph(), self._phases, self._supply
+        with self._crew.returning(grads):
+            if not self._early:
+                for (stage, node, index), grad in zip(self._results, grads, strict=True):
+                    if grad is not None and stage.index in self._runs:
+                        self._runs[stage.index].seeds[node, index] = grad
+                rest = phases.backward if phases.apart else self.plan.actions
+                self._execute_with_gradients(rest, retain)
+            supply.return_gradients()
+            found = self._feed_gradients()
+            if self._averaging:
+                self._averaging.finish()
+        found += [gradient.finish() for gradient in supply.gradients.values()]
         if not retain:
             self._release()
         return found
+
+    def _feed_gradients(self) -> list[Tensor | None]:
+        ours = {
+            (stage, *key): run.feed_grads.pop(key)
+            for stage, run in self._runs.items()
+            for key in [*run.feed_grads]
+        }
+        parcels = [
+            Parcel(key := (stage.index, feed, i), stage.rank, self._everyone, spec, ours.get(key))
+            for stage, feed, i, spec in self._feeds
+        ]
+        for key, grad in self._crew.exchange("input gradients", parcels, optional=True).items():
+            ours[key] = grad if grad is None else grad.clone()
+        return [ours.get(parcel.key) for parcel in parcels]  # type: ignore[arg-type]
 
     def constant(self, results: Sequence[Tensor]) -> list[Tensor]:
         pairs = zip(self._results, results, strict=True)
         return [result for (_, node, _), result in pairs if not value(node).requires_grad]
 
-    def _set_up(self, values: Mapping[Node, Tensor]) -> None:
-        compiled, batches, actions = self.compiled, self.batches, self.plan.actions
-        sizes = [compiled.sizes(point, batches.total) for point in batches.points]
+    def _set_up(self, values: Mapping[Node, Tensor], total: int) -> list[Tensor]:
+        """Returns the pieces of the prologue's values that need gradients."""
+        compiled, batches, phases, supply = self.compiled, self.batches, self._phases, self._supply
+        sizes = [compiled.sizes(point, total) for point in batches.points]
         pieces = {
             device: batches.split({feed: values[feed.node].to(device) for feed in feeds})
             for device, feeds in compiled.feeds.items()
         }
-        recomputes = recomputing(actions)
-        postpones = {a.stage for rank in actions for a in rank if a.kind is Kind.WEIGHT_GRAD}
-        for wiring, device in zip(compiled.stages, compiled.devices, strict=True):
-            segment = wiring.code.segment
-            run = StageRun(
-                wiring,
-                weights={name: self._stand_in(name, device) for name in segment.weights},
-                feeds={feed: pieces[device][feed] for feed in segment.feeds},
-                sizes=sizes,
-                turn=layers.Turn(self._seed, device, wiring.index in postpones),
-                recomputes=wiring.index in recomputes,
-            )
-            self._runs.append(run)
+        supply.borrow_for_stages(phases.trains)
+        sources = []
+        for stage, device in zip(compiled.stages, compiled.devices, strict=True):
+            feeds = {feed: pieces[device][feed] for feed in stage.segment.feeds}
+            trained = {feed: parts for feed, parts in feeds.items() if parts[0].requires_grad}
             for index in range(batches.count):
-                self._results += [(run, node, index) for node in wiring.joined]
-                self._feeds += [(run, f, index) for f, p in run.feeds.items() if p[0].requires_grad]
-        self._gradients = list(Gradient.of_all(compiled.program.trace.weights, self._runs))
+                self._results += [(stage, node, index) for node in stage.joined]
+                for feed, parts in trained.items():
+                    self._feeds.append((stage, feed, index, spec_of(parts[index])))
+                    sources.append(parts[index])
+            if stage.rank in self._crew.ranks:
+                feeds |= {feed: [p.detach() for p in parts] for feed, parts in trained.items()}
+                turn = layers.Turn(self._seed, device, stage.index in phases.postpones)
+                weights = supply.stand_ins(stage, turn, phases.trains)
+                recomputes = stage.index in phases.recomputes
+                self._runs[stage.index] = StageRun(stage, weights, feeds, sizes, turn, recomputes)
+        return sources
 
-    def _stand_in(self, name: str, device: torch.device) -> Tensor:
-        weights = self.compiled.program.trace.weights
-        # A stage may read its weights again for the backward pass, after the tail has written.
-        private = name in self.compiled.tail.segment.stores
-        tensor = weights[name].detach().to(device, copy=private)
-        trained = self.plan.backward and weights[weights.whole(name)].requires_grad
-        return nn.Parameter(tensor) if trained else tensor
+    def _spec(self, node: Node, microbatch: int) -> Spec | None:
+        if (key := (node, self.batches.rows[microbatch])) not in self._specs:
+            self._specs[key] = spec_at(value(node), self.batches.points[microbatch])
+        return self._specs[key]
+
+    def _manifest(self, route: Route) -> Manifest:
+        source, destination, microbatch = route
+        if (key := (source, destination, self.batches.rows[microbatch])) not in self._manifests:
+            specs = tuple(self._spec(n, microbatch) for n in self.compiled.links[key[:2]])
+            back = source > destination
+            self._manifests[key] = Manifest.of("gradients" if back else "activations", specs, back)
+        return self._manifests[key]
 
     def _execute_with_gradients(self, schedule: Schedule, retain: bool = False) -> None:
-        for gradient in self._gradients:
-            gradient.begin(self.in_place)
-        self._execute(schedule, training=True, retain=retain)
+        averaging = self._averaging
+        self._supply.begin_gradients(self.in_place or bool(averaging and averaging.catches_up))
+        finished = averaging.begin() if averaging else None
+        self._execute(schedule, Pass(self._runs, True, retain, finished))
 
-    def _execute(self, schedule: Schedule, training: bool, retain: bool = False) -> None:
-        backend = self._crew.backend(self.compiled.devices)
-        jobs = [partial(execute, rank, self._runs, backend, training, retain) for rank in schedule]
-        with self._crew.lock:
-            for run in self._runs:
+    def _execute(self, schedule: Schedule, work: Pass) -> None:
+        crew, plan = self._crew, self.plan
+        seconds = tuple(stage.seconds for stage in plan.stages)
+        legs = itinerary(schedule, plan.ranks, tuple(self.compiled.links), seconds)
+
+        def job(rank: int, port: Port) -> None:
+            post = Post(port, legs[rank], crew.peers, self._manifest)
+            execute(schedule[rank], work, post, crew.observer and partial(crew.observer, rank))
+
+        jobs: dict[int, Callable[[Port], None]] = {rank: partial(job, rank) for rank in crew.ranks}
+        with crew.lock:
+            for run in self._runs.values():
                 run.wiring.code.bind(run.weights)
-            self._crew.workers.run(jobs, backend.abort)
-            for run in self._runs:
+            crew.run(jobs)
+            for run in self._runs.values():
                 run.wiring.code.bind({})
 
     def _release(self) -> None:
         """The autograd graph may outlive the step, and should not keep its tensors."""
-        self._runs, self._results, self._feeds, self._gradients = [], [], [], []
+        self._runs, self._results, self._feeds = {}, [], []
         self._released = True
+        del self._supply, self._averaging
 
 
 class _Function(torch.autograd.Function):
@@ -187,8 +232,24 @@ class _Function(torch.autograd.Function):
                 "A pipeline cannot be differentiated twice (create_graph=True). Compute this term "
                 "with the unsplit model, or inside the model's forward."
             )
-        return None, *ctx.stages.backward(grads)
+        return None, *ctx.stages.backward(grads), None
 
 
-def _only(schedule: Schedule, forward: bool) -> Schedule:
-    return tuple(tuple(a for a in rank if (a.kind is Kind.FORWARD) == forward) for rank in schedule)
+with torch.inference_mode(False):
+    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+
+class _Phases:
+    """What a step needs to know about its schedule."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.forward, self.backward = (
+            tuple(tuple(a for a in rank if (a.kind is Kind.FORWARD) == wanted) for rank in schedule)
+            for wanted in (True, False)
+        )
+        self.trains, self.apart = any(self.backward), forwards_first(schedule)
+        self.recomputes = recomputing(schedule)
+        self.postpones = {a.stage for rank in schedule for a in rank if a.kind is Kind.WEIGHT_GRAD}
+
+
+_phases = lru_cache(64)(_Phases)

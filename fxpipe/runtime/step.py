@@ -11,12 +11,15 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxpipe.codegen import layers
-from fxpipe.codegen.loader import Generated
+from fxpipe.codegen.segments import Segment
 from fxpipe.partition.plan import Plan
 from fxpipe.randomness import StepSeed
 from fxpipe.runtime.batches import Microbatches
 from fxpipe.runtime.compiled import Compiled
-from fxpipe.runtime.stages import Crew, Stages
+from fxpipe.runtime.crew import Crew
+from fxpipe.runtime.replicas import Shard
+from fxpipe.runtime.stages import Stages
+from fxpipe.runtime.supply import Supply
 from fxpipe.tracer.graph import value
 from fxpipe.tracer.ops import memory_order
 from fxpipe.tracer.sizes import Point, evaluate
@@ -30,44 +33,65 @@ class Step:
     ) -> None:
         self.compiled, self.plan, self.point, self.seed = compiled, plan, point, seed
         self.program, self.trace = compiled.program, compiled.program.trace
-        self.batches = Microbatches(self.program, point, plan.microbatches)
-        self.stages = Stages(compiled, plan, self.batches, seed, crew)
+        self.batches = Microbatches.even(self.program, point, plan.microbatches)
+        self.total, self.own_seed = self.batches.total, seed
+        self.shard = shard = crew.replicas and Shard(crew.replicas, compiled, point)
+        if shard:
+            self.total, self.own_seed = shard.batches.total, seed.for_replica(shard.index)
+            self.batches.first_row = shard.first_row
+        self.supply = Supply(compiled, crew)
+        self.stages = Stages(compiled, plan, self.batches, self.own_seed, crew, self.supply)
 
     def forward(self, inputs: Sequence[Tensor], loss_scale: Any = None) -> Values:
         """The program's results. With `loss_scale`, the caller goes on to back-propagate just that
         multiple of the loss, so the schedule may start on it."""
-        compiled, weights = self.compiled, self.trace.weights
+        compiled, results = self.compiled, self.program.results
+        first, last = compiled.devices[0], compiled.devices[-1]
         with _without_autocast(compiled.devices):
             values = dict(zip(self.trace.placeholders, map(_dense, inputs), strict=True))
-            values |= self._run_whole(compiled.prologue, values, compiled.tail.segment.stores)
+            values |= self._run_whole(compiled.prologue, first, values, compiled.tail.stores)
             early = loss_scale is not None and self.program.linear
-            values |= self.stages.run(values, self._seeds(values, loss_scale) if early else None)
-            values |= self._run_whole(compiled.tail, values)
+            fed = {f.node: self._read(f.node, values) for s in compiled.feeds.values() for f in s}
+            seeds = self._seeds(values, loss_scale) if early else None
+            values |= self.stages.run(fed, seeds, self.total)
+            values |= self._run_whole(compiled.tail, last, values)
         for index, node in self.trace.updates.items():
             with torch.set_grad_enabled(torch.is_grad_enabled() and not _is_trained(inputs[index])):
-                inputs[index].copy_(values[node])
+                inputs[index].copy_(self._read(node, values))
+        weights = self.supply.for_everyone([str(n.target) for n in results if n.op == "get_attr"])
         return {
-            node: weights[str(node.target)] if node.op == "get_attr" else values[node]
-            for node in self.program.results
+            node: weights[str(node.target)] if node.op == "get_attr" else self._read(node, values)
+            for node in results
         }
 
-    def _run_whole(self, code: Generated, values: Values, private: Collection[str] = ()) -> Values:
+    def _read(self, node: Node, values: Values, everywhere: bool = False) -> Tensor:
+        return self.shard.view(node, values[node], everywhere) if self.shard else values[node]
+
+    def _run_whole(
+        self, whole: Segment, device: torch.device, values: Values, private: Collection[str] = ()
+    ) -> Values:
         """Runs a segment on the whole batch, in this thread and under ordinary autograd.
 
         It reads copies of the `private` weights, which change before its results are done with.
         """
-        segment, device, originals = code.segment, code.device, self.trace.weights
-        if not segment.nodes:
+        if not whole.nodes:
             return {}
-        weights = {
-            name: originals[name].to(device, copy=name in private) for name in segment.weights
-        }
-        code.bind(weights)
-        inputs = [values[node].to(device) for node in segment.reads]
-        with layers.taking(layers.Turn(self.seed, device)):
-            outputs = code(inputs, self.compiled.sizes(self.point, self.batches.total))
-        code.write_back(weights)
-        return dict(zip(segment.outputs, outputs, strict=True))
+        values, shard = dict(values), self.shard
+        for segment, everywhere in shard.runs(whole) if shard else [(whole, False)]:
+            code, originals = (
+                self.compiled.code(segment, device),
+                self.supply.for_everyone(segment.weights),
+            )
+            weights = {name: w.to(device, copy=name in private) for name, w in originals.items()}
+            code.bind(weights)
+            inputs = [self._read(node, values, everywhere).to(device) for node in segment.reads]
+            point = shard.point if shard and everywhere else self.point
+            with layers.taking(layers.Turn(self.seed if everywhere else self.own_seed, device)):
+                outputs = code(inputs, self.compiled.sizes(point, self.total))
+            code.bind({})
+            self.supply.keep(segment.stores, weights)
+            values.update(zip(segment.outputs, outputs, strict=True))
+        return {node: values[node] for node in whole.outputs}
 
     def _seeds(self, values: Values, loss_scale: Any) -> dict[Node, Tensor]:
         """The gradients of the totals. For a linear loss they are the same at any totals."""
@@ -77,13 +101,14 @@ class Step:
         if not trained:
             return {}
         values = values | terms
-        loss = (values | self._run_whole(self.compiled.loss, values))[self.program.loss]
+        values |= self._run_whole(self.compiled.loss, self.compiled.devices[-1], values)
+        loss = self._read(self.program.loss, values)
         scaled = (loss * loss_scale).sum()
         grads = torch.autograd.grad(scaled, list(trained.values()), allow_unused=True)
         return {node: grad for node, grad in zip(trained, grads, strict=True) if grad is not None}
 
     def _zeros(self, node: Node) -> Tensor:
-        meta, device = value(node), self.compiled.tail.device
+        meta, device = value(node), self.compiled.devices[-1]
         shape = [evaluate(dim, self.point) for dim in meta.shape]
         return torch.zeros(shape, dtype=meta.dtype, device=device, requires_grad=meta.requires_grad)
 

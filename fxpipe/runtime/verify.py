@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from fxpipe.absent import is_absent
 from fxpipe.colocate import Colocate
 from fxpipe.randomness import StepSeed
+from fxpipe.runtime.residence import full
 from fxpipe.tracer import Inputs
 from fxpipe.tracer.attempt import default_loss, main_tensors
 from fxpipe.tracer.graph import ROOT, where
@@ -60,7 +62,7 @@ class _Outcome:
 
     @classmethod
     def of(cls, model: nn.Module, result: Any) -> _Outcome:
-        gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
+        gradients = {n: full(p.grad) for n, p in model.named_parameters() if not is_absent(p)}
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
         return cls([tensor.detach() for tensor in flatten(result)[0]], gradients, buffers)
 
@@ -76,11 +78,21 @@ class _Silent(StepSeed):
 
 
 def verify(engine: Engine, inputs: Inputs) -> Report:
+    """Each replica is compared by itself, on its own shard. A process judges its own gradients."""
+    crew = engine.crew
+    replicas, crew.replicas = crew.replicas, None
+    try:
+        return _compare(engine, inputs)
+    finally:
+        crew.replicas = replicas
+
+
+def _compare(engine: Engine, inputs: Inputs) -> Report:
     model, loss_fn = engine.planning.model, engine.planning.loss_fn
     if engine.planning.needs_target and not inputs.call()[2]:
         loss_fn = None
     returns: list[tuple[str, list[Tensor]]] = []
-    with _undone(model, loss_fn):
+    with engine.crew.residence.whole(), _undone(model, loss_fn):
         output, loss = _run_unsplit(model, loss_fn, inputs.copied(), returns)
         expected = _Outcome.of(model, output if loss is None else loss)
     with _undone(model, loss_fn):
@@ -163,7 +175,7 @@ class _Judge:
         """Last layer first, as a wrong gradient spreads backwards. A tiny one is all rounding."""
         present = [_plain(grad).norm() for grad in expected.values() if grad is not None]
         floor = 0.1 * float(torch.stack(present).norm()) if present else 0
-        for name in reversed(list(expected)):
+        for name in reversed(list(found)):
             module = name.rpartition(".")[0]
             self.compare(module, f"the gradient of {name}", expected[name], found[name], floor)
 
@@ -179,7 +191,8 @@ def _undone(model: nn.Module, loss_fn: Any) -> Iterator[None]:
     """Starts with no gradients, and puts back the gradients, weights, buffers and Python state."""
     state = State.around(model, loss_fn)
     gradients = {p: p.grad for p in model.parameters()}
-    saved = {t: t.detach().clone() for t in (*model.parameters(), *model.buffers())}
+    weights = *model.parameters(), *model.buffers()
+    saved = {t: t.detach().clone() for t in weights if not is_absent(t)}
     model.zero_grad()
     try:
         accelerators = {t.device for t in saved if not t.is_cpu}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import queue
 import threading
 import weakref
@@ -12,7 +11,8 @@ from contextlib import suppress
 
 import torch
 
-from fxpipe.runtime.backend import Aborted
+from fxpipe.comm import Aborted
+from fxpipe.comm.faults import interrupt
 
 _GRACE = 2.0  # seconds for which a failed step waits for the other ranks to stop
 Job = Callable[[], None]
@@ -89,8 +89,7 @@ class _Worker:
         return future
 
     def interrupt(self) -> None:
-        thread = ctypes.c_ulong(self._thread.ident or 0)
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Aborted))
+        interrupt(self._thread.ident or 0)
 
     def _serve(self) -> None:
         with suppress(Aborted):  # an interruption that came just after its job ended

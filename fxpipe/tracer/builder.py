@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from fxpipe import torch_internals as internals
+from fxpipe.absent import is_plain
 from fxpipe.tracer.graph import (
     Context,
     Info,
@@ -125,7 +126,7 @@ class Builder:
     def track(self, tensor: Tensor) -> Tracked:
         """A real tensor that the model comes upon joins the graph as a weight."""
         if id(tensor) not in self._tracked:
-            if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+            if not is_plain(tensor) or tensor.layout != torch.strided:
                 kind = type(tensor).__name__ if tensor.layout == torch.strided else tensor.layout
                 raise Untraceable(f"uses a tensor of kind {kind}")
             name = self._names.get(id(tensor), f"_constant{len(self.weights)}")

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.fx import Node
 
+from fxpipe.absent import has_values
 from fxpipe.randomness import StepSeed
 from fxpipe.tracer.advice import Advice
 from fxpipe.tracer.attempt import Subject
@@ -145,7 +146,8 @@ class Traces:
         if isinstance(made, Untraced) and made.error:
             if self.home.type == "meta":
                 raise made.error
-            subject.rehearse()
+            if all(map(has_values, self.model.parameters())):
+                subject.rehearse()
         return made
 
     def _check(self, entry: _Entry, inputs: Inputs, seed: StepSeed) -> Point | None:

@@ -17,6 +17,7 @@ from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fxpipe import torch_internals as internals
+from fxpipe.absent import has_values
 from fxpipe.randomness import reseeded
 from fxpipe.tracer.cells import Slot
 from fxpipe.tracer.graph import concrete, leaves_of, value
@@ -135,7 +136,7 @@ class Prober:
         meta = value(node)
         shape = [evaluate(dim, point) for dim in meta.shape]
         tensor = self.real(node)
-        if tensor is None or tensor.is_meta:
+        if tensor is None or not has_values(tensor):
             tensor = _noise(shape, meta.dtype, seed, is_weight=node.op == "get_attr")
         elif not depends_on_data(meta.shape):
             tensor = tensor.detach()

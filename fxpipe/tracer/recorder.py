@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from fxpipe import torch_internals as internals
+from fxpipe.absent import has_values
 from fxpipe.tracer.builder import Builder, Call, Handle, Tracked
 from fxpipe.tracer.functions import Apply, listener, listening
 from fxpipe.tracer.graph import (
@@ -200,7 +201,12 @@ class Recorder(TorchFunctionMode):
         for node in map(self.builder.node, operands):
             tensor = self.prober.real(node) if info(node).free else None
             too_many = func is Tensor.tolist and tensor is not None and tensor.numel() > _MAX_READ
-            if tensor is None or tensor.is_meta or too_many or self.module in self.no_guards:
+            if (
+                tensor is None
+                or not has_values(tensor)
+                or too_many
+                or self.module in self.no_guards
+            ):
                 raise Untraceable("reads a tensor's value in Python")
         op = Op(Constant(None), ())
         self.builder.record(self.describe(func, arguments, operands, op))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from fxpipe.absent import has_values
 from fxpipe.randomness import StepSeed
 from fxpipe.tracer import graph
 from fxpipe.tracer.graph import concrete, info, reachable
@@ -24,7 +25,7 @@ class Values:
         self._weights, self._point, self._device, self._seed = weights, point, device, seed
 
     def of(self, node: Node) -> Any:
-        """None if the node needs a parameter, or a tensor on the meta device."""
+        """None if the node needs a parameter, or a tensor whose values are elsewhere."""
         if node.op == "get_attr":
             return self._weights[str(node.target)]
         if not info(node).free:
@@ -36,7 +37,8 @@ class Values:
 
     def _compute(self, node: Node) -> Any:
         sources = info(node).operands or node.all_input_nodes[:1]
-        if any(self.known[n] is None or getattr(self.known[n], "is_meta", False) for n in sources):
+        known = [self.known[source] for source in sources]
+        if any(k is None or (isinstance(k, Tensor) and not has_values(k)) for k in known):
             return None
         args, kwargs = concrete((node.args, node.kwargs), self._here, self._point, self._device)
         # The step will draw the same numbers, so a guard on a random value holds for it.

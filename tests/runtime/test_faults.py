@@ -62,12 +62,6 @@ def test_inputs_that_disagree_on_the_batch_size(first, device):
     assert pipe.plan.microbatches == 2
 
 
-def test_several_processes_may_not_all_take_every_device(monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "4")
-    with pytest.raises(ValueError, match="one of 4 processes"):
-        auto_pipeline(Net())
-
-
 def test_a_missing_loss_or_target():
     with pytest.raises(ValueError, match="loss_fn"):
         auto_pipeline(Net()).train_step(rows())
@@ -127,8 +121,9 @@ def test_ctrl_c_interrupts_a_stage_that_never_ends():
 def test_a_silent_stage_times_out():
     release = threading.Event()
     pipe, _ = split(waiting_model(release.wait), loss_fn=square, timeout=0.3)
-    with pytest.raises(TimeoutError, match="heard nothing from stage"):
+    with pytest.raises(TimeoutError, match="heard nothing from rank"):
         pipe.train_step(rows())
+    check_step(*split(Net(), loss_fn=square), rows())  # tracing works while that stage hangs
     release.set()
 
 

@@ -1,0 +1,140 @@
+"""What a process knows about parameters when the model is spread over several processes.
+
+A parameter stays the same object, so an optimizer that holds it stays valid, and only its class
+changes: to `Absent` if another rank has its values, and to `Held` if this one does.
+"""
+
+from __future__ import annotations
+
+import sys
+from functools import cache
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxpipe import torch_internals as internals
+
+_REMEDY = (
+    "Call pipe.full_state_dict() on every rank for all the weights, or pipe.state_dict() for this "
+    "rank's."
+)
+_PROPERTIES = (
+    *("shape", "dtype", "device", "layout", "ndim", "itemsize", "nbytes", "requires_grad", "grad"),
+    *("grad_fn", "is_leaf", "retains_grad", "output_nr", "is_cpu", "is_cuda", "is_meta", "is_xpu"),
+    *("is_sparse", "is_nested", "is_quantized", "is_mkldnn", "_version", "_cdata", "_base"),
+    *("_backward_hooks", "_post_accumulate_grad_hooks", "grad_dtype"),
+)
+_METHODS = (
+    *("size", "dim", "numel", "nelement", "stride", "storage_offset", "element_size", "__len__"),
+    *("is_contiguous", "is_floating_point", "is_complex", "is_inference", "is_conj", "is_neg"),
+    *("requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "untyped_storage"),
+    *("empty_like", "zeros_like", "ones_like", "full_like", "__hash__", "__dir__"),
+)
+
+
+class Held(nn.Parameter):
+    """This rank's parameter. It refuses code that takes one rank's gradients for all of them."""
+
+    original: type  # the class that it had
+
+    @property
+    def grad(self) -> Tensor | None:
+        _check_reader(sys._getframe(1))
+        with internals.without_torch_function():
+            return Tensor.grad.__get__(self)  # type: ignore[union-attr]
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        with internals.without_torch_function():
+            Tensor.grad.__set__(self, grad)  # type: ignore[union-attr]
+
+
+class Absent(Held):
+    """Another rank's parameter: a shape with no storage. Loading a value into it does nothing."""
+
+    whereabouts: str
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Parameter of shape {list(self.shape)}: {self.whereabouts}"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name == "copy_" and is_absent(args[0]):
+            return args[0]
+        is_property = name in ("__get__", "__set__") and func.__self__.__name__ in _PROPERTIES
+        is_move = name in ("to", "cpu", "cuda", "float", "double", "half", "bfloat16")
+        if is_property or is_move or name in _METHODS or func is torch.autograd.grad:
+            # Of the moves, only one that changes nothing gets past the missing storage.
+            with internals.without_torch_function():
+                return func(*args, **(kwargs or {}))
+        found = next(filter(is_absent, internals.tree_leaves((args, kwargs))))
+        raise RuntimeError(f"{found.whereabouts}, and has no values here. {_REMEDY}")
+
+
+internals.allow_foreach(Held)
+
+
+def is_absent(tensor: Any) -> bool:
+    return isinstance(tensor, Absent)
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether all of a tensor can be read in this process."""
+    return not (is_absent(tensor) or tensor.is_meta or internals.is_dtensor(tensor))
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor computes as torch's own do, wherever its values are."""
+    return _original(tensor) in (Tensor, nn.Parameter) or internals.is_dtensor(tensor)
+
+
+def hold(parameter: nn.Parameter, values: Tensor | None = None) -> None:
+    """Marks a parameter as this rank's, with new `values` if any are given."""
+    if _original(parameter) is nn.Parameter or is_absent(parameter):
+        parameter.__class__ = _class_for(Held, _original(parameter))
+    if values is not None:
+        parameter.data = values
+
+
+def vacate(parameter: nn.Parameter, whereabouts: str, device: torch.device) -> None:
+    """Frees a parameter's memory. `whereabouts` reads like "fc.weight lives on rank 1"."""
+    with internals.without_torch_function(), torch.inference_mode(False):
+        blank = torch.empty_like(parameter, device=device, requires_grad=False)
+        internals.drop_storage(blank, f"{whereabouts}, and has no values here. {_REMEDY}")
+        parameter.grad = None
+        if parameter.is_meta:  # `.data` cannot leave the meta device
+            internals.swap_contents(parameter, blank.requires_grad_(parameter.requires_grad))
+        else:
+            parameter.data = blank
+    parameter.__class__ = _class_for(Absent, _original(parameter))
+    parameter.whereabouts = whereabouts  # type: ignore[attr-defined]
+
+
+def _original(tensor: Tensor) -> type:
+    return tensor.original if isinstance(tensor, Held) else type(tensor)
+
+
+@cache
+def _class_for(state: type, original: type) -> type:
+    if original is nn.Parameter:
+        state.original = original  # type: ignore[attr-defined]
+        return state
+    return type(original.__name__, (state, original), {"original": original})
+
+
+def _check_reader(frame: FrameType) -> None:
+    module = frame.f_globals.get("__name__")
+    if module == "torch.nn.utils.clip_grad" and frame.f_code.co_qualname.startswith("clip_grad_n"):
+        raise RuntimeError(
+            "torch.nn.utils.clip_grad_norm_ sees only this rank's gradients, and would clip each "
+            "rank by another norm. Call pipe.clip_grad_norm_(max_norm) on every rank."
+        )
+    scaler = frame.f_locals.get("self") if module == "torch.amp.grad_scaler" else None
+    if scaler is not None and not getattr(scaler, "spans_ranks", False):
+        raise RuntimeError(
+            "torch.amp.GradScaler sees only this rank's gradients, so an overflow would skip the "
+            "step on some ranks and not on others. Use fxpipe.GradScaler in its place."
+        )

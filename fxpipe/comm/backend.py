@@ -1,0 +1,82 @@
+"""The interface of a transport. It promises no more than NCCL does: no tags, and no reordering.
+
+The ranks post their sends and receives in the order of one list of messages that they all agree on.
+So even a transport that finishes each message before it starts the next cannot deadlock.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from fxpipe.kernels import Layout
+from fxpipe.kernels.signature import Spec
+
+Message = list[Tensor | None]  # None stands for a gradient that does not exist
+Receipt = Callable[[float], Message]  # waits at most so many seconds, and then raises
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What both ends know about a message before it is sent."""
+
+    purpose: str  # for the log
+    layout: Layout  # each tensor's shape, strides and dtype, and its place in one buffer
+    optional: bool = False  # whether a tensor may be None
+
+    @staticmethod
+    @lru_cache(1024)
+    def of(purpose: str, specs: tuple[Spec, ...], optional: bool = False) -> Manifest:
+        blanks = [
+            torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            for shape, strides, dtype in specs
+        ]
+        return Manifest(purpose, Layout.of(blanks), optional)
+
+
+def spec_of(tensor: Tensor) -> Spec:
+    return Spec(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+def contiguous(shape: Sequence[int], dtype: torch.dtype) -> Spec:
+    return Spec(tuple(shape), (), dtype).dense(tuple(range(len(shape))), dtype)
+
+
+def raw_bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """What a backend is made from. Every rank makes its own, at the same time."""
+
+    rank: int
+    devices: tuple[torch.device, ...]  # of every rank, each as its own host names it
+    store: Any  # a torch.distributed.Store that these ranks share, for their rendezvous
+    name: str  # the same on these ranks, and different for every other set of backends
+    own_devices: bool = False  # each rank is a process with an accelerator to itself
+    copy: bool = False  # a receiver must not share memory with the sender
+
+
+class Backend(Protocol):
+    def send(self, peer: int, tensors: Sequence[Tensor | None], manifest: Manifest) -> None:
+        """Starts a message. The sender leaves the tensors alone until `flush`."""
+
+    def receive(self, peer: int, manifest: Manifest) -> Receipt:
+        """Posts a receive for the peer's next message, which arrives on this rank's device."""
+
+    def flush(self, timeout: float) -> None:
+        """Waits until what was sent has left."""
+
+    def abort(self) -> None:
+        """Makes every wait of this rank raise, now or later. Any thread may call it."""
+
+
+class Aborted(Exception):
+    """Another rank has failed, or the caller has given up."""

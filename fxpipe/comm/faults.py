@@ -1,0 +1,175 @@
+"""When one process fails, every other learns of it quickly, and learns which it was.
+
+Each process listens to its two neighbours on a line that carries nothing. A process that fails, or
+dies, closes its lines; the neighbours close theirs, and so on round the ring. Then each writes to
+the store what it was doing, and all draw the same conclusion from what they read there.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from fxpipe.comm.backend import Aborted
+from fxpipe.comm.groups import FOREVER, host_group, sever
+from fxpipe.comm.port import Silence
+
+ROLL_CALL = 2.0  # seconds within which every living rank says what it was doing
+
+
+class RankFailure(RuntimeError):
+    """Another process raised an error, died or stalled."""
+
+    def __init__(self, message: str, rank: int, status: Status | None) -> None:
+        super().__init__(message)
+        self.rank, self.status = rank, status  # no status: that rank did not answer
+
+    def __reduce__(self) -> Any:
+        return type(self), (str(self), self.rank, self.status)
+
+
+class RankTimeout(RankFailure, TimeoutError):  # type: ignore[misc]
+    pass
+
+
+@dataclass(frozen=True)
+class Status:
+    """What a rank was doing when it learnt of a failure."""
+
+    awaits: int | None = None
+    raised: str | None = None  # its own error
+    kind: str | None = None  # that error's class
+    module: str | None = None  # that the error names
+    timeout: float | None = None  # after which it gave up waiting
+    lost: str | None = None  # the transport's error
+
+    @classmethod
+    def of(cls, error: BaseException, awaits: int | None, timeout: float) -> Status:
+        if isinstance(error, Silence):
+            return cls(awaits, timeout=timeout)
+        if isinstance(error, Aborted):
+            return cls(awaits, lost=str(error))
+        module = getattr(error, "module", None)
+        text = "".join(traceback.format_exception_only(error)).strip()
+        return cls(None, text, type(error).__name__, module if isinstance(module, str) else None)
+
+
+class Lifeline:
+    """Calls `on_break` once, in a thread of its own, when any rank has cut its line or died."""
+
+    def __init__(self, store: Any, rank: int, size: int, on_break: Callable[[], None]) -> None:
+        self._group = host_group(store, "lifeline", rank, size)
+        self._on_break, self._once = on_break, threading.Lock()
+        self.broken = False
+        self._threads = [
+            threading.Thread(target=self._listen, args=(peer,), name="fxpipe-lifeline", daemon=True)
+            for peer in {(rank - 1) % size, (rank + 1) % size} - {rank}
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def cut(self) -> None:
+        self.broken = True
+        sever(self._group)
+
+    def close(self) -> None:
+        """A thread that is still inside gloo when Python exits would abort the process."""
+        self.cut()
+        for thread in self._threads:
+            thread.join(ROLL_CALL)
+
+    def _listen(self, peer: int) -> None:
+        with suppress(RuntimeError):
+            self._group.recv([torch.empty(1, device="cpu")], peer, 0).wait(FOREVER)
+        if self._once.acquire(blocking=False):
+            self.cut()
+            self._on_break()
+
+
+class Inquiry:
+    """One rank's part in finding the cause. It has a thread, since the store may hang too."""
+
+    def __init__(self, store: Any, rank: int, size: int, status: Status) -> None:
+        self._store, self._rank, self._size, self.status = store, rank, size, status
+        self._statuses: Future[dict[int, Status]] = Future()
+        self._thread = threading.Thread(target=self._run, name="fxpipe-inquiry", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        store, deadline = self._store, time.monotonic() + ROLL_CALL
+        statuses = {self._rank: self.status}
+        with suppress(RuntimeError):  # the store has gone with the process that held it
+            store.set(f"status/{self._rank}", json.dumps(asdict(self.status)))
+            while len(statuses) < self._size and time.monotonic() < deadline:
+                if any(status.raised for status in statuses.values()):
+                    break
+                time.sleep(0.02)
+                for rank in set(range(self._size)) - statuses.keys():
+                    if store.check([f"status/{rank}"]):
+                        statuses[rank] = Status(**json.loads(store.get(f"status/{rank}")))
+            self._statuses.set_result(statuses)
+            store.add("informed", 1)
+            # An exit may take the store with it, and makes the launcher end the other ranks.
+            while self.status.raised and time.monotonic() < deadline:
+                if store.add("informed", 0) == self._size:
+                    break
+                time.sleep(0.02)
+
+    def finish(self) -> None:
+        self._thread.join(ROLL_CALL + 1)
+
+    def verdict(self, describe: Callable[[int], str]) -> RankFailure:
+        self.finish()
+        if self._statuses.done():
+            return _judge(self._statuses.result(), self._size, describe)
+        # The store does not answer. Unless a launcher holds it, rank 0 does.
+        return _judge(dict.fromkeys(range(1, self._size), self.status), self._size, describe)
+
+
+def _judge(
+    statuses: Mapping[int, Status], size: int, describe: Callable[[int], str]
+) -> RankFailure:
+    ranks = sorted(statuses)
+    if raisers := [rank for rank in ranks if statuses[rank].raised]:
+        status = statuses[raisers[0]]
+        return RankFailure(f"{describe(raisers[0])} raised {status.raised}", raisers[0], status)
+
+    timeout = next((statuses[rank].timeout for rank in ranks if statuses[rank].timeout), None)
+    awaited = {status.awaits for status in statuses.values()}
+    silent = [rank for rank in range(size) if rank not in statuses]
+    busy = [rank for rank in ranks if statuses[rank].awaits is None]
+    suspects = silent or busy or ranks
+    rank = next((rank for rank in suspects if rank in awaited), suspects[0])
+    if timeout:
+        state = "It is stopped, or is not calling the pipeline" if silent else "It is still at work"
+        message = (
+            f"{describe(rank)} has sent nothing for {timeout:g} s. {state}. If a step can take "
+            "that long, pass a larger timeout."
+        )
+        return RankTimeout(message, rank, statuses.get(rank))
+    if silent:
+        message = f"{describe(rank)} has exited or been killed. Its own log may say why."
+        return RankFailure(message, rank, None)
+    lost = next((status.lost for status in statuses.values() if status.lost), "")
+    return RankFailure(f"The connection to {describe(rank)} broke. {lost}", rank, statuses[rank])
+
+
+def interrupt(thread: int) -> None:
+    """Raises `Aborted` in a thread, when it next runs Python code."""
+    # While a blocked thread has yet to take its exception, Python 3.11 spins in any other thread
+    # that is being profiled, as the tracer's is. Taking one ourselves clears that state.
+    with suppress(Aborted):
+        for target in (thread, threading.get_ident()):
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                ctypes.c_ulong(target), ctypes.py_object(Aborted)
+            )

@@ -1,0 +1,36 @@
+"""Makes torch's process groups, and breaks them."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+FOREVER = timedelta(days=365)
+_CONNECT = timedelta(seconds=120)  # every rank has been seen by then; each wait has its own limit
+_UNUSED_TAG = 1 << 20
+
+
+def host_group(store: Any, name: str, rank: int, size: int) -> Any:
+    """A gloo group that torch's registry does not know, so only its members take part."""
+    return dist.ProcessGroupGloo(dist.PrefixStore(name, store), rank, size, _CONNECT)  # type: ignore[attr-defined]
+
+
+def span(seconds: float) -> timedelta:
+    return timedelta(seconds=min(max(seconds, 0.001), FOREVER.total_seconds()))
+
+
+def sever(group: Any) -> None:
+    """Makes the group's waits raise, here and on its other ranks."""
+    if group.size() < 2:
+        return
+    if group.name() != "gloo":
+        group.abort()
+        return
+    # Gloo's `abort` releases nothing, but one receive that times out closes every connection.
+    for peer in set(range(group.size())) - {group.rank()}:
+        with suppress(RuntimeError):  # also raised at once if that peer has gone
+            group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(span(0))

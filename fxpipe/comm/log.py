@@ -1,0 +1,63 @@
+"""Counts what the ranks exchange, and finds the one that the others wait for."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tabulate import tabulate
+
+
+class Entry(NamedTuple):
+    rank: int
+    operation: str
+    peer: int
+    calls: int
+    nbytes: int
+    seconds: float  # for which the rank's thread was held up; for a receive, mostly waiting
+
+    @property
+    def bandwidth(self) -> float:
+        return self.nbytes / max(self.seconds, 1e-9)
+
+
+@dataclass(repr=False)
+class Log:
+    totals: dict[tuple[int, str, int], tuple[int, int, float]] = field(default_factory=dict)
+
+    def add(self, rank: int, operation: str, peer: int, nbytes: int, seconds: float) -> None:
+        calls, size, time = self.totals.get(key := (rank, operation, peer), (0, 0, 0.0))
+        self.totals[key] = calls + 1, size + nbytes, time + seconds
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [Entry(*key, *total) for key, total in sorted(self.totals.items())]
+
+    @property
+    def waited(self) -> dict[int, float]:
+        """The seconds that each rank spent on communication."""
+        seconds: Counter[int] = Counter()
+        for entry in self.entries:
+            seconds[entry.rank] += entry.seconds  # type: ignore[assignment]
+        return dict(seconds)
+
+    @property
+    def straggler(self) -> int | None:
+        """The rank that waited least, since the others were waiting for it."""
+        waited = self.waited
+        return min(waited, key=waited.__getitem__, default=None)
+
+    def __repr__(self) -> str:
+        if (straggler := self.straggler) is None:
+            return "No messages."
+        rows = [
+            (*entry[:4], entry.nbytes / 2**20, entry.seconds * 1e3, entry.bandwidth / 2**20)
+            for entry in self.entries
+        ]
+        headers = "rank", "operation", "peer", "count", "MiB", "ms", "MiB/s"
+        waited = self.waited
+        return (
+            f"{tabulate(rows, headers, floatfmt='.2f')}\n\nThe straggler is rank {straggler}: it "
+            f"waited {waited[straggler]:.3g} s, and others up to {max(waited.values()):.3g} s."
+        )

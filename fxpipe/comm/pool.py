@@ -1,0 +1,46 @@
+"""Message buffers that are used again as soon as no tensor lives in them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fxpipe import torch_internals as internals
+
+_PATIENCE = 16  # rounds for which an unused buffer is kept
+
+
+@dataclass(eq=False)
+class _Buffer:
+    memory: Tensor
+    idle_users: int  # of its storage, while nobody else has it
+    round: int
+
+
+class Pool:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._classes: dict[int, list[_Buffer]] = {}  # by the size's power of two
+        self._round = 0
+
+    def take(self, nbytes: int) -> Tensor:
+        buffers = self._classes.setdefault(nbytes.bit_length(), [])
+        for buffer in buffers:
+            if internals.storage_users(buffer.memory) == buffer.idle_users:
+                if buffer.memory.numel() >= nbytes:
+                    buffer.round = self._round
+                    return buffer.memory[:nbytes]
+                buffers.remove(buffer)  # a larger one takes its place
+                break
+        with torch.inference_mode(False):
+            memory = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+        buffers.append(_Buffer(memory, internals.storage_users(memory), self._round))
+        return memory[:]
+
+    def end_round(self) -> None:
+        self._round += 1
+        if self._round % _PATIENCE == 0:
+            for buffers in self._classes.values():
+                buffers[:] = [b for b in buffers if self._round - b.round <= _PATIENCE]

@@ -1,0 +1,72 @@
+"""One rank's use of a backend: it knows whom it waits for, for how long, and keeps the log."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxpipe.comm.backend import Aborted, Backend, Manifest, Message
+from fxpipe.comm.log import Log
+
+
+class Silence(TimeoutError):
+    """A peer did not answer in time."""
+
+
+@dataclass
+class Operator:
+    """What one rank is doing about its messages, over however many ports."""
+
+    rank: int
+    timeout: float
+    awaits: int | None = None  # the peer that it is waiting for; left set if that wait fails
+    log: Log | None = None
+
+    def attend(
+        self, what: str, peer: int, nbytes: int | None, action: Callable[..., Any], *args: Any
+    ) -> Any:
+        """Runs a transport's call, and tells its failures from those of this rank's own work."""
+        self.awaits, began = peer, perf_counter()
+        try:
+            result = action(*args)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, OSError) as error:
+            if perf_counter() - began < 0.99 * self.timeout:
+                raise Aborted(f"Rank {self.rank} lost touch with rank {peer}: {error}") from error
+            raise Silence(
+                f"Rank {self.rank} heard nothing from rank {peer} for {self.timeout:g} s. If a "
+                "step can take that long, pass a larger timeout."
+            ) from None
+        self.awaits = None
+        if self.log is not None and nbytes is not None:
+            self.log.add(self.rank, what, peer, nbytes, perf_counter() - began)
+        return result
+
+
+class Port:
+    def __init__(self, backend: Backend, operator: Operator) -> None:
+        self.backend, self._operator = backend, operator
+        self._latest: int | None = None  # the last peer sent to
+
+    def send(self, peer: int, tensors: Sequence[Tensor | None], manifest: Manifest) -> None:
+        what, nbytes, self._latest = f"send {manifest.purpose}", manifest.layout.nbytes, peer
+        self._operator.attend(what, peer, nbytes, self.backend.send, peer, tensors, manifest)
+
+    def receive(self, peer: int, manifest: Manifest) -> Callable[[], Message]:
+        receipt = self._operator.attend("", peer, None, self.backend.receive, peer, manifest)
+        return partial(self._wait, peer, manifest, receipt)
+
+    def _wait(self, peer: int, manifest: Manifest, receipt: Any) -> Message:
+        operator, what = self._operator, f"receive {manifest.purpose}"
+        return operator.attend(what, peer, manifest.layout.nbytes, receipt, operator.timeout)
+
+    def flush(self) -> None:
+        peer = self._operator.rank if self._latest is None else self._latest
+        self._operator.attend("", peer, None, self.backend.flush, self._operator.timeout)

@@ -1,0 +1,320 @@
+"""The processes of one job: their connections, what they tell each other, and their recovery."""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import os
+import pickle
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from fxpipe import torch_internals as internals
+from fxpipe.comm.backend import Endpoint, Manifest, contiguous, raw_bytes
+from fxpipe.comm.distributed import TorchDistributed
+from fxpipe.comm.faults import Inquiry, Lifeline, RankFailure, Status, interrupt
+from fxpipe.comm.groups import FOREVER, host_group, sever, span
+from fxpipe.comm.port import Operator, Port
+from fxpipe.comm.registry import find_backend
+
+T = TypeVar("T")
+PATIENCE = 600.0  # seconds, at least, for work that happens once: starting, tracing, planning
+_GRACE = 0.5  # seconds for an operation to end by itself when a peer has left
+_SLOT = 256  # bytes; an object that does not fit follows in a second message
+_HOST = torch.device("cpu")
+
+
+class Disagreement(ValueError):
+    """The ranks were not given the same model, batch or call."""
+
+
+def launched() -> int:
+    """How many processes the job has."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size()
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+class World:
+    """One for each process, however many pipelines it has."""
+
+    _current: World | None = None
+
+    def __init__(self) -> None:
+        self.rank, self.size, self._default = (
+            dist.get_rank(),
+            dist.get_world_size(),
+            dist.group.WORLD,
+        )
+        self.operator = Operator(self.rank, PATIENCE)
+        self.entrusted: list[Any] = []  # groups that others made, to break if a rank sticks in one
+        self._session: _Session | None = None
+        self._fatal: RankFailure | None = None
+        self._callers: list[int] = []  # the threads of the operations under way, innermost last
+        self._idle = threading.Condition()
+        self._shared: BaseException | None = None  # an error that every rank is raising
+        atexit.register(self._close)
+
+    @classmethod
+    def current(cls) -> World | None:
+        world = cls._current
+        alive = world and dist.is_initialized() and world._default is dist.group.WORLD
+        return world if alive else None
+
+    @classmethod
+    def join(cls, device: torch.device) -> World:
+        if not dist.is_initialized():
+            own = f",{device.type}:{dist.get_default_backend_for_device(device)}"
+            dist.init_process_group("cpu:gloo" + (own if device.type != "cpu" else ""))
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        if (world := cls.current()) is None:
+            if cls._current:
+                cls._current._close()
+            world = cls._current = cls()
+        return world
+
+    @contextmanager
+    def together(
+        self, timeout: float = PATIENCE, describe: Callable[[int], str] = "Rank {}".format
+    ) -> Iterator[None]:
+        """Surrounds an operation that all ranks take part in. If it fails on one, it fails on all.
+
+        That needs the operation to end with something that waits for the others, such as `gather`.
+        """
+        if self._fatal:
+            raise self._fatal.with_traceback(None)
+        outer, depth = self.operator.timeout, len(self._callers)
+        if self._session is None:
+            self._session = _Session(self, max(timeout, PATIENCE), describe)
+        try:
+            self.operator.timeout = timeout
+            self._callers.append(threading.get_ident())
+            yield
+            self._leave(depth)
+        except BaseException as error:
+            self._leave(depth)
+            if depth or error is self._shared:
+                raise
+            failure = self._fail(error, describe)
+            if failure is None:
+                raise
+            raise failure from None
+        finally:
+            self.operator.timeout = outer
+
+    def _leave(self, depth: int) -> None:
+        with self._idle:
+            del self._callers[depth:]
+            self._idle.notify_all()
+
+    @property
+    def _live(self) -> _Session:
+        assert self._session, "the ranks talk only inside `together`"
+        return self._session
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._callers)
+
+    @contextmanager
+    def patiently(self) -> Iterator[None]:
+        outer, self.operator.timeout = self.operator.timeout, max(self.operator.timeout, PATIENCE)
+        try:
+            yield
+        finally:
+            self.operator.timeout = outer
+
+    def shared(self, error: T) -> T:
+        """Marks an error that every rank is about to raise, so that none needs telling."""
+        self._shared = error  # type: ignore[assignment]
+        return error
+
+    def gather(self, what: str, item: T, ranks: Sequence[int] | None = None) -> list[T]:
+        """Each rank's item. `what` reads like "calls train_step", and must be the same on all."""
+        ranks = range(self.size) if ranks is None else ranks
+        if len(ranks) == 1:
+            return [item]
+        port, peers = self._live.control, [rank for rank in ranks if rank != self.rank]
+        data = pickle.dumps((what, item))
+        data = (len(data) + 8).to_bytes(8, "little") + data
+        receipts = {peer: port.receive(peer, _bytes(_SLOT)) for peer in peers}
+        _send(port, peers, data[:_SLOT].ljust(_SLOT, b"\0"))
+        found = {peer: _read(receipt) for peer, receipt in receipts.items()}
+        rests = {peer: int.from_bytes(head[:8], "little") - _SLOT for peer, head in found.items()}
+        receipts = {peer: port.receive(peer, _bytes(n)) for peer, n in rests.items() if n > 0}
+        _send(port, peers, data[_SLOT:])
+        for peer, receipt in receipts.items():
+            found[peer] += _read(receipt)
+        port.flush()
+        said = {peer: pickle.loads(text[8:]) for peer, text in found.items()}
+        for peer, (theirs, _) in said.items():
+            if theirs != what:
+                raise Disagreement(
+                    f"Rank {self.rank} {what} while rank {peer} {theirs}. Every rank must make "
+                    "the same calls on the pipeline, in the same order."
+                )
+        return [item if rank == self.rank else said[rank][1] for rank in ranks]
+
+    def gather_tensors(
+        self, what: str, tensors: Sequence[Any], ranks: Sequence[int], device: torch.device
+    ) -> list[list[Any]]:
+        """Each rank's tensors, for when only it knows their shapes. They pass through the host."""
+        ours = [t if t is None else (raw_bytes(t).cpu().numpy(), t.dtype, t.shape) for t in tensors]
+
+        def rebuilt(data: Any, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
+            tensor = torch.empty(shape, dtype=dtype, device=device)
+            raw_bytes(tensor).copy_(torch.from_numpy(data))
+            return tensor
+
+        found = self.gather(what, ours, ranks)
+        return [[parts and rebuilt(*parts) for parts in theirs] for theirs in found]
+
+    def decide(self, what: str, make: Callable[[], T], ranks: Sequence[int] | None = None) -> T:
+        """The first rank calls `make`, and all get its result, or its refusal of their input."""
+        outcome: Any = None, None
+        if self.rank == (ranks[0] if ranks else 0):
+            try:
+                outcome = make(), None
+            except (ValueError, TypeError, OSError) as error:
+                if type(error).__module__ != "builtins":
+                    raise
+                outcome = None, error
+        with self.patiently():
+            result, refusal = self.gather(what, outcome, ranks)[0]
+        if refusal:
+            raise refusal if ranks and len(ranks) < self.size else self.shared(refusal)
+        return result
+
+    def port(self, backend: str, devices: tuple[torch.device, ...], own_devices: bool) -> Port:
+        """All ranks must ask for a new one together."""
+        session = self._live
+        if (key := (backend, devices)) not in session.ports:
+            name = f"port/{len(session.ports)}"
+            store = dist.PrefixStore(name, session.store)
+            endpoint = Endpoint(self.rank, devices, store, f"{session.epoch}/{name}", own_devices)
+            session.ports[key] = Port(find_backend(backend)(endpoint), self.operator)
+        return session.ports[key]
+
+    def group(self, teams: tuple[tuple[int, ...], ...], transport: str) -> Any:
+        """A process group, for collectives, of this rank's team. Asked for as a port is."""
+        session = self._live
+        if (key := (teams, transport)) not in session.groups:
+            team = next(team for team in teams if self.rank in team)
+            if transport == "gloo":
+                name = f"group/{len(session.groups)}/{team[0]}"
+                group = host_group(session.store, name, team.index(self.rank), len(team))
+            else:
+                group, _ = dist.new_subgroups_by_enumeration(
+                    list(map(list, teams)), FOREVER, transport
+                )
+            session.groups[key] = group
+        return session.groups[key]
+
+    def _fail(self, error: BaseException, describe: Callable[[int], str]) -> RankFailure | None:
+        """Tells the others. Returns what to raise if the error is only an echo of theirs."""
+        session = self._live
+        status = Status.of(error, self.operator.awaits, self.operator.timeout)
+        inquiry = session.inquire(status)
+        session.abort()
+        self._session = self.operator.awaits = None
+        if status.raised:
+            inquiry.finish()
+            return None
+        failure = inquiry.verdict(describe)
+        self._fatal = None if failure.status else failure
+        return failure
+
+    def _alarm(self, session: _Session) -> None:
+        """Another rank has failed or left. Ends this one's operation, by ever firmer means."""
+
+        def ended(seconds: float) -> bool:
+            done = lambda: not self._callers or self._session is not session  # noqa: E731
+            return self._idle.wait_for(done, seconds)
+
+        with self._idle:
+            stuck = not ended(_GRACE)
+        if stuck:
+            session.inquire(Status(self.operator.awaits))
+        session.abort()
+        with self._idle:
+            if stuck and not ended(2 * _GRACE):
+                interrupt(self._callers[-1])
+                for group in self.entrusted:
+                    sever(group)
+
+    def _close(self) -> None:
+        session, self._session = self._session, None
+        if session:
+            session.lifeline.close()
+
+
+class _Session:
+    """The connections, from one failure to the next."""
+
+    _epochs = itertools.count()
+
+    def __init__(self, world: World, timeout: float, describe: Callable[[int], str]) -> None:
+        self.epoch = epoch = next(self._epochs)
+        self._world, rank, size = world, world.rank, world.size
+        # A launcher keeps its store when it restarts the processes.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+        self.store = dist.PrefixStore(f"fxpipe/{attempt}/{epoch}", internals.default_store())
+        self._meet(timeout, describe)
+        endpoint = Endpoint(rank, (_HOST,) * size, self.store, "control")
+        self.control = Port(TorchDistributed(endpoint), world.operator)
+        self.ports: dict[Any, Port] = {}
+        self.groups: dict[Any, Any] = {}
+        self._inquiry: Inquiry | None = None
+        self._lock, self._aborted = threading.Lock(), False
+        self.lifeline = Lifeline(self.store, rank, size, partial(world._alarm, self))
+
+    def _meet(self, timeout: float, describe: Callable[[int], str]) -> None:
+        keys, began = [f"here/{rank}" for rank in range(self._world.size)], time.monotonic()
+        self.store.set(keys[self._world.rank], "")
+        with suppress(RuntimeError):
+            self.store.wait(keys, span(timeout))
+        if missing := [rank for rank, key in enumerate(keys) if not self.store.check([key])]:
+            raise RankFailure(
+                f"{describe(missing[0])} has not called the pipeline in "
+                f"{time.monotonic() - began:.0f} s. Every rank must run the same script.",
+                missing[0],
+                None,
+            )
+
+    def inquire(self, status: Status) -> Inquiry:
+        with self._lock:
+            world = self._world
+            self._inquiry = self._inquiry or Inquiry(self.store, world.rank, world.size, status)
+            return self._inquiry
+
+    def abort(self) -> None:
+        with self._lock:
+            if not self._aborted:
+                self._aborted = True
+                self.lifeline.cut()
+                for port in (self.control, *self.ports.values()):
+                    port.backend.abort()
+                for group in self.groups.values():
+                    sever(group)
+
+
+def _bytes(count: int) -> Manifest:
+    return Manifest.of("control", (contiguous([count], torch.uint8),))
+
+
+def _send(port: Port, peers: Sequence[int], data: bytes) -> None:
+    if data:
+        tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        for peer in peers:
+            port.send(peer, [tensor], _bytes(len(data)))
+
+
+def _read(receipt: Callable[[], Any]) -> bytes:
+    return receipt()[0].numpy().tobytes()

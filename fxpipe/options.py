@@ -1,0 +1,79 @@
+"""The options that `auto_pipeline` and `make_plan` share. docs/reference.md says more of each."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+from fxpipe.partition.hardware import Devices
+from fxpipe.partition.plan import Plan
+from fxpipe.partition.planner import Pins
+from fxpipe.partition.request import ScheduleSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    devices: Devices = None  # every accelerator; the ranks under torchrun; else two CPU workers
+    loss_fn: Callable[..., Any] | None = None  # the output's `loss`, or a scalar output
+    batch_axes: Mapping[str, int | None] | None = None  # inferred
+
+    # Each of these pins one choice, and the planner makes the others.
+    microbatches: int | None = None
+    schedule: ScheduleSpec | None = None
+    split_at: str | Sequence[str] | None = None
+    recompute: bool | None = None
+    memory_limit: int | str | None = None
+    optimizer_slots: int = 2  # tensors of optimizer state per trained weight
+    plan: Plan | Mapping[str, Any] | str | os.PathLike[str] | None = None
+
+    # How the processes of a job are arranged. By default they form one pipeline.
+    pipeline_parallel: int | None = None
+    data_parallel: int | None = None
+    tensor_parallel: int | None = None
+    mesh: Any = None  # a DeviceMesh, in place of the three sizes
+
+    timeout: float = 600.0  # seconds for which a rank waits on a silent peer
+    backend: str | None = None  # "in-process", or "torch.distributed" under torchrun
+    copy_at_cuts: bool = False  # copy what crosses a cut even within one device
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Options:
+        names = [field.name for field in fields(cls)]
+        for name in given.keys() - names:
+            close = difflib.get_close_matches(name, names, 1)
+            hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(names)}."
+            raise TypeError(f"There is no option {name!r}. {hint}")
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        if not self.timeout > 0:
+            raise ValueError(f"timeout={self.timeout!r}: give a positive number of seconds.")
+        if self.loss_fn is not None and not callable(self.loss_fn):
+            raise TypeError(
+                f"loss_fn={self.loss_fn!r} is no function. Pass one that takes the output."
+            )
+        if self.mesh is not None and any(self.sizes):
+            raise ValueError("mesh and the parallel sizes both arrange the ranks. Pass only one.")
+
+    @property
+    def sizes(self) -> tuple[int | None, int | None, int | None]:
+        return self.pipeline_parallel, self.data_parallel, self.tensor_parallel
+
+    @cached_property
+    def pins(self) -> Pins:
+        plan: Any = self.plan
+        if isinstance(plan, Mapping):
+            plan = Plan.from_dict(dict(plan))
+        elif isinstance(plan, str) and plan.lstrip().startswith("{"):
+            plan = Plan.from_json(plan)
+        elif plan is not None and not isinstance(plan, Plan):
+            plan = Plan.load(plan)
+        names = (self.split_at,) if isinstance(self.split_at, str) else tuple(self.split_at or ())
+        if plan and names:
+            raise ValueError("plan and split_at both say where to cut. Pass one of them.")
+        choices = self.microbatches, self.schedule, names, self.memory_limit, self.recompute
+        return Pins(*choices, self.optimizer_slots, plan)

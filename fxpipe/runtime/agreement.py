@@ -1,0 +1,209 @@
+"""Checks that the processes were given the same model and batch, and says how they differ."""
+
+from __future__ import annotations
+
+import math
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fxpipe.absent import has_values, is_absent
+from fxpipe.comm import Manifest
+from fxpipe.comm.backend import contiguous, raw_bytes
+from fxpipe.comm.port import Port
+from fxpipe.comm.world import Disagreement, World
+from fxpipe.partition.plan import Plan
+from fxpipe.tracer import Inputs, Program
+from fxpipe.tracer.graph import info
+from fxpipe.tracer.structure import PLAIN, describe
+
+_WIDTH = 1021  # a prime, so that rows of a batch seldom line up with rows of a fold
+_ROUNDING = 0.01  # of a gradient's norm: two devices may add in different orders
+
+
+def digest(tensor: Tensor) -> int:
+    """Changes with any value, and with their order. A large tensor is folded on its device."""
+    if tensor.is_nested or tensor.layout != torch.strided:
+        tensor = torch.nested.to_padded_tensor(tensor, 0) if tensor.is_nested else tensor.to_dense()
+    data = raw_bytes(tensor)
+    if (end := data.numel() // (8 * _WIDTH) * 8 * _WIDTH) > 2**16:
+        aligned = data[:end] if data.storage_offset() % 8 == 0 else data[:end].clone()
+        words = aligned.view(torch.int64).view(-1, _WIDTH)
+        data = torch.cat([raw_bytes(words.sum(0)), raw_bytes(words.sum(1)), data[end:]])
+    return zlib.crc32(data.cpu().numpy())
+
+
+def _text_digest(item: Any) -> int:
+    return zlib.crc32(repr(item).encode(errors="backslashreplace"))
+
+
+def _contents(inputs: Inputs) -> Iterator[Any]:
+    for tensor in inputs.tensors:
+        yield str(tensor.dtype), () if tensor.is_nested else list(tensor.shape), digest(tensor)
+    for item in inputs.constants.values():
+        plain = item if isinstance(item, PLAIN) else type(item).__name__
+        yield _text_digest(item.tolist()) if isinstance(item, np.ndarray) else plain
+
+
+def batch_digest(inputs: Inputs) -> int:
+    return _text_digest(list(_contents(inputs)))
+
+
+def explain_batches(world: World, ranks: Sequence[int], inputs: Inputs) -> None:
+    names = [*inputs.names, *(describe(path[1:]) or "target" for path in inputs.constants)]
+    mine = list(zip(names, _contents(inputs), strict=True))
+    rank, (name, first), (other_name, other) = _first_difference(
+        world.gather("compares batches", mine, ranks), ranks, ("nothing", None)
+    )
+    if name != other_name:
+        difference = f"one has {name} where the other has {other_name}"
+    elif not (isinstance(first, tuple) and isinstance(other, tuple)):
+        difference = f"argument {name} is {first!r:.80} on one and {other!r:.80} on the other"
+    elif first[:2] != other[:2]:
+        difference = f"{name} is {first[1]} of {first[0]} on one and {other[1]} of {other[0]}"
+    else:
+        difference = f"{name} has other values"
+    raise Disagreement(
+        f"Ranks {ranks[0]} and {rank} were given different batches: {difference}. The ranks of one "
+        "pipeline must pass the same batch. An unseeded shuffle is the usual cause: call "
+        "torch.manual_seed with one number on every rank, and shard the data only by "
+        "pipe.data_rank and pipe.data_size."
+    )
+
+
+def _first_difference(lists: Sequence[Sequence[Any]], ranks: Sequence[int], nothing: Any) -> Any:
+    for rank, theirs in zip(ranks, lists, strict=True):
+        for first, other in zip_longest(lists[0], theirs, fillvalue=nothing):
+            if repr(first) != repr(other):
+                return rank, first, other
+    return None
+
+
+def check_same(items: Sequence[Any], what: str) -> None:
+    if found := _first_difference([[item] for item in items], range(len(items)), None):
+        rank, first, other = found
+        raise Disagreement(
+            f"Ranks 0 and {rank} disagree on {what}: {first} against {other}. Pass the same "
+            "options to auto_pipeline on every rank."
+        )
+
+
+def program_digest(program: Program) -> int:
+    """Covers whatever decides the messages of a step, and the numbers that it computes with."""
+    parts = program.prologue, *program.units, program.tail, program.results
+    lines = [
+        [(n.name, n.args, n.kwargs, info(n).value, program.batching.layouts.get(n)) for n in part]
+        for part in parts
+    ]
+    return _text_digest(re.sub(r" at 0x\w+", "", repr(lines)))
+
+
+def check_programs(programs: Sequence[Any], ranks: Sequence[int]) -> None:
+    if found := _first_difference([[program] for program in programs], ranks, None):
+        raise Disagreement(
+            f"The model computes something else on rank {found[0]} than on rank {ranks[0]}. Every "
+            "rank needs the same model, attributes, hooks and loss_fn, and must call train(), "
+            "eval(), no_grad() and autocast() alike."
+        )
+
+
+@lru_cache(64)
+def plan_digest(plan: Plan) -> int:
+    return _text_digest((plan.actions, [stage.start for stage in plan.stages]))
+
+
+def sketch(grads: Sequence[Tensor | None]) -> list[Any]:
+    """For each gradient, its norm and a few projections that depend on the order of its values."""
+    found: list[Any] = []
+    for grad in grads:
+        if grad is None:
+            found.append(None)
+            continue
+        flat = (torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad).flatten()
+        end = len(flat) // _WIDTH * _WIDTH
+        fold = torch.cat(
+            [flat[:end].view(-1, _WIDTH).sum(0, dtype=torch.float32), flat[end:].float()]
+        )
+        turns = torch.arange(1, len(fold) + 1, device=fold.device).square()
+        waves = (turns * torch.tensor([[0.7], [1.1], [1.9]], device=fold.device)).cos()
+        found.append([float(fold.norm()), *(waves * fold).sum(1).tolist()])
+    return found
+
+
+def check_sketches(sketches: Sequence[list[Any]], ranks: Sequence[int]) -> None:
+    def alike(first: Any, other: Any) -> bool:
+        if first is None or other is None:
+            return first is other
+        if not math.isfinite(first[0] + other[0]):  # an overflow, which a loss scaler will find
+            return True
+        return all(abs(a - b) <= _ROUNDING * first[0] for a, b in zip(first, other, strict=True))
+
+    for rank, theirs in zip(ranks, sketches, strict=True):
+        if len(theirs) != len(sketches[0]) or not all(map(alike, sketches[0], theirs)):
+            raise Disagreement(
+                f"Ranks {ranks[0]} and {rank} are back-propagating different losses. Every rank "
+                "must compute the same loss from the pipeline's output, with the same targets. An "
+                "unseeded shuffle is the usual cause."
+            )
+
+
+def unify(world: World, port: Port, *modules: Any) -> None:
+    """Gives every rank the values that rank 0 has, since they may have had different seeds."""
+    tensors = {}
+    for module in modules:
+        tensors |= dict(_tensors_of(module, "loss_fn" if tensors else ""))
+    if name := next((name for name, tensor in tensors.items() if is_absent(tensor)), None):
+        raise ValueError(
+            f"The model is split already, and {name} is on another rank. Build the model again, "
+            "and load the first pipeline's full_state_dict() into it."
+        )
+    outline = [
+        f"{name} as {list(t.shape)} of {t.dtype}{'' if t.requires_grad else ', frozen'}"
+        for name, t in tensors.items()
+    ]
+    values = [digest(tensor) if has_values(tensor) else None for tensor in tensors.values()]
+    if len(set(world.gather("compares models", _text_digest((outline, values))))) == 1:
+        return
+    outlines, digests = zip(*world.gather("compares weights", (outline, values)), strict=True)
+    if found := _first_difference(outlines, range(world.size), "nothing"):
+        rank, first, other = found
+        raise Disagreement(
+            f"Ranks 0 and {rank} built different models: one has {first} where the other has "
+            f"{other}. Build the same model on every rank."
+        )
+    for (name, tensor), *each in zip(tensors.items(), *digests, strict=True):
+        if None in each and any(each):
+            raise Disagreement(
+                f"{name} is on the meta device on rank {each.index(None)} only. Build the model "
+                "alike on every rank."
+            )
+        manifest = Manifest.of("weights", (contiguous(tensor.shape, tensor.dtype),))
+        for rank in (rank for rank in range(world.size) if each[rank] != each[0]):
+            if world.rank == 0:
+                port.send(rank, [tensor.detach()], manifest)
+            elif world.rank == rank:
+                tensor.detach().copy_(port.receive(0, manifest)()[0])  # type: ignore[arg-type]
+    port.flush()
+    world.gather("has the weights", None)
+
+
+def _tensors_of(module: Any, prefix: str) -> Iterator[tuple[str, Tensor]]:
+    """Parameters, buffers, and the tensors that modules keep in plain attributes."""
+    if not isinstance(module, nn.Module):
+        return
+    loose = (
+        (f"{path}.{key}".lstrip("."), item)
+        for path, child in module.named_modules(prefix=prefix)
+        for key, item in vars(child).items()
+        if type(item) is Tensor and item.grad_fn is None
+    )
+    for name, tensor in (*module.named_parameters(prefix), *module.named_buffers(prefix), *loose):
+        if not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided:
+            yield name, tensor

@@ -1,0 +1,138 @@
+"""What runs the ranks. Here they are threads; `processes.py` makes each a process.
+
+With every rank in one process there is nothing to agree on and nothing to fetch, so most of these
+methods do nothing until that subclass gives them work.
+"""
+
+from __future__ import annotations
+
+import threading
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fxpipe.comm import Endpoint, Log
+from fxpipe.comm.port import Operator, Port
+from fxpipe.comm.registry import find_backend
+from fxpipe.partition.plan import Plan
+from fxpipe.partition.schedule import Action
+from fxpipe.randomness import StepSeed
+from fxpipe.runtime.mesh import Mesh
+from fxpipe.runtime.parcels import Parcel
+from fxpipe.runtime.residence import Residence
+from fxpipe.runtime.workers import Workers
+from fxpipe.tracer import Inputs
+
+if TYPE_CHECKING:
+    from fxpipe.runtime.replicas import Replicas
+
+T = TypeVar("T")
+Observer = Callable[[int, Action, int], AbstractContextManager[Any]]
+
+
+class Crew:
+    replicas: Replicas | None = None
+    spans_processes = False
+
+    def __init__(
+        self,
+        model: nn.Module,
+        devices: Sequence[torch.device],
+        timeout: float,
+        backend: str,
+        copy: bool = False,
+    ) -> None:
+        self.devices = list(devices)  # of each rank, as this process sees it
+        self.ranks: Sequence[int] = range(len(devices))  # those that run in this process
+        self.peers: Sequence[int] = range(len(devices))  # each rank's number for the backend
+        self.mesh = Mesh(np.arange(len(devices)).reshape(-1, 1, 1), 0)
+        self.residence = Residence(model, self.devices)
+        self.lock = threading.Lock()
+        # Surrounds each run of like actions, given its rank, its first action and its length.
+        self.observer: Observer | None = None
+        self._operators = [Operator(rank, timeout) for rank in self.ranks]
+        self._backend, self._copy = find_backend(backend), copy
+        self._workers = Workers(devices)
+        self._ports: dict[int, Port] = {}
+
+    def run(self, jobs: Mapping[int, Callable[[Port], None]]) -> None:
+        """Runs each rank's job. The first error stops them all."""
+        ports = self._ports
+        if not ports:
+            store, name = torch.distributed.HashStore(), uuid.uuid4().hex
+            endpoint = partial(Endpoint, devices=tuple(self.devices), store=store, name=name)
+
+        def work(rank: int) -> None:
+            if rank not in ports:
+                backend = self._backend(endpoint(rank, copy=self._copy))
+                ports[rank] = Port(backend, self._operators[rank])
+            jobs[rank](ports[rank])
+            ports[rank].flush()
+
+        def abort() -> None:
+            self._ports = {}
+            for port in list(ports.values()):
+                port.backend.abort()
+
+        self._workers.run([partial(work, rank) for rank in self.ranks], abort)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether the caller is inside an operation that other processes take part in."""
+        return False
+
+    def operation(self, what: str) -> AbstractContextManager[Any]:
+        """Surrounds anything that all ranks do together. `what` reads like "saves"."""
+        return nullcontext()
+
+    def patiently(self) -> AbstractContextManager[Any]:
+        """Surrounds waits for work that happens once, to which a short timeout does not apply."""
+        return nullcontext()
+
+    def calling(self, what: str, inputs: Inputs, seed: StepSeed) -> AbstractContextManager[Any]:
+        """An operation on a batch, for which the ranks need the same inputs and seed."""
+        return nullcontext()
+
+    def returning(self, grads: Sequence[Tensor | None]) -> AbstractContextManager[Any]:
+        """An operation that back-propagates `grads`, which must be the same on all ranks."""
+        return nullcontext()
+
+    def gather(self, what: str, item: T) -> list[T]:
+        """The item of each process of the job."""
+        return [item]
+
+    def decide(self, what: str, make: Callable[[], T]) -> T:
+        """What `make` returns on the job's first process."""
+        return make()
+
+    def settle(
+        self, program: Callable[[], Any], known: Plan | None, make: Callable[[], Plan]
+    ) -> Plan:
+        """One plan for all ranks, which must all have traced the same `program()`."""
+        return known or make()
+
+    def exchange(
+        self, purpose: str, parcels: Iterable[Parcel], optional: bool = False, wait: bool = True
+    ) -> dict[Any, Any]:
+        """What other processes send to this one. Without `wait`, our own may still be leaving."""
+        return {}
+
+    @contextmanager
+    def logging(self) -> Iterator[Log]:
+        log = Log()
+        for operator in self._operators:
+            operator.log = log
+        try:
+            yield log
+        finally:
+            for operator in self._operators:
+                operator.log = None
+        with self.operation("ends a log"):
+            for totals in self.gather("ends a log", log.totals):
+                log.totals |= totals

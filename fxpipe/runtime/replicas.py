@@ -1,0 +1,187 @@
+"""Data parallelism: each replica takes a shard of one batch, and the answer is that batch's.
+
+Replicas are to the whole batch what micro-batches are to a shard. Whatever needs all rows (a token
+count, the loss's division, a contrastive term) gets them from every replica, so all compute the
+same loss. The mean of their gradients is then exactly that loss's gradient.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fxpipe.codegen.segments import Segment
+from fxpipe.runtime.averaging import Averaging
+from fxpipe.runtime.batches import Microbatches
+from fxpipe.runtime.compiled import Compiled
+from fxpipe.runtime.mesh import DATA
+from fxpipe.runtime.supply import Supply
+from fxpipe.tracer import Feed, Inputs, Program, Trace
+from fxpipe.tracer.graph import info, is_noisy, where
+from fxpipe.tracer.layouts import MEAN, SUM, Rows
+from fxpipe.tracer.sizes import Point
+
+if TYPE_CHECKING:
+    from fxpipe.runtime.processes import Processes
+
+
+class Replicas:
+    def __init__(self, crew: Processes) -> None:
+        self.crew, self.team, self.index = crew, crew.mesh.team(DATA), crew.mesh.index(DATA)
+        self.deferring = False  # inside `no_sync`
+        self.behind = False  # `.grad` holds something that has not been averaged
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        outer, self.deferring = self.deferring, True
+        try:
+            yield
+        finally:
+            self.deferring = outer
+
+    def averaging(self, compiled: Compiled, supply: Supply) -> Averaging:
+        return Averaging(self, compiled, supply)
+
+    def gather(self, what: str, item: Any) -> list[Any]:
+        return self.crew.world.gather(what, item, self.team)
+
+    def gather_tensors(self, what: str, tensors: Sequence[Tensor | None]) -> list[list[Any]]:
+        return self.crew.world.gather_tensors(what, tensors, self.team, self.crew.device)
+
+
+def with_two_rows(inputs: Inputs) -> Inputs:
+    """A batch of one row is traced with fixed sizes, which hides how it adds to other rows."""
+    first = next((tensor for tensor in inputs.tensors if tensor.dim()), None)
+    if first is None or len(first) != 1:
+        return inputs
+    doubled = {id(t): torch.cat([t, t]) if t.shape[:1] == (1,) else t for t in inputs.tensors}
+    return replace(inputs, tensors=[doubled[id(t)] for t in inputs.tensors], given=None)
+
+
+def one_row(trace: Trace, point: Point) -> Point:
+    """The true sizes of a call that was traced `with_two_rows`."""
+    symbol = trace.batching.symbol
+    if symbol is None or point[symbol.name] != 2:
+        raise ValueError(
+            "This replica's first input has one row, and its batch axis cannot be told from that. "
+            "Give each replica two rows or more."
+        )
+    return trace.sizes.vary(point, {symbol.name: 1})
+
+
+class Run(NamedTuple):
+    segment: Segment
+    everywhere: bool  # on the rows of all replicas, and not on this one's
+
+
+class Shard:
+    """One replica's share of one batch."""
+
+    def __init__(self, replicas: Replicas, compiled: Compiled, point: Point) -> None:
+        self._replicas, self._compiled = replicas, compiled
+        program, self.index = compiled.program, replicas.index
+        if (symbol := program.batching.symbol) is None:
+            raise ValueError(
+                "Replicas cannot share this batch exactly, because "
+                f"{program.obstacle or 'it has no batch axis'}. Give each replica at least one "
+                "row, name the axis with batch_axes, or leave data_parallel out."
+            )
+        rows = replicas.gather("counts its rows", point[symbol.name])
+        self.point = program.trace.sizes.vary(point, {symbol.name: sum(rows)})
+        self.batches = Microbatches(program, self.point, rows)
+        if Shard not in compiled.notes:
+            compiled.notes[Shard] = _Scopes(program)
+        self._scopes: _Scopes = compiled.notes[Shard]
+        self._joined: dict[Node, tuple[Tensor, Tensor]] = {}
+
+    def runs(self, segment: Segment) -> list[Run]:
+        return self._scopes.runs(segment)
+
+    def view(self, node: Node, tensor: Tensor, everywhere: bool) -> Tensor:
+        """A value as code on all rows, or on this replica's, needs it. A total covers all rows."""
+        program = self._compiled.program
+        layout = program.batching.layouts.get(node) if info(node).free else program.layout(node)
+        if node in self._scopes.everywhere:
+            if everywhere or not isinstance(layout, Rows):
+                return tensor
+            feed = Feed(node, replace(layout, numbered=False))
+            return self.batches.split({feed: tensor})[feed][self.index]
+        if layout in (SUM, MEAN) or (everywhere and isinstance(layout, Rows)):
+            if node not in self._joined or self._joined[node][0] is not tensor:
+                self._joined[node] = tensor, self._join(node, tensor)
+            return self._joined[node][1]
+        return tensor
+
+    @property
+    def first_row(self) -> int:
+        return sum(self.batches.rows[: self.index])
+
+    def _join(self, node: Node, tensor: Tensor) -> Tensor:
+        parts = _Gather.apply(self._replicas, tensor)
+        try:
+            return self.batches.join({node: parts})[node].to(tensor.device)
+        except (RuntimeError, ValueError):
+            reader = info(next(iter(node.users), node))
+            raise ValueError(
+                f"{where(reader.module, reader.line)} needs the rows of all replicas, but their "
+                f"shapes are {[list(part.shape) for part in parts]}. Pad all shards alike."
+            ) from None
+
+
+class _Scopes:
+    """Which nodes outside the stages run on all rows."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._runs = program, {}  # type: tuple[Program, dict[Segment, list[Run]]]
+        groups = {info(node).group for node in program.prologue if self._needs_all_rows(node)}
+        self.everywhere = {n for n in program.prologue if info(n).group in groups} | {*program.tail}
+
+    def _needs_all_rows(self, node: Node) -> bool:
+        batching = self._program.batching
+        if (verdict := batching.verdicts.get(node)) is None:
+            return False
+        layouts = (*verdict.outputs, *(batching.layouts.get(n) for n in node.all_input_nodes))
+        numbered = any(isinstance(layout, Rows) and layout.numbered for layout in layouts)
+        shared_noise = is_noisy(node) and not batching.has_rows(node)
+        return verdict.mixes or verdict.counts_rows or numbered or shared_noise
+
+    def runs(self, segment: Segment) -> list[Run]:
+        """A run ends where the scope changes, or where one of its totals is read."""
+        if segment not in self._runs:
+            layouts, pieces = self._program.batching.layouts, []  # type: tuple[Any, list[list[Node]]]
+            for node in segment.nodes:
+                everywhere, last = node in self.everywhere, pieces[-1] if pieces else []
+                totals = (n for n in node.all_input_nodes if layouts.get(n) in (SUM, MEAN))
+                waits = not everywhere and any(total in last for total in totals)
+                if not last or everywhere != (last[0] in self.everywhere) or waits:
+                    pieces.append([])
+                pieces[-1].append(node)
+            parts = [Segment(segment.name, nodes, self._program) for nodes in pieces]
+            read = {*segment.outputs, *(node for part in parts for node in part.reads)}
+            for part in parts:
+                part.outputs = [node for node in part.nodes if node in read]
+            self._runs[segment] = [Run(part, part.nodes[0] in self.everywhere) for part in parts]
+        return self._runs[segment]
+
+
+class _Gather(torch.autograd.Function):
+    """Every replica's value. Its gradient is the sum of what all replicas find for it."""
+
+    @staticmethod
+    def forward(ctx: Any, replicas: Replicas, tensor: Tensor) -> tuple[Tensor, ...]:
+        ctx.replicas, ctx.device = replicas, tensor.device
+        what = f"joins a tensor of {tensor.dim()} axes and {tensor.dtype}"
+        return tuple(found for (found,) in replicas.gather_tensors(what, [tensor]))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        replicas = ctx.replicas
+        with replicas.crew.guarded():
+            found = replicas.gather_tensors("back-propagates through a join", grads)
+        return None, torch.stack([theirs[replicas.index] for theirs in found]).sum(0).to(ctx.device)

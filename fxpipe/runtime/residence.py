@@ -1,0 +1,256 @@
+"""Where the model's weights live, and what it takes to see or change all of them."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fxpipe import absent
+from fxpipe import torch_internals as internals
+from fxpipe.comm.backend import contiguous
+from fxpipe.partition.plan import Plan
+from fxpipe.runtime.parcels import Parcel
+from fxpipe.tracer.graph import Weights
+
+if TYPE_CHECKING:
+    from fxpipe.runtime.processes import Processes
+
+
+class Residence:
+    """In one process: each weight lies on its stage's device, where any rank can read it."""
+
+    def __init__(self, model: nn.Module, devices: Sequence[torch.device]) -> None:
+        self.model, self.devices = model, devices
+        self.owners: dict[str, int] = {}  # the rank of each parameter and buffer, once placed
+        self.stage_ranks: Sequence[int] = ()
+
+    def place(self, plan: Plan) -> None:
+        """Each tensor stays the same object, so an optimizer that holds it stays valid."""
+        weights = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+        owners = {
+            n: s.rank for s in plan.stages for n in (*s.parameters, *s.buffers) if n in weights
+        }
+        for name, rank in owners.items():
+            if weights[name].is_meta and self._needs(weights[name], rank):
+                raise ValueError(
+                    f"{name} is on the meta device and has no values. Load the weights first, or "
+                    "call make_plan, which needs none."
+                )
+        with torch.inference_mode(False):
+            for name, rank in owners.items():
+                self._place(name, weights[name], rank)
+        self.owners, self.stage_ranks = owners, plan.ranks
+
+    def _needs(self, tensor: Tensor, rank: int) -> bool:
+        return True
+
+    def _place(self, name: str, tensor: Tensor, rank: int) -> None:
+        if tensor.device != (device := self.devices[rank]):
+            grad, tensor.grad = tensor.grad, None
+            tensor.data = tensor.data.to(device)
+            tensor.grad = None if grad is None else grad.to(device)
+
+    def holders(self, name: str) -> Sequence[int]:
+        """The ranks that have a weight's values without asking."""
+        return range(len(self.devices))
+
+    def share_buffers(self, sources: Mapping[str, int]) -> None:
+        """Copies buffers from these ranks to the rest. Their shapes may have changed."""
+
+    def open(self, weights: Weights) -> Weights:
+        """The tensors that one step computes with."""
+        return weights
+
+    @contextmanager
+    def whole(self, device: torch.device | None = None, to_all: bool = True) -> Iterator[None]:
+        """For a while the model has all its weights: in every process, or only in the first."""
+        yield
+
+    @contextmanager
+    def running_whole(self, reason: str) -> Iterator[None]:
+        """Surrounds a call of the model's own `forward`."""
+        yield
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, state: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        return self.model.load_state_dict(state, *args, **kwargs)
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float) -> Tensor:
+        return nn.utils.clip_grad_norm_(self.model.parameters(), max_norm, norm_type)
+
+
+class SpreadResidence(Residence):
+    """In several: a parameter is in one process, and a buffer is in all, kept up by its stage."""
+
+    def __init__(self, model: nn.Module, crew: Processes) -> None:
+        super().__init__(model, crew.devices)
+        self._crew = crew
+        self._parameters = {name for name, _ in model.named_parameters()}
+        self.sharded: Collection[str] = ()  # parameters whose gradients FSDP2 reduces
+        self.stale = False  # other ranks may have loaded buffers that this one has not
+
+    def _needs(self, tensor: Tensor, rank: int) -> bool:
+        return rank == self._crew.rank or not isinstance(tensor, nn.Parameter)
+
+    def _place(self, name: str, tensor: Tensor, rank: int) -> None:
+        crew = self._crew
+        if self._needs(tensor, rank):
+            super()._place(name, tensor, rank)
+        if isinstance(tensor, nn.Parameter) and rank == crew.rank:
+            absent.hold(tensor)
+        elif isinstance(tensor, nn.Parameter):
+            absent.vacate(tensor, f"{name} lives on rank {crew.peers[rank]}", crew.device)
+
+    def holders(self, name: str) -> Sequence[int]:
+        placed = name in self._parameters and name in self.owners
+        return (self.owners[name],) if placed else super().holders(name)
+
+    def refresh_buffers(self) -> None:
+        self.share_buffers(
+            {n: self.owners[n] for n, _ in self.model.named_buffers() if n in self.owners}
+        )
+        self.stale = False
+
+    def share_buffers(self, sources: Mapping[str, int]) -> None:
+        everyone, buffer = range(len(self.devices)), self.model.get_buffer
+        parcels = (Parcel(n, rank, everyone, None, buffer(n)) for n, rank in sources.items())
+        for name, found in self._crew.exchange("buffers", parcels).items():
+            if found is not None:
+                buffer(name).data = found
+
+    @contextmanager
+    def whole(self, device: torch.device | None = None, to_all: bool = True) -> Iterator[None]:
+        crew, stand_ins = self._crew, {}
+        takers = range(len(self.devices) if to_all else 1)
+        for name, parameter in self.model.named_parameters() if self.owners else ():
+            values = None if absent.is_absent(parameter) else full(parameter.detach())
+            spec = contiguous(parameter.shape, parameter.dtype)
+            parcel = Parcel(name, self.owners[name], takers, spec, values)
+            if arrived := crew.exchange("weights", [parcel]):
+                values = arrived[name].to(device or crew.device, copy=True)
+            if values is not None and not absent.has_values(parameter):
+                stand_ins[id(parameter)] = nn.Parameter(values, parameter.requires_grad)
+        with ExitStack() as stack:
+            for module in self.model.modules():
+                table, _ = internals.weight_tables(module)
+                for key, parameter in table.items():
+                    if id(parameter) in stand_ins:
+                        stack.callback(table.__setitem__, key, parameter)
+                        table[key] = stand_ins[id(parameter)]
+            yield
+
+    @contextmanager
+    def running_whole(self, reason: str) -> Iterator[None]:
+        """Every process computes everything, from the same draws, and keeps its own gradients."""
+        crew = self._crew
+        size = 2 * sum(p.numel() * p.element_size() for p in self.model.parameters())
+        if crew.mesh.grid.size > len(crew.peers) or size > min(
+            d.memory for d in crew.cluster.devices
+        ):
+            raise ValueError(
+                f"This model cannot run across these processes, because {reason}. Its forward must "
+                "then run whole on each, which needs room for all the weights and gradients, and "
+                "rules out data and tensor parallelism. Move that line into a small submodule."
+            )
+        module = torch.get_device_module(crew.device)
+        generators = [
+            (random.getstate, random.setstate),
+            (np.random.get_state, np.random.set_state),
+            (torch.get_rng_state, torch.set_rng_state),
+            *([(module.get_rng_state, module.set_rng_state)] if crew.device.type != "cpu" else []),
+        ]
+        states = crew.decide("runs the whole model", lambda: [read() for read, _ in generators])
+        for (_, write), state in zip(generators, states, strict=True):
+            write(state)
+        with self.whole():
+            yield
+
+    def _is_foreign(self) -> Any:
+        here, owners = self._crew.rank, self.owners
+        buffers = {
+            id(b) for name, b in self.model.named_buffers() if owners.get(name, here) != here
+        }
+        return lambda item: absent.is_absent(item) or id(item) in buffers
+
+    def state_dict(self, *args: Any, keep_vars: bool = False, **kwargs: Any) -> Any:
+        state, is_foreign = (
+            self.model.state_dict(*args, **kwargs, keep_vars=True),
+            self._is_foreign(),
+        )  # type: ignore[call-overload]
+        for key, item in list(state.items()):
+            if is_foreign(item):
+                del state[key]
+            elif (
+                isinstance(item, Tensor)
+                and not keep_vars
+                and key.startswith(kwargs.get("prefix", ""))
+            ):
+                state[key] = item.detach()
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """Takes the whole model's state, or just this rank's."""
+        state = copy(state) if isinstance(state, OrderedDict) else dict(state)
+        is_foreign = self._is_foreign()
+        for key, item in self.model.state_dict(keep_vars=True).items():
+            if key not in state and is_foreign(item):
+                state[key] = item
+                self.stale |= not absent.is_absent(item)
+            elif key in state and internals.is_dtensor(item) and type(state[key]) is Tensor:
+                state[key] = _distributed_like(item, state[key])
+        return self.model.load_state_dict(state, *args, **kwargs)
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float) -> Tensor:
+        crew, order = self._crew, float(norm_type)
+        by_copies: dict[int, list[Tensor]] = {}  # how many processes hold the same values
+        for grad in (p.grad for p in self.model.parameters()):
+            if grad is not None:
+                copies = crew.mesh.grid.size // len(crew.peers) // _shards(grad)
+                by_copies.setdefault(copies, []).append(local(grad))
+        norms = {
+            copies: nn.utils.get_total_norm(grads, order) for copies, grads in by_copies.items()
+        }
+        mine = [(copies, float(norm), norm.dtype) for copies, norm in norms.items()]
+        with crew.operation("clips gradients"):
+            found = [entry for entries in crew.gather("has a norm", mine) for entry in entries]
+        weighed = [norm / copies ** (1 / order) for copies, norm, _ in found] or [0.0]
+        total = torch.linalg.vector_norm(torch.tensor(weighed, dtype=torch.float64), order)
+        scale = max_norm / (float(total) + 1e-6)
+        if scale < 1 or math.isnan(scale):
+            for grads in by_copies.values():
+                internals.scale_all(grads, scale)
+        return total.to(crew.device, found[0][2] if found else torch.float32)
+
+
+def local(tensor: Any) -> Tensor:
+    """This process's part of a tensor, in the same memory."""
+    return tensor.to_local() if internals.is_dtensor(tensor) else tensor
+
+
+def full(tensor: Any) -> Tensor:
+    """All of a tensor. The ranks that share a DTensor must ask together."""
+    return tensor.full_tensor() if internals.is_dtensor(tensor) else tensor
+
+
+def _shards(tensor: Any) -> int:
+    if not internals.is_dtensor(tensor):
+        return 1
+    sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(size for size, placement in sizes if not placement.is_replicate())
+
+
+def _distributed_like(like: Any, whole: Tensor) -> Tensor:
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)

@@ -1,0 +1,166 @@
+"""Gets each weight to the code that reads it during one step, and each change back to its home."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cached_property
+
+from torch import Tensor, nn
+
+from fxpipe.codegen import layers
+from fxpipe.comm.backend import Spec
+from fxpipe.runtime.compiled import Compiled, Wiring
+from fxpipe.runtime.crew import Crew
+from fxpipe.runtime.gradients import ALL, Gradient
+from fxpipe.runtime.parcels import Parcel
+from fxpipe.tracer.opaque import Opaque
+from fxpipe.tracer.program import has_effects
+
+
+class Loans:
+    """Which ranks read weights that they do not hold. It is the same at every step."""
+
+    def __init__(self, compiled: Compiled, crew: Crew) -> None:
+        self._compiled, self._weights = compiled, compiled.program.trace.weights
+        self.holders = {n: crew.residence.holders(self._weights.whole(n)) for n in compiled.weights}
+        reads = [(name, stage.rank) for stage in compiled.stages for name in stage.segment.weights]
+        self.borrowed = [
+            (n, rank) for n, rank in dict.fromkeys(reads) if rank not in self.holders[n]
+        ]
+        self.trained = [
+            (name, rank) for name, rank in reads if compiled.weights[name].requires_grad
+        ]
+
+    @cached_property
+    def returned(self) -> list[tuple[str, int]]:
+        """The gradients that a rank sends to others. One for a weight that it holds goes whole."""
+        return list(
+            dict.fromkeys(
+                (self._weights.whole(name) if rank in self.holders[name] else name, rank)
+                for name, rank in self.trained
+                if any(holder != rank for holder in self.holders[name])
+            )
+        )
+
+    def spec(self, name: str) -> Spec:
+        meta = self._compiled.weights[name]
+        return Spec(meta.shape, meta.stride, meta.dtype)  # type: ignore[arg-type]
+
+
+class Supply:
+    def __init__(self, compiled: Compiled, crew: Crew) -> None:
+        self._compiled, self._crew = compiled, crew
+        self.weights = crew.residence.open(compiled.program.trace.weights)
+        if Loans not in compiled.notes:
+            compiled.notes[Loans] = Loans(compiled, crew)
+        self.loans: Loans = compiled.notes[Loans]
+        self.gradients: dict[str, Gradient] = {}  # of the weights held here, by whole name
+        self._borrowed: dict[str, Tensor] = {}
+        self._owed: dict[str, Gradient] = {}  # of borrowed weights
+
+    def _is_here(self, name: str) -> bool:
+        return self._crew.ranks[0] in self.loans.holders[name]
+
+    def _lend(self, name: str, destinations: Iterable[int]) -> Parcel:
+        tensor = self.weights[name] if self._is_here(name) else None
+        source, spec = self.loans.holders[name][0], self.loans.spec(name)
+        return Parcel(name, source, list(destinations), spec, tensor)
+
+    def for_everyone(self, names: Collection[str]) -> dict[str, Tensor]:
+        """Weights for code that every process runs. Only the holder keeps their gradients."""
+        everyone, holders = range(len(self._crew.devices)), self.loans.holders
+        parcels = (self._lend(name, everyone) for name in names if len(holders[name]) == 1)
+        lent = {
+            name: tensor.clone().requires_grad_(self._compiled.weights[name].requires_grad)
+            for name, tensor in self._crew.exchange("weights", parcels).items()
+        }
+        return {name: lent[name] if name in lent else self.weights[name] for name in names}
+
+    def borrow_for_stages(self, backward: bool) -> None:
+        parcels = (self._lend(name, [rank]) for name, rank in self.loans.borrowed)
+        self._borrowed = self._crew.exchange("weights", parcels, wait=False)
+        for name, _ in self.loans.trained if backward else ():
+            if self._is_here(name) and (whole := self.weights.whole(name)) not in self.gradients:
+                self.gradients[whole] = Gradient(self.weights[whole])
+
+    def stand_ins(self, stage: Wiring, turn: layers.Turn, backward: bool) -> dict[str, Tensor]:
+        found = {}
+        for name in stage.segment.weights:
+            borrowed = name in self._borrowed
+            source = self._borrowed[name] if borrowed else self.weights[name]
+            # A stage may read its weights again for the backward pass, after the tail has written.
+            private = name in self._compiled.tail.stores
+            found[name] = source.detach().to(turn.device, copy=private)
+            if backward and self._compiled.weights[name].requires_grad:
+                leaf = found[name] = nn.Parameter(found[name])
+                if borrowed:
+                    self._owed.setdefault(name, Gradient(source)).add_reader(turn, leaf, ALL)
+                else:
+                    whole, rows = self.weights.parts.get(name, (name, ALL))
+                    self.gradients[whole].add_reader(turn, leaf, rows)
+        return found
+
+    def begin_gradients(self, in_place: bool) -> None:
+        for gradient in self._owed.values():
+            gradient.begin(False)
+        for name, gradient in self.gradients.items():
+            # What a rank sends on to other holders must be this step's gradient alone.
+            shared = len(self._crew.ranks) < len(self.loans.holders[name])
+            gradient.begin(in_place and not shared)
+
+    def return_gradients(self) -> None:
+        """Afterwards each held weight's `Gradient` has every stage's part."""
+        gradients, holders = self.gradients | self._owed, self.loans.holders
+        for gradient in gradients.values():
+            gradient.collect()
+
+        def parcels() -> Iterator[Parcel]:
+            for name, rank in self.loans.returned:
+                total = gradients[name].total if rank in self._crew.ranks else None
+                yield Parcel((name, rank), rank, holders[name], self.loans.spec(name), total)
+
+        for (name, _), grad in self._crew.exchange("weight gradients", parcels(), True).items():
+            if grad is not None:
+                whole, rows = self.weights.parts.get(name, (name, ALL))
+                self.gradients[whole].add(rows, grad)
+        for gradient in self._owed.values():
+            gradient.finish()
+
+    def keep(self, names: Iterable[str], copies: Mapping[str, Tensor]) -> None:
+        """Passes on what code has stored in weights that were copies."""
+        for name in names:
+            if self._is_here(name) and self.weights[name].data_ptr() != copies[name].data_ptr():
+                self.weights[name].detach().copy_(copies[name].detach())
+
+    def keep_from_stages(self, stand_ins: Mapping[int, Mapping[str, Tensor]]) -> None:
+        """`stand_ins` has the weights of each stage of this process."""
+        stages, holders = self._compiled.stages, self.loans.holders
+        for index, copies in stand_ins.items():
+            self.keep(stages[index].segment.stores, copies)
+        parcels = (
+            Parcel(
+                name,
+                s.rank,
+                holders[name],
+                self.loans.spec(name),
+                stand_ins.get(s.index, {}).get(name),
+            )
+            for s in stages
+            for name in sorted(s.segment.stores)
+        )
+        stored = self._crew.exchange("buffers", parcels)
+        self.keep(stored, stored)
+        self._crew.residence.share_buffers(self._changed_by_opaque_calls)
+
+    @property
+    def _changed_by_opaque_calls(self) -> dict[str, int]:
+        notes = self._compiled.notes
+        if Opaque not in notes:
+            notes[Opaque] = {
+                name: stage.rank
+                for stage in self._compiled.stages
+                for node in stage.segment.nodes
+                if isinstance(node.target, Opaque) and has_effects(node)
+                for name in node.target.buffers
+            }
+        return notes[Opaque]

@@ -1,0 +1,116 @@
+"""Real processes on loopback, which outlive a test because starting them is slow.
+
+    def test_something():
+        on_ranks(2, check, "an argument")     # `check` is a function at a test module's top level
+
+A function runs on every rank, from the same seed; `on_ranks` returns what each returned.
+"""
+
+import atexit
+import importlib
+import multiprocessing
+import os
+import socket
+import traceback
+import warnings
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["fxpipe.api", "tests.compare"])
+_pools = {}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def rank():
+    return int(os.environ["RANK"])
+
+
+class Ranks:
+    """Started as torchrun would start them. With `hosted`, the store is outside them, as there."""
+
+    def __init__(self, size, hosted=True, **environment):
+        self.store = hosted and dist.TCPStore(
+            "127.0.0.1", 0, is_master=True, wait_for_workers=False
+        )
+        port = self.store.port if hosted else free_port()
+        shared = dict(WORLD_SIZE=size, MASTER_ADDR="127.0.0.1", MASTER_PORT=port, **environment)
+        shared |= dict(GLOO_SOCKET_IFNAME="lo", TORCHELASTIC_USE_AGENT_STORE=hosted)
+        self.pipes, self.processes = [], []
+        for index in range(size):
+            ours, theirs = _CONTEXT.Pipe()
+            settings = shared | dict(RANK=index, LOCAL_RANK=index)
+            settings = {name: str(item).format(rank=index) for name, item in settings.items()}
+            self.pipes.append(ours)
+            self.processes.append(_CONTEXT.Process(target=_serve, args=(theirs, settings)))
+            self.processes[-1].start()
+            theirs.close()
+
+    def start(self, function, *args, **kwargs):
+        task = function.__module__, function.__name__, args, kwargs, os.environ.get("FXPIPE_CACHE")
+        for pipe in self.pipes:
+            pipe.send(task)
+
+    def result(self, index, patience=240):
+        assert wait([self.pipes[index]], patience), f"rank {index} hangs"
+        return self.pipes[index].recv()
+
+    def run(self, function, *args, **kwargs):
+        self.start(function, *args, **kwargs)
+        results, pending = {}, list(self.pipes)
+        while pending:
+            ready = wait(pending, 240)
+            assert ready, f"ranks {[self.pipes.index(pipe) for pipe in pending]} hang"
+            for pipe in ready:
+                pending.remove(pipe)
+                failure, results[self.pipes.index(pipe)] = pipe.recv()
+                assert not failure, f"rank {self.pipes.index(pipe)} failed:\n{failure}"
+        return [results[index] for index in sorted(results)]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.close()
+
+
+def on_ranks(size, function, *args, **kwargs):
+    if size not in _pools:
+        _pools[size] = Ranks(size)
+        atexit.register(_pools[size].close)
+    try:
+        return _pools[size].run(function, *args, **kwargs)
+    except BaseException:
+        _pools.pop(size).close()  # they may be out of step
+        raise
+
+
+def _serve(pipe, settings):
+    os.environ.update(settings)
+    torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
+    warnings.filterwarnings("ignore", "fxpipe runs one micro-batch")
+    while True:
+        try:
+            module, name, args, kwargs, cache = pipe.recv()
+        except EOFError:
+            return
+        try:
+            os.environ.update({"FXPIPE_CACHE": cache} if cache else {})
+            function = getattr(importlib.import_module(module), name)
+            torch.manual_seed(0)
+            pipe.send((None, function(*args, **kwargs)))
+        except BaseException:
+            pipe.send((traceback.format_exc(), None))
