@@ -2,21 +2,25 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark gpu
+.PHONY: demo test oldest lint benchmark gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/finetune_gpt2.py
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto $(TESTS)
+
+# The tests, or just $(TESTS), on the oldest supported torch, in an environment of its own.
+oldest:
+	$(MAKE) test VENV=$(VENV)-oldest PINS='"torch==2.11.*" "torchvision==0.26.*"'
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: $(VENV)/.demo
-	$(BIN)/python -m benchmarks.step
+benchmark: $(VENV)/.benchmark
+	$(BIN)/python -m benchmarks.suite
 
 # Installs and downloads nothing: it uses the packages that $(PYTHON) already has.
 gpu:
@@ -27,5 +31,5 @@ gpu:
 
 $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/pip install --quiet $(PINS) --editable ".[$*]"
 	touch $@

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from fxpipe.absent import is_absent
 from fxpipe.tracer.sizes import Dim, Point, Size, evaluate, numel
 from fxpipe.tracer.structure import Path, Spec, follow
 
@@ -105,7 +106,8 @@ class Weights(dict[str, Tensor]):
 
     def __missing__(self, name: str) -> Tensor:
         whole, rows = self.parts[name]
-        return self[whole][rows]
+        tensor = self[whole]
+        return (torch.empty_like(tensor, device="meta") if is_absent(tensor) else tensor)[rows]
 
     def whole(self, name: str) -> str:
         return self.parts[name][0] if name in self.parts else name

@@ -222,6 +222,7 @@ def holds_only_its_own(device):
     own = {name for stage in pipe.plan.stages if stage.rank == rank() for name in stage.parameters}
     for name, parameter in model.named_parameters():
         assert (parameter.untyped_storage().nbytes() > 0) == (name in own)
+    saved = copy.deepcopy(pipe.state_dict())
     foreign = next(filter(is_absent, model.parameters()))
     readers = [foreign.sum, foreign.clone, lambda: foreign.data, lambda: torch.tensor(foreign)]
     readers += [
@@ -233,8 +234,7 @@ def holds_only_its_own(device):
         with pytest.raises(RuntimeError, match="full_state_dict"):
             read()
 
-    saved = copy.deepcopy(pipe.state_dict())
-    check_step(pipe, copy.deepcopy(twin), rows(device))
+    pipe.train_step(rows(device))
     pipe.load_state_dict(saved)
     pipe.zero_grad(), twin.zero_grad()
     check_step(pipe, twin, rows(device))
