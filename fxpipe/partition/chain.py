@@ -53,6 +53,7 @@ class Chain:
     batch: tuple[Weight, ...] = ()  # inputs, masks and joined outputs, which last as buffers do
     python_seconds: tuple[float, ...] = (0.0, 0.0, 0.0)  # the interpreter's part, for all units
     serial_seconds: float = 0.0  # per step, while no stage runs
+    exchanged_bytes: np.ndarray | None = None  # [unit, (forward, backward)], sent to tensor peers
 
     def __len__(self) -> int:
         return len(self.names)

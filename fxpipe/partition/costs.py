@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 
 from torch import nn
@@ -12,6 +14,7 @@ from torch.fx import Node
 from fxpipe.partition.chain import Chain, Weight
 from fxpipe.partition.hardware import Cluster, Device
 from fxpipe.partition.memory import Memory
+from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.profile import Profile
 from fxpipe.partition.timing import Timing
 from fxpipe.partition.weights import describe, list_weights
@@ -33,7 +36,11 @@ class Costs:
         model: nn.Module,
         cluster: Cluster,
         profiles: Mapping[Device, Profile],
+        parallelism: Parallelism,
+        split: Container[str],
     ) -> None:
+        """`split` names the weights of which a tensor rank holds only its part."""
+        self._parallelism, self._split = parallelism, split
         self.program, self.units = program, program.units
         self._model, self._cluster, self._profiles = model, cluster, profiles
 
@@ -41,6 +48,13 @@ class Costs:
     def names(self) -> tuple[str, ...]:
         """Such as `transformer.h.3.mlp.c_fc:addmm`, which another trace is likely to share."""
         return tuple(_unique_names(self._leaders))
+
+    def on(self, cluster: Cluster, profiles: Mapping[Device, Profile]) -> Costs:
+        """The same on other ranks. What follows from the program alone is shared."""
+        _ = self.names, self._modules, self._timing, self._memory, self._weights
+        costs = copy.copy(self)
+        costs._cluster, costs._profiles = cluster, profiles
+        return costs
 
     def measure(self, batch: Point, counts: Iterable[int]) -> None:
         """Learns the real times of the calls that matter, with `batch` cut in each of `counts`."""
@@ -65,6 +79,7 @@ class Costs:
             batch=memory.whole_batch(batch),
             python_seconds=tuple(timing.python.sum(axis=0).tolist()),
             serial_seconds=timing.serial_seconds(first, batch) + self._bookkeeping(weights),
+            exchanged_bytes=timing.exchanged_bytes(first.device, point) if self._split else None,
         )
 
     def _microbatch(self, batch: Point, count: int) -> Point:
@@ -94,7 +109,7 @@ class Costs:
 
     @cached_property
     def _timing(self) -> Timing:
-        return Timing(self.program, self._unit_of)
+        return Timing(self.program, self._unit_of, self._parallelism)
 
     @cached_property
     def _memory(self) -> Memory:
@@ -125,7 +140,11 @@ class Costs:
             for name, units in self._readers.items()
             if (whole := traced.whole(name)) != name
         )
-        return list_weights(self._model, readers, self._modules), tuple(slices)
+        held = (
+            replace(w, nbytes=w.nbytes // self._parallelism.tensor) if w.name in self._split else w
+            for w in list_weights(self._model, readers, self._modules)
+        )
+        return tuple(held), tuple(slices)
 
 
 def _importance(node: Node) -> tuple[bool, bool]:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import difflib
 from bisect import bisect_left
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from torch import nn
 
 from fxpipe.partition.chain import Chain
 from fxpipe.partition.hardware import Cluster
+from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.request import Request, ScheduleSpec
 from fxpipe.partition.schedule import forwards_first
@@ -45,6 +46,20 @@ class Pins:
                     f"This plan is for {len(plan.peak_bytes)} devices, not {len(cluster)}. Pass "
                     "that many devices, or make a new plan."
                 )
+
+    def parallelism(self, asked: Parallelism | None) -> Parallelism:
+        """A saved plan's, which has to agree with whatever is asked."""
+        if asked is None:
+            return self.plan.parallelism if self.plan else Parallelism()
+        fsdp, sequence = asked.fsdp and asked.data > 1, asked.sequence and asked.tensor > 1
+        sequence |= bool(self.plan and self.plan.sequence_parallel)
+        asked = replace(asked, fsdp=fsdp, sequence=sequence)
+        if self.plan and self.plan.parallelism != asked:
+            raise ValueError(
+                f"This plan is for {self.plan.parallelism}, not {asked}. Pass the plan's sizes, or "
+                "make a new plan."
+            )
+        return asked
 
     def request(self, cluster: Cluster) -> Request:
         """A request with these pins, which has yet to be given its chain and rows."""

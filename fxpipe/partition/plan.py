@@ -12,10 +12,11 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from fxpipe.partition.files import parse_json
 from fxpipe.partition.forecast import Forecast
+from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.schedule import F, Schedule, as_schedule, recomputing, validate
 from fxpipe.partition.table import render
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Stage:
     seconds: float  # of computing, per micro-batch
     memory_bytes: int  # its weights and their state, and its activations at their most
     sent_bytes: int  # to other ranks, per micro-batch
+    tensor_bytes: int = 0  # sent to its tensor peers, per micro-batch
+    replica_bytes: int = 0  # sent to other replicas, per step
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,6 +51,8 @@ class Plan:
     notes: tuple[str, ...] = ()
     version: int = FORMAT_VERSION
     forecast: Forecast | None = field(default=None, compare=False)  # for the pictures
+    parallelism: Parallelism = field(default_factory=Parallelism)
+    split_axes: dict[str, int] = field(default_factory=dict, hash=False)  # over the tensor ranks
 
     def __repr__(self) -> str:
         return render(self)
@@ -67,6 +72,26 @@ class Plan:
     def ranks(self) -> tuple[int, ...]:
         """The rank of each stage."""
         return tuple(stage.rank for stage in self.stages)
+
+    @property
+    def data_parallel(self) -> int:
+        return self.parallelism.data
+
+    @property
+    def tensor_parallel(self) -> int:
+        return self.parallelism.tensor
+
+    @property
+    def pipeline_parallel(self) -> int:
+        return len(self.peak_bytes)
+
+    @property
+    def fsdp(self) -> bool:
+        return self.parallelism.fsdp
+
+    @property
+    def sequence_parallel(self) -> bool:
+        return self.parallelism.sequence
 
     @property
     def backward(self) -> bool:
@@ -113,7 +138,7 @@ class Plan:
                 f"{FORMAT_VERSION}. Upgrade fxpipe, or make the plan again."
             )
         try:
-            plan: Plan = _read(cls, {"forecast": None, **data}, "plan")
+            plan: Plan = _read(cls, {"forecast": None, **_upgraded(data)}, "plan")
             plan._check_consistent()
         except ValueError as error:
             raise ValueError(f"This plan is damaged; make it again. {error}") from None
@@ -146,6 +171,25 @@ class Plan:
         placed = [name for stage in self.stages for name in stage.parameters]
         if sorted(placed) != sorted(self.shapes):
             raise ValueError("Its stages do not list each parameter in its shapes exactly once.")
+        for name, axis in self.split_axes.items():
+            shape = self.shapes.get(name, ())
+            if not 0 <= axis < len(shape) or shape[axis] % self.tensor_parallel:
+                raise ValueError(f"{name!r} cannot be split evenly along axis {axis}.")
+        if bool(self.split_axes) != (self.tensor_parallel > 1):
+            raise ValueError("Its split_axes and its tensor size disagree.")
+
+
+def _upgraded(data: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 knew only a single pipeline."""
+    if data["version"] == FORMAT_VERSION or not isinstance(data.get("stages"), list):
+        return data
+    alone = {"tensor_bytes": 0, "replica_bytes": 0}
+    return data | {
+        "version": FORMAT_VERSION,
+        "stages": [stage | alone if isinstance(stage, dict) else stage for stage in data["stages"]],
+        "parallelism": asdict(Parallelism()),
+        "split_axes": {},
+    }
 
 
 def _read(kind: Any, value: Any, where: str) -> Any:

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+import copy
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
 from fxpipe.partition.blocks import merge_runs
 from fxpipe.partition.costs import Costs
 from fxpipe.partition.hardware import Cluster
+from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.pins import Pins, cuts_like
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.profile import Profile
 from fxpipe.partition.request import Request
 from fxpipe.partition.search import search
+from fxpipe.partition.tensor.collectives import Team
+from fxpipe.partition.tensor.localise import localise, unsplittable
+from fxpipe.partition.tensor.styles import Sharding, TensorPlan, read_plan
 from fxpipe.partition.weights import chain_of_modules
-from fxpipe.tracer import Program, Untraced
+from fxpipe.tracer import Program, Trace, Untraced
 from fxpipe.tracer.graph import info
 from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.sizes import Point
@@ -30,20 +37,79 @@ _TOLERANCE, _ROUGH_TOLERANCE = 0.02, 0.15
 
 
 class Planner:
-    def __init__(self, model: nn.Module, cluster: Cluster, pins: Pins) -> None:
+    """`cluster` has the ranks of one pipeline, and a call is one replica's."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        cluster: Cluster,
+        pins: Pins,
+        parallelism: Parallelism | None = None,
+        tp_plan: TensorPlan = None,
+        tensor_mesh: Any = None,
+    ) -> None:
         pins.check(model, cluster)
         self.model, self.cluster, self.pins = model, cluster, pins
         self.placement = pins.plan  # the plan whose stages hold the weights
         self._profiles = {device: Profile(device, cluster) for device in cluster.devices}
+        self.parallelism = pins.parallelism(parallelism)
+        size = self.parallelism.tensor
+        self._sharding, self._team = Sharding(size), Team(size)
+        if size > 1 and not pins.plan:
+            self._sharding = read_plan(model, tp_plan, size)
+            if self._sharding.sequence:
+                self.parallelism = replace(self.parallelism, sequence=True)
+        if size > 1 and tensor_mesh is not None:
+            self._team = Team(size, tensor_mesh.get_local_rank(), tensor_mesh.get_group())
+        self._local: WeakKeyDictionary[Trace, Trace] = WeakKeyDictionary()
 
-    def costs(self, program: Program) -> Costs:
-        return Costs(program, self.model, self.cluster, self._profiles)
+    @property
+    def split_axes(self) -> Mapping[str, int]:
+        """The weights that tensor ranks divide. Like placement, this is decided once."""
+        return self.placement.split_axes if self.placement else self._sharding.axes
+
+    def localise(self, trace: Trace | Untraced) -> Trace | Untraced:
+        """The trace that this tensor rank runs."""
+        if self.parallelism.tensor == 1 or isinstance(trace, Untraced):
+            return trace
+        if trace not in self._local:
+            if self.placement is None:
+                self._sharding.spare(unsplittable(trace))
+            sequence = self.parallelism.sequence
+            self._local[trace] = localise(trace, self.split_axes, self._team, sequence)
+        return self._local[trace]
+
+    def resized(self, cluster: Cluster, parallelism: Parallelism) -> Planner:
+        """For other numbers of ranks and replicas, with the same tensor ranks."""
+        planner = copy.copy(self)
+        planner.cluster, planner.parallelism = cluster, parallelism
+        planner._profiles = {device: Profile(device, cluster) for device in cluster.devices}
+        return planner
+
+    def costs(self, program: Program, like: Costs | None = None) -> Costs:
+        """`like` is the same program's on other ranks, and saves analysing it again."""
+        if like:
+            return like.on(self.cluster, self._profiles)
+        shared = self.model, self.cluster, self._profiles, self.parallelism
+        return Costs(program, *shared, self.split_axes)
 
     def plan(self, costs: Costs, point: Point, backward: bool, barrier: bool) -> Plan:
         """`barrier`: the caller starts the backward pass, so every forward pass comes first."""
+        return self.answer(self.request(costs, point, backward, barrier), costs, point)
+
+    def answer(self, request: Request, costs: Costs, point: Point) -> Plan:
+        if ready := self.pins.ready_plan(request, costs.names):
+            return ready
+        costs.measure(point, request.telling_counts())
+        if self.cluster.present:
+            measured = any(profile.measured for profile in self._profiles.values())
+            request = replace(request, tolerance=_TOLERANCE if measured else _ROUGH_TOLERANCE)
+        return self._search(request, [{info(n).module for n in unit} for unit in costs.units])
+
+    def request(self, costs: Costs, point: Point, backward: bool, barrier: bool) -> Request:
         program, pinned = costs.program, self.pins.request(self.cluster)
         joins = backward and not barrier and not program.linear
-        request = replace(
+        return replace(
             pinned,
             chain=cache(partial(costs.chain, point)),
             rows=self._rows(program, point),
@@ -53,17 +119,20 @@ class Planner:
             # Running a stage again would repeat its side effects.
             barrier=barrier or (joins and program.stateful),
             recompute=False if program.stateful else pinned.recompute,
-            notes=(*_batch_notes(program, self.pins), *_opaque_notes(program)),
+            notes=(
+                *_batch_notes(program, self.pins),
+                *_opaque_notes(program),
+                *self._sharding.notes(),
+            ),
+            parallelism=self.parallelism,
         )
-        if ready := self.pins.ready_plan(request, costs.names):
-            return ready
-        costs.measure(point, request.telling_counts())
-        if self.cluster.present:
-            measured = any(profile.measured for profile in self._profiles.values())
-            request = replace(request, tolerance=_TOLERANCE if measured else _ROUGH_TOLERANCE)
-        return self._search(request, [{info(n).module for n in unit} for unit in costs.units])
 
     def plan_untraced(self, model: Untraced) -> Plan:
+        if self.parallelism.tensor > 1:
+            raise ValueError(
+                f"tensor_parallel={self.parallelism.tensor} needs the model's graph, and there is "
+                f"none because {model.reason}. Change that code, or use tensor_parallel=1."
+            )
         chain = chain_of_modules(self.model, self.cluster.devices)
         note = (
             f"The model runs as it is, with its weights spread over the devices and no overlap "
@@ -76,6 +145,7 @@ class Planner:
             schedule="fthenb",
             recompute=False,
             notes=(note,),
+            parallelism=self.parallelism,
         )
         return self._search(request, [{path} for path in chain.modules])
 
@@ -102,14 +172,15 @@ class Planner:
         """`contents` has the modules of each unit."""
         if (placement := self.placement) is None:
             request.check_enough(len(contents))
-            return search(replace(request, cuts=self.pins.cuts(self.model, contents) or None))
+            plan = search(replace(request, cuts=self.pins.cuts(self.model, contents) or None))
+            return replace(plan, split_axes=dict(self.split_axes))
         cuts = cuts_like(placement, request.chain(request.counts()[-1]))
         plan = search(replace(request, cuts=cuts, ranks=placement.ranks))
         stages = (
             replace(new, parameters=old.parameters, buffers=old.buffers)
             for new, old in zip(plan.stages, placement.stages, strict=True)
         )
-        return replace(plan, stages=tuple(stages))
+        return replace(plan, stages=tuple(stages), split_axes=placement.split_axes)
 
 
 def _batch_notes(program: Program, pins: Pins) -> Iterator[str]:

@@ -7,8 +7,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from fxpipe.partition.chain import Chain
+from fxpipe.partition.chain import Chain, Weight
 from fxpipe.partition.hardware import Cluster
+from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.simulate import Message, StageCost
 
 Crossing = tuple[int, int, int]  # a tensor, its stage, and another stage that reads it
@@ -18,9 +19,16 @@ class Prices:
     """A chain as running totals, so that any range of units is priced by one subtraction."""
 
     def __init__(
-        self, chain: Chain, cluster: Cluster, backward: bool = True, optimizer_slots: int = 2
+        self,
+        chain: Chain,
+        cluster: Cluster,
+        backward: bool = True,
+        optimizer_slots: int = 2,
+        parallelism: Parallelism | None = None,
     ) -> None:
         self.chain, self.cluster, self.backward = chain, cluster, backward
+        self.parallelism = parallelism = parallelism or Parallelism()
+        self._replicas = [parallelism.data_ring(device) for device in cluster.devices]
         passes = np.array([1.0, backward, backward])
         by_device = {d: _running(chain.seconds[d] * passes) for d in set(cluster.devices)}
         totals = {device: seconds.sum(axis=1) for device, seconds in by_device.items()}
@@ -32,8 +40,13 @@ class Prices:
         owned = (*chain.weights, *chain.batch)
         self._lasting = (*owned, *chain.slices)
         homes = [min(weight.readers) for weight in owned]
-        state = (1 + optimizer_slots) * backward  # a gradient, and the optimizer's tensors
-        self.resident = self._by_unit(homes, [w.nbytes * (1 + state * w.trainable) for w in owned])
+        held = [resident_bytes(w, parallelism, optimizer_slots, backward) for w in owned]
+        self.resident = self._by_unit(homes, held)
+        reduced = [w.nbytes * (w.trainable and backward) for w in owned]
+        gathered = [w.nbytes * (parallelism.fsdp and not w.is_buffer) for w in owned]
+        # An all-reduce moves the gradients twice. FSDP2 moves them once, and the weights once.
+        self.reduced = self._by_unit(homes, reduced) * (1 if parallelism.fsdp else 2)
+        self.gathered = self._by_unit(homes, gathered)
         self.parameters = self._by_unit(homes, [not w.is_buffer for w in owned])
         self._edges = _Reads([(e.producer, e.readers) for e in chain.edges])
         self._weights = _Reads([(min(w.readers), w.readers) for w in self._lasting])
@@ -53,12 +66,14 @@ class Prices:
         outputs, gradients, sent = self._messages(crossings, ranks)
         received, at_cuts = self._held_at_cuts(crossings, stage_of, ranks)
         copied, fetch, give_back = self._copies(stage_of, ranks)
-        stages = []
+        stages, gathering = [], [0.0] * len(self.cluster)
         for s, (rank, (start, end)) in enumerate(zip(ranks, pairwise(bounds), strict=True)):
             forward, inputs, weights = (self.passes[rank][end] - self.passes[rank][start]).tolist()
             scratch = self.chain.scratch_bytes[start:end]
             if not self.backward:  # Nothing is saved, so the values in transit are what counts.
                 scratch = scratch + self.crossing[start:end]
+            replicas = self._replicas[rank]
+            gathering[rank] += replicas.seconds(self.gathered[end] - self.gathered[start])
             stage = StageCost(
                 rank,
                 forward,
@@ -73,11 +88,23 @@ class Prices:
                 resident_bytes=int(self.resident[end] - self.resident[start]) + copied[s],
                 outputs=outputs[s],
                 gradients=gradients[s],
-                fetch=fetch[s] + self.chain.serial_seconds,
+                fetch=float(fetch[s] + gathering[rank] + self.chain.serial_seconds),
                 give_back=give_back[s],
+                reduce=float(replicas.seconds(self.reduced[end] - self.reduced[start])),
             )
             stages.append(stage)
         return stages
+
+    def to_replicas(self, start: int, end: int) -> int:
+        """The bytes that a device sends to other replicas in a step, for these units."""
+        moved = sum(totals[end] - totals[start] for totals in (self.reduced, self.gathered))
+        return int(self._replicas[0].sent(moved))
+
+    def to_tensor_peers(self, start: int, end: int, recompute: bool) -> int:
+        """The same to its tensor peers, for a micro-batch."""
+        if (exchanged := self.chain.exchanged_bytes) is None:
+            return 0
+        return int(exchanged[start:end].sum(axis=0) @ (1 + recompute, self.backward))
 
     def _messages(
         self, crossings: Sequence[Crossing], ranks: Sequence[int]
@@ -144,6 +171,16 @@ class Prices:
 
     def _by_unit(self, units: Sequence[int], amounts: Sequence[int]) -> np.ndarray:
         return _running(np.bincount(np.array(units, int), amounts, minlength=len(self)))
+
+
+def resident_bytes(weight: Weight, parallelism: Parallelism, slots: int, backward: bool) -> float:
+    """A weight with its gradient and optimizer state, on one device."""
+    trained = weight.trainable and backward
+    lasting = weight.nbytes * (1 + (1 + slots) * trained)
+    if not parallelism.fsdp or weight.is_buffer:
+        return lasting
+    # Every micro-batch needs the whole weight, and adds to a whole gradient.
+    return lasting / parallelism.data + weight.nbytes * (1 + trained)
 
 
 class _Reads:

@@ -72,6 +72,7 @@ def write_plan(space: Space, outcome: Outcome) -> Plan:
             for seconds, device in zip(prices.seconds, request.cluster.devices, strict=True)
         ),
         notes=tuple(notes),
+        parallelism=request.parallelism,
         forecast=forecast(
             space.prices(choice.microbatches), choice.cuts, choice.ranks, request.limits, timeline
         ),
@@ -86,7 +87,7 @@ def does_not_fit(space: Space, closest: Outcome, enough: int) -> DoesNotFit:
     remedies = [f"A memory_limit of {enough} bytes ({format_bytes(enough)}) would fit"]
     needed = -(-sum(peaks) * len(peaks) // sum(request.limits))
     if needed > len(peaks):
-        remedies.append(f"this limit needs about {needed} devices")
+        remedies.append(f"this limit needs about {needed * request.parallelism.copies} devices")
     pins = {
         "microbatches": request.microbatches is not None and request.microbatches < request.rows,
         "schedule": request.schedule_name != "auto",
@@ -108,7 +109,8 @@ def does_not_fit(space: Space, closest: Outcome, enough: int) -> DoesNotFit:
 
 
 def _stages(space: Space, choice: Choice, timeline: Timeline, blocks: Blocks) -> tuple[Stage, ...]:
-    chain, costs = space.prices(choice.microbatches).chain, space.stages(*choice[:3])
+    prices, costs = space.prices(choice.microbatches), space.stages(*choice[:3])
+    chain = prices.chain
     bounds = [0, *choice.cuts, len(chain)]
     recompute = recomputing(timeline.schedule)
     memory = _stage_peaks(costs, timeline, recompute, space.request.backward)
@@ -124,6 +126,8 @@ def _stages(space: Space, choice: Choice, timeline: Timeline, blocks: Blocks) ->
             seconds=cost.seconds + cost.forward * (s in recompute),
             memory_bytes=memory[s],
             sent_bytes=int(cost.sent_bytes),
+            tensor_bytes=prices.to_tensor_peers(bounds[s], bounds[s + 1], s in recompute),
+            replica_bytes=prices.to_replicas(bounds[s], bounds[s + 1]),
         )
         for s, cost in enumerate(costs)
     )

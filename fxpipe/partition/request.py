@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import log
 from numbers import Integral
@@ -11,6 +11,7 @@ from typing import Any
 
 from fxpipe.partition.chain import Chain
 from fxpipe.partition.hardware import Cluster, parse_bytes
+from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.schedule import Schedule, as_schedule, shape_of
 from fxpipe.partition.schedules import canonical_name, looped, v_shaped
 
@@ -18,7 +19,7 @@ ActionLists = Iterable[Iterable[Any]]
 ScheduleSpec = str | ActionLists | Callable[[Sequence[int], int], ActionLists]
 
 HEADROOM = 0.1  # of a device's memory, left to the allocator, libraries and larger batches
-_LAPS = (1, 2, 3, 4)  # stages per rank
+LAPS = (1, 2, 3, 4)  # stages per rank
 _SHAPES = {"interleaved": [looped], "zb-v": [v_shaped], "custom": [looped]}
 _SEVERAL_LAPS = ("interleaved", "zb-v")
 _ONE_LAP = ("fthenb", "1f1b", "zb-h1", "custom")
@@ -41,6 +42,8 @@ class Request:
     optimizer_slots: int = 2  # state tensors per trainable parameter
     tolerance: float = 0.008  # a more complicated plan must be faster by this share
     notes: tuple[str, ...] = ()
+    advises: bool = True  # if nothing fits, search on for a limit that would
+    parallelism: Parallelism = field(default_factory=Parallelism)
 
     def __post_init__(self) -> None:
         if not (self.schedule is None or isinstance(self.schedule, str) or callable(self.schedule)):
@@ -148,7 +151,7 @@ class Request:
             )
         if pinned >= ranks and (self.cuts or ranks == 1):
             return [pinned]
-        several = [laps * ranks for laps in _LAPS[1:] if laps * ranks <= units]
+        several = [laps * ranks for laps in LAPS[1:] if laps * ranks <= units]
         if name in _SEVERAL_LAPS:
             return several[: 1 if name == "zb-v" else None] or [ranks]
         return [ranks] if name in _ONE_LAP or self.cuts else [ranks, *several]

@@ -16,7 +16,7 @@ from fxpipe.partition.cuts import best_cuts
 from fxpipe.partition.improve import climb, sweep
 from fxpipe.partition.levelling import level_ranks
 from fxpipe.partition.plan import Plan
-from fxpipe.partition.report import does_not_fit, even_split, write_plan
+from fxpipe.partition.report import DoesNotFit, does_not_fit, even_split, write_plan
 from fxpipe.partition.request import Request
 from fxpipe.partition.space import Choice, Outcome, Space
 from fxpipe.partition.trials import PROMISING, Trials, effort, score
@@ -38,6 +38,8 @@ def search(request: Request) -> Plan:
     best = closest = _explore(space)
     if not best.overflow:
         return write_plan(space, best)
+    if not request.advises:
+        raise DoesNotFit
     while best.overflow:  # A limit steers the search, so try one before recommending it.
         enough = int(max(best.peak_bytes) * 1.01)
         best = _explore(Space(replace(request, memory_limit=enough)))

@@ -41,6 +41,7 @@ class StageCost(NamedTuple):
     gradients: Sequence[Message] = ()
     fetch: float = 0.0  # per step, until the inputs and its copies of others' weights are there
     give_back: float = 0.0  # per step, to add the gradients of other ranks' copies of its weights
+    reduce: float = 0.0  # per step, on the replicas' link, while the rank goes on with other stages
 
     @property
     def seconds(self) -> float:
@@ -127,6 +128,7 @@ class Clock:
         ranks = range(1 + max(stage.rank for stage in stages))
         self.stages = stages
         self.backward = backward
+        self._reduces = backward and any(stage.reduce for stage in stages)
         self.free = [0.0 for _ in ranks]  # when each rank finishes what it has begun
         self.held = [sum(s.resident_bytes for s in stages if s.rank == rank) for rank in ranks]
         self._actions: list[list[Action]] = [[] for _ in ranks]
@@ -167,12 +169,20 @@ class Clock:
         return True
 
     def timeline(self) -> Timeline:
-        ends = list(self.free)
+        ends = list(map(self._reduced, range(len(self.free)))) if self._reduces else [*self.free]
         for stage in self.stages if self.backward else ():
             ends[stage.rank] += stage.give_back
         busy = tuple(sum(log[1::3]) - sum(log[::3]) for log in self._log)
         peaks = tuple(int(max(log[2::3], default=0)) for log in self._log)
         return Timeline(tuple(map(tuple, self._actions)), max(ends), busy, peaks, self._log)
+
+    def _reduced(self, rank: int) -> float:
+        """When a rank is done. Each stage reduces its gradients as soon as they are complete."""
+        ends = zip(self._actions[rank], self._log[rank][1::3], strict=True)
+        complete, end = {action.stage: moment for action, moment in ends}, 0.0
+        for stage in sorted(complete, key=complete.__getitem__):
+            end = max(end, complete[stage]) + self.stages[stage].reduce
+        return end
 
     def _effects(self, index: int, recompute: bool) -> dict[str, Effect]:
         stage, last_hop = self.stages[index], 2 * len(self.stages) - 1

@@ -83,6 +83,7 @@ class Space:
                 request.cluster,
                 request.backward,
                 request.optimizer_slots,
+                request.parallelism,
             )
         return self.priced[microbatches]
 

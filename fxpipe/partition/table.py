@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import textwrap
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from tabulate import tabulate
@@ -74,6 +74,8 @@ def summary(plan: Plan) -> list[str]:
         "Time and bytes sent are per micro-batch."
         + " Stages marked * recompute." * any(stage.recompute for stage in plan.stages),
     ]
+    if plan.parallelism.copies > 1:
+        lines = [*_layout(plan), *lines]
     if plan.even_split_seconds and plan.step_seconds:
         lines.append(
             f"An even split{' under 1F1B' * plan.backward} would take "
@@ -81,7 +83,8 @@ def summary(plan: Plan) -> list[str]:
             f"{plan.even_split_seconds / plan.step_seconds:.2f}x as long"
             + ("." if plan.even_split_fits else ", and would not fit in memory.")
         )
-    if plan.one_rank_seconds and plan.one_rank_seconds < 1.05 * plan.step_seconds:
+    pipelined = plan.pipeline_parallel > 1 or plan.parallelism.copies == 1
+    if pipelined and plan.one_rank_seconds and plan.one_rank_seconds < 1.05 * plan.step_seconds:
         alone = format_seconds(plan.one_rank_seconds)
         if len(plan.peak_bytes) == 1:
             cause = "there is only one rank"
@@ -91,6 +94,25 @@ def summary(plan: Plan) -> list[str]:
             cause = f"one rank alone would take {alone}, if the model fits on it"
         lines.append(f"Pipelining cannot speed this up: {cause}.")
     return lines
+
+
+def _layout(plan: Plan) -> Iterator[str]:
+    ranks, copies = plan.pipeline_parallel, plan.parallelism.copies
+    yield (
+        f"{plan.parallelism} x {ranks} pipeline = {copies * ranks} devices. A row shows one of the "
+        f"{copies} that run its stage, and the whole stage's parameters."
+    )
+
+    def most(sent: Callable[[Stage], int]) -> str:
+        totals = (sum(sent(s) for s in plan.stages if s.rank == rank) for rank in range(ranks))
+        return format_bytes(max(totals))
+
+    if plan.tensor_parallel > 1:
+        sent = most(lambda stage: stage.tensor_bytes)
+        yield f"A device also sends up to {sent} to its tensor peers for each micro-batch."
+    if plan.data_parallel > 1:
+        sent = most(lambda stage: stage.replica_bytes)
+        yield f"A device also sends up to {sent} to other replicas in each step."
 
 
 def _scaled(value: float, base: int, units: Sequence[str]) -> str:

@@ -9,9 +9,12 @@ from functools import partial
 import numpy as np
 from torch.fx import Node
 
+from fxpipe.partition.hardware import Device
 from fxpipe.partition.memory import Tally
+from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.profile import Profile
 from fxpipe.partition.roofline import has_backward, python_seconds, total_bytes
+from fxpipe.partition.tensor.collectives import Collective, Exchange
 from fxpipe.tracer import Program
 from fxpipe.tracer.graph import info, value
 from fxpipe.tracer.sizes import Point
@@ -19,8 +22,10 @@ from fxpipe.tracer.weights import deferrable_weight, embedding_weight
 
 
 class Timing:
-    def __init__(self, program: Program, unit_of: Mapping[Node, int]) -> None:
-        self._program, self._units = program, len(program.units)
+    def __init__(
+        self, program: Program, unit_of: Mapping[Node, int], parallelism: Parallelism
+    ) -> None:
+        self._program, self._units, self._parallelism = program, len(program.units), parallelism
         # The first call of its kind stands for each, so repeated blocks are priced once.
         first: dict[object, Node] = {}
         nodes = (*program.prologue, *program.body, *program.tail)
@@ -42,17 +47,26 @@ class Timing:
         self.python = self._by_unit(python_seconds)
 
     def measure(self, profile: Profile, batch: Point, samples: Sequence[Point]) -> None:
-        profile.learn(self._calls, batch, samples)
+        alone = {n: count for n, count in self._calls.items() if not _needs_peers(n)}
+        profile.learn(alone, batch, samples)
 
     def seconds(self, profile: Profile, point: Point) -> np.ndarray:
         """[unit, pass], for one micro-batch."""
         busy = self._by_unit(partial(profile.seconds, point=point))
+        if self._parallelism.tensor > 1:
+            ring = self._parallelism.tensor_ring(profile.device)
+            busy += self._by_unit(partial(_exchanging, point=point, cost=ring.seconds))
         busy[:, 1] += 3 * self._summed.nbytes(point) / profile.device.bandwidth
         if not profile.device.asynchronous:
             return busy + self.python
         # Python runs ahead of an accelerator, and shows only by as much as it is the slower.
         python = np.maximum(self.python.sum(axis=0), 1e-12)
         return busy + self.python * np.maximum(1 - busy.sum(axis=0) / python, 0)
+
+    def exchanged_bytes(self, device: Device, point: Point) -> np.ndarray:
+        """[unit, (forward, backward)], for one micro-batch."""
+        ring = self._parallelism.tensor_ring(device)
+        return self._by_unit(partial(_exchanging, point=point, cost=ring.sent))[:, :2]
 
     def serial_seconds(self, profile: Profile, batch: Point) -> float:
         """The prologue, the joining of results and the tail, during which no stage runs."""
@@ -69,6 +83,19 @@ class Timing:
         total = np.zeros((self._units, 3))
         np.add.at(total, self._unit, table[self._kind])
         return total
+
+
+def _needs_peers(node: Node) -> bool:
+    return isinstance(node.target, Collective)
+
+
+def _exchanging(node: Node, point: Point, cost: Callable[[float], float]) -> np.ndarray:
+    """What a call's collectives cost in each pass. Nothing overlaps them."""
+    if not isinstance(node.target, Exchange):
+        return np.zeros(3)
+    forward, backward = node.target.rounds()
+    whole = max(meta.nbytes(point) for meta in (value(node), value(info(node).operands[0])))
+    return cost(whole) * np.array([forward, backward * has_backward(node), 0.0])
 
 
 def _kind(node: Node) -> object:

@@ -1,0 +1,93 @@
+"""The copies of a pipeline: data-parallel replicas, and tensor-parallel shares of each stage.
+
+Devices are numbered as a mesh of (pipeline, data, tensor), so tensor peers are neighbours.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fxpipe.partition.hardware import Cluster, Device, Link
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Devices that take part in the same collectives."""
+
+    size: int
+    link: Link
+
+    def sent(self, nbytes: Any) -> Any:
+        """By each device, to gather or to reduce-scatter a tensor. An all-reduce does both."""
+        return nbytes * (self.size - 1) / self.size
+
+    def seconds(self, nbytes: float) -> float:
+        hops = (self.size - 1).bit_length()
+        return nbytes and hops * self.link.latency + self.sent(nbytes) / self.link.bandwidth
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    data: int = 1
+    tensor: int = 1
+    fsdp: bool = False  # replicas divide weights, gradients and optimizer state between them
+    sequence: bool = False  # tensor peers divide the tokens between their matrix products
+
+    def __post_init__(self) -> None:
+        for name, size in (("data_parallel", self.data), ("tensor_parallel", self.tensor)):
+            if type(size) is not int or size < 1:
+                raise ValueError(f"{name}={size!r} is not a size: give an integer from 1 up.")
+        for name, flag in (("fsdp", self.fsdp), ("sequence_parallel", self.sequence)):
+            if type(flag) is not bool:
+                raise ValueError(f"{name}={flag!r}: give True or False.")
+
+    def __str__(self) -> str:
+        return (
+            f"{self.data} data{' (FSDP2)' * self.fsdp} x "
+            f"{self.tensor} tensor{' (and sequence)' * self.sequence}"
+        )
+
+    @property
+    def copies(self) -> int:
+        """The devices that run each rank of the pipeline."""
+        return self.data * self.tensor
+
+    def pipeline(self, cluster: Cluster) -> Cluster:
+        """The ranks of one pipeline, out of all the devices."""
+        if len(cluster) % self.copies:
+            raise ValueError(
+                f"data_parallel={self.data} and tensor_parallel={self.tensor} need a multiple of "
+                f"{self.copies} devices, not {len(cluster)}. Change the sizes or the devices."
+            )
+        if self.copies == 1:
+            return cluster
+        starts = range(0, len(cluster), self.copies)
+        groups = (cluster.devices[start : start + self.copies] for start in starts)
+        return replace(
+            cluster,
+            devices=tuple(map(_weakest, groups)),
+            hosts=cluster.hosts[:: self.copies],
+            one_process=False,
+        )
+
+    def tensor_ring(self, device: Device) -> Ring:
+        return _ring(device, self.tensor, stride=1)
+
+    def data_ring(self, device: Device) -> Ring:
+        return _ring(device, self.data, stride=self.tensor)
+
+
+def _ring(device: Device, size: int, stride: int) -> Ring:
+    if size * stride <= device.per_host:
+        return Ring(size, device.link)
+    # The members in one host each carry a part of the ring's traffic over their own network port.
+    ports = max(device.per_host // stride, 1)
+    bandwidth = min(device.link.bandwidth, ports * device.network.bandwidth)
+    return Ring(size, Link(bandwidth, device.network.latency))
+
+
+def _weakest(devices: tuple[Device, ...]) -> Device:
+    """Devices that work in step go at the slowest one's pace, and fill the smallest one first."""
+    slowest = min(devices, key=lambda device: (max(device.flops.values()), device.bandwidth))
+    return replace(slowest, memory=min(device.memory for device in devices))

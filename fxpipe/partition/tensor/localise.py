@@ -1,0 +1,243 @@
+"""Turns the model's trace into the trace of one tensor rank.
+
+Splits start at the weights and flow forward for as long as calls can work on parts:
+
+    x ── share ── colwise ── heads, attention ── rowwise ── all-reduce ── residual, norm ──
+    x ── gather ─ colwise ── heads, attention ── rowwise ── scatter ───── the same, on some tokens
+
+The result is an ordinary trace on plain tensors, with the same shapes on every rank, so it is
+planned, cut, generated and run like any other.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from fxpipe.partition.roofline import op_of
+from fxpipe.partition.tensor.choices import SHAPED_LIKE, Choice, Chooser
+from fxpipe.partition.tensor.collectives import CrossEntropy, OwnRows, Team
+from fxpipe.partition.tensor.graph import LocalGraph, argument
+from fxpipe.partition.tensor.shapes import Shapes
+from fxpipe.partition.tensor.splits import PARTIAL, SHARED, WHOLE, Algebra, Placement, Split
+from fxpipe.tracer import Trace
+from fxpipe.tracer.graph import Op, Weights, info, pick, value, where, writable, written
+from fxpipe.tracer.layouts import Rows
+from fxpipe.tracer.opaque import Opaque
+from fxpipe.tracer.rows import output_index
+from fxpipe.tracer.sizes import depends_on_data
+
+_SERIALS = 2**32  # between two ranks' numbers for the same random operation
+
+
+class LocalWeights(Weights):
+    """A parameter that is a DTensor is read as its local part, through which its gradient flows."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.update(weights)
+        self.parts = weights.parts
+
+    def __getitem__(self, name: str) -> Tensor:
+        weight = super().__getitem__(name)
+        return weight.to_local() if hasattr(weight, "placements") else weight  # type: ignore[attr-defined]
+
+
+def localise(trace: Trace, axes: Mapping[str, int], team: Team, sequence: bool) -> Trace:
+    """`axes` has the split axis of some weights. With `sequence`, sums are scattered by token."""
+    return _Localiser(trace, axes, team, sequence).run()
+
+
+def unsplittable(trace: Trace) -> dict[str, str]:
+    """The weights that have to stay whole, each with the module that is the cause."""
+    found = {}
+    for node in trace.graph.nodes:
+        if isinstance(node.target, Opaque):
+            found.update(dict.fromkeys(node.target.parameters, node.target.reason))
+        elif stored := info(node).stores:
+            found[stored] = f"{where(info(node).module, info(node).line)} writes to a weight"
+    return found
+
+
+class _Localiser:
+    def __init__(self, trace: Trace, axes: Mapping[str, int], team: Team, sequence: bool) -> None:
+        self.trace, self.axes, self.team, self.sequence = trace, axes, team, sequence
+        self.algebra = Algebra(trace.sizes, team.size)
+        self.shapes = Shapes(self.algebra)
+        self.chooser = Chooser(self.algebra, trace.batching.weights)
+        self.local = LocalGraph(trace.batching, team, self.shapes)
+        self._choices: dict[Node, Choice] = {}
+        self._ops: dict[Any, Op] = {}
+
+    def run(self) -> Trace:
+        trace, local = self.trace, self.local
+        for name, cause in unsplittable(trace).items():
+            if name in self.axes:
+                raise ValueError(
+                    f"{name} is split over the tensor ranks, but this call needs it whole: {cause}."
+                    " Plan from an example of this call, or leave the module out of tp_plan."
+                )
+        assert self.axes.keys().isdisjoint(map(trace.weights.whole, trace.weights.parts))
+        wanted = {*trace.results, trace.loss, *trace.updates.values()}
+        whole: dict[Any, Node] = {}
+        nodes = list(trace.graph.nodes)  # a graph's own iterator starts again once it has ended
+        for _, run in groupby(nodes, lambda node: info(node).group or node):
+            group = list(run)
+            self._add_group(group)
+            for node in group:
+                if local.placements[node] is WHOLE:
+                    whole[node] = local.nodes[node]
+                elif node in wanted:
+                    whole[node] = local.gathered(node)
+        local.batching.middle = [local.nodes[node] for node in trace.batching.middle]
+        return replace(
+            trace,
+            graph=local.graph,
+            batching=local.batching,
+            weights=LocalWeights(trace.weights),
+            placeholders=[whole[node] for node in trace.placeholders],
+            results=[whole[leaf] if isinstance(leaf, Node) else leaf for leaf in trace.results],
+            loss=whole.get(trace.loss),
+            updates={index: whole[node] for index, node in trace.updates.items()},
+            guards=[replace(guard, node=whole[guard.node]) for guard in trace.guards],
+            returns=[(p, [whole[n] for n in some if n in whole]) for p, some in trace.returns],
+        )
+
+    def _add_group(self, group: list[Node]) -> None:
+        local, first = self.local, group[0]
+        if first.op != "call_function":
+            axis = self.axes.get(str(first.target)) if first.op == "get_attr" else None
+            local.copy(first, {}, WHOLE if axis is None else Split(axis, 1, self.team.size))
+        elif first.target is writable and not self._writes_parts(group):
+            for node in group:
+                self._add_whole(node)
+        else:
+            for node in group:
+                self._add(node)
+
+    def _writes_parts(self, group: list[Node]) -> bool:
+        """Whether a write can go to each rank's part. One that goes through a view never does."""
+        target, write, *rest = group
+        if len(rest) != 1 or not info(write).op or self.trace.batching.meets(write):
+            return False
+        placements = self.local.placements
+        given = [placements[target.args[0] if n is target else n] for n in info(write).operands]  # type: ignore[index]
+        return bool(self.chooser.choose(write, given).slots)
+
+    def _add(self, node: Node) -> None:
+        local = self.local
+        given = [local.placements[operand] for operand in info(node).operands]
+        source: Any = node.args[0] if node.args else None
+        if node.target in (writable, written):
+            local.copy(node, {}, local.placements[source])
+        elif node.target is pick and source in self._choices:
+            slot = op_of(source).output_ids[output_index(node)]
+            local.copy(node, {}, self._choices[source].slots.get(slot, WHOLE))
+        elif all(placement is WHOLE for placement in given):
+            self._add_whole(node)
+        elif not (self._add_lookup(node, given) or self._add_cross_entropy(node, given)):
+            if self.trace.batching.meets(node):
+                self._add_whole(node)
+            else:
+                self._add_call(node, self.chooser.choose(node, given))
+        if local.placements[node] is PARTIAL:
+            local.settle(node, self._tokens(node) if self.sequence else WHOLE)
+
+    def _add_whole(self, node: Node) -> None:
+        operands = {n: self.local.fetch(n, WHOLE, node) for n in node.all_input_nodes}
+        self.local.copy(node, operands, WHOLE)
+
+    def _add_call(self, node: Node, choice: Choice) -> None:
+        local, about, op = self.local, info(node), op_of(node)
+        operands = {}
+        for operand, wanted in zip(about.operands, choice.operands, strict=True):
+            if wanted is not None:
+                shared = wanted is WHOLE and choice.slots
+                operands[operand] = local.fetch(operand, SHARED if shared else wanted, node)
+            elif node.target not in SHAPED_LIKE:
+                operands[operand] = local.nodes[operand]
+        placement = choice.slots.get(op.output_ids[0], WHOLE) if about.value else WHOLE
+        call: Any = None
+        if node.target in SHAPED_LIKE and value(node).dtype == value(about.operands[0]).dtype:
+            shape = self.shapes.shape(value(node).shape, placement)
+            call = SHAPED_LIKE[node.target], (about.operands[0], tuple(map(argument, shape))), {}
+        new = local.copy(node, operands, placement, self._op(op, choice.slots), call)
+        if op.random and choice.slots:  # each part needs noise of its own
+            info(new).serial += _SERIALS * self.team.rank
+        self._choices[node] = choice
+
+    def _add_lookup(self, node: Node, given: list[Placement]) -> bool:
+        """In a table that is split by rows, each rank finds its own, and zeros for the others."""
+        if node.target is not F.embedding or not _is_along(given[-1], 0, self.team.size):
+            return False
+        options = _arguments(node)
+        ids, table, padding = map(options.pop, ("input", "weight", "padding_idx"))
+        if options["max_norm"] or options["scale_grad_by_freq"] or options["sparse"]:
+            return False
+        local, rows = self.local, value(table).shape[0]
+        ends = OwnRows(self.team, count := rows // self.team.size)
+        if padding is not None:
+            owner, padding = divmod(padding % rows, count)
+            padding = padding if owner == self.team.rank else None
+        asked = {local.fetch(ids, WHOLE, node): local.layout_for(ids, node)}
+        operands = {ids: local.add(ends, asked, (), value(ids), node), table: local.nodes[table]}
+        call = F.embedding, (ids, table), {"padding_idx": padding, **options}
+        found = local.copy(node, operands, PARTIAL, call=call)
+        layout = self.trace.batching.layouts[node]
+        local.nodes[node] = local.add(ends, asked | {found: layout}, (), value(node), node)
+        return True
+
+    def _add_cross_entropy(self, node: Node, given: list[Placement]) -> bool:
+        """Logits that are split by class are never gathered for it."""
+        if node.target is not F.cross_entropy or not _is_along(given[0], 1, self.team.size):
+            return False
+        options, op = _arguments(node), op_of(node)
+        logits, target, reduction = options["input"], options["target"], options["reduction"]
+        unusual = ("weight", "size_average", "reduce")
+        if any(options[name] is not None for name in unusual) or options["label_smoothing"]:
+            return False
+        if reduction == "mean" or value(target).dtype.is_floating_point:
+            return False
+        loss = CrossEntropy(self.team, options["ignore_index"], reduction, value(node).dtype)
+        operands = {logits: self.local.nodes[logits], target: self.local.fetch(target, WHOLE, node)}
+        inside = (slot for step in op.steps or () for slot in (*step.inputs, *step.outputs))
+        slots = {slot.id: given[0] for slot in inside if slot.shape == value(logits).shape}
+        self.local.copy(node, operands, WHOLE, self._op(op, slots), (loss, (logits, target), {}))
+        return True
+
+    def _op(self, op: Op, slots: Mapping[int, Placement]) -> Op:
+        if (key := (op, *slots.items())) not in self._ops:
+            self._ops[key] = self.shapes.op(op, slots) if slots else op
+        return self._ops[key]
+
+    def _tokens(self, node: Node) -> Placement:
+        """A split along the sequence: the last axis before the features that is not the batch."""
+        shape, batching = value(node).shape, self.trace.batching
+        rows = batching.layouts.get(node)
+        for axis in reversed(range(len(shape) - 1)):
+            outer, count = 1, self.trace.sizes.resolve(shape[axis])
+            if isinstance(rows, Rows) and rows.axis == axis:  # tokens flattened with the batch
+                if rows.outer == 1:
+                    outer, count = batching.symbol, self.algebra.quotient(count, batching.symbol)
+                else:
+                    count = self.algebra.quotient(rows.outer, 1)
+            known = count not in (None, 1) and not depends_on_data([count])
+            if known and self.algebra.quotient(shape[axis], outer * count) is not None:
+                return Split(axis, outer, count)
+        return WHOLE
+
+
+def _is_along(placement: Placement, axis: int, ranks: int) -> bool:
+    return placement == Split(axis, 1, ranks)
+
+
+def _arguments(node: Node) -> dict[str, Any]:
+    call = inspect.signature(node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
+    call.apply_defaults()
+    return call.arguments

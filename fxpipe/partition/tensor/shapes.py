@@ -1,0 +1,90 @@
+"""The sizes of one rank's part of a value, and of the calls that work on such parts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+
+from fxpipe import torch_internals as internals
+from fxpipe.partition.tensor.splits import Algebra, Placement, Split
+from fxpipe.tracer.graph import Meta, Op, Slot, Step, map_leaves
+from fxpipe.tracer.layouts import Layout, Rows
+from fxpipe.tracer.sizes import Dim, evaluate
+from fxpipe.tracer.structure import flatten
+
+
+class Shapes:
+    """Repeated blocks get the same objects, so the planner still prices each kind of call once."""
+
+    def __init__(self, algebra: Algebra) -> None:
+        self._algebra = algebra
+        self.meta, self.order, self.mover = cache(self._meta), cache(self._order), cache(_mover)
+        self._size = cache(self._part_of)
+
+    def shape(self, shape: tuple[Dim, ...], placement: Placement | None) -> tuple[Dim, ...]:
+        if not isinstance(placement, Split):
+            return shape
+        axis = placement.axis
+        return *shape[:axis], self._size(shape[axis], placement.count), *shape[axis + 1 :]
+
+    def layout(self, layout: Layout, placement: Placement | None) -> Layout:
+        """Where the batch lies in a part. It may share its axis with the split, and come second."""
+        if isinstance(layout, Rows) and isinstance(placement, Split):
+            before = self._algebra.quotient(layout.outer, placement.outer * placement.count)
+            if layout.axis == placement.axis and before is not None:
+                return replace(layout, outer=self._size(layout.outer, placement.count))
+        return layout
+
+    def op(self, op: Op, slots: Mapping[int, Placement]) -> Op:
+        def local(item: Any) -> Any:
+            if not isinstance(item, Slot):
+                return item
+            return replace(item, shape=self.shape(item.shape, slots.get(item.id)))
+
+        steps = (
+            Step(step.op, *map_leaves(local, (step.arguments, step.inputs, step.outputs)))
+            for step in op.steps or ()
+        )
+        outputs = zip(op.outputs, map(slots.get, op.output_ids), strict=True)
+        return replace(
+            op,
+            outputs=tuple(self.meta(meta, placement) for meta, placement in outputs),
+            steps=tuple(steps),
+            saved=tuple(map(local, op.saved)),
+        )
+
+    def _part_of(self, size: Dim, count: Dim) -> Dim:
+        ranks, each = self._algebra.ranks, self._algebra.quotient(size, count)
+        if each is None:  # only inside attention, where nothing but a cost depends on it
+            return size
+        if isinstance(count, int):
+            return each * -(-count // ranks)
+        return each * internals.FloorDiv(count + ranks - 1, ranks)
+
+    def _order(self, meta: Meta) -> tuple[int, ...]:
+        """The axes from outermost to innermost in memory."""
+        steps = [evaluate(step, self._algebra.sizes.hints) for step in meta.stride]
+        axes = range(len(steps))
+        return tuple(axes if 0 in steps else sorted(axes, key=lambda axis: -steps[axis]))
+
+    def _meta(self, meta: Meta, placement: Placement | None) -> Meta:
+        if not isinstance(placement, Split):
+            return meta
+        shape = self.shape(meta.shape, placement)
+        stride, step = [1] * len(shape), 1
+        for axis in reversed(self.order(meta)):
+            stride[axis], step = step, step * shape[axis]
+        return replace(meta, shape=shape, stride=tuple(stride))
+
+
+def _mover(kind: Any, source: Meta, result: Meta, copies: bool) -> Op:
+    """A call of some `kind` that only moves values about, as a copy or an alias does."""
+    given, made = Slot(0, source.shape, source.dtype), Slot(1, result.shape, result.dtype)
+    like = torch.ops.aten.clone if copies else torch.ops.aten.alias
+    step = Step(like.default, {"self": given}, (given,), (made,))
+    spec = flatten(torch.empty(0))[1]
+    return Op(spec, (result,), steps=(step,), operand_ids=(0,), output_ids=(1,))
