@@ -27,6 +27,7 @@ class Pins:
     recompute: bool | None = None
     optimizer_slots: int = 2
     plan: Plan | None = None  # its choices hold, except where one of the others is set
+    layers: tuple[tuple[str, ...], ...] = ()  # of each stage, from a simple split of a layer list
 
     def check(self, model: nn.Module, cluster: Cluster) -> None:
         """Refuses at once whatever is wrong for any batch."""
@@ -103,7 +104,8 @@ class Pins:
         """Each module in `split_at` begins a stage. `contents` has the modules of each unit."""
         paths = {module: path for path, module in model.named_modules()}
         cuts: dict[int, str] = {}
-        for name in self.split_at:
+        starts = [_first_layer(model, names, paths, contents) for names in self.layers]
+        for name in (*self.split_at, *starts[1:]):
             cut = _first_unit(paths[model.get_submodule(name)], contents)
             if cut is None:
                 problem = "computes nothing on the stages, or lies inside a module that runs whole"
@@ -128,6 +130,22 @@ def cuts_like(placement: Plan, chain: Chain) -> tuple[int, ...]:
             earliest[unit] = max(earliest[unit], homes[weight.name])
     stages = list(accumulate(earliest, max))
     return tuple(bisect_left(stages, stage) for stage in range(1, len(placement.stages)))
+
+
+def _first_layer(
+    model: nn.Module,
+    names: Sequence[str],
+    paths: dict[nn.Module, str],
+    contents: Sequence[Collection[str]],
+) -> str:
+    """Passes over layers that only hand their input on, or that ran earlier under another name."""
+    for name in names:
+        if paths[model.get_submodule(name)] == name and _first_unit(name, contents) is not None:
+            return name
+    raise ValueError(
+        f"partition gives a stage layers {names[0]} to {names[-1]}, which compute nothing of their "
+        "own. Give other counts, or leave partition out."
+    )
 
 
 def _first_unit(module: str, contents: Sequence[Collection[str]]) -> int | None:
