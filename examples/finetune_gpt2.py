@@ -11,12 +11,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from fxpipe import auto_pipeline
 
 parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
 parser.add_argument("--steps", type=int, default=30)
 parser.add_argument("--out", default="stages", help="the folder to export to")
 options = parser.parse_args()
 
-name = "distilbert/distilgpt2"
-tokenizer = AutoTokenizer.from_pretrained(name)
+tokenizer = AutoTokenizer.from_pretrained(options.model)
 tokenizer.pad_token = tokenizer.eos_token
 paragraphs = (" ".join(text.split()) for page in topics.values() for text in page.split("\n\n"))
 texts = sorted({text for text in paragraphs if len(text) > 100 and text[0].isupper()})
@@ -35,7 +35,7 @@ def held_out_loss():
     return pipe.eval()(**batch(-1)).loss.item()
 
 
-pipe = auto_pipeline(AutoModelForCausalLM.from_pretrained(name))
+pipe = auto_pipeline(AutoModelForCausalLM.from_pretrained(options.model))
 optimizer = torch.optim.AdamW(pipe.parameters(), lr=1e-4)
 
 pipe.train().train_step(**batch(0))  # the first batch makes the plan

@@ -65,8 +65,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     verify = command("verify", "compare a pipelined training step with the unsplit model's")
     export = command("export", "write a readable Python file for each stage, with its weights")
     for runner in (verify, export):
-        _add_model(runner, "4", "32", loads=True)
-        _add_planner(runner)
+        _add_model(runner, "4", "32", runs=True)
+        _add_planner(runner, runs=True)
     export.add_argument("folder", nargs="?", type=Path, help="where to write (default: stages)")
     export.add_argument("-o", "--output", "--out", type=Path, metavar="FOLDER", help="the same")
     export.add_argument("--train", action="store_true", help="export the graph of training mode")
@@ -81,7 +81,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
-def _add_model(parser: argparse.ArgumentParser, batch: str, seq: str, loads: bool = False) -> None:
+def _add_model(parser: argparse.ArgumentParser, batch: str, seq: str, runs: bool = False) -> None:
     parser.add_argument("model", help=_MODEL)
     add = parser.add_argument_group("the model and its batch").add_argument
     add("--batch", "--batch-size", type=_count(2**20), metavar="N", help=f"rows (default: {batch})")
@@ -104,11 +104,11 @@ def _add_model(parser: argparse.ArgumentParser, batch: str, seq: str, loads: boo
     add("--dtype", type=_dtype, help="of the weights, such as bf16 (default: the model's)")
     add("--autocast", type=_dtype, metavar="DTYPE", help="compute in bf16 or fp16 where it is safe")
     add("--inference", action="store_true", help="forward passes only, without gradients")
-    if loads:
+    if runs:
         add("--random-weights", action="store_true", help="load no weights, only the config")
 
 
-def _add_planner(parser: argparse.ArgumentParser) -> None:
+def _add_planner(parser: argparse.ArgumentParser, runs: bool = False) -> None:
     add = parser.add_argument_group("the plan (what is left out is planned)").add_argument
     add(
         "--devices",
@@ -128,7 +128,9 @@ def _add_planner(parser: argparse.ArgumentParser) -> None:
     )
     add("--recompute", action=argparse.BooleanOptionalAction, help="activations, in every stage")
     add("--optimizer-slots", type=int, metavar="N", help="state per weight (default: 2, as AdamW)")
-    add("--plan", type=Path, metavar="FILE", help="a saved plan to follow")
+    if runs:
+        add("--plan", type=Path, metavar="FILE", help="a saved plan to follow")
+    parser.set_defaults(plan=None)
 
 
 def _add_output(parser: argparse.ArgumentParser) -> None:

@@ -44,6 +44,10 @@ def with_batch(model: Any, source: str, order: Order) -> Workload:
         inputs[name] = order.floats(model, *_media_shape(config, name, seq, order))
     elif "pixel_values" in takes:
         workload.notes.append("The batch is text alone, so the vision tower holds only weights.")
+    if order.labelled and getattr(config, "apply_spec_augment", False):
+        workload.notes.append(
+            "If SpecAugment keeps it from being traced, pass --set apply_spec_augment=false."
+        )
     if config.is_encoder_decoder and main != "input_ids" and longest > 0:
         seq = min(seq, longest)
     elif workload.tokens and 0 < longest < seq:

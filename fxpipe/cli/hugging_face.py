@@ -49,7 +49,9 @@ def load(name: str, order: Order) -> Workload:
     if getattr(config, "quantization_config", None) and not order.pretrained:
         notes.append("Its quantization is left out: the weights count at their full size.")
     if order.pretrained:
-        model = _pretrained(kind, home, config, order)
+        model, missing = _pretrained(kind, home, config, order)
+        if missing:
+            notes.append(f"Weights that its files lack are random: {', '.join(missing):.200}.")
     else:
         dtype = order.dtype or config.dtype or torch.float32
         model = order.build(lambda: kind._from_config(config, dtype=dtype))
@@ -153,10 +155,14 @@ def _model_class(transformers: Any, config: Any) -> Any:
     return base[0] if isinstance(base, tuple) else base
 
 
-def _pretrained(kind: Any, home: str, config: Any, order: Order) -> nn.Module:
+def _pretrained(kind: Any, home: str, config: Any, order: Order) -> tuple[nn.Module, list[str]]:
+    """The model, and the names of the weights that its files lack."""
     try:
-        return kind.from_pretrained(home, config=config, dtype=order.dtype or "auto")
+        model, found = kind.from_pretrained(
+            home, config=config, dtype=order.dtype or "auto", output_loading_info=True
+        )
     except OSError as error:
         raise ValueError(
             f"The weights of {home} did not load; --random-weights does without them. {error}"
         ) from error
+    return model, sorted(found["missing_keys"])

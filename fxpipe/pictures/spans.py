@@ -22,6 +22,9 @@ class Span(NamedTuple):
     def numbers(self) -> str:
         return ",".join(map(str, self.microbatches))
 
+    def shifted(self, seconds: float) -> Span:
+        return self._replace(start=self.start + seconds, end=self.end + seconds)
+
     def __str__(self) -> str:
         return f"{NAMES[self.kind].capitalize()} of stage {self.stage}, micro-batch {self.numbers}"
 
