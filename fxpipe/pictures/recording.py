@@ -75,8 +75,8 @@ class Recording:
 
     def _last_rows(self) -> list[list[Span]]:
         """Where the pipeline has copies, those of the first."""
-        first = {lane.rank: lane.steps[-1] for lane in reversed(self.lanes)}
-        return [first[rank] for rank in range(len(self._plan().actions))]
+        first = {lane.rank: lane for lane in reversed(self.lanes)}
+        return [first[rank].steps[-1] for rank in range(len(self._plan().actions))]
 
 
 def _events(group: int, title: str, rows: list[tuple[str, list[Span]]]) -> Iterator[dict[str, Any]]:
