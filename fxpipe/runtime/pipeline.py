@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from fxpipe import torch_internals as internals
 from fxpipe.comm import Log
 from fxpipe.partition.plan import Plan
+from fxpipe.pictures.recording import Recording
 from fxpipe.randomness import StepSeed
 from fxpipe.runtime.engine import Engine
 from fxpipe.runtime.mesh import DATA
+from fxpipe.runtime.recorder import record
 from fxpipe.runtime.verify import Report, verify
 from fxpipe.tracer import Inputs
 
@@ -118,6 +120,10 @@ class Pipeline(nn.Module):
         """Leaves gradients unaveraged over the replicas until the first step outside it."""
         replicas = self._engine.crew.replicas
         return replicas.no_sync() if replicas else nullcontext()
+
+    def record(self) -> AbstractContextManager[Recording]:
+        """Times each action of the calls inside it, to be drawn or saved as a trace afterwards."""
+        return record(self._engine)
 
     def log_communication(self) -> AbstractContextManager[Log]:
         """Counts the messages of the calls inside it. Afterwards the log covers every rank."""
