@@ -7,6 +7,7 @@ changes: to `Absent` if another rank has its values, and to `Held` if this one d
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from functools import cache
 from types import FrameType
 from typing import Any
@@ -74,6 +75,16 @@ class Absent(Held):
         raise RuntimeError(f"{found.whereabouts}, and has no values here. {_REMEDY}")
 
 
+class Retired(Absent):
+    """A parameter that the model no longer has. An optimizer that holds it would train nothing."""
+
+    @property  # type: ignore[misc]
+    def grad(self) -> Tensor | None:
+        raise RuntimeError(
+            f"{self.whereabouts}. Build the optimizer after auto_pipeline, from pipe.parameters()."
+        )
+
+
 internals.allow_foreach(Held)
 
 
@@ -111,6 +122,19 @@ def vacate(parameter: nn.Parameter, whereabouts: str, device: torch.device) -> N
             parameter.data = blank
     parameter.__class__ = _class_for(Absent, _original(parameter))
     parameter.whereabouts = whereabouts  # type: ignore[attr-defined]
+
+
+def replace(model: nn.Module, successors: Mapping[Tensor, nn.Parameter]) -> None:
+    """Puts other parameters wherever the model has these, which are freed."""
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    for module in model.modules():
+        for key, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if old in successors:
+                setattr(module, key, successors[old])
+    for old in successors:
+        if _original(old) is nn.Parameter and not old.is_meta:
+            vacate(old, f"{names[old]} was replaced when the model was sharded", old.device)  # type: ignore[arg-type]
+            old.__class__ = Retired
 
 
 def _original(tensor: Tensor) -> type:

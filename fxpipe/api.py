@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from fxpipe.partition.plan import Plan
 from fxpipe.randomness import StepSeed
 from fxpipe.runtime.crew import Crew
 from fxpipe.runtime.engine import Engine
-from fxpipe.runtime.mesh import grid_of_mesh, grid_of_sizes
+from fxpipe.runtime.mesh import DATA, grid_of_mesh, grid_of_sizes
 from fxpipe.runtime.pipeline import Pipeline
 from fxpipe.runtime.planning import Planning
 from fxpipe.runtime.processes import Processes
@@ -35,7 +36,14 @@ def auto_pipeline(
     """
     chosen = Options.of(options)
     _check_model(model)
+    if chosen.fsdp and example_args is None and example_kwargs is None:
+        raise ValueError(
+            "fsdp=True replaces the parameters, which must happen before an optimizer is built. "
+            "Pass example_args or example_kwargs, so that the pipeline plans at once."
+        )
     crew, cluster = _hire(model, chosen)
+    if crew.mesh.size(DATA) > 1:  # a mesh, or what the other sizes leave, may have said so
+        chosen = replace(chosen, mesh=None, data_parallel=crew.mesh.size(DATA))
     engine = Engine(_planning(model, cluster, chosen), crew)
     if example_args is not None or example_kwargs is not None:
         inputs, for_loss = _example(engine.planning, example_args, example_kwargs)
@@ -95,11 +103,19 @@ def _grid(processes: int, options: Options) -> np.ndarray:
 def _cluster(options: Options) -> Cluster:
     plan = options.pins.plan
     count = options.pipeline_parallel or (len(plan.peak_bytes) if plan else None)
-    return resolve_cluster(count if options.devices is None else options.devices)
+    cluster = resolve_cluster(count if options.devices is None else options.devices)
+    return options.parallelism.pipeline(cluster) if options.parallelism else cluster
 
 
 def _planning(model: nn.Module, cluster: Cluster, options: Options) -> Planning:
-    return Planning(model, cluster, options.pins, options.loss_fn, dict(options.batch_axes or {}))
+    return Planning(
+        model,
+        cluster,
+        options.pins,
+        options.loss_fn,
+        dict(options.batch_axes or {}),
+        options.parallelism,
+    )
 
 
 def _example(

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from fxpipe.partition.hardware import Devices
+from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.planner import Pins
 from fxpipe.partition.request import ScheduleSpec
@@ -35,6 +36,7 @@ class Options:
     data_parallel: int | None = None
     tensor_parallel: int | None = None
     mesh: Any = None  # a DeviceMesh, in place of the three sizes
+    fsdp: bool = False  # replicas share out the weights, gradients and optimizer state
 
     timeout: float = 600.0  # seconds for which a rank waits on a silent peer
     backend: str | None = None  # "in-process", or "torch.distributed" under torchrun
@@ -62,6 +64,12 @@ class Options:
     @property
     def sizes(self) -> tuple[int | None, int | None, int | None]:
         return self.pipeline_parallel, self.data_parallel, self.tensor_parallel
+
+    @property
+    def parallelism(self) -> Parallelism | None:
+        if not (self.data_parallel or self.tensor_parallel or self.fsdp):
+            return None
+        return Parallelism(self.data_parallel or 1, self.tensor_parallel or 1, self.fsdp)
 
     @cached_property
     def pins(self) -> Pins:

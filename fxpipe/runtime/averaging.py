@@ -18,8 +18,8 @@ from fxpipe import absent
 from fxpipe import torch_internals as internals
 from fxpipe.comm.groups import span
 from fxpipe.runtime.compiled import Compiled
+from fxpipe.runtime.dtensors import laid_out_like, local
 from fxpipe.runtime.mesh import DATA
-from fxpipe.runtime.residence import local
 from fxpipe.runtime.supply import Supply
 
 if TYPE_CHECKING:
@@ -32,6 +32,8 @@ class Averaging:
     def __init__(self, replicas: Replicas, compiled: Compiled, supply: Supply) -> None:
         self._replicas, self._compiled, self._supply = replicas, compiled, supply
         self._deferred = replicas.deferring
+        sharding = replicas.crew.residence.sharding
+        self._sharded = sharding.names if sharding else set()  # FSDP2 reduces these
         self._early: dict[int, list[str]] = {}  # by stage, in the order in which they set out
         self._started: list[tuple[list[str], _Mean]] = []
 
@@ -73,7 +75,7 @@ class Averaging:
             if not gradient or readers[name] > 1 or name not in crew.residence.owners:
                 return False
             in_time = not self.catches_up or gradient.can_add_in_place
-            return in_time and name not in crew.residence.sharded
+            return in_time and name not in self._sharded
 
         for stage in reversed(compiled.stages):
             if stage.rank == crew.rank:
@@ -95,7 +97,7 @@ class Averaging:
         traced = self._compiled.program.trace.weights.items()  # has those of loss_fn too
         weights |= {n: w for n, w in traced if n not in weights and w.is_leaf}
         done = {
-            *crew.residence.sharded,
+            *self._sharded,
             *(name for names in self._early.values() for name in names),
         }
         rest = [
@@ -109,7 +111,7 @@ class Averaging:
                 rest, pairs, _Mean(replicas, pairs).wait(), strict=True
             ):
                 if mean is not None and mean is not own:
-                    weight.grad = _laid_out_like(weight, mean)
+                    weight.grad = laid_out_like(weight, mean)
         replicas.behind = False
 
 
@@ -149,12 +151,3 @@ class _Mean:
         for mean, *sparse in zip(self._dense, *found, strict=True):
             means.append(mean if False in sparse else mean.to_sparse(1) if True in sparse else None)
         return means
-
-
-def _laid_out_like(weight: Any, grad: Tensor) -> Tensor:
-    if not internals.is_dtensor(weight):
-        return grad
-    shape, stride = weight.shape, weight.stride()
-    return weight.from_local(
-        grad, weight.device_mesh, weight.placements, shape=shape, stride=stride
-    )

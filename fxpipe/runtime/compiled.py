@@ -67,6 +67,7 @@ class Compiled:
         self.program, self.devices = program, [devices[rank] for rank in ranks]  # of each stage
         parts = segments.for_pipeline(program, cuts)
         self.prologue, self.tail = parts.prologue, parts.tail
+        self.stores = {name for part in parts for name in part.stores}
         self._names = names = Names(program.trace, parts)
         self._whole: dict[Segment, Generated] = {}
         self.weights: dict[str, Meta] = {

@@ -19,6 +19,7 @@ from torch.fx import Node
 
 from fxpipe.partition.costs import Costs
 from fxpipe.partition.hardware import Cluster, parse_bytes
+from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.planner import Pins, Planner
 from fxpipe.randomness import StepSeed
@@ -61,9 +62,10 @@ class Planning:
         pins: Pins,
         loss_fn: Callable[..., Any] | None,
         batch_axes: Mapping[str, int | None],
+        parallelism: Parallelism | None = None,
     ) -> None:
         self.model, self.loss_fn = model, loss_fn
-        self.planner = Planner(model, cluster, pins)
+        self.planner = Planner(model, cluster, pins, parallelism)
         device = torch.device(cluster.devices[0].name if cluster.present else "cpu")
         self._new_traces = partial(Traces, model, device, batch_axes)
         self.traces = self._new_traces()

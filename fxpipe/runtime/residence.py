@@ -18,8 +18,9 @@ from fxpipe import absent
 from fxpipe import torch_internals as internals
 from fxpipe.comm.backend import contiguous
 from fxpipe.partition.plan import Plan
+from fxpipe.runtime.dtensors import distributed_like, full, local, shards
 from fxpipe.runtime.parcels import Parcel
-from fxpipe.tracer.graph import Weights
+from fxpipe.runtime.sharding import Sharding
 
 if TYPE_CHECKING:
     from fxpipe.runtime.processes import Processes
@@ -32,6 +33,7 @@ class Residence:
         self.model, self.devices = model, devices
         self.owners: dict[str, int] = {}  # the rank of each parameter and buffer, once placed
         self.stage_ranks: Sequence[int] = ()
+        self.sharding: Sharding | None = None
 
     def place(self, plan: Plan) -> None:
         """Each tensor stays the same object, so an optimizer that holds it stays valid."""
@@ -66,9 +68,8 @@ class Residence:
     def share_buffers(self, sources: Mapping[str, int]) -> None:
         """Copies buffers from these ranks to the rest. Their shapes may have changed."""
 
-    def open(self, weights: Weights) -> Weights:
-        """The tensors that one step computes with."""
-        return weights
+    def align_buffers(self, names: Collection[str]) -> None:
+        """Gives every replica the first one's values, as DistributedDataParallel does."""
 
     @contextmanager
     def whole(self, device: torch.device | None = None, to_all: bool = True) -> Iterator[None]:
@@ -97,7 +98,6 @@ class SpreadResidence(Residence):
         super().__init__(model, crew.devices)
         self._crew = crew
         self._parameters = {name for name, _ in model.named_parameters()}
-        self.sharded: Collection[str] = ()  # parameters whose gradients FSDP2 reduces
         self.stale = False  # other ranks may have loaded buffers that this one has not
 
     def _needs(self, tensor: Tensor, rank: int) -> bool:
@@ -111,6 +111,11 @@ class SpreadResidence(Residence):
             absent.hold(tensor)
         elif isinstance(tensor, nn.Parameter):
             absent.vacate(tensor, f"{name} lives on rank {crew.peers[rank]}", crew.device)
+
+    def place(self, plan: Plan) -> None:
+        super().place(plan)
+        if plan.fsdp and self._crew.replicas:
+            self.sharding = Sharding(self.model, self._crew)
 
     def holders(self, name: str) -> Sequence[int]:
         placed = name in self._parameters and name in self.owners
@@ -128,6 +133,13 @@ class SpreadResidence(Residence):
         for name, found in self._crew.exchange("buffers", parcels).items():
             if found is not None:
                 buffer(name).data = found
+
+    def align_buffers(self, names: Collection[str]) -> None:
+        if names and (replicas := self._crew.replicas):
+            buffers = [buffer for name, buffer in self.model.named_buffers() if name in names]
+            first = replicas.gather_tensors("aligns buffers", () if replicas.index else buffers)[0]
+            for buffer, values in zip(buffers, first, strict=True):
+                buffer.data = values.to(buffer.device)
 
     @contextmanager
     def whole(self, device: torch.device | None = None, to_all: bool = True) -> Iterator[None]:
@@ -208,7 +220,7 @@ class SpreadResidence(Residence):
                 state[key] = item
                 self.stale |= not absent.is_absent(item)
             elif key in state and internals.is_dtensor(item) and type(state[key]) is Tensor:
-                state[key] = _distributed_like(item, state[key])
+                state[key] = distributed_like(item, state[key])
         return self.model.load_state_dict(state, *args, **kwargs)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float) -> Tensor:
@@ -216,7 +228,7 @@ class SpreadResidence(Residence):
         by_copies: dict[int, list[Tensor]] = {}  # how many processes hold the same values
         for grad in (p.grad for p in self.model.parameters()):
             if grad is not None:
-                copies = crew.mesh.grid.size // len(crew.peers) // _shards(grad)
+                copies = crew.mesh.grid.size // len(crew.peers) // shards(grad)
                 by_copies.setdefault(copies, []).append(local(grad))
         norms = {
             copies: nn.utils.get_total_norm(grads, order) for copies, grads in by_copies.items()
@@ -231,26 +243,3 @@ class SpreadResidence(Residence):
             for grads in by_copies.values():
                 internals.scale_all(grads, scale)
         return total.to(crew.device, found[0][2] if found else torch.float32)
-
-
-def local(tensor: Any) -> Tensor:
-    """This process's part of a tensor, in the same memory."""
-    return tensor.to_local() if internals.is_dtensor(tensor) else tensor
-
-
-def full(tensor: Any) -> Tensor:
-    """All of a tensor. The ranks that share a DTensor must ask together."""
-    return tensor.full_tensor() if internals.is_dtensor(tensor) else tensor
-
-
-def _shards(tensor: Any) -> int:
-    if not internals.is_dtensor(tensor):
-        return 1
-    sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
-    return math.prod(size for size, placement in sizes if not placement.is_replicate())
-
-
-def _distributed_like(like: Any, whole: Tensor) -> Tensor:
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)

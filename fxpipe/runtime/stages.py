@@ -115,6 +115,8 @@ class Stages:
         retain, phases, supply = internals.keeps_graph(), self._phases, self._supply
         with self._crew.returning(grads):
             if not self._early:
+                if supply.sharding:
+                    supply.sharding.reopen()
                 for (stage, node, index), grad in zip(self._results, grads, strict=True):
                     if grad is not None and stage.index in self._runs:
                         self._runs[stage.index].seeds[node, index] = grad

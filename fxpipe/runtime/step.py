@@ -59,6 +59,8 @@ class Step:
             with torch.set_grad_enabled(torch.is_grad_enabled() and not _is_trained(inputs[index])):
                 inputs[index].copy_(self._read(node, values))
         weights = self.supply.for_everyone([str(n.target) for n in results if n.op == "get_attr"])
+        if self.supply.sharding and not self.plan.backward:
+            self.supply.sharding.close()
         return {
             node: weights[str(node.target)] if node.op == "get_attr" else self._read(node, values)
             for node in results

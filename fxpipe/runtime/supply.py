@@ -50,7 +50,9 @@ class Loans:
 class Supply:
     def __init__(self, compiled: Compiled, crew: Crew) -> None:
         self._compiled, self._crew = compiled, crew
-        self.weights = crew.residence.open(compiled.program.trace.weights)
+        self.weights, self.sharding = compiled.program.trace.weights, crew.residence.sharding
+        if self.sharding:
+            self.weights = self.sharding.open(self.weights, compiled.stores)
         if Loans not in compiled.notes:
             compiled.notes[Loans] = Loans(compiled, crew)
         self.loans: Loans = compiled.notes[Loans]
@@ -74,7 +76,12 @@ class Supply:
             name: tensor.clone().requires_grad_(self._compiled.weights[name].requires_grad)
             for name, tensor in self._crew.exchange("weights", parcels).items()
         }
-        return {name: lent[name] if name in lent else self.weights[name] for name in names}
+        found = {name: lent[name] if name in lent else self.weights[name] for name in names}
+        # FSDP2 may free what it has gathered before autograd is done with these.
+        return {
+            n: w.clone() if self.sharding and n in self.sharding.names else w
+            for n, w in found.items()
+        }
 
     def borrow_for_stages(self, backward: bool) -> None:
         parcels = (self._lend(name, [rank]) for name, rank in self.loans.borrowed)
@@ -150,7 +157,9 @@ class Supply:
         )
         stored = self._crew.exchange("buffers", parcels)
         self.keep(stored, stored)
-        self._crew.residence.share_buffers(self._changed_by_opaque_calls)
+        changed, residence = self._changed_by_opaque_calls, self._crew.residence
+        residence.share_buffers(changed)
+        residence.align_buffers({*changed, *(name for s in stages for name in s.segment.stores)})
 
     @property
     def _changed_by_opaque_calls(self) -> dict[str, int]:

@@ -1,0 +1,162 @@
+"""A rank raises, dies, stalls or disagrees, and the others say which."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch
+
+from fxpipe import RankFailure, auto_pipeline
+from fxpipe.comm.world import Disagreement
+from tests.compare import check_step, spread, square
+from tests.models import Language, Layer, Net, itself, rows, tokens
+from tests.ranks import Ranks, on_ranks, rank
+
+
+class Trouble(torch.autograd.Function):
+    """Calls `action` in the backward pass, which no trace or probe runs."""
+
+    action = None
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        if action := ACTIONS.get(os.environ.get("TROUBLE")):
+            action()
+        return grad
+
+
+def spin():
+    while True:
+        time.sleep(0.01)
+
+
+ACTIONS = {
+    "raise": lambda: 1 / 0,
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "spin": spin,
+}
+
+
+def troubled(troubles, device="cpu", **options):
+    """Takes a good step, and returns what the next one raises."""
+    model = Net(block=lambda: Layer(lambda layer, y: Trouble.apply(y)))
+    cuts = ["blocks.1", "blocks.2", "blocks.3"][: int(os.environ["WORLD_SIZE"]) - 1]
+    pipe, twin = spread(model, device, loss_fn=square, microbatches=3, split_at=cuts, schedule="1f1b", **options)
+    check_step(pipe, twin, rows(device))
+    os.environ["TROUBLE"] = troubles.get(rank(), "")
+    with pytest.raises(Exception) as caught:
+        pipe.train_step(rows(device))
+    del os.environ["TROUBLE"]
+    return pipe, twin, caught.value
+
+
+def recovers(troubles, device="cpu", **options):
+    pipe, twin, error = troubled(troubles, device, **options)
+    check_step(pipe, twin, rows(device))
+    return error
+
+
+@pytest.mark.parametrize("culprit", [0, 1, 3])
+def test_an_error_that_the_user_catches_ends_the_step_everywhere(culprit, device):
+    errors = on_ranks(4, recovers, {culprit: "raise"}, device)
+    assert isinstance(errors.pop(culprit), ZeroDivisionError)
+    for error in errors:
+        assert isinstance(error, RankFailure) and error.rank == culprit
+        assert f"Rank {culprit} (stage {culprit}) raised ZeroDivisionError" in str(error)
+
+
+def busy_while_another_raises():
+    def late():
+        time.sleep(0.5)
+        raise KeyError("late")
+
+    ACTIONS["late"] = late
+    ACTIONS["once"] = lambda: os.environ.update(TROUBLE="spin")
+    return recovers({0: "late", 1: "once"})
+
+
+def test_a_rank_that_is_computing_is_interrupted():
+    assert "Rank 0 (stage 0) raised KeyError" in str(on_ranks(2, busy_while_another_raises)[1])
+
+
+def test_a_rank_that_hangs_in_its_stage_is_named():
+    for error in on_ranks(3, recovers, {1: "spin"}, timeout=3):
+        assert isinstance(error, TimeoutError)
+        assert "Rank 1 (stage 1) has sent nothing for 3 s. It is still at work" in str(error)
+
+
+def survives(troubles, **options):
+    pipe, _, error = troubled(troubles, **options)
+    with pytest.raises(RankFailure):
+        pipe.train_step(rows())
+    return str(error)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "culprit", "hosted", "message"),
+    [
+        ("kill", 1, True, "has exited or been killed"),
+        ("kill", 0, False, "has exited or been killed"),  # it takes the store with it
+        ("stop", 2, True, "has sent nothing for 3 s. It is stopped"),
+    ],
+)
+def test_a_rank_that_is_killed_or_stopped_is_named(trouble, culprit, hosted, message):
+    with Ranks(3, hosted) as ranks:
+        ranks.start(survives, {culprit: trouble}, timeout=3 if trouble == "stop" else 600)
+        for survivor in {0, 1, 2} - {culprit}:
+            failure, found = ranks.result(survivor)
+            assert not failure, failure
+            assert f"Rank {culprit} (stage {culprit}) {message}" in found
+
+
+def disagree():
+    with pytest.raises(Disagreement, match=r"embed.weight as \[24, 8\].*\[25, 8\]"):
+        auto_pipeline(Language(vocab=24 + rank()), devices=["cpu"] * 2)
+    pipe, twin = spread(Language(), microbatches=2)
+    ids, labels = tokens()
+    with pytest.raises(Disagreement, match=r"labels has other values.*unseeded shuffle"):
+        pipe.train_step(ids, labels.roll(rank(), 0))
+    with pytest.raises(Disagreement, match=r"ids is \[6, 16\].*\[5, 16\]"):
+        pipe.train_step(ids[rank() :], labels[rank() :])
+    with pytest.raises(Disagreement, match="gathers the weights"):
+        pipe.full_state_dict() if rank() else pipe.train_step(ids, labels)
+    check_step(pipe, twin, ids, labels, loss_fn=itself)
+    with pytest.raises(Disagreement, match="computes something else"), torch.set_grad_enabled(not rank()):
+        pipe(ids, labels)
+
+    pipe, _ = spread(Net(), microbatches=2)
+    with pytest.raises(Disagreement, match="different losses"):
+        square(pipe(rows()) - torch.arange(6).roll(rank())[:, None]).backward()
+    with pytest.raises(ValueError, match="split already"):
+        auto_pipeline(pipe._model)
+    with pytest.raises(ValueError, match="names 3 ranks, but this job has 2"):
+        auto_pipeline(Net(), devices=3)
+    with pytest.raises(ValueError, match="memory"):
+        spread(Net(), memory_limit=10)[0](rows())
+
+
+def test_ranks_that_disagree_are_told_how():
+    on_ranks(2, disagree)
+
+
+def sometimes_wider(layer, y):
+    return y.repeat(1, 2 if y.detach().numpy().max() > 1000 else 1)
+
+
+def surprising_shape():
+    model = Net()
+    model.blocks[2] = torch.nn.Sequential(Layer(sometimes_wider), torch.nn.AdaptiveAvgPool1d(8))
+    model.blocks[0], model.blocks[1] = Layer(lambda _, y: y), Layer(lambda _, y: y)
+    pipe, twin = spread(model, loss_fn=square)
+    check_step(pipe, twin, rows())
+    check_step(pipe, twin, rows() * 1e6)
+
+
+def test_all_ranks_trace_again_when_a_shape_belies_its_probe():
+    on_ranks(2, surprising_shape)

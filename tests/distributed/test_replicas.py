@@ -1,0 +1,183 @@
+"""Replicas, each with a shard, against the unsplit model on the whole batch."""
+
+import copy
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+
+from fxpipe import auto_pipeline
+from fxpipe.absent import is_absent
+from fxpipe.runtime.residence import local
+from tests.compare import assert_close, assert_same_state, assert_same_weights, spread, square
+from tests.models import WIDTH, Language, Layer, Net, itself, rows, tokens
+from tests.ranks import on_ranks, rank
+
+
+def shard(pipe, batch, first):
+    """The first replica gets `first` rows, and the second the rest."""
+    return [(tensor[first:] if pipe.data_rank else tensor[:first]) for tensor in batch]
+
+
+def check(pipe, twin, batch, first, loss_fn=itself):
+    expected = loss_fn(twin(*batch))
+    expected.backward()
+    assert_close(pipe.train_step(*shard(pipe, batch, first)), expected)
+    assert_same_state(pipe, twin)
+
+
+def replicated(model, device, example, **options):
+    return spread(model, device, example_args=example, data_parallel=2, microbatches=2, **options)
+
+
+def train(device, fsdp, schedule):
+    pipe, twin = replicated(Language(), device, tokens(device), fsdp=fsdp, schedule=schedule)
+    optimizers = [torch.optim.AdamW(model.parameters(), lr=0.01) for model in (pipe, twin)]
+    for lengths, first in [((16, 14, 11, 9, 6, 3), 3), ((0, 0, 7, 5, 1), 2), ((5, 4, 3), 2)]:
+        check(pipe, twin, tokens(device, lengths), first)
+        assert_close(pipe.clip_grad_norm_(0.1), nn.utils.clip_grad_norm_(twin.parameters(), 0.1))
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same_weights(pipe, twin)
+    pipe.load_state_dict(twin.state_dict())
+    assert pipe.verify(*tokens(device)).gradients or fsdp
+    held = sum(local(p).numel() for p in pipe.parameters() if not is_absent(p))
+    return held / sum(p.numel() for p in twin.parameters())
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_uneven_shards_train_as_the_whole_batch_does(fsdp, schedule, device):
+    assert sum(on_ranks(4, train, device, fsdp, schedule)) == pytest.approx(1 if fsdp else 2)
+
+
+def accumulate(device, fsdp):
+    pipe, twin = replicated(Language(), device, tokens(device), fsdp=fsdp)
+    for deferred in (False, True, True, False):
+        batch = tokens(device)
+        twin(*batch).backward()
+        with pipe.log_communication() as log, pipe.no_sync() if deferred else nullcontext():
+            pipe.train_step(*shard(pipe, batch, 3))
+        averaged = sum(e.nbytes for e in log.entries if e.operation == "average gradients")
+        once = 2 * sum(p.nbytes for p in twin.parameters())
+        assert averaged == (0 if deferred or fsdp else once)
+    assert_same_state(pipe, twin)
+
+
+def calls(device, fsdp):
+    """The model's own loss covers all replicas. Two calls wait for their backward passes."""
+    pipe, twin = replicated(Language(), device, tokens(device), fsdp=fsdp)
+    batches = [tokens(device), tokens(device, (9, 1, 4, 2))]
+    losses = [(pipe(*shard(pipe, batch, 2)), twin(*batch)) for batch in batches]
+    with torch.no_grad():
+        assert_close(pipe(*shard(pipe, batches[0], 4)), twin(*batches[0]))
+    for found, expected in losses:
+        assert_close(found, expected)
+        found.backward(), expected.backward()
+    assert_same_state(pipe, twin)
+
+
+def own_loss(device, fsdp):
+    """A loss that the caller computes is averaged, as under DistributedDataParallel."""
+    pipe, twin = replicated(Net(), device, rows(device), fsdp=fsdp)
+    batch = rows(device)
+    output = pipe(*shard(pipe, [batch], 3))
+    assert_close(output, shard(pipe, [twin(batch)], 3)[0])
+    square(output).backward(), square(twin(batch)).backward()
+    assert_same_state(pipe, twin)
+
+
+def own_padding(device, fsdp):
+    pipe, twin = replicated(Language(), device, tokens(device), fsdp=fsdp)
+    ids, labels = tokens(device)
+    expected = twin(ids, labels)
+    expected.backward()
+    batch = (ids[3:, :9], labels[3:, :9]) if pipe.data_rank else (ids[:3], labels[:3])
+    assert_close(pipe.train_step(*batch), expected)
+    assert_same_state(pipe, twin)
+
+
+def contrast(net, x, weights):
+    features = F.normalize(net.plain(x - x.mean(0)))
+    numbers = torch.arange(len(x), device=x.device)
+    each = F.cross_entropy(features @ features.T * net.temperature, numbers, reduction="none")
+    return (each * weights / weights.sum()).sum() + features[numbers, numbers % 3].mean()
+
+
+def rows_that_mix(device, fsdp):
+    model = Net(contrast)
+    model.temperature = nn.Parameter(torch.tensor(2.0, dtype=torch.float64))
+    batch = rows(device, 7), torch.rand(7, dtype=torch.float64).to(device)
+    pipe, twin = replicated(model, device, batch, fsdp=fsdp)
+    check(pipe, twin, batch, 4)
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(Layer(lambda layer, y: y) for _ in range(3))
+
+    def forward(self, x):
+        rows = [self.experts[int(row[0] > 0)](row) for row in x.tolist() and x]
+        return torch.stack(rows)
+
+
+def rare_expert(device, fsdp):
+    model = Net()
+    model.blocks[0] = Experts()
+    batch = rows(device).abs() * torch.tensor([1, 1, 1, -1, -1, -1], device=device)[:, None]
+    pipe, twin = replicated(model, device, batch, fsdp=fsdp, loss_fn=square)
+    check(pipe, twin, [batch], 3, square)
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+@pytest.mark.parametrize(
+    "scenario", [accumulate, calls, own_loss, own_padding, rows_that_mix, rare_expert]
+)
+def test_the_interface(scenario, fsdp, device):
+    on_ranks(4, scenario, device, fsdp)
+
+
+def noise_and_statistics():
+    model = Net(block=lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)))
+    model.head = nn.Sequential(model.head, nn.Dropout(0.5))
+    pipe = auto_pipeline(model, devices=["cpu"] * 4, data_parallel=2)
+    output = pipe(rows() + pipe.data_rank)
+    return (output == 0).tolist(), [buffer.tolist() for buffer in model.buffers()]
+
+
+def test_replicas_draw_their_own_noise_and_keep_the_same_buffers():
+    masks, buffers = zip(*on_ranks(4, noise_and_statistics), strict=True)
+    assert masks[0] == masks[2] != masks[1] == masks[3]
+    assert all(found == buffers[0] for found in buffers)
+
+
+def from_a_mesh():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "pp"))
+    pipe, twin = spread(Language(), mesh=mesh, microbatches=2)
+    assert (pipe.data_rank, pipe.data_size) == (rank() // 2, 2)
+    check(pipe, twin, tokens(), 4)
+
+
+def test_a_device_mesh_arranges_the_ranks():
+    on_ranks(4, from_a_mesh)
+
+
+def refusals():
+    for sizes in (dict(data_parallel=3), dict(data_parallel=2, pipeline_parallel=4)):
+        with pytest.raises(ValueError, match=r"data_parallel=\d does not fit this job's 4"):
+            auto_pipeline(Net(), **sizes)
+    with pytest.raises(ValueError, match="fsdp=True replaces the parameters"):
+        auto_pipeline(Net(), data_parallel=2, fsdp=True)
+    model = Net(lambda net, x: net.plain(x) * net.plain(x).sum().item())
+    pipe, _ = spread(copy.deepcopy(model), data_parallel=2, loss_fn=square)
+    with pytest.raises(ValueError, match=r"test_replicas\.py:\d+"):
+        pipe.train_step(rows())
+
+
+def test_what_replicas_cannot_do_is_refused():
+    on_ranks(4, refusals)
