@@ -1,0 +1,41 @@
+"""Keeps a cache's lengths right in the layers that another rank computes.
+
+Masks and positions ask one fixed layer for the length. So where a rank skips a block, it stores one
+number for each token in place of that block's keys and values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+
+def find_cache(args: Any, kwargs: Mapping[str, Any]) -> Any:
+    cache = next((x for x in (*args, *kwargs.values()) if hasattr(type(x), "get_seq_length")), None)
+    return getattr(cache, "self_attention_cache", cache)
+
+
+def lengths(cache: Any) -> dict[int, int]:
+    """Of the layers that hold something."""
+    layers = enumerate(getattr(cache, "layers", ()))
+    found = (
+        (i, int(layer.get_seq_length())) for i, layer in layers if hasattr(layer, "get_seq_length")
+    )
+    return {index: length for index, length in found if length}
+
+
+def keep_pace(cache: Any, index: int, rows: int, tokens: int, device: torch.device) -> None:
+    layer = cache.layers[index] if index < len(cache.layers) else None
+
+    def blank(held: Any) -> torch.Tensor:
+        if held is None or held.dim() < 4:
+            return torch.zeros(rows, 1, tokens, 1, device=device)
+        return held.new_zeros(rows, held.shape[1], tokens, held.shape[3])  # the caller filled it
+
+    if layer is None or hasattr(layer, "keys"):
+        cache.update(*(blank(getattr(layer, name, None)) for name in ("keys", "values")), index)
+    for state, held in getattr(layer, "conv_states", {}).items():
+        width = 1 if held is None else held.shape[1]
+        cache.update_conv_state(torch.zeros(rows, width, tokens, device=device), index, state)

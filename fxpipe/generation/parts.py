@@ -1,0 +1,86 @@
+"""Gives each block to one rank, although a plan may cut inside it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial, update_wrapper
+from typing import Any
+
+from torch import Tensor, nn
+
+from fxpipe.partition.blocks import block_of
+
+
+@dataclass(eq=False)
+class Part:
+    """A block, or a layer outside the blocks."""
+
+    path: str
+    module: nn.Module
+    rank: int  # the one that has most of its weights
+
+
+def find_parts(model: nn.Module, owners: Mapping[str, int]) -> list[Part]:
+    ranks = {id(weight): owners.get(name, 0) for name, weight in model.named_parameters()}
+    parts: list[Part] = []
+    for path, module in model.named_modules():
+        if not path or (parts and path.startswith(f"{parts[-1].path}.")):
+            continue
+        is_block = block_of(path) is not None and not isinstance(module, nn.ModuleList)
+        is_layer = any(True for _ in module.parameters(recurse=False)) and not any(
+            block_of(inner) for inner, _ in module.named_modules()
+        )
+        sizes: Counter[int] = Counter()
+        for weight in module.parameters() if is_block or is_layer else ():
+            sizes[ranks[id(weight)]] += weight.numel()
+        if sizes and type(module).forward is not nn.Module.forward:
+            parts.append(Part(path, module, sizes.most_common(1)[0][0]))
+    return parts
+
+
+def readers(model: nn.Module, parts: list[Part], everyone: range) -> dict[str, list[int]]:
+    """The ranks that need each parameter. Outside the parts, all run the model's code."""
+    found: dict[int, set[int]] = {}
+    inside = {module: part.rank for part in parts for module in part.module.modules()}
+    for module in model.modules():
+        for weight in module.parameters(recurse=False):
+            ranks = [inside[module]] if module in inside else everyone
+            found.setdefault(id(weight), set()).update(ranks)
+    return {name: sorted(found[id(weight)]) for name, weight in model.named_parameters()}
+
+
+@contextmanager
+def redirected(parts: list[Part], call: Callable[..., Any]) -> Iterator[None]:
+    """Each part's `forward` becomes `call(part, forward, ...)`. Its hooks run as before."""
+    with ExitStack() as stack:
+        for part in parts:
+            attributes, forward = vars(part.module), part.module.forward
+            if "forward" in attributes:
+                stack.callback(attributes.__setitem__, "forward", forward)
+            else:
+                stack.callback(attributes.__delitem__, "forward")
+            attributes["forward"] = update_wrapper(partial(call, part, forward), forward)
+        yield
+
+
+def convert(function: Callable[[Any], Any], item: Any, kind: type = Tensor) -> Any:
+    """Applies `function` to each `kind` of thing in tuples and lists. A cache is left shut."""
+    if isinstance(item, kind):
+        return function(item)
+    if type(item) in (tuple, list):
+        return type(item)(convert(function, part, kind) for part in item)
+    return item
+
+
+def convert_values(
+    function: Callable[[Any], Any], items: Mapping[Any, Any], kind: type = Tensor
+) -> dict[Any, Any]:
+    return {key: convert(function, item, kind) for key, item in items.items()}
+
+
+def shelves(args: Any, kwargs: Mapping[str, Any]) -> list[MutableMapping[Any, Any]]:
+    """The arguments in which a block may leave tensors for later ones, such as shared keys."""
+    return [item for item in (*args, *kwargs.values()) if isinstance(item, MutableMapping)]
