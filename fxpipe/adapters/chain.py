@@ -20,10 +20,12 @@ from fxpipe import api
 from fxpipe.codegen.loader import Generated
 from fxpipe.codegen.names import Names
 from fxpipe.codegen.segments import Segment
+from fxpipe.options import Options
+from fxpipe.partition.hardware import resolve_cluster
 from fxpipe.partition.pins import cuts_like
 from fxpipe.partition.plan import Plan
 from fxpipe.randomness import StepSeed
-from fxpipe.runtime.planning import Variant, explaining
+from fxpipe.runtime.planning import Planning, Variant, explaining
 from fxpipe.tracer import Inputs, Untraced
 from fxpipe.tracer.graph import info, where
 from fxpipe.tracer.sizes import Point
@@ -31,7 +33,7 @@ from fxpipe.tracer.sizes import Point
 Values = dict[Any, Tensor]  # by the node or the feed that a segment knows each as
 
 
-class Options(TypedDict, total=False):
+class Cutting(TypedDict, total=False):
     """What every adapter shares with `auto_pipeline`."""
 
     split_at: str | Sequence[str] | None
@@ -48,27 +50,30 @@ class Cutter:
         example: tuple[Any, Mapping[str, Any] | None],
         stages: int | None,
         device: torch.device,
-        options: Options,
+        options: Cutting,
         for_loss: bool = False,
         loss_fn: Callable[..., Any] | None = None,
         microbatches: int | None = None,
     ) -> None:
-        if unknown := options.keys() - Options.__annotations__.keys():
+        api._check_model(model)
+        if unknown := options.keys() - Cutting.__annotations__.keys():
             raise TypeError(f"An adapter has no option {min(unknown)!r}. See its signature.")
         if example[0] is None and example[1] is None:
             raise ValueError("An adapter needs a batch: pass example_args or example_kwargs.")
         # These engines have one stage a rank, and neither our recomputation nor our memory model.
         schedule = "1f1b" if for_loss else None
-        split_at, plan = options.get("split_at"), options.get("plan")
-        pins = api._pins(microbatches, schedule, split_at, 2**62, False, 0, plan)
+        fixed: Any = dict(schedule=schedule, memory_limit=2**62, recompute=False)
+        chosen = Options(loss_fn=loss_fn, microbatches=microbatches, **fixed, **options)
+        pins = chosen.pins
         pinned = len(pins.plan.stages) if pins.plan else pins.split_at and len(pins.split_at) + 1
         if pinned and stages not in (None, pinned):
             raise ValueError(
-                f"{'plan' if plan else 'split_at'} gives {pinned} stages, and {stages} are needed. "
-                "Give it that many, or leave it out."
+                f"{'plan' if pins.plan else 'split_at'} gives {pinned} stages, and {stages} are "
+                "needed. Give it that many, or leave it out."
             )
         ranks = len(pins.plan.peak_bytes) if pins.plan else pinned or stages or 2
-        planning = api._planning(model, [device] * ranks, pins, loss_fn, options.get("batch_axes"))
+        cluster = resolve_cluster([device] * ranks)
+        planning = Planning(model, cluster, pins, loss_fn, dict(chosen.batch_axes or {}))
         self.planning, self._for_loss = planning, for_loss
         self.example = api._example(planning, *example)[0]
         if not for_loss:

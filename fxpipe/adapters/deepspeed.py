@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fxpipe.adapters.chain import Cutter, Options, require
+from fxpipe.adapters.chain import Cutter, Cutting, require
 from fxpipe.adapters.training import Training
 
 
@@ -23,7 +23,7 @@ def to_deepspeed(
     loss_fn: Callable[..., Any] | None = None,
     microbatches: int | None = None,
     stages: int | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[Cutting],
 ) -> Any:
     """A module for `deepspeed.initialize`. Every rank calls it.
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.fx import Node
 
-from fxpipe.adapters.chain import Cutter, Options, require
+from fxpipe.adapters.chain import Cutter, Cutting, require
 from fxpipe.adapters.graphs import CPU, Graphs
 from fxpipe.randomness import StepSeed
 from fxpipe.runtime.planning import Variant
@@ -29,7 +29,7 @@ def to_onnx(
     *,
     stages: int | None = None,
     providers: Sequence[Any] | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[Cutting],
 ) -> OnnxStages:
     """Cuts `model`, by default into two stages, and exports each as one graph."""
     require("onnxscript", "onnx")
@@ -92,7 +92,7 @@ class OnnxStages:
     def _start(self, graphs: Graphs) -> list[Any]:
         if graphs not in self._sessions:
             runtime = require("onnxruntime", "onnx")
-            options = runtime.SessionOptions()
+            options = runtime.SessionCutting()
             options.intra_op_num_threads = torch.get_num_threads()
             # The stages take turns on the same cores, so one that has finished must not spin.
             options.add_session_config_entry("session.force_spinning_stop", "1")

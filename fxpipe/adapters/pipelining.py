@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fxpipe.adapters.chain import Cutter, Options
+from fxpipe.adapters.chain import Cutter, Cutting
 from fxpipe.adapters.training import Training
 
 
@@ -24,7 +24,7 @@ def to_torch_pipelining(
     microbatches: int | None = None,
     schedule: str = "1F1B",
     device: torch.device | str | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[Cutting],
 ) -> TorchPipeline:
     """Cuts `model` over the ranks of the default process group. Every rank calls it."""
     from torch.distributed.pipelining import schedules

@@ -176,14 +176,14 @@ class Batch:
         self, chain: Chain, point: Point, tensors: Sequence[Tensor], count: int, seed: StepSeed
     ) -> None:
         program, trace = chain.program, chain.program.trace
-        rows = Microbatches(program, point, 1).total
+        rows = Microbatches.even(program, point, 1).total
         if rows < count and program.stateful:
             raise ValueError(
                 f"A batch of {rows} rows cannot fill {count} micro-batches. Drop the last batch of "
                 "each epoch, or use fewer micro-batches."
             )
         self.chain, self.count, self._point = chain, count, point
-        self._parts = Microbatches(program, point, min(count, rows))
+        self._parts = Microbatches.even(program, point, min(count, rows))
         prologue = values.Values(trace.weights, point, chain.device, seed)
         given = (tensor.to(chain.device, copy=True) for tensor in tensors)  # a copy has no gaps
         prologue.known.update(zip(trace.placeholders, given, strict=True))

@@ -57,7 +57,7 @@ def _run(engine: Engine, args: Any, kwargs: dict[str, Any]) -> Any:
         if not isinstance(crew, Processes):
             with across_devices(parts, crew.devices):
                 return model.generate(*args, **kwargs)
-        team = Team(crew.world, crew.port, crew.peers, crew.device)
+        team = Team(crew.world, crew._port, crew.peers, crew.device)
         with crew.residence.lending(readers(model, parts, team.ranks)):
             return across_processes(model, parts, team, args, kwargs)
 
@@ -68,5 +68,5 @@ def _example(engine: Engine, prompt: Inputs) -> tuple[Inputs, bool]:
     shape = next((t.shape[:2] for t in prompt.tensors if t.dim() > 1), (1, 1))
     ids = torch.ones([max(size, 2) for size in shape], dtype=torch.long)
     names = {"input_ids", "labels"} & inspect.signature(forward).parameters.keys()
-    example = {name: ids for name in sorted(names)}
+    example = dict.fromkeys(sorted(names), ids)
     return planning.inputs((), example, None), "labels" in names and not planning.needs_target
