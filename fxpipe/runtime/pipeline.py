@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from fxpipe.partition.plan import Plan
 from fxpipe.pictures.recording import Recording
 from fxpipe.randomness import StepSeed
 from fxpipe.runtime.engine import Engine
+from fxpipe.runtime.generating import generate
 from fxpipe.runtime.mesh import DATA
 from fxpipe.runtime.recorder import record
 from fxpipe.runtime.verify import Report, verify
@@ -48,11 +51,29 @@ class Pipeline(nn.Module):
         super().__init__()
         internals.share_members(self, engine.planning.model)
         del vars(self)["training"]  # the model's flag is the only one
-        vars(self).update(_engine=engine, _model=engine.planning.model)
+        model = engine.planning.model
 
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        """What the model returns. It can be back-propagated like any other output."""
-        return self._engine.call(Inputs.of(self._model.forward, args, kwargs), None, StepSeed())
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            """What the model returns. It can be back-propagated like any other output."""
+            return engine.call(Inputs.of(model.forward, args, kwargs), None, StepSeed())
+
+        forward.__wrapped__ = model.forward  # type: ignore[attr-defined]  # for its signature
+        vars(self).update(_engine=engine, _model=model, forward=forward)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Trainers find the labels, and the way to save, from the model's class."""
+        return type(self._model) if "_model" in vars(self) else type(self)
+
+    @property
+    def hf_device_map(self) -> dict[str, torch.device]:
+        """Tells transformers and accelerate not to move or replicate the weights."""
+        return {f"rank {rank}": device for rank, device in enumerate(self._engine.crew.devices)}
+
+    @property
+    def generate(self) -> Callable[..., Any]:
+        """The model's own `generate`, if it has one, on the weights where they lie."""
+        return update_wrapper(partial(generate, self._engine), self._model.generate)
 
     def train_step(
         self, /, *args: Any, target: Any = None, loss_scale: Any = 1.0, **kwargs: Any

@@ -19,6 +19,7 @@ from fxpipe import torch_internals as internals
 from fxpipe.comm.backend import contiguous
 from fxpipe.partition.plan import Plan
 from fxpipe.runtime.dtensors import distributed_like, full, local, shards
+from fxpipe.runtime.optimizers import bring_state_along
 from fxpipe.runtime.parcels import Parcel
 from fxpipe.runtime.sharding import Sharding
 
@@ -47,6 +48,9 @@ class Residence:
                     f"{name} is on the meta device and has no values. Load the weights first, or "
                     "call make_plan, which needs none."
                 )
+        bring_state_along(
+            weights[n] for n, r in owners.items() if weights[n].device != self.devices[r]
+        )
         with torch.inference_mode(False):
             for name, rank in owners.items():
                 self._place(name, weights[name], rank)
@@ -141,14 +145,20 @@ class SpreadResidence(Residence):
             for buffer, values in zip(buffers, first, strict=True):
                 buffer.data = values.to(buffer.device)
 
-    @contextmanager
-    def whole(self, device: torch.device | None = None, to_all: bool = True) -> Iterator[None]:
-        crew, stand_ins = self._crew, {}
+    def whole(self, device: torch.device | None = None, to_all: bool = True) -> Any:
         takers = range(len(self.devices) if to_all else 1)
+        return self.lending(dict.fromkeys(self._parameters, takers), device)
+
+    @contextmanager
+    def lending(
+        self, takers: Mapping[str, Sequence[int]], device: torch.device | None = None
+    ) -> Iterator[None]:
+        """For a while each parameter is whole on the ranks that take it."""
+        crew, stand_ins = self._crew, {}
         for name, parameter in self.model.named_parameters() if self.owners else ():
             values = None if absent.is_absent(parameter) else full(parameter.detach())
             spec = contiguous(parameter.shape, parameter.dtype)
-            parcel = Parcel(name, self.owners[name], takers, spec, values)
+            parcel = Parcel(name, self.owners[name], takers[name], spec, values)
             if arrived := crew.exchange("weights", [parcel]):
                 values = arrived[name].to(device or crew.device, copy=True)
             if values is not None and not absent.has_values(parameter):
