@@ -16,9 +16,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fxpipe import standalone
+from fxpipe import layers, standalone
 from fxpipe import torch_internals as internals
-from fxpipe.codegen import layers
 from fxpipe.codegen.names import Names
 from fxpipe.codegen.segments import Segment
 from fxpipe.codegen.writer import Writer, opaque_path
@@ -43,7 +42,9 @@ class Generated:
             "checkpoint": checkpoint,
             "seeded": layers.seeded,
         }
-        self.source = Writer(segment, names, self._external, live).write(segment.name)
+        self.source = Writer(segment, names, self._external, device if live else None).write(
+            segment.name
+        )
         self._file = file = f"<fxpipe {segment.name} #{next(_serials)}>"
         linecache.cache[file] = 0, None, self.source.text.splitlines(keepends=True), file
         weakref.finalize(self, linecache.cache.pop, file, None)

@@ -103,7 +103,7 @@ class Package:
         self._modules = {file: segment.name for file, segment in files.items()}
         calls = []
         for (file, segment), summary in zip(files.items(), summaries, strict=True):
-            source = Writer(segment, names, self._external, live=False).write(_docstring(summary))
+            source = Writer(segment, names, self._external, None).write(_docstring(summary))
             self.sources[f"{file}.py"] = self._file(
                 f"{segment.name} of {self._title}.", source.text
             )

@@ -27,7 +27,10 @@ class Segment:
         own = set(self.nodes)
         sources = [(n, s) for n in self.nodes for s in n.all_input_nodes if s not in own]
         taken = (self.source(node, source) for node, source in sources if source.op != "get_attr")
-        self.inputs = list(dict.fromkeys(taken))
+        packed = self.program.packed if self.divided else {}
+        self.packed = {node: packed[node] for node in self.nodes if node in packed}
+        self.masks = list(dict.fromkeys(map(self.program.mask, self.packed)))
+        self.inputs = [*dict.fromkeys(taken), *self.masks]
         self.feeds = [source for source in self.inputs if isinstance(source, Feed)]
         self.weights = list(dict.fromkeys(str(s.target) for _, s in sources if s.op == "get_attr"))
         self.opaque = {n.target.path: n.target for n in self.nodes if isinstance(n.target, Opaque)}

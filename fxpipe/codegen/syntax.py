@@ -156,7 +156,7 @@ def call(
     name = getattr(func, "__name__", "")
     if name == "__get__":
         return f"{spell(args[0])}.{func.__self__.__name__}"
-    kwargs = _without_defaults(func, kwargs)
+    kwargs = without_defaults(func, kwargs)
     named = {key: spell(item) for key, item in kwargs.items()}
     method = next((n for n in (name, f"__{name}__") if getattr(Tensor, n, None) is func), None)
     if method is None:
@@ -204,7 +204,7 @@ def _index(index: Any, spell: Callable[[Any], str]) -> str:
     return ", ".join(map(one, index)) if several else one(index)
 
 
-def _without_defaults(func: Any, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+def without_defaults(func: Any, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
     if not kwargs or not inspect.isfunction(func):
         return kwargs
     defaults = {

@@ -15,6 +15,7 @@ from torch.fx import Node
 from fxpipe.codegen import syntax
 from fxpipe.codegen.names import Names, fresh
 from fxpipe.codegen.segments import Segment
+from fxpipe.layers.choice import Substitute, substitute
 from fxpipe.partition.blocks import block_of
 from fxpipe.tracer import Feed
 from fxpipe.tracer.functions import Apply
@@ -31,9 +32,8 @@ from fxpipe.tracer.graph import (
 )
 from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.recorder import as_leaf
-from fxpipe.tracer.sizes import Size
+from fxpipe.tracer.sizes import Dim, Size
 from fxpipe.tracer.structure import Constant, children, paths
-from fxpipe.tracer.weights import deferrable_weight, embedding_weight
 
 # These copy or not according to strides, which differ for a micro-batch of one row.
 _MAY_RETURN_A_VIEW = re.compile(r"contiguous|reshape|flatten|ravel|einsum|to(_\d+)?$")
@@ -55,13 +55,18 @@ def opaque_path(path: str) -> str:
 
 
 class Writer:
-    """`external` names an object that is no literal. `live` code runs inside the pipeline: it seeds
-    its random operations and hands its weight gradients to the schedule."""
+    """`external` names an object that is no literal. Code for a `device` runs inside the pipeline:
+    it seeds its random operations and calls our layers. Without one, it is plain torch."""
 
     def __init__(
-        self, segment: Segment, names: Names, external: Callable[[Any], str], live: bool
+        self,
+        segment: Segment,
+        names: Names,
+        external: Callable[[Any], str],
+        device: torch.device | None,
     ) -> None:
-        self.segment, self.names, self._external, self.live = segment, names, external, live
+        self.segment, self.names, self._external = segment, names, external
+        self.device, self.live = device, device is not None
         self.trace = segment.program.trace
         self._body: list[tuple[int, str, str, Node | None]] = []  # indent, code, remark, node
         self._variables: dict[Node | Feed, str] = {}
@@ -78,12 +83,15 @@ class Writer:
             name = self.names.shared[source.node if isinstance(source, Feed) else source]
             self._variables[source] = fresh(name, self._holders)
             self._holders[self._variables[source]] = len(segment.nodes)
+        for name in (self._variables[mask] for mask in segment.masks):
+            self._body.append((8, f"{name} = layers.Tokens({name}, device)", "", None))
         for region, nodes in groupby(segment.nodes, lambda node: info(node).context.checkpoint):
             if region is None or not self.trace.context.grad:
                 self._write_nodes(list(nodes), 8)
             else:
                 self._write_checkpoint(list(nodes))
-        self._body.append((8, f"return {self._tuple(segment.outputs)}", "", None))
+        results = [self._unpacked(node, self._variables[node]) for node in segment.outputs]
+        self._body.append((8, f"return {syntax.tuple_of(results)}", "", None))
         return self._assemble(summary)
 
     def _assemble(self, summary: str) -> Source:
@@ -165,15 +173,17 @@ class Writer:
         if node.target is written or (node.target is writable and not self._must_copy(node)):
             self._alias(node, indent)
             return
-        code = self._expression(node)
+        divided = self.segment.divided
+        shared = divided and not self.trace.batching.has_rows(node)
+        layer = substitute(node, self.device, shared) if self.device and divided else None
+        code = self._expression(node, layer)
         # A line that reads a module's weights names it already, so only blocks get a heading.
         heading = block_of(about.module)
         if heading and heading != self._module:
             self._body += [(0, "", "", None)] * bool(self._body)
             self._body.append((indent, syntax.comment(heading), "", None))
             self._module = heading
-        if is_noisy(node) and self.live:
-            shared = self.segment.divided and not self.trace.batching.has_rows(node)
+        if is_noisy(node) and self.live and not (layer and layer.seeds_itself):
             self._body.append(
                 (indent, f"with seeded({about.serial}{', True' * shared}):", "", None)
             )
@@ -195,8 +205,7 @@ class Writer:
             return
         checks = []
         if about.value and node in self._variables:
-            shape = syntax.tuple_of([self.names.size(dim) for dim in about.value.shape])
-            checks.append((self._variables[node], shape))
+            checks.append((self._variables[node], self._sizes(about.value.shape)))
         if about.op:
             absent = (path for path, end in paths(about.op.result) if isinstance(end, Constant))
             checks += [
@@ -224,9 +233,10 @@ class Writer:
         maker = info(source).group or source
         unsure = is_probed(maker) or _MAY_RETURN_A_VIEW.match(maker.name)
         elsewhere = info(source).context.checkpoint != info(node).context.checkpoint
-        return bool(source not in self._position or source in self._exported or unsure or elsewhere)
+        shown = source in self._exported or source in self.segment.packed or info(source).read_late
+        return bool(source not in self._position or shown or unsure or elsewhere)
 
-    def _expression(self, node: Node) -> str:
+    def _expression(self, node: Node, layer: Substitute | None) -> str:
         target, args, spell = node.target, node.args, self._spell
         if target is writable:
             return f"{spell(args[0])}.clone()"
@@ -236,18 +246,18 @@ class Writer:
             return f"{spell(args[0])}.detach().requires_grad_({args[1]})"
         if isinstance(target, Opaque):
             return self._opaque_call(target, args[0])
-        named = {key: spell(item) for key, item in node.kwargs.items()}
-        given = ", ".join(syntax.arguments([*map(spell, args)], named))
-        if isinstance(target, Apply):
-            return f"{self._external(target.function)}.apply({given})"
-        if self.live and self.segment.divided:
-            if embedding_weight(node):
-                return (
-                    f"layers.embedding({spell(args[0])}, {spell(args[1])}, {named['padding_idx']})"
-                )
-            if deferrable_weight(node):
-                name = target.__name__  # type: ignore[union-attr]
-                return f"layers.{'convolution' if name.startswith('conv') else name}({given})"
+        if (packing := self.segment.packed.get(node)) and packing.reshapes:
+            shape = value(node).shape
+            parts = map(self._sizes, (shape[: packing.axes], shape[packing.axes :]))
+            return f"{self._tokens(node)}.reshape({', '.join([spell(*packing.operands), *parts])})"
+        if layer or isinstance(target, Apply):
+            kwargs = syntax.without_defaults(target, node.kwargs)
+            named = {key: spell(item) for key, item in kwargs.items()}
+            given = ", ".join(syntax.arguments([*map(spell, args)], named))
+            if isinstance(target, Apply):
+                return f"{self._external(target.function)}.apply({given})"
+            assert layer
+            return f"layers.{layer.layer.__name__}({', '.join([*map(spell, layer.first), given])})"
         return syntax.call(target, args, node.kwargs, spell)
 
     def _opaque_call(self, target: Opaque, leaves: Any) -> str:
@@ -270,9 +280,7 @@ class Writer:
 
     def _spell_other(self, item: Any) -> str:
         if isinstance(item, Node):
-            if item.op == "get_attr":
-                return syntax.member("self", str(item.target))
-            return self._variables[self.segment.source(self._node, item)]
+            return self._operand(item)
         if isinstance(item, Size):
             verdict = self.trace.batching.verdicts.get(self._node)
             return self.names.size(
@@ -283,6 +291,33 @@ class Writer:
         if isinstance(item, type) and getattr(torch, name := item.__name__, None) is item:
             return f"torch.{name}"
         return self._external(item)
+
+    def _operand(self, operand: Node) -> str:
+        """Packed or unpacked, as the node that is being written needs it."""
+        if operand.op == "get_attr":
+            code = syntax.member("self", str(operand.target))
+        else:
+            code = self._variables[self.segment.source(self._node, operand)]
+        made, wanted = map(self.segment.packed.get, (operand, self._node))
+        if wanted is None or operand not in wanted.operands:
+            return self._unpacked(operand, code)
+        axes = wanted.operands[operand]
+        if made and (made.mask, made.axes) == (wanted.mask, axes):
+            return code
+        return f"{self._tokens(self._node)}.pack({self._unpacked(operand, code)}, {axes})"
+
+    def _unpacked(self, node: Node, code: str) -> str:
+        if (packing := self.segment.packed.get(node)) is None:
+            return code
+        return (
+            f"{self._tokens(node)}.unpack({code}, {self._sizes(value(node).shape[: packing.axes])})"
+        )
+
+    def _tokens(self, node: Node) -> str:
+        return self._variables[self.segment.program.mask(node)]
+
+    def _sizes(self, dims: Sequence[Dim]) -> str:
+        return syntax.tuple_of([self.names.size(dim) for dim in dims])
 
     def _is_used(self, node: Node) -> bool:
         """A write's own result is not read: later nodes read the tensor that it wrote."""

@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from torch.fx import Node
 
+from fxpipe.layers import cpu
 from fxpipe.partition import records
 from fxpipe.partition.hardware import Cluster, Device, inspect_device, product_name
 from fxpipe.partition.records import Record
@@ -154,7 +155,8 @@ def _stand_in(device: Device) -> torch.device:
 def _setting(place: torch.device, threads: int) -> str:
     """Whatever changes a time, other than the call itself."""
     if place.type == "cpu":
-        return f"{_processor()}, {threads} threads, torch {torch.__version__}"
+        kernels = "chosen" if cpu.enabled() else "default"
+        return f"{_processor()}, {threads} threads, {kernels} kernels, torch {torch.__version__}"
     precision = torch.backends.cuda.matmul.fp32_precision
     return f"{product_name(place) or place.type}, {precision}, torch {torch.__version__}"
 

@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,14 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from fxpipe import layers
+from fxpipe.layers.choice import substitute
 from fxpipe.partition.roofline import op_of
-from fxpipe.randomness import reseeded
+from fxpipe.randomness import StepSeed, reseeded
 from fxpipe.tracer.graph import Meta, concrete, info, run, value
 from fxpipe.tracer.sizes import Point, depends_on_data, evaluate
 from fxpipe.tracer.structure import flatten
-from fxpipe.tracer.weights import deferrable_weight, embedding_weight
+from fxpipe.tracer.weights import embedding_weight, layer_weight
 
 _LONG = 0.1  # seconds; a CPU's first run is not much slower than later ones, once they last this
 _ENOUGH = 0.02  # seconds of runs after the first
@@ -54,8 +57,7 @@ def stopwatch(device: torch.device, threads: int) -> Iterator[Callable[[Node, Po
     bench, cores = _Bench(device, threads), torch.get_num_threads()
 
     def seconds(node: Node, point: Point) -> np.ndarray:
-        with reseeded(device, 0) if op_of(node).random else nullcontext():
-            return worker.submit(bench.time, node, point).result()
+        return worker.submit(bench.time, node, point).result()
 
     try:
         with ThreadPoolExecutor(1, "fxpipe-profile", bench.enter) as worker:
@@ -77,11 +79,12 @@ class _Bench:
 
     def time(self, node: Node, point: Point) -> np.ndarray:
         call = _Call(node, point, self.device, lambda meta: self._tensor(meta, point))
-        runs = [call.passes(self._timed)]
-        if self.device.type != "cpu" or runs[0].sum() < _LONG:
+        with reseeded(self.device, 0) if op_of(node).random else nullcontext():
             runs = [call.passes(self._timed)]
-            while len(runs) < _MOST_RUNS and np.sum(runs) < _ENOUGH:
-                runs.append(call.passes(self._timed))
+            if self.device.type != "cpu" or runs[0].sum() < _LONG:
+                runs = [call.passes(self._timed)]
+                while len(runs) < _MOST_RUNS and np.sum(runs) < _ENOUGH:
+                    runs.append(call.passes(self._timed))
         return np.median(runs, axis=0)
 
     def _timed(self, work: Callable[[], None]) -> float:
@@ -126,19 +129,20 @@ class _Call:
         self, node: Node, point: Point, device: torch.device, make: Callable[[Meta], Tensor]
     ) -> None:
         self.node, self.point, self.device = node, point, device
-        self.weight = deferrable_weight(node)
+        self.layer = substitute(node, device)
+        self.turn = layers.Turn(StepSeed(), device, postpones=True)
         self.operands = {
-            operand: make(meta).requires_grad_(meta.requires_grad and operand is not self.weight)
+            operand: make(meta).requires_grad_(meta.requires_grad)
             for operand in info(node).operands
             if (meta := value(operand))
         }
-        self.sums = {
-            operand: torch.zeros_like(tensor)
-            for operand, tensor in self.operands.items()
-            if operand.op == "get_attr" and value(operand).requires_grad
-        }
-        if self.weight:  # Autocast's copy of it is made once per step, not at each call.
-            self.operands[self.weight] = self.operands[self.weight].to(value(node).dtype)
+        # A weight's gradient is added to the sum so far, and autocast copies it once per step.
+        for operand, tensor in self.operands.items():
+            if operand.op == "get_attr" and tensor.requires_grad:
+                tensor.grad = torch.zeros_like(tensor)
+        if weight := layer_weight(node):
+            tensor, dtype = self.operands[weight], value(node).dtype
+            self.turn.casts[tensor, dtype] = tensor.detach().to(dtype)
 
     def passes(self, timed: Callable[[Callable[[], None]], float]) -> np.ndarray:
         written = [info(self.node).operands[index] for index in op_of(self.node).writes]
@@ -146,43 +150,17 @@ class _Call:
         args, kwargs = concrete(
             (self.node.args, dict(self.node.kwargs)), tensors.__getitem__, self.point, self.device
         )
+        call = self.layer and partial(self.layer.layer, *self.layer.first)
         results: list[Any] = [tensors[operand] for operand in written]
-        forward = timed(lambda: results.append(run(self.node, args, kwargs, self.device)))
-
-        outputs = list(dict.fromkeys(t for t in flatten(results)[0] if isinstance(t, Tensor)))
-        grads = {output: torch.ones_like(output) for output in outputs}
-        roots = {output: grad for output, grad in grads.items() if output.requires_grad}
-        inputs = timed(lambda: self._input_gradients(roots)) if roots else 0.0
-        weights = timed(lambda: self._weight_gradient(args, *grads.values())) if self.weight else 0
+        shares: list[layers.Share] = []
+        with layers.taking(replace(self.turn, postponed=shares)):
+            forward = timed(lambda: results.append(run(self.node, args, kwargs, self.device, call)))
+            outputs = (t for t in flatten(results)[0] if isinstance(t, Tensor) and t.requires_grad)
+            roots = {output: torch.ones_like(output) for output in outputs}
+            backward = partial(torch.autograd.backward, [*roots], [*roots.values()])
+            inputs = timed(backward) if roots else 0.0
+        weights = timed(lambda: layers.add_up(shares)) if shares else 0.0
+        for operand, tensor in self.operands.items():
+            if operand.op != "get_attr":
+                tensor.grad = None
         return np.array([forward, inputs, weights])
-
-    def _input_gradients(self, roots: dict[Tensor, Tensor]) -> None:
-        wanted = {node: tensor for node, tensor in self.operands.items() if tensor.requires_grad}
-        grads = torch.autograd.grad(
-            list(roots), list(wanted.values()), list(roots.values()), allow_unused=True
-        )
-        for operand, grad in zip(wanted, grads, strict=True):
-            if operand in self.sums and grad is not None:
-                self.sums[operand].add_(grad)
-
-    def _weight_gradient(self, args: Any, grad: Tensor) -> None:
-        """A product that is added straight into the sum, where autocast does not come between."""
-        assert self.weight is not None
-        total, position = self.sums[self.weight], self.node.args.index(self.weight)
-        x = args[position - 1].detach().to(grad.dtype)
-        if total.dim() > 2:
-            total.add_(_convolution_gradient(self.node, grad, x, args[position]))
-            return
-        x, grad = x.flatten(0, -2), grad.flatten(0, -2)
-        left, right = (x, grad) if self.node.target is torch.addmm else (grad, x)
-        if total.dtype == grad.dtype:
-            total.addmm_(left.t(), right)
-        else:
-            total.add_(left.t() @ right)
-
-
-def _convolution_gradient(node: Node, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    given = next(s.arguments for s in op_of(node).steps or () if s.name == "convolution")
-    names = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
-    backward = torch.ops.aten.convolution_backward
-    return backward(grad, x, weight, None, *(given[n] for n in names), [False, True, False])[1]

@@ -102,6 +102,7 @@ class Attempt:
         )
         self.prober, prober.real = prober, self._values.of
         self.recorder.heads = [] if subject.loss_only and not lessons.needs_logits else None
+        self.recorder.fuses = not subject.for_export
         self.recorder.probed, self._probed = lessons.probed, len(lessons.probed)
         self.learnt = False  # if so, part of this run was made on wrong assumptions
         self.changes: set[Slot] = set()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
 from inspect import getattr_static
 from typing import Any
@@ -40,12 +40,16 @@ class _Entry:
 
 class Traces:
     def __init__(
-        self, model: nn.Module, device: torch.device, batch_axes: Mapping[str, int | None]
+        self,
+        model: nn.Module,
+        device: torch.device,
+        batch_axes: Mapping[str, int | None],
+        split: Container[str] = (),
     ) -> None:
         self.model, self.device = model, device
         self.home = next((p.device for p in model.parameters()), device)
         self.made = 0
-        self._advice = Advice(batch_axes)
+        self._advice = Advice(batch_axes, split)
         self._entries: list[_Entry] = []  # the latest used first
 
     def get(

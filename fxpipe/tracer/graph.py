@@ -146,6 +146,7 @@ class Info:
     base: Node | None = None  # the tensor whose memory this is a view of
     group: Node | None = None  # first of the nodes of one call or write, which stay together
     stores: str | None = None  # the weight that this node changes for good
+    read_late: bool = False  # by a fused call, perhaps after the model has overwritten it
     serial: int = 0  # numbers the random operations
 
 
@@ -182,11 +183,11 @@ def pick(result: Any, path: Route) -> Tensor:
     return follow(result, path.steps)
 
 
-def run(node: Node, args: Any, kwargs: Any, device: torch.device) -> Any:
+def run(node: Node, args: Any, kwargs: Any, device: torch.device, instead: Any = None) -> Any:
     """Makes a node's call under the gradient and autocast modes that it was traced in."""
     grad, dtype, _ = info(node).context
     with torch.set_grad_enabled(grad), torch.autocast(device.type, dtype, enabled=bool(dtype)):
-        return node.target(*args, **kwargs)  # type: ignore[operator]
+        return (instead or node.target)(*args, **kwargs)  # type: ignore[operator]
 
 
 @dataclass(frozen=True)

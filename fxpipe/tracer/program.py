@@ -35,6 +35,7 @@ class Feed:
 
     node: Node
     layout: Layout
+    on_host: bool = False  # Python reads it, and should not have to wait for a device
 
 
 class Program:
@@ -55,6 +56,10 @@ class Program:
         tail = self._find_tail(rest)
         self.body = [node for node in rest if node not in tail]
         self.tail = [node for node in rest if node in tail]
+        known = trace.needed.packed if set(self.results) == trace.needed.results else {}
+        self.packed = {node: known[node] for node in self.body if node in known}
+        masks = ancestors(packing.mask for packing in self.packed.values())
+        self.prologue += [node for node in trace.needed.masks if node in masks]
         self.obstacle = self.batching.obstacle(live)
 
     def _find_tail(self, nodes: list[Node]) -> set[Node]:
@@ -90,6 +95,15 @@ class Program:
             return Feed(operand, SHARED)
         operands = info(node).operands or node.all_input_nodes[:1]
         return Feed(operand, verdict.operands[list(operands).index(operand)])
+
+    def mask(self, node: Node) -> Feed:
+        """Says which tokens a packed node runs on."""
+        return Feed(self.packed[node].mask, self.packed[node].layout, on_host=True)
+
+    def share(self, node: Node) -> float:
+        """The part of its tokens that a node runs on, in the batch that was traced."""
+        packing = self.packed.get(node)
+        return self.trace.needed.shares.get(packing.mask, 1.0) if packing else 1.0
 
     def layout(self, node: Node) -> Layout:
         """How the micro-batches' values of a node of the body are joined."""

@@ -21,6 +21,7 @@ from fxpipe import torch_internals as internals
 from fxpipe.absent import has_values
 from fxpipe.tracer.builder import Builder, Call, Handle, Tracked
 from fxpipe.tracer.functions import Apply, listener, listening
+from fxpipe.tracer.fusions import PRODUCTS, fuse
 from fxpipe.tracer.graph import (
     ROOT,
     Context,
@@ -71,7 +72,9 @@ class Recorder(TorchFunctionMode):
         self.module = ROOT
         self.may_select = True  # whether a shape may depend on parameters here
         self.no_guards: Container[str] = ()  # modules whose guards have failed too often
+        self.split: Container[str] = ()  # weights that tensor ranks divide
         self.probed: set[Any] = set()  # further functions to probe
+        self.fuses = False  # whether to replace functions that the model spells out
         self.busy = False
         self._findings = findings
         self._regions: dict[object, int] = {}
@@ -115,7 +118,9 @@ class Recorder(TorchFunctionMode):
             if result is not NotImplemented:
                 return result
         with self.aside():
-            return self._dispatch(func, args, kwargs)
+            result = self._dispatch(func, args, kwargs)
+        fusable = self.fuses and func in PRODUCTS and not kwargs and isinstance(result, Handle)
+        return fuse(self, result) if fusable else result
 
     def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func in DESCRIBES:
@@ -154,6 +159,8 @@ class Recorder(TorchFunctionMode):
         with self.aside():
             head = Head.find(self, self.builder.node(self.track(logits)))
         if head is None or target.shape != (logits.shape[0], *logits.shape[2:]):
+            return None
+        if any(weight.target in self.split for weight in head.layer.all_input_nodes[1:]):
             return None
         self.heads.append(head)
         return head.losses(target)

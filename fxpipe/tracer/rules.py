@@ -100,6 +100,11 @@ def covers(step: Step) -> bool:
     return step.name in _RULES or torch.Tag.pointwise in step.op.tags
 
 
+def is_elementwise(step: Step) -> bool:
+    listed = _RULES.get(step.name) is _elementwise and not step.name.startswith("view_as")
+    return listed or torch.Tag.pointwise in step.op.tags
+
+
 def _combine_totals(site: Site) -> list[Layout]:
     """A total stays one when it is scaled or added to its like, as in label smoothing."""
     step = site.step

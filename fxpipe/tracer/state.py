@@ -221,6 +221,8 @@ class Guard:
     def __init__(self, state: State, volatile: set[Slot]) -> None:
         self._volatile = volatile
         loose = {key for key, _ in volatile}
+        drawn = (cell for key, cell in state.cells.items() if key in loose)
+        self.generators = [cell for cell in drawn if isinstance(cell, Generator)]  # of opaque calls
         self._cells = {
             key: (cell, cell.read())
             for key, cell in state.cells.items()

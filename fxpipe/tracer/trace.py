@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -31,10 +31,12 @@ from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.ops import Fakes
 from fxpipe.tracer.probe import Prober
 from fxpipe.tracer.recorder import ValueGuard
+from fxpipe.tracer.repeats import share_repeats
 from fxpipe.tracer.rows import Batching, choose_batching
 from fxpipe.tracer.sizes import Size, Sizes, Symbols, TooTangled
 from fxpipe.tracer.state import Guard, State
 from fxpipe.tracer.structure import Spec
+from fxpipe.tracer.tokens import Needed, find_needed
 
 _MOST_ATTEMPTS = 40  # an attempt finds all the opaque modules that it can, so a few are usual
 
@@ -57,6 +59,7 @@ class Trace:
     state: Guard
     variables: list[tuple[Cell, Any]]  # where to read the numbers that follow the arguments'
     modules: list[nn.Module]
+    needed: Needed = field(default_factory=Needed)
 
     @property
     def opaque(self) -> dict[str, Opaque]:
@@ -138,7 +141,15 @@ class _Tracing:
             Guard(attempt.state, self.lessons.volatile | {*self.variables}),
             [(cell, name) for (_, name), cell in self.variables.items()],
             list(self.subject.modules.values()),
+            Needed() if self.subject.for_export else self._needed(attempt, batching),
         )
+
+    def _needed(self, attempt: Attempt, batching: Batching) -> Needed:
+        read = [attempt.loss] if self.subject.loss_only else attempt.results
+        results = [leaf for leaf in (*read, *attempt.updates.values()) if isinstance(leaf, Node)]
+        needed = find_needed(attempt.recorder.builder.graph, results, batching)
+        needed.measure(attempt.prober.real, batching.sizes.hints, self.subject.device)
+        return needed
 
     def _enter(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._current.enter(*args, **kwargs)
@@ -156,6 +167,7 @@ class _Tracing:
         fakes = fakes or Fakes(Symbols(self.limited), self.subject.device)
         attempt = self._current = Attempt(self.subject, prober, self.lessons, fakes)
         attempt.recorder.no_guards = self.advice.no_guards
+        attempt.recorder.split = self.advice.split
         attempt.run(self.symbolic)
         return attempt
 
@@ -201,6 +213,8 @@ class _Tracing:
         attempt, advice = self._converge(state), self.advice
         graph, sizes = attempt.recorder.builder.graph, attempt.recorder.symbols.finish()
         hoist_upkeep(graph)
+        if not self.subject.for_export:
+            share_repeats(graph)
         axes = Axes(self.subject.inputs, sizes, advice.batch_axes, advice.found_axis)
         batching = choose_batching(graph, axes, attempt.prober)
         if batching.symbol is None:

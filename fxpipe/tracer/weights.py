@@ -18,9 +18,10 @@ _WEIGHT_AT: dict[object, int] = {
 }
 
 
-def deferrable_weight(node: Node) -> Node | None:
+def layer_weight(node: Node) -> Node | None:
+    """The weight of a linear or convolution layer, whether or not it is trained."""
     position = _WEIGHT_AT.get(node.target)
-    if position is None or node.kwargs or not info(node).context.grad:
+    if position is None or node.kwargs:
         return None
     weight, data = node.args[position], node.args[position - 1]
     assert isinstance(weight, Node) and isinstance(data, Node)
@@ -29,7 +30,12 @@ def deferrable_weight(node: Node) -> Node | None:
     if len(meta.shape) > 2:  # a convolution: batched, and with its padding in numbers
         plain &= len(node.args) == 7 and not isinstance(node.args[4], str)
         plain &= len(value(data).shape) == len(meta.shape)
-    return weight if plain and weight.op == "get_attr" and meta.requires_grad else None
+    return weight if plain and weight.op == "get_attr" else None
+
+
+def deferrable_weight(node: Node) -> Node | None:
+    weight = layer_weight(node)
+    return weight if weight and info(node).context.grad and value(weight).requires_grad else None
 
 
 def embedding_weight(node: Node) -> Node | None:

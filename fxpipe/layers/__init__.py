@@ -1,0 +1,27 @@
+"""What a stage calls in place of some torch functions, for the same result with less work."""
+
+from fxpipe.layers.gradients import Share, add_rows, add_up, reserve
+from fxpipe.layers.noise import attention, dropout
+from fxpipe.layers.tokens import Tokens
+from fxpipe.layers.turn import Turn, current, seeded, taking
+from fxpipe.layers.weighted import addmm, convolution, embedding, linear
+from fxpipe.layers.widening import widened
+
+__all__ = [
+    "Share",
+    "Tokens",
+    "Turn",
+    "add_rows",
+    "add_up",
+    "addmm",
+    "attention",
+    "convolution",
+    "current",
+    "dropout",
+    "embedding",
+    "linear",
+    "reserve",
+    "seeded",
+    "taking",
+    "widened",
+]

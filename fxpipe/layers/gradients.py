@@ -1,0 +1,101 @@
+"""Weight gradients, which the layers leave to the schedule.
+
+The previous stage waits only for the input gradient. The weight gradient can fill idle time later,
+as one product for several micro-batches, added straight into the sum.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from fxpipe.layers import cpu
+from fxpipe.layers.turn import current
+
+
+class Gradient(Protocol):
+    """Adds to a weight's gradient, given a layer's input and its output's gradient."""
+
+    def __call__(self, weight: Tensor, x: Tensor, grad: Tensor) -> None: ...
+
+
+@dataclass
+class Share:
+    """One micro-batch's part of one weight's gradient, not yet computed."""
+
+    weight: Tensor
+    gradient: Gradient
+    x: Tensor
+    grad: Tensor
+
+
+def submit(share: Share) -> None:
+    if (postponed := current().postponed) is None:
+        share.gradient(share.weight, share.x, share.grad)
+    else:
+        postponed.append(share)
+
+
+def add_up(shares: Sequence[Share]) -> None:
+    groups: dict[Any, list[Share]] = {}
+    for share in shares:
+        groups.setdefault((id(share.weight), share.gradient, share.x.shape[1:]), []).append(share)
+    for first, *others in groups.values():
+        # Joining copies the activations, and saves a pass over the weight's gradient for each.
+        if others and first.x.numel() + first.grad.numel() < first.weight.numel():
+            joined = (torch.cat([getattr(s, k) for s in (first, *others)]) for k in ("x", "grad"))
+            first.gradient(first.weight, *joined)
+        else:
+            for share in (first, *others):
+                share.gradient(share.weight, share.x, share.grad)
+
+
+def accumulate(weight: Tensor, grad: Tensor) -> None:
+    if weight.grad is None:
+        weight.grad = grad.to(weight.dtype)
+    else:
+        weight.grad.add_(grad)
+
+
+def reserve(weight: Tensor, room: Tensor | None) -> None:
+    """Offers uninitialised memory for a weight's gradient."""
+    weight.room = room  # type: ignore[attr-defined]
+
+
+def add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
+    total, route = weight.grad, cpu.route(left)
+    direct = route is None and left.dtype == weight.dtype
+    if total is None and (room := getattr(weight, "room", None)) is not None:
+        weight.grad = (
+            torch.mm(left, right, out=room)
+            if direct
+            else room.copy_((route or torch.mm)(left, right))
+        )
+    elif total is not None and direct and not total.is_sparse:
+        total.addmm_(left, right)
+    else:
+        accumulate(weight, (route or torch.mm)(left, right))
+
+
+def add_lookups(weight: Tensor, ids: Tensor, grad: Tensor) -> None:
+    pending = current().rows.setdefault(weight, [])
+    pending.append((ids, grad))
+    # A tied head will have made a dense gradient by the end of the step, so a few rows wait.
+    if weight.grad is not None or 4 * sum(len(ids) for ids, _ in pending) > len(weight):
+        weight.grad = add_rows(weight.grad, weight, pending)
+
+
+def add_rows(total: Tensor | None, weight: Tensor, pending: list[tuple[Tensor, Tensor]]) -> Any:
+    """Adds and empties an embedding's pending gradient, touching only the rows that were read."""
+    while pending:
+        total = torch.zeros_like(weight) if total is None else total
+        ids, grad = (tensor.to(total.device) for tensor in pending.pop(0))
+        if total.is_cpu:
+            total.index_add_(0, ids, grad)
+        else:  # there, index_add_ adds in an order that differs from run to run
+            total.index_put_((ids,), grad, accumulate=True)
+    return total

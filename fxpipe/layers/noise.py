@@ -1,0 +1,72 @@
+"""Dropout on the CPU, with a generator for each call, so that no rank waits while another draws."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fxpipe.layers import cpu
+from fxpipe.layers.turn import seeded
+from fxpipe.tracer.noise import Silence
+
+Site = tuple[int, bool]  # the arguments of `seeded`
+
+
+def dropout(
+    site: Site, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    factors = draw(site, input, p)
+    return input.mul_(factors) if inplace else input * factors
+
+
+def draw(site: Site, like: Tensor, p: float) -> Tensor:
+    """For each element, zero with probability `p`, and otherwise 1 / (1 - p)."""
+    with seeded(*site) as mode:
+        seed = int(torch.randint(2**62, (), device="cpu"))
+    kept = like.new_empty(like.shape)
+    if isinstance(mode, Silence):
+        kept.fill_(1)
+    elif cpu.enabled():  # torch draws its numbers one at a time
+        words = np.random.SFC64(seed).random_raw(like.numel() // 2 + 1).view(np.uint32)
+        is_kept = words[: like.numel()] >= min(round(p * 2**32), 2**32 - 1)
+        kept.view(-1).copy_(torch.from_numpy(is_kept.view(np.uint8)))
+    else:
+        kept.bernoulli_(1 - p, generator=torch.Generator().manual_seed(seed))
+    return kept.div_(1 - p) if p < 1 else kept.zero_()
+
+
+def attention(
+    site: Site,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """The steps that torch takes on the CPU, where no fused kernel has dropout."""
+    dtype = query.dtype
+    if torch.is_autocast_enabled("cpu") and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype("cpu")
+    query, key, value = (
+        t.to(torch.promote_types(dtype, torch.float32)) for t in (query, key, value)
+    )
+    if enable_gqa:
+        key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+    if is_causal:
+        attn_mask = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
+    with torch.autocast("cpu", enabled=False):
+        scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+        if attn_mask is not None:
+            if attn_mask.dtype == torch.bool:
+                attn_mask = torch.where(attn_mask, 0.0, -math.inf)
+            # A query that sees no key has no softmax, and its result is zero.
+            blind = attn_mask.detach().amax(-1, keepdim=True) == -math.inf
+            scores = scores + attn_mask.masked_fill(blind, 0)
+        result = dropout(site, scores.softmax(-1), dropout_p) @ value
+    return (result if attn_mask is None else result.masked_fill(blind, 0)).to(dtype)

@@ -1,0 +1,168 @@
+"""Linear, convolution and embedding layers, whose backward pass hands over the weight gradient.
+
+Each takes the arguments of the torch function that it replaces. Its autograd function also gets the
+weight twice: as the `leaf` that owns the gradient, and as the tensor to compute with.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxpipe.layers import cpu
+from fxpipe.layers.gradients import Share, accumulate, add_lookups, add_product, submit
+from fxpipe.layers.turn import current
+
+
+def _autocast(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Any]:
+    """The casts that autocast would make; the weight's is made once per step."""
+    kind = x.device.type
+    if not torch.is_autocast_enabled(kind) or weight.dtype == torch.float64:
+        return x, weight.detach(), bias
+    dtype, casts = torch.get_autocast_dtype(kind), current().casts
+    if (cast := casts.get((weight, dtype))) is None:
+        cast = casts[weight, dtype] = weight.detach().to(dtype)
+    return x.to(dtype), cast, bias if bias is None else bias.to(dtype)
+
+
+def linear_gradient(weight: Tensor, x: Tensor, grad: Tensor) -> None:
+    add_product(weight, grad.t(), x)
+
+
+def addmm_gradient(weight: Tensor, x: Tensor, grad: Tensor) -> None:
+    add_product(weight, x.t(), grad)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, leaf: Tensor, weight: Tensor, bias: Any, plain: bool
+    ) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        ctx.leaf, ctx.plain = leaf, plain
+        if cpu.route(x):
+            result = cpu.product(x, weight.t() if plain else weight, bias)
+        else:
+            result = F.linear(x, weight, bias) if plain else torch.addmm(bias, x, weight)
+        return result.detach()  # autograd refuses writes to a view that was made in here
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        grad = grad.contiguous()
+        grad_x = cpu.product(grad, weight if ctx.plain else weight.t()) if needs[0] else None
+        if x is not None:
+            gradient = linear_gradient if ctx.plain else addmm_gradient
+            submit(Share(ctx.leaf, gradient, as_matrix(x.detach()), as_matrix(grad)))
+        # Autograd sums a gradient down to the shape of the bias.
+        return grad_x, None, None, grad if needs[3] else None, None
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
+def _is_worth_it(weight: Tensor) -> bool:
+    """With nothing to postpone, the saving is one pass over the weight, at a cost in Python."""
+    return current().postpones or weight.numel() >= (2**14 if weight.is_cpu else 2**24)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not _is_worth_it(weight):
+        return F.linear(x, weight, bias)
+    x, cast, bias = _autocast(x, weight, bias)
+    return _Linear.apply(x, weight, cast, bias, True)
+
+
+def addmm(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    if not _is_worth_it(weight):
+        return torch.addmm(bias, x, weight)
+    x, cast, bias = _autocast(x, weight, bias)
+    return _Linear.apply(x, weight, cast, bias, False)
+
+
+@dataclass(frozen=True)
+class Window:
+    """A convolution's options. Called, it is the `Gradient` of the convolution's weight."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+    @classmethod
+    def of(cls, weight: Tensor, *options: Any) -> Window:
+        stride, padding, dilation = (
+            tuple(step) if isinstance(step, Sequence) else (step,) * (weight.dim() - 2)
+            for step in options[:3]
+        )
+        return cls(stride, padding, dilation, options[3])
+
+    def options(self) -> tuple[Any, ...]:
+        return self.stride, self.padding, self.dilation, False, (0,) * len(self.stride), self.groups
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        with torch.autocast("cpu", enabled=False):
+            return torch.convolution(*cpu.widen(x, weight, bias), *self.options()).to(x.dtype)
+
+    def backward(self, grad: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]) -> Any:
+        backward = torch.ops.aten.convolution_backward
+        return backward(*cpu.widen(grad, x, weight), [weight.shape[0]], *self.options(), wanted)
+
+    def __call__(self, weight: Tensor, x: Tensor, grad: Tensor) -> None:
+        like = weight.detach().to(x.dtype)
+        accumulate(weight, self.backward(grad, x, like, [False, True, False])[1])
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, leaf: Tensor, weight: Tensor, bias: Any, window: Window
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.leaf, ctx.window = leaf, window
+        return window.forward(x, weight, bias).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        postpone = needs[1] and current().postponed is not None
+        wanted = [needs[0], needs[1] and not postpone, needs[3]]
+        found = ctx.window.backward(grad, x, weight, wanted)
+        if postpone:
+            submit(Share(ctx.leaf, ctx.window, x.detach(), grad))
+        grad_x, grad_weight, grad_bias = (
+            each if want else None for each, want in zip(found, wanted, strict=True)
+        )
+        return grad_x, grad_weight, None, grad_bias, None
+
+
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    x, cast, bias = _autocast(x, weight, bias)
+    return _Convolution.apply(x, weight, cast, bias, Window.of(weight, *options))
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.leaf, ctx.padding = weight, padding
+        return F.embedding(ids, weight).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        weight, ids = ctx.leaf, ctx.saved_tensors[0].flatten()
+        grad = as_matrix(grad)
+        if ctx.padding is not None:
+            grad = grad.masked_fill((ids == ctx.padding % len(weight))[:, None], 0)
+        add_lookups(weight, ids, grad)
+        return None, None, None
+
+
+def embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None, **_: Any) -> Tensor:
+    return _Embedding.apply(ids, weight, padding_idx)

@@ -1,0 +1,91 @@
+"""Why a token may be needed. Each function gives a flat mask, from values that need no weight."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from fxpipe.tracer.graph import Here
+from fxpipe.tracer.sizes import Dim, Size
+
+HERE = Here.DEVICE
+HIDDEN = 2**15  # a score this far below the highest has no weight after a softmax
+
+
+@dataclass(frozen=True)
+class Reason:
+    """A call to one of these functions. A set of reasons as an argument stands for their union."""
+
+    func: Callable[..., Tensor]
+    key: tuple[Any, ...]
+    args: tuple[Any, ...] = field(compare=False)
+
+    @classmethod
+    def of(cls, func: Callable[..., Tensor], *args: Any) -> Reason:
+        key = ((a.start, a.stop, a.step) if isinstance(a, slice) else a for a in args)
+        return cls(func, tuple(key), args)
+
+    def __repr__(self) -> str:
+        """The same in every process, as the order of a set is not."""
+        args = [sorted(map(repr, a)) if isinstance(a, frozenset) else a for a in self.args]
+        return f"{self.func.__name__}{args}"
+
+
+def sized(dims: Iterable[Dim]) -> tuple[Any, ...]:
+    """A shape as an argument of a node."""
+    return tuple(Size(dim) if isinstance(dim, sympy.Basic) else dim for dim in dims)
+
+
+def differs(tensor: Tensor, ignored: Any, shape: tuple[int, ...]) -> Tensor:
+    """Labels that are scored, or weights that are not zero."""
+    return (tensor != ignored).expand(shape).flatten()
+
+
+def visible(mask: Tensor, bars: bool, shape: tuple[int, int]) -> Tensor:
+    """The keys that some query attends to. `bars`: the mask is true where attention is barred."""
+    return _attended(mask, bars).any(1).expand(shape).flatten()
+
+
+def reached(mask: Tensor, bars: bool, shape: tuple[int, int], queries: Tensor) -> Tensor:
+    """The tokens that reach these queries through any number of layers of self-attention."""
+    attended, tokens = _attended(mask, bars), queries.view(shape)
+    once = tokens | (attended & tokens[..., None]).any(1)
+    twice = (attended & once[..., None]).any(1)
+    spreads = (twice & ~once).any(1, keepdim=True)  # as under a sliding window
+    return (once | (spreads & attended.any(1))).flatten()
+
+
+def _attended(mask: Tensor, bars: bool) -> Tensor:
+    """[batch, query, key], in any head."""
+    mask = mask[(None,) * (4 - mask.dim())]
+    if mask.dtype != torch.bool:
+        return ~(mask < mask.amax(-1, keepdim=True) - HIDDEN).all(1)
+    allowed = ~mask if bars else mask
+    return (allowed | ~allowed.any(-1, keepdim=True)).any(
+        1
+    )  # barred from all, it may take the mean
+
+
+def earlier(queries: Tensor, shape: tuple[int, int]) -> Tensor:
+    """The keys that causal attention shows to these queries."""
+    return (queries.view(shape).flip(1).cumsum(1).flip(1) > 0).flatten()
+
+
+def within(
+    inner: Tensor | None, shape: tuple[int, ...], axis: int, part: Any, device: torch.device
+) -> Tensor:
+    """The tokens in a slice, or those of them that `inner` marks."""
+    mask = torch.zeros(shape, dtype=torch.bool, device=device)
+    taken = mask[(*[slice(None)] * axis, part)]
+    taken[...] = True if inner is None else inner.view(taken.shape)
+    return mask.flatten()
+
+
+def union(*masks: Tensor) -> Tensor:
+    return functools.reduce(torch.logical_or, masks)

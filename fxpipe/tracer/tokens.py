@@ -1,0 +1,304 @@
+"""Finds the tokens on which no result depends, so that the stages can leave them out.
+
+Padding is hidden from attention and ignored by the loss, a masked language model scores one token
+in seven, and a classifier reads only the first. Which they are follows from the inputs alone, so
+the prologue computes the masks. Layers that treat tokens one by one then run *packed*, on the
+others only.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from fxpipe.tracer import masks
+from fxpipe.tracer.demand import RESHAPES, Need, Shapes, Some, Walk, either, some
+from fxpipe.tracer.graph import (
+    Context,
+    Info,
+    Meta,
+    concrete,
+    info,
+    leaves_of,
+    pick,
+    value,
+    writable,
+    written,
+)
+from fxpipe.tracer.layouts import SHARED, Layout, Rows
+from fxpipe.tracer.masks import Reason, sized
+from fxpipe.tracer.rows import Batching, output_index
+from fxpipe.tracer.sizes import depends_on_data
+from fxpipe.tracer.weights import layer_weight
+
+LEAST_WEIGHT = 2**16  # elements; packing for a smaller layer costs about what it saves
+_ATTENTION = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_KEEPS_ORDER = RESHAPES | {"alias", "clone", "slice"}
+
+
+class Packing(NamedTuple):
+    """How one node runs on the needed tokens, which lie along the first axes of its tensors."""
+
+    mask: Node
+    layout: Layout  # of the mask
+    axes: int  # how many, in the node's results
+    operands: dict[Node, int]  # and in those of its operands that hold tokens
+    reshapes: bool  # it does nothing else
+
+
+@dataclass
+class Needed:
+    results: Collection[Node] = ()  # for which this holds
+    packed: dict[Node, Packing] = field(default_factory=dict)
+    masks: list[Node] = field(default_factory=list)  # calls that are no part of the trace's graph
+    shares: dict[Node, float] = field(default_factory=dict)  # of each mask, in the traced batch
+
+    def measure(self, real: Callable[[Node], Any], point: Any, device: torch.device) -> None:
+        known: dict[Node, Any] = {}
+        for mask in self.masks:
+            args = concrete(mask.args, lambda n: known[n] if n in known else real(n), point, device)
+            given = [known[n] if n in known else real(n) for n in mask.all_input_nodes]
+            if any(tensor is None or tensor.is_meta for tensor in given):
+                return
+            known[mask] = mask.target(*args)  # type: ignore[operator]
+            self.shares[mask] = float(known[mask].float().mean())
+
+
+def find_needed(graph: Graph, results: Collection[Node], batching: Batching) -> Needed:
+    nodes = [node for node in graph.nodes if node.op == "call_function" and not info(node).free]
+    weights = filter(None, map(layer_weight, nodes))
+    if not any(map(_is_large_matrix, weights)):
+        return Needed()
+    analysis = _Analysis(batching, results)
+    for node in reversed(nodes):
+        analysis.visit(node)
+    return analysis.pack(nodes)
+
+
+class _Analysis:
+    def __init__(self, batching: Batching, results: Collection[Node]) -> None:
+        self._batching, self._shapes = batching, Shapes(batching.sizes)
+        self._needs: dict[Node, Need] = dict.fromkeys(results)
+        self._picked: dict[Node, dict[int, Need]] = {}
+        self._walks: dict[Any, Walk] = {}  # repeated blocks share them
+        self._tokenwise: dict[Node, tuple[Some, Walk]] = {}
+        self._graph, self._masks = Graph(), dict[Any, Node]()
+        self._needed = Needed(set(results))
+
+    def visit(self, node: Node) -> None:
+        about, op = info(node), info(node).op
+        if about.stores or (op and op.effects):
+            self._needs[node] = None
+        if node not in self._needs and node not in self._picked:
+            return
+        need, verdict = self._needs.get(node), self._batching.verdicts.get(node)
+        found: dict[Node, Need]
+        if node.target is pick:
+            self._picked.setdefault(node.all_input_nodes[0], {})[output_index(node)] = need
+            return
+        if node.target in (writable, written):
+            target, *writes = node.all_input_nodes
+            found = {target: need} | {w: need if _is_whole(w, target) else None for w in writes}
+        elif not op or op.steps is None or (verdict and verdict.mixes) or _is_irregular(node):
+            found = dict.fromkeys(node.all_input_nodes)
+        else:
+            found = self._known_call(node, need) or self._walk(node, need)
+        for source, wanted in found.items():
+            self._needs[source] = either(self._needs.get(source, wanted), wanted)
+
+    def _walk(self, node: Node, need: Need) -> dict[Node, Need]:
+        about = info(node)
+        assert about.op
+        if about.op.writes and not about.value:
+            return dict.fromkeys(about.operands)
+        results = self._picked.get(node) or {0: need}
+        if (key := (about.op, *results.items())) not in self._walks:
+            self._walks[key] = Walk(about.op, results, self._shapes)
+        walk, (first, *others) = self._walks[key], results.values()
+        if walk.tokenwise and first and all(other == first for other in others):
+            self._tokenwise[node] = first, walk
+        return {about.operands[index]: wanted for index, wanted in walk.operands.items()}
+
+    def _known_call(self, node: Node, need: Need) -> dict[Node, Need] | None:
+        """The calls that ignore some tokens, according to a mask or a label."""
+        target, args = node.target, node.args
+        found: list[tuple[Any, Need]] = []
+        if target is F.scaled_dot_product_attention:
+            found = self._attention(node, need)
+        elif target in (F.cross_entropy, F.nll_loss) and _is_free(args[1]):
+            logits, labels = map(value, args[:2])  # type: ignore[arg-type]
+            if not labels.dtype.is_floating_point and labels.shape:
+                ignored = node.kwargs.get("ignore_index", -100)
+                scored = Reason.of(masks.differs, args[1], ignored, sized(labels.shape))
+                found = [(args[0], some(logits.shape, [0, *range(2, len(logits.shape))], scored))]
+        elif need is None and target in (torch.where, Tensor.mul, torch.mul) and len(args) > 1:
+            gate, gated = args[:2] if _is_free(args[0]) else args[1::-1]
+            if _is_free(gate) and isinstance(gated, Node) and gate in args[: 4 - len(args)]:
+                found = [(gated, self._gated(node, gate, gated))]  # type: ignore[arg-type]
+        if not found:
+            return None
+        # An operand that is passed twice may be needed in two ways.
+        given = leaves_of((args, dict(node.kwargs)), Node)
+        return dict.fromkeys(given) | {n: wanted for n, wanted in found if given.count(n) == 1}
+
+    def _gated(self, node: Node, gate: Node, gated: Node) -> Need:
+        shape, gates = value(node).shape, value(gate).shape
+        if len(gates) != len(shape) or not self._shapes.equal(value(gated).shape, shape):
+            return None
+        count = max((axis + 1 for axis, size in enumerate(gates) if size != 1), default=0)
+        spread = sized(shape[:count] + gates[count:])
+        return some(shape, range(count), Reason.of(masks.differs, gate, 0, spread))
+
+    def _attention(self, node: Node, need: Need) -> list[tuple[Node, Need]]:
+        given: dict[str, Any] = dict(zip(_ATTENTION, node.args, strict=False)) | dict(node.kwargs)
+        query, key, values = (given[name] for name in _ATTENTION[:3])
+        shapes = [value(each).shape for each in (node, query, key, values)]
+        if any(len(s) != 4 or not self._shapes.equal(s[:1], shapes[0][:1]) for s in shapes):
+            return []
+        of_queries = need if need and set(need.axes) <= {0, 2} else None
+        keys, barring = shapes[2], _barring(given.get("attn_mask"))
+        tokens, reasons = sized((keys[0], keys[2])), frozenset[Reason]()
+        # In self-attention the keys' need includes the queries', so that layers are packed alike.
+        own = some(keys, (0, 2)) if self._shapes.equal(keys[2:3], shapes[1][2:3]) else None
+        if of_queries and own and own.axes == of_queries.axes:
+            reasons = of_queries.reasons
+        if barring:
+            reasons = _through_mask(reasons, *barring, tokens)
+        elif given.get("is_causal") and given.get("attn_mask") is None:
+            spread = (r for r in reasons if r.func is not masks.earlier)
+            reasons |= {Reason.of(masks.earlier, frozenset([r]), tokens) for r in spread}
+        else:
+            reasons = frozenset()
+        of_keys = some(keys, (0, 2), *reasons) if reasons else None
+        return [(query, of_queries), (key, of_keys), (values, of_keys)]
+
+    def pack(self, nodes: list[Node]) -> Needed:
+        """Packing begins at a large layer, and lasts while calls treat tokens one by one."""
+        packed = self._needed.packed
+        for node in nodes:
+            if node.target is pick and (call := packed.get(node.all_input_nodes[0])):
+                packed[node] = call._replace(operands={node.all_input_nodes[0]: call.axes})
+            elif node in self._tokenwise and (packing := self._packing(node)):
+                packed[node] = packing
+        for node in reversed(nodes):
+            if node in packed and packed[node].reshapes and packed.keys().isdisjoint(node.users):
+                del packed[node]
+        return self._needed
+
+    def _packing(self, node: Node) -> Packing | None:
+        (need, walk), about, packed = self._tokenwise[node], info(node), self._needed.packed
+        op, verdict = about.op, self._batching.verdicts.get(node)
+        assert op and op.steps is not None
+        weight, known = layer_weight(node), self._masks.get(need.reasons)
+        continues = any(each in packed and packed[each].mask is known for each in about.operands)
+        if not (continues or (weight and _is_large_matrix(weight))) or op.writes:
+            return None
+        holders = {about.operands[i]: wanted for i, wanted in walk.operands.items() if wanted}
+        tensors = [(meta, need) for meta in op.outputs]
+        tensors += [(value(operand), wanted) for operand, wanted in holders.items()]
+        reshapes = len(about.operands) == 1 and all(s.name in _KEEPS_ORDER for s in op.steps)
+        reshapes = reshapes and self._count(op.outputs[0]) == self._count(value(about.operands[0]))
+        layout = verdict.outputs[0] if verdict else SHARED
+        fits = (
+            len(walk.operands) == len(about.operands) and holders,
+            all(
+                _leads(meta, wanted) and wanted.reasons == need.reasons for meta, wanted in tensors
+            ),
+            reshapes or (not op.aliases and all(each.axes == need.axes for _, each in tensors)),
+            all(map(self._is_contiguous, op.outputs)),
+            layout is SHARED or isinstance(layout, Rows),
+        )
+        if not all(fits):
+            return None
+        shape, axes = op.outputs[0].shape, need.axes[-1] + 1
+        if isinstance(layout, Rows):
+            outer = sympy.Mul(*shape[: layout.axis], layout.outer)
+            layout = Rows(0, 1 if outer == 1 else outer) if layout.axis < axes else SHARED
+        mask = self._mask(need.reasons, sympy.Mul(*shape[:axes]), about.context)
+        operands = {operand: wanted.axes[-1] + 1 for operand, wanted in holders.items()}
+        return Packing(mask, layout, axes, operands, reshapes)
+
+    def _count(self, meta: Meta) -> Any:
+        return self._shapes.size(*meta.shape)
+
+    def _is_contiguous(self, meta: Meta) -> bool:
+        size, shape = self._shapes.size, meta.shape
+        strides = enumerate(meta.stride)
+        return all(shape[i] == 1 or size(step) == size(*shape[i + 1 :]) for i, step in strides)
+
+    def _mask(self, why: frozenset[Reason] | Reason, count: Any, context: Context) -> Node:
+        if why in self._masks:
+            return self._masks[why]
+        if isinstance(why, frozenset) and len(why) == 1:
+            return self._masks.setdefault(why, self._mask(next(iter(why)), count, context))
+        is_one = isinstance(why, Reason)
+        func, args = (why.func, why.args) if is_one else (masks.union, sorted(why, key=repr))  # type: ignore[union-attr,arg-type]
+        nested = (frozenset, Reason)
+        args = tuple(self._mask(a, count, context) if isinstance(a, nested) else a for a in args)
+        node = self._masks[why] = self._graph.create_node(
+            "call_function", func, args, name="tokens"
+        )
+        # Only a mask that a stage reads has its shape looked at, and that one has `count` tokens.
+        meta = Meta((count,), (1,), torch.bool, requires_grad=False)
+        node.meta["info"] = Info("", Context(context.grad, None, None), meta, free=True, group=node)
+        self._needed.masks.append(node)
+        return node
+
+
+def _is_large_matrix(weight: Node) -> bool:
+    shape = value(weight).shape
+    return len(shape) == 2 and shape[0] * shape[1] >= LEAST_WEIGHT
+
+
+def _is_free(item: Any) -> bool:
+    return isinstance(item, Node) and info(item).free and not value(item).requires_grad
+
+
+def _is_irregular(node: Node) -> bool:
+    op = info(node).op
+    return bool(op) and any(depends_on_data(s.shape) for step in op.steps for s in step.outputs)  # type: ignore[union-attr]
+
+
+def _is_whole(write: Node, target: Node) -> bool:
+    """Whether a write in place is to the tensor itself, and not through a view."""
+    about = info(write)
+    return bool(about.op and [about.operands[i] for i in about.op.writes] == [target])
+
+
+def _leads(meta: Meta, need: Some) -> bool:
+    return all(axis in need.axes or meta.shape[axis] == 1 for axis in range(need.axes[-1]))
+
+
+def _through_mask(queries: frozenset[Reason], *attention: Any) -> frozenset[Reason]:
+    """Gives the same reasons for layer after layer, so that they do not each get a mask."""
+    closures = [reason for reason in queries if reason.func is masks.reached]
+    if any(r.args[:-1] == attention and queries <= {r, *r.args[-1]} for r in closures):
+        return queries
+    if queries and not closures:
+        return queries | {Reason.of(masks.reached, *attention, queries)}
+    return queries | {Reason.of(masks.visible, *attention)}
+
+
+def _barring(mask: Any) -> tuple[Node, bool] | None:
+    """What bars keys from attention, though a learnt bias is mixed in; and whether true bars."""
+    if not isinstance(mask, Node):
+        return None
+    if _is_free(mask):
+        return mask, False
+    target, args = mask.target, mask.args
+    lowest = len(args) == 3 and isinstance(args[2], float) and args[2] <= -masks.HIDDEN
+    if target is torch.where and lowest and _is_free(args[0]):
+        return args[0], False  # type: ignore[return-value]
+    if target in (Tensor.masked_fill, torch.masked_fill) and lowest and _is_free(args[1]):
+        return args[1], True  # type: ignore[return-value]
+    if target in (Tensor.add, torch.add) and not mask.kwargs:
+        added = (a for a in args if _is_free(a) and value(a).dtype.is_floating_point)  # type: ignore[arg-type]
+        return _barring(next(added, None))
+    return _barring(args[0]) if target is Tensor.contiguous else None

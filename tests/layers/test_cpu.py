@@ -1,0 +1,117 @@
+"""Whichever CPU kernel is chosen, the answer is the same."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from fxpipe import layers
+from fxpipe.layers import cpu
+from fxpipe.randomness import StepSeed
+from tests.compare import assert_close, check_call, check_step, split, square
+
+RIVALS = {torch.float32: cpu._through_onednn, torch.bfloat16: cpu._through_float32}
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
+
+
+@pytest.fixture
+def rivals_win(monkeypatch):
+    monkeypatch.setattr(cpu, "_fastest", RIVALS.get)
+    monkeypatch.setattr(cpu, "_BLOCK", 1)
+
+
+@pytest.fixture(params=["0", "1"])
+def turn(request, monkeypatch):
+    monkeypatch.setenv(cpu.SWITCH, request.param)
+    with layers.taking(turn := layers.Turn(StepSeed(), torch.device("cpu"))):
+        yield turn
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.up = nn.Conv1d(4, 128, 3, padding=1), nn.Linear(128, 384)
+        self.frozen = nn.Linear(128, 128).requires_grad_(False)
+        self.matrix, self.bias = (
+            nn.Parameter(torch.randn(128, 300) / 9),
+            nn.Parameter(torch.ones(300)),
+        )
+
+    def forward(self, x):
+        q, k, v = self.up(self.conv(x).mT)[:, None].chunk(3, -1)
+        x = F.scaled_dot_product_attention(q, k, v, is_causal=True) + q @ (k.mT @ v) / 64
+        return torch.addmm(self.bias, self.frozen(x).flatten(0, 2), self.matrix)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-h1"])
+@pytest.mark.parametrize("dtype", RIVALS, ids=str)
+def test_a_model_on_the_other_kernels(dtype, schedule, rivals_win):
+    model, x = Mixed().to(dtype), torch.randn(4, 4, 40, dtype=dtype)
+    pipe, twin = split(model, ranks=2, loss_fn=square, microbatches=2, schedule=schedule)
+    for _ in range(2):
+        check_step(pipe, twin, x, tolerance=TOLERANCE[dtype])
+    with torch.no_grad():
+        check_call(pipe, twin, x, tolerance=TOLERANCE[dtype])
+
+
+def test_autocast_on_the_other_kernels(rivals_win):
+    pipe, twin = split(Mixed(), ranks=2, loss_fn=square, microbatches=2)
+    with torch.autocast("cpu", torch.bfloat16):
+        check_step(pipe, twin, torch.randn(4, 4, 40), tolerance=3e-2)
+
+
+@pytest.mark.parametrize("dtype", RIVALS, ids=str)
+def test_products_in_any_memory_order(dtype, rivals_win):
+    def matrix(rows, columns, order):
+        whole = torch.randn(400, 400).to(dtype)
+        part = whole[:rows, :columns]
+        return [
+            part,
+            part.contiguous(),
+            part.T.contiguous().T,
+            whole[:1, :columns].expand_as(part),
+        ][order]
+
+    sizes, orders = st.sampled_from([1, 3, 130, 300]), st.integers(0, 3)
+
+    @settings(max_examples=40, derandomize=True, deadline=None, database=None)
+    @given(sizes, sizes, sizes, orders, orders, st.sampled_from([None, 0, slice(None)]))
+    def check(rows, inner, columns, first, second, part):
+        left, right = matrix(rows, inner, first), matrix(inner, columns, second)
+        bias = None if part is None else matrix(rows, columns, 1)[part]
+        expected = left.double() @ right.double() + (0 if bias is None else bias)
+        assert_close(cpu.product(left, right, bias), expected.to(dtype), TOLERANCE[dtype], floor=1)
+
+    check()
+
+
+def test_the_switch_leaves_torch_its_defaults(rivals_win, monkeypatch):
+    assert cpu.widens(torch.bfloat16)
+    monkeypatch.setenv("FXPIPE_CPU_KERNELS", "0")
+    assert not any(map(cpu.route_for, RIVALS))
+
+
+@pytest.mark.parametrize("p", [0.1, 0.5, 1.0])
+def test_dropout_has_its_rate_and_repeats_only_at_one_site(p, turn):
+    ones = torch.ones(301, 333)
+    first, again, other = (layers.dropout((serial, False), ones, p) for serial in (0, 0, 1))
+    assert set(first.unique().tolist()) == set(F.dropout(ones, p).unique().tolist())
+    assert torch.equal(first, again)
+    assert (first == 0).float().mean() == pytest.approx(p, abs=0.01)
+    assert ((first == 0) & (other == 0)).float().mean() == pytest.approx(p * p, abs=0.01)
+
+
+@pytest.mark.parametrize("mask", ["none", "causal", "boolean", "additive"])
+def test_attention_is_torchs_apart_from_the_noise(mask, turn):
+    q, k, v = (torch.randn(2, heads, 5, 4).double().requires_grad_() for heads in (4, 2, 2))
+    allowed = torch.rand(2, 1, 5, 5) > 0.4
+    allowed[0, 0, 0] = False
+    masks = {"boolean": allowed, "additive": allowed.double().log() + torch.randn(5)}
+    options = dict(attn_mask=masks.get(mask), is_causal=mask == "causal", enable_gqa=True)
+    found = layers.attention((0, False), q, k, v, **options)
+    expected = F.scaled_dot_product_attention(q, k, v, **options)
+    assert_close(found, expected)
+    assert_close(*(torch.autograd.grad(square(y), (q, k, v)) for y in (found, expected)))
+    assert not torch.equal(layers.attention((0, False), q, k, v, dropout_p=0.5, **options), found)

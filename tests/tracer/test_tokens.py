@@ -1,0 +1,167 @@
+"""Tokens on which no result depends are left out, and the answer stays the same."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as hf
+from torch import nn
+
+from fxpipe import layers
+from fxpipe.tracer import tokens
+from tests.compare import check_call, check_step, on, split
+
+ROWS, LENGTH, WIDTH, WORDS = 6, 16, 8, 11
+
+
+@pytest.fixture(autouse=True)
+def seen(monkeypatch):
+    """Packs at any size, and counts the tokens that each linear layer is given."""
+    monkeypatch.setattr(tokens, "LEAST_WEIGHT", 1)
+    monkeypatch.setattr(layers.tokens, "_TILE", 1)
+    monkeypatch.setattr(layers.tokens, "_LEAST_SHARE", 0)
+    monkeypatch.setattr(layers.tokens, "_LEAST_ON_ACCELERATOR", 1)
+    counts, linear = [], layers.linear
+
+    def counting(x, weight, bias=None):
+        counts.append(x[..., 0].numel())
+        return linear(x, weight, bias)
+
+    monkeypatch.setattr(layers, "linear", counting)
+    return counts
+
+
+def text(rows=ROWS, length=LENGTH, left=False):
+    ids = torch.randint(1, WORDS, (rows, length))
+    mask = torch.arange(length) < torch.linspace(length, 2, rows)[:, None]
+    mask = mask.flip(1) if left else mask
+    return ids, mask, ids.masked_fill(~mask, -100)
+
+
+class Encoder(nn.Module):
+    """Two blocks. `attend(q, k, v, mask)` and `score(logits, mask, labels)` vary."""
+
+    def __init__(self, attend, score):
+        super().__init__()
+        self.attend, self.score = attend, score
+        self.embed, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
+        self.qkv = nn.ModuleList(nn.Linear(WIDTH, 3 * WIDTH) for _ in range(2))
+        self.out = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2))
+
+    def forward(self, ids, mask, labels):
+        x = self.embed(ids)
+        for qkv, out in zip(self.qkv, self.out, strict=True):
+            q, k, v = (t.unflatten(-1, (2, -1)).transpose(1, 2) for t in qkv(x).chunk(3, -1))
+            x = x + out(self.attend(q, k, v, mask[:, None, None]).transpose(1, 2).flatten(2))
+            x += x.tanh()
+            x = x / x.norm(dim=-1, keepdim=True)  # no number, for a token of zeros
+        return self.score(self.head(x), mask, labels)
+
+
+def window(q):
+    places = torch.arange(q.shape[2], device=q.device)
+    return (places[:, None] - places).abs() < 2
+
+
+def lowest(q, mask):
+    return (~mask).to(q.dtype) * torch.finfo(q.dtype).min
+
+
+sdpa = F.scaled_dot_product_attention
+ATTENTION = {
+    "padding": sdpa,
+    "additive": lambda q, k, v, mask: sdpa(q, k, v, lowest(q, mask)),
+    "a weak penalty": lambda q, k, v, mask: sdpa(q, k, v, (~mask).to(q.dtype) * -3),
+    "learnt bias": lambda q, k, v, mask: sdpa(q, k, v, q[..., :1].masked_fill(~mask, -1e30)),
+    "causal": lambda q, k, v, mask: sdpa(q, k, v, is_causal=True),
+    "window": lambda q, k, v, mask: sdpa(q, k, v, window(q)),
+    "unmasked": lambda q, k, v, mask: sdpa(q, k, v),
+    "by hand": lambda q, k, v, mask: (q @ k.mT).softmax(-1) @ v,
+}
+SCORES = {
+    "labels": lambda y, mask, labels: F.cross_entropy(y.flatten(0, 1), labels.flatten()),
+    "next": lambda y, mask, labels: F.cross_entropy(y[:, :-1].mT, labels[:, 1:]),
+    "first": lambda y, mask, labels: y[:, 0].square().mean(),
+    "class": lambda y, mask, labels: F.cross_entropy(y[:, 0], labels[:, -1].clamp(min=0)),
+    "pooled": lambda y, mask, labels: (y * mask[..., None]).sum(1).square().mean(),
+    "chosen": lambda y, mask, labels: torch.where(mask[..., None], y, 0).square().mean(),
+    "the others": lambda y, mask, labels: torch.where(mask[..., None], 0, y).square().mean(),
+    "a mean over all": lambda y, mask, labels: (
+        ((y - y.mean(1, True)) * mask[..., None]).exp().mean()
+    ),
+}
+KEEPS_ALL = {"the others", "a mean over all"}
+
+
+def loss(output):
+    return output
+
+
+@pytest.mark.parametrize(
+    ("attention", "score"),
+    [(name, "labels") for name in ATTENTION] + [("padding", name) for name in [*SCORES][1:]],
+)
+def test_any_mask_and_loss_gives_the_same_answer(attention, score, seen, device):
+    model = Encoder(ATTENTION[attention], SCORES[score]).double()
+    pipe, twin = split(model, device, loss_fn=loss, microbatches=2)
+    check_step(pipe, twin, *on(device, text()), loss_fn=loss)
+    assert (sum(seen) < 5 * ROWS * LENGTH) == (score not in KEEPS_ALL)
+    check_step(pipe, twin, *on(device, text(5, 9, left=True)), loss_fn=loss)
+    assert pipe.traces == 1
+
+
+@pytest.mark.parametrize("attention", ["padding", "additive", "causal"])
+@pytest.mark.parametrize("options", [dict(schedule="zb-h1"), dict(recompute=True)], ids=str)
+def test_padding_costs_nothing_in_any_layer(attention, options, seen, device):
+    model = Encoder(ATTENTION[attention], SCORES["labels"]).double()
+    pipe, twin = split(model, device, loss_fn=loss, microbatches=3, **options)
+    ids, mask, labels = on(device, text())
+    check_step(pipe, twin, ids, mask, labels, loss_fn=loss)
+    assert sum(seen) == 5 * mask.sum() * (2 if "recompute" in options else 1)
+
+
+def test_a_microbatch_may_need_no_token(device):
+    model = Encoder(sdpa, SCORES["labels"]).double()
+    pipe, twin = split(model, device, loss_fn=loss, microbatches=3)
+    ids, mask, labels = on(device, text())
+    labels[2:4] = -100
+    check_step(pipe, twin, ids, mask, labels, loss_fn=loss)
+
+
+def test_an_output_keeps_every_token(seen, device):
+    model = Encoder(sdpa, lambda y, mask, labels: y).double()
+    pipe, twin = split(model, device, microbatches=2)
+    check_call(pipe, twin, *on(device, text()))
+    assert seen[-1] == ROWS // 2 * LENGTH
+
+
+def test_sequence_first(seen, device):
+    class Tagger(nn.Sequential):
+        def forward(self, x, labels):
+            return F.cross_entropy(super().forward(x).flatten(0, 1), labels.flatten())
+
+    model = Tagger(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.Linear(8, WORDS)).double()
+    axes = {"x": 1, "labels": 1}
+    pipe, twin = split(model, device, loss_fn=loss, microbatches=4, batch_axes=axes)
+    _, mask, labels = text()
+    batch = on(device, (torch.randn(LENGTH, ROWS, 4).double(), labels.T.contiguous()))
+    check_step(pipe, twin, *batch, loss_fn=loss)
+    assert sum(seen) == 3 * mask.sum()
+
+
+SMALL = dict(vocab_size=WORDS, hidden_size=16, num_attention_heads=2, num_hidden_layers=2)
+QUIET = dict(hidden_dropout_prob=0, attention_probs_dropout_prob=0, intermediate_size=16)
+PUBLIC = {
+    "bert": lambda: hf.BertForMaskedLM(hf.BertConfig(**SMALL, **QUIET)),
+    "t5": lambda: hf.T5ForConditionalGeneration(
+        hf.T5Config(**SMALL, num_decoder_layers=2, d_kv=8, dropout_rate=0, decoder_start_token_id=0)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_public_models_leave_out_their_padding(name, seen, device):
+    pipe, twin = split(PUBLIC[name]().double(), device, microbatches=2)
+    ids, mask, labels = on(device, text())
+    batch = dict(input_ids=ids, attention_mask=mask.long(), labels=labels)
+    check_step(pipe, twin, **batch, loss_fn=lambda output: output.loss)
+    assert set(seen) == {int(half.sum()) for half in mask.chunk(2)}
