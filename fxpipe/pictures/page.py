@@ -76,7 +76,8 @@ def figure(plan: Plan, about: Sequence[str] = (), recorded: Spans | None = None)
 
 def _title(plan: Plan) -> str:
     stages, ranks = len(plan.stages), len(plan.actions)
-    return f"{stages} stage{'s' * (stages > 1)} on {ranks} rank{'s' * (ranks > 1)}"
+    title = f"{stages} stage{'s' * (stages > 1)} on {ranks} rank{'s' * (ranks > 1)}"
+    return title + f", each {plan.parallelism}" * (plan.parallelism.copies > 1)
 
 
 def _tiles(plan: Plan, recorded: Spans | None) -> Iterator[Markup]:
@@ -108,10 +109,15 @@ def _pictures(plan: Plan, recorded: Spans | None) -> Iterator[Markup]:
         if spans:
             yield _section(name, keys, timelines.timeline(name, plan, spans, seconds))
     if forecast and expected:
-        keys = [_key(timelines.LASTING, "held all step"), _key(timelines.PASSING, "activations")]
+        keys = [
+            _key(timelines.LASTING, "weights and their state"),
+            _key(timelines.PASSING, "activations and copies"),
+        ]
         if min(forecast.limits) < 2 * max(plan.peak_bytes):
             keys.append(_key(timelines.LIMIT, "limit"))
-        yield _section("Predicted memory", keys, timelines.memory(forecast, expected, seconds))
+        yield _section(
+            "Predicted memory", keys, timelines.memory(plan, forecast, expected, seconds)
+        )
 
 
 def _section(title: str, keys: Iterable[Markup], chart: Markup) -> Markup:

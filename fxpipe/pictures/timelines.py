@@ -77,7 +77,9 @@ def timeline(name: str, plan: Plan, spans: Sequence[Sequence[Span]], seconds: fl
     )
 
 
-def memory(forecast: Forecast, spans: Sequence[Sequence[Span]], seconds: float) -> Markup:
+def memory(
+    plan: Plan, forecast: Forecast, spans: Sequence[Sequence[Span]], seconds: float
+) -> Markup:
     """An area for each rank, all to one scale. A limit shows if a rank gets halfway to it."""
     row = _row_height(len(spans), 60)
     peaks = [max((span.nbytes for span in actions), default=0) for actions in spans]
@@ -92,7 +94,8 @@ def memory(forecast: Forecast, spans: Sequence[Sequence[Span]], seconds: float) 
             (span.start / seconds * GRAIN, round(floor - span.nbytes * scale, 1))
             for span in actions
         ]
-        least = min((span.nbytes for span in actions), default=0) * scale
+        own = sum(p.resident_bytes for p in forecast.parts if plan.stages[p.stage].rank == rank)
+        least = min(own, *(span.nbytes for span in actions)) * scale
         steps = (f"H{x:.0f}V{y:g}" for (_, was), (x, y) in pairwise([(0, 0), *heights]) if y != was)
         outline = f"M0 {floor}{''.join(steps)}H{end * GRAIN:.0f}V{floor}z"
         paths.append(tag("path", d=outline, fill=PASSING))
