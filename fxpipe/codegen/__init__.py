@@ -1,3 +1,1 @@
 """A graph and a plan become Python source: one module per stage, to run or to export."""
-
-from fxpipe import layers as layers

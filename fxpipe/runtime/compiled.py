@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -115,7 +115,10 @@ class Compiled:
     def code(self, segment: Segment, device: torch.device) -> Generated:
         """For a segment that runs on the whole batch."""
         if segment not in self._whole:
-            self._whole[segment] = Generated(segment, self._names, device)
+            # It may be a piece of the prologue, whose ends the program's names do not cover.
+            ends = [node for node in (*segment.reads, *segment.outputs) if node.op != "placeholder"]
+            names = Names(self.program.trace, [replace(segment, outputs=ends)])
+            self._whole[segment] = Generated(segment, names, device)
         return self._whole[segment]
 
     def sizes(self, point: Point, total: int) -> dict[str, int]:

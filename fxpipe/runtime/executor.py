@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fxpipe.codegen import layers
+from fxpipe import layers
 from fxpipe.partition.schedule import Action, Kind
 from fxpipe.runtime.compiled import Wiring
 from fxpipe.runtime.itinerary import Post, Route

@@ -10,8 +10,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from fxpipe import layers
 from fxpipe import torch_internals as internals
-from fxpipe.codegen import layers
 
 ALL = slice(None)
 

@@ -154,13 +154,14 @@ class Processes(Crew):
         return self._together(begin, end)
 
     def returning(self, grads: Sequence[Tensor | None]) -> AbstractContextManager[Any]:
-        if self.is_busy:  # inside train_step, where the gradients are our own
-            return super().returning(grads)
+        ours = self.is_busy  # inside train_step
 
         def begin() -> None:
-            sketches = self.world.gather("runs backward", agreement.sketch(grads), self._replica)
-            agreement.check_sketches(sketches, self._replica)
+            if not ours:
+                found = self.world.gather("runs backward", agreement.sketch(grads), self._replica)
+                agreement.check_sketches(found, self._replica)
 
+        # No rank adds to `.grad` until all know that the step is whole.
         return self._together(begin, lambda: self._anywhere("ends backward", False))
 
     def _roll_call(self, what: str, note: T) -> list[list[T]]:

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from fxpipe import layers
 from fxpipe import torch_internals as internals
-from fxpipe.codegen import layers
 from fxpipe.comm import Manifest
 from fxpipe.comm.backend import Spec, spec_of
 from fxpipe.comm.port import Port
@@ -154,7 +154,9 @@ class Stages:
         compiled, batches, phases, supply = self.compiled, self.batches, self._phases, self._supply
         sizes = [compiled.sizes(point, total) for point in batches.points]
         pieces = {
-            device: batches.split({feed: values[feed.node].to(device) for feed in feeds})
+            device: batches.split(
+                {feed: values[feed.node].to("cpu" if feed.on_host else device) for feed in feeds}
+            )
             for device, feeds in compiled.feeds.items()
         }
         supply.borrow_for_stages(phases.trains)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fxpipe.codegen import layers
+from fxpipe import layers
 from fxpipe.codegen.segments import Segment
 from fxpipe.partition.plan import Plan
 from fxpipe.randomness import StepSeed

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from torch import Tensor, nn
 
-from fxpipe.codegen import layers
+from fxpipe import layers
 from fxpipe.comm.backend import Spec
 from fxpipe.runtime.compiled import Compiled, Wiring
 from fxpipe.runtime.crew import Crew
