@@ -1,0 +1,163 @@
+"""What Hugging Face's libraries know about a model's files. Each is imported only if in use."""
+
+from __future__ import annotations
+
+import copy
+import re
+import sys
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+from torch import Tensor, nn
+
+# What PEFT puts between a module's name and its weights.
+_WRAPPED = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
+_RETIRED_BUFFERS = re.compile(
+    r"\b(rotary_emb\.inv_freq|position_ids|masked_bias|num_batches_tracked)$"
+)
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    library = sys.modules.get("transformers.modeling_utils")
+    return library is not None and isinstance(module, library.PreTrainedModel)
+
+
+def retie(model: nn.Module) -> None:
+    """`accelerate.init_empty_weights` copies a parameter as it is assigned, which undoes ties."""
+    for module in filter(is_pretrained, model.modules()):
+        weights = dict(module.named_parameters(remove_duplicate=False))
+        for target, source in getattr(module, "all_tied_weights_keys", {}).items():
+            a, b = weights.get(target), weights.get(source)
+            if a is not None and b is not None and a.is_meta and b.is_meta and a.shape == b.shape:
+                path, _, key = target.rpartition(".")
+                setattr(module.get_submodule(path), key, b)
+
+
+def adapter_initialisers(module: Any) -> list[Callable[[], Any]]:
+    if not hasattr(type(module), "reset_lora_parameters"):
+        return []
+    return [partial(module.reset_lora_parameters, adapter, True) for adapter in module.lora_A]
+
+
+def adapter_names(model: nn.Module) -> list[str]:
+    """The modules that LoRA added, which no file of the base model holds."""
+    return [
+        f"{path}.{name}"
+        for path, module in model.named_modules()
+        if adapter_initialisers(module)
+        for name in ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
+    ]
+
+
+def adapter_weights(model: Any) -> list[str]:
+    """What PEFT needs to see of a state dict: adapters, trained weights, and the embeddings."""
+    adapters, getters = set(model.peft_config), ("get_input_embeddings", "get_output_embeddings")
+    tables = (getattr(model, getter, lambda: None)() for getter in getters)
+    embeddings = {id(p) for table in tables if table is not None for p in table.parameters()}
+    return [
+        name
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if adapters & set(name.split(".")) or tensor.requires_grad or id(tensor) in embeddings
+    ]
+
+
+@dataclass(eq=False)
+class Conversion:
+    """Makes some of the model's tensors from some stored ones: stacks experts, splits q, k, v."""
+
+    model: Any
+    converter: Any
+    first: str  # the name of its first result
+    keys: dict[str, str] = field(default_factory=dict)  # each with the pattern that it matched
+
+    @property
+    def results(self) -> list[str]:
+        patterns = self.converter.target_patterns
+        return [self.first.replace(patterns[0], pattern) for pattern in patterns]
+
+    def __call__(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        converter = copy.deepcopy(self.converter)
+        for key, pattern in self.keys.items():
+            converter.add_tensor(self.first, key, pattern, read(key))
+        made = converter.convert(self.first, model=self.model, config=self.model.config)
+        return {name: item[0] if isinstance(item, list) else item for name, item in made.items()}
+
+
+class Naming:
+    """How the files of a transformers model name the tensors of a model that is it, or wraps it."""
+
+    def __init__(self, model: Any, prefix: str) -> None:
+        self.model, self.prefix = model, prefix
+
+    @staticmethod
+    def of(model: nn.Module, keys: Collection[str]) -> Naming | None:
+        outermost: dict[str, nn.Module] = {}
+        for path, module in model.named_modules():
+            if is_pretrained(module) and not path.startswith(tuple(outermost)):
+                outermost[f"{path}." if path else ""] = module
+        if len(outermost) != 1:
+            return None
+        ((prefix, inner),) = outermost.items()
+        naming = Naming(inner, prefix)
+        whole = {name: name for name in model.state_dict(keep_vars=True)}
+        saved_from_wrapper = prefix and sum(key in whole for key in keys) > len(whole) // 2
+        return None if saved_from_wrapper else naming
+
+    def inner(self, name: str) -> str:
+        """The name that a tensor would have, were the model not wrapped."""
+        return _WRAPPED.sub("", f".{name.removeprefix(self.prefix)}")[1:]
+
+    def translate(self, keys: Iterable[str], names: Collection[str]) -> dict[str, str | Conversion]:
+        """Where each inner name comes from, as in `from_pretrained`. Other keys get theirs too."""
+        from transformers import core_model_loading as loading
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        transforms = get_model_conversion_mapping(self.model)
+        renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
+        converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
+        by_pattern = {pattern: c for c in converters for pattern in c.source_patterns}
+        context = self.model.base_model_prefix, dict.fromkeys(names, True)
+        origins: dict[str, str | Conversion] = {}
+        conversions: dict[str, Conversion] = {}
+        for key in sorted(keys, key=loading.dot_natural_key):
+            name, pattern = loading.rename_source_key(key, renamings, converters, *context)
+            if name not in names and key in names:
+                name, pattern = loading.rename_source_key(key, [], [], *context)
+            if pattern is None or name not in names:
+                origins[name if name in names else key] = key
+                continue
+            if name not in conversions:
+                conversions[name] = Conversion(self.model, by_pattern[pattern], name)
+                origins.update(dict.fromkeys(conversions[name].results, conversions[name]))
+            conversions[name].keys[key] = pattern
+        return origins
+
+    def may_lack(self, name: str) -> bool:
+        return self._listed("_keys_to_ignore_on_load_missing", self.inner(name))
+
+    def ignores(self, key: str) -> bool:
+        retired = bool(_RETIRED_BUFFERS.search(key))
+        spellings = key, f"{self.model.base_model_prefix}.{key}"
+        return retired or any(
+            self._listed("_keys_to_ignore_on_load_unexpected", k) for k in spellings
+        )
+
+    def is_other_head(self, key: str) -> bool:
+        """Whether it belongs to a whole part that this model lacks, such as another task's head."""
+        *path, _ = key.removeprefix(f"{self.model.base_model_prefix}.").split(".")
+        modules = [self.model, self.model.base_model]
+        for part in takewhile(lambda part: not part.isdigit(), path):
+            modules = [child for m in modules for name, child in m.named_children() if name == part]
+        return not modules
+
+    def untie(self, name: str) -> None:
+        path, _, key = name.removeprefix(self.prefix).rpartition(".")
+        tied = getattr(module := self.model.get_submodule(path), key)
+        setattr(module, key, nn.Parameter(tied.detach().clone(), tied.requires_grad))
+        self.model.all_tied_weights_keys.pop(self.inner(name), None)
+
+    def _listed(self, attribute: str, name: str) -> bool:
+        return any(re.search(p, name) for p in getattr(self.model, attribute, None) or ())

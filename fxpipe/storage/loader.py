@@ -1,0 +1,122 @@
+"""Gives values to a model on the meta device: its buffers at once, its parameters where placed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxpipe import torch_internals as internals
+from fxpipe.layer_list import LayerList
+from fxpipe.storage import hugging_face
+from fxpipe.storage.initial import initial_values
+from fxpipe.storage.names import batches, listed, nbytes, slots
+from fxpipe.storage.shards import Shard, blank_like
+from fxpipe.storage.stored import Source, Stored, Weights
+
+# Initialisers make whole tensors on the CPU: this many batches of them, or fewer of this size.
+_BATCHES, _BATCH_BYTES = 10, 2**24
+
+
+class Loader:
+    def __init__(self, model: nn.Module, weights: Weights | Source | None, seed: int) -> None:
+        """Leaves only meta parameters without values. Tracing reads the buffers."""
+        hugging_face.retie(model)
+        self._model, self._seed = model, seed
+        if weights is not None and not isinstance(weights, Weights):
+            weights = Weights(weights)
+        self._stored = None if weights is None else Stored(model, weights)
+        self.restored: dict[str, Tensor] = {}  # a checkpoint's values, which take precedence
+        _check_reachable(model)
+        now = {}
+        for name, tensor in self._tensors().items():
+            if not tensor.is_meta and self._is_stored(name):
+                now[name] = tensor.device
+            elif tensor.is_meta and not isinstance(tensor, nn.Parameter):
+                now[name] = torch.device("cpu")
+        self.fill(now)
+
+    def fill(self, devices: Mapping[str, torch.device]) -> None:
+        """Each tensor stays the same object. No meta tensor changes unless all get values."""
+        tensors = self._tensors()
+        with torch.inference_mode(False):
+            blanks = {
+                n: blank_like(tensors[n], d) for n, d in devices.items() if tensors[n].is_meta
+            }
+            self._write({name: blanks.get(name, tensors[name]) for name in devices})
+            for name, values in blanks.items():
+                _adopt(tensors[name], values)
+
+    def values(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """What those parameters will hold. The model does not keep them."""
+        tensors = self._tensors()
+        blanks = {name: blank_like(tensors[name], "cpu") for name in names}
+        self._write(blanks)
+        return blanks
+
+    def _write(self, targets: Mapping[str, Tensor]) -> None:
+        shards = {name: Shard.of(tensor) for name, tensor in targets.items()}
+        for name in shards.keys() & self.restored.keys():
+            shards.pop(name).take_from(self.restored[name])
+        sizes = {name: nbytes(targets[name]) for name in shards if not self._is_stored(name)}
+        for batch in batches(sizes, max(sum(sizes.values()) / _BATCHES, _BATCH_BYTES)):
+            for name, values in self._initial(batch):
+                shards.pop(name).take_from(values)
+        if self._stored:
+            self._stored.fill(shards)
+
+    def _initial(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+        others = set(names)
+        if isinstance(self._model, LayerList):
+            for index in dict.fromkeys(name.partition(".")[0] for name in names):
+                for name, table, key in slots(self._model.build(index, self._seed) or nn.Module()):
+                    if (name := f"{index}.{name}") in others and not table[key].is_meta:
+                        others.remove(name)
+                        yield name, table[key]
+        if others:
+            names = [name for name in names if name in others]
+            yield from initial_values(self._model, names, self._seed).items()
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """Each under its first name. One computed from parameters will be computed again."""
+        found: dict[int, tuple[str, Tensor]] = {}
+        for name, table, key in slots(self._model):
+            if table[key].grad_fn is None:
+                found.setdefault(id(table[key]), (name, table[key]))
+        return dict(found.values())
+
+    def _is_stored(self, name: str) -> bool:
+        return self._stored is not None and name in self._stored.origins
+
+
+def _adopt(tensor: Any, values: Any) -> None:
+    """`.data =` cannot leave the meta device."""
+    if internals.is_dtensor(tensor):
+        internals.set_local(tensor, values)
+    internals.swap_contents(tensor, values.requires_grad_(tensor.requires_grad))
+
+
+def has_meta(model: nn.Module) -> bool:
+    return any(table[key].is_meta for _, table, key in slots(model))
+
+
+def _check_reachable(model: nn.Module) -> None:
+    """A meta tensor in a list or a dictionary has no name to be loaded or initialised by."""
+    known = {id(table[key]) for _, table, key in slots(model)}
+    lost = [
+        f"{path}.{key}".lstrip(".")
+        for path, module in model.named_modules()
+        for key, items in vars(module).items()
+        if isinstance(items, (list, tuple, dict))
+        and any(
+            isinstance(item, Tensor) and item.is_meta and id(item) not in known
+            for item in (items.values() if isinstance(items, dict) else items)
+        )
+    ]
+    if lost:
+        raise ValueError(
+            f"Nothing gives values to the tensors in {listed(lost)}, which were built on the meta "
+            "device. Create them with device='cpu', or register them as buffers."
+        )

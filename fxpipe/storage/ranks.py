@@ -1,0 +1,39 @@
+"""Work on files that every rank takes part in, and that one process does alone in the same way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from fxpipe.comm.world import World
+
+T = TypeVar("T")
+_PATIENCE = 3600.0  # seconds; one rank may download or write far more than another
+
+
+class Ranks:
+    def __init__(self, world: World | None = None) -> None:
+        self.rank, self.size = (world.rank, world.size) if world else (0, 1)
+        self._world = world
+
+    def each(self, what: str, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. If one refuses its input or its files, all raise that error."""
+        if self._world is None:
+            return [work()]
+        outcome: tuple[Any, Exception | None]
+        with self._world.together(_PATIENCE):
+            try:
+                outcome = work(), None
+            except (ValueError, TypeError, OSError) as error:
+                if type(error).__module__ != "builtins":  # It might not survive pickling.
+                    raise
+                outcome = None, error
+            outcomes: list[tuple[Any, Exception | None]]
+            outcomes = self._world.gather(what, outcome)
+            if refusal := outcome[1] or next((error for _, error in outcomes if error), None):
+                raise self._world.shared(refusal)
+        return [result for result, _ in outcomes]
+
+    def first(self, what: str, work: Callable[[], T]) -> T:
+        """The first rank does the work, and all get its result."""
+        return self.each(what, work if self.rank == 0 else lambda: None)[0]  # type: ignore

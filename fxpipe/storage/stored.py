@@ -1,0 +1,179 @@
+"""Matches a model's tensors with those in its weight files, and says what does not match."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from fxpipe.storage import hugging_face
+from fxpipe.storage.files import Files, find
+from fxpipe.storage.folder import MANIFEST, Snapshot
+from fxpipe.storage.hugging_face import Conversion, Naming
+from fxpipe.storage.names import form, listed, matches, persistent
+from fxpipe.storage.shards import Shard
+
+Source = str | os.PathLike[str] | Mapping[str, Tensor]
+Origin = str | Conversion  # a key, or what makes the tensor from several
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A source of weights that the model does not match exactly."""
+
+    source: Source
+    fresh: str | Sequence[str] = ()  # tensors or modules to initialise instead, such as a new head
+    unused: str | Sequence[str] = ()  # stored tensors or modules that the model has no use for
+    revision: str | None = None  # on the Hugging Face hub
+
+
+class Stored:
+    def __init__(self, model: nn.Module, weights: Weights) -> None:
+        source = weights.source
+        self._where = "the state dict" if isinstance(source, Mapping) else str(source)
+        self._model, self._files = model, _open(weights)
+        self._tensors, aliases, _ = persistent(model)
+        self._naming = naming = Naming.of(model, self._files.homes)
+        self._inner: Callable[[str], str] = naming.inner if naming else str
+
+        names = [*self._tensors, *aliases]
+        stored: Mapping[str, Origin] = {key: key for key in self._files.homes}
+        if naming:
+            stored = naming.translate(stored, set(map(self._inner, names)))
+        self.origins: dict[str, Origin] = {}
+        apart = {}  # tied in the model, but with values of their own in the files
+        for name in names:
+            first, origin = aliases.get(name, name), stored.get(self._inner(name))
+            if origin is None or matches(first, _patterns(weights.fresh)):
+                continue
+            if self._differ(self.origins.setdefault(first, origin), origin):
+                apart[name] = origin
+        self._check_names(names, stored, weights)
+        if not self._files.remote:
+            self.check(self.origins)
+        if apart:
+            self._untie(apart)
+
+    def check(self, names: Iterable[str]) -> None:
+        """Refuses the wrong shapes and kinds of number. It fetches the files that hold `names`."""
+        convert, faults = lru_cache(1)(partial(self._convert, self._files.describe)), []
+        for name in names:
+            wanted, origin = self._tensors[name], self.origins[name]
+            if isinstance(origin, str):
+                found = self._files.describe(origin)
+            else:
+                found = convert(origin)[self._inner(name)]
+            if found.shape != wanted.shape or _kind(found) != _kind(wanted):
+                faults.append(f"{name} is {form(found)} there and {form(wanted)} in the model")
+        self._files.close()
+        if faults:
+            raise ValueError(
+                f"The weights in {self._where} do not fit the model: {listed(faults)}. Build the "
+                "model as they were made, or name what to initialise in "
+                "weights=fxpipe.Weights(source, fresh=[...])."
+            )
+
+    def fill(self, shards: Mapping[str, Shard]) -> None:
+        if self._files.remote:
+            self.check(shards)
+        convert = lru_cache(1)(partial(self._convert, self._files.read))
+        for name, shard in shards.items():
+            if isinstance(origin := self.origins[name], str):
+                self._files.copy(origin, shard)
+            else:
+                shard.take_from(convert(origin)[self._inner(name)])
+        self._files.close()
+
+    def _convert(self, read: Callable[[str], Tensor], conversion: Conversion) -> dict[str, Tensor]:
+        try:
+            return conversion(read)
+        except RuntimeError as error:
+            raise ValueError(
+                f"{conversion.first} cannot be made from {listed(conversion.keys)} of "
+                f"{self._where} ({error}). Build the model as those weights were made."
+            ) from error
+
+    def _differ(self, a: Origin, b: Origin) -> bool:
+        """Compares a sample of rows, which is enough to tell two weights that trained apart."""
+        if a == b or not (isinstance(a, str) and isinstance(b, str)):
+            return False
+        first, second = (torch.atleast_1d(self._files.view(key)) for key in (a, b))
+        step = 1 + len(first) // 64
+        return not torch.equal(first[::step], second[::step])
+
+    def _untie(self, apart: Mapping[str, Origin]) -> None:
+        fault = f"{listed(apart)} is tied in the model, but has its own values in {self._where}"
+        if not self._naming:
+            raise ValueError(f"{fault}. Build the model without that tie.")
+        warnings.warn(f"{fault}, so it is untied, as from_pretrained would.", stacklevel=2)
+        for name in apart:
+            self._naming.untie(name)
+        self._tensors = persistent(self._model)[0]
+        self.origins.update(apart)
+        self.check(apart)
+
+    def _check_names(self, names: list[str], keys: Iterable[str], weights: Weights) -> None:
+        naming, optional = self._naming, [*_patterns(weights.fresh), "*.num_batches_tracked"]
+        adapters = tuple(f"{name}." for name in hugging_face.adapter_names(self._model))
+        missing = [
+            name
+            for name in self._tensors
+            if not (name in self.origins or matches(name, optional) or name.startswith(adapters))
+            and not (naming and naming.may_lack(name))
+        ]
+        buffers = (name for name, _ in self._model.named_buffers(remove_duplicate=False))
+        known = set(map(self._inner, (*names, *buffers)))
+        unexpected = [
+            key
+            for key in keys
+            if not (key in known or matches(key, _patterns(weights.unused)))
+            and not (naming and naming.ignores(key))
+        ]
+        if missing or not all(naming and naming.is_other_head(key) for key in unexpected):
+            self._refuse(missing, unexpected)
+        if unexpected:
+            message = f"The model has no use for {listed(unexpected)} of {self._where}."
+            warnings.warn(message, stacklevel=2)
+
+    def _refuse(self, missing: Collection[str], unexpected: Collection[str]) -> None:
+        faults, options = [], []
+        if missing:
+            faults.append(f"they lack {listed(missing)}")
+            options.append("fresh=[what to initialise]")
+        if unexpected:
+            faults.append(f"the model has no place for {listed(unexpected)}")
+            options.append("unused=[what to leave out]")
+        raise ValueError(
+            f"The weights in {self._where} do not fit the model: {'; and '.join(faults)}. If "
+            f"that is intended, pass weights=fxpipe.Weights(source, {', '.join(options)})."
+        )
+
+
+def _open(weights: Weights) -> Files:
+    source = weights.source
+    if isinstance(source, Mapping):
+        return Files.of({key: item for key, item in source.items() if isinstance(item, Tensor)})
+    if not isinstance(source, (str, os.PathLike)):
+        raise TypeError(
+            f"weights is a {type(source).__name__}. Pass a file, a folder, a Hugging Face name or "
+            "a state dict."
+        )
+    if (Path(source) / MANIFEST).exists():
+        snapshot = Snapshot.open(Path(source))
+        snapshot.verify()
+        return snapshot.files("model")
+    return find(source, weights.revision)
+
+
+def _patterns(patterns: str | Sequence[str]) -> Sequence[str]:
+    return [patterns] if isinstance(patterns, str) else patterns
+
+
+def _kind(tensor: Tensor) -> tuple[bool, bool]:
+    return tensor.dtype.is_floating_point, tensor.dtype.is_complex
