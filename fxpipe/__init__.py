@@ -8,19 +8,26 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fxpipe.api import auto_pipeline, make_plan
     from fxpipe.comm import RankFailure
+    from fxpipe.layer_list import LayerSpec, TiedLayerSpec
     from fxpipe.options import Options
     from fxpipe.partition.hardware import Cluster, Device, Link
     from fxpipe.partition.plan import Plan
     from fxpipe.runtime.pipeline import Pipeline
+    from fxpipe.scaler import GradScaler
+    from fxpipe.storage.stored import Weights
 
 __all__ = [
     "Cluster",
     "Device",
+    "GradScaler",
+    "LayerSpec",
     "Link",
     "Options",
     "Pipeline",
     "Plan",
     "RankFailure",
+    "TiedLayerSpec",
+    "Weights",
     "auto_pipeline",
     "make_plan",
 ]
@@ -30,6 +37,9 @@ _HOMES = {
     **dict.fromkeys(("Cluster", "Device", "Link"), "partition.hardware"),
     "Options": "options",
     "RankFailure": "comm",
+    **dict.fromkeys(("LayerSpec", "TiedLayerSpec"), "layer_list"),
+    "GradScaler": "scaler",
+    "Weights": "storage.stored",
     "Plan": "partition.plan",
     "Pipeline": "runtime.pipeline",
 }

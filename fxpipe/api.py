@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from fxpipe.comm.world import launched
+from fxpipe.layer_list import LayerList, stage_layers
 from fxpipe.options import Options
 from fxpipe.partition.hardware import Cluster, resolve_cluster
 from fxpipe.partition.plan import Plan
@@ -21,11 +22,13 @@ from fxpipe.runtime.mesh import DATA, grid_of_mesh, grid_of_sizes
 from fxpipe.runtime.pipeline import Pipeline
 from fxpipe.runtime.planning import Planning
 from fxpipe.runtime.processes import Processes
+from fxpipe.storage.ranks import Ranks
+from fxpipe.storage.store import Store
 from fxpipe.tracer import Inputs
 
 
 def auto_pipeline(
-    model: nn.Module,
+    model: nn.Module | Sequence[Any],
     example_args: Any = None,
     example_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
@@ -35,7 +38,7 @@ def auto_pipeline(
     `fxpipe.Options` lists the options.
     """
     chosen = Options.of(options)
-    _check_model(model)
+    model = _as_module(model)
     if chosen.fsdp and example_args is None and example_kwargs is None:
         raise ValueError(
             "fsdp=True replaces the parameters, which must happen before an optimizer is built. "
@@ -44,23 +47,26 @@ def auto_pipeline(
     crew, cluster = _hire(model, chosen)
     if crew.mesh.size(DATA) > 1:  # a mesh, or what the other sizes leave, may have said so
         chosen = replace(chosen, mesh=None, data_parallel=crew.mesh.size(DATA))
-    engine = Engine(_planning(model, cluster, chosen), crew)
+    store = Store(model, chosen.weights, Ranks(crew.world if isinstance(crew, Processes) else None))
+    engine = Engine(_planning(model, cluster, chosen), crew, store)
     if example_args is not None or example_kwargs is not None:
         inputs, for_loss = _example(engine.planning, example_args, example_kwargs)
         with crew.operation("plans from an example"):
             engine.prepare(inputs, StepSeed(), for_loss)
+    elif not crew.spans_processes and all(device.type == "cpu" for device in crew.devices):
+        store.fill()  # No placement would put the weights anywhere else.
     return Pipeline(engine)
 
 
 def make_plan(
-    model: nn.Module,
+    model: nn.Module | Sequence[Any],
     example_args: Any = None,
     example_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Plan:
     """The plan that `auto_pipeline` would make. It needs neither the weights nor the hardware."""
     chosen = Options.of(options)
-    _check_model(model)
+    model = _as_module(model)
     if example_args is None and example_kwargs is None:
         raise ValueError(
             "make_plan needs a batch to plan for: pass example_args or example_kwargs."
@@ -70,9 +76,12 @@ def make_plan(
     return planning.place(inputs, StepSeed(), for_loss)
 
 
-def _check_model(model: Any) -> None:
+def _as_module(model: Any) -> nn.Module:
+    if isinstance(model, (list, tuple)) or type(model) is nn.ModuleList:
+        return LayerList(model)
     if not isinstance(model, nn.Module) or isinstance(model, Pipeline):
         raise TypeError(f"model is a {type(model).__name__}. Pass the unsplit torch.nn.Module.")
+    return model
 
 
 def _hire(model: nn.Module, options: Options) -> tuple[Crew, Cluster]:
@@ -108,10 +117,13 @@ def _cluster(options: Options) -> Cluster:
 
 
 def _planning(model: nn.Module, cluster: Cluster, options: Options) -> Planning:
+    pins = options.pins
+    if options.partition is not None:
+        pins = replace(pins, layers=stage_layers(model, options.partition, len(cluster)))
     return Planning(
         model,
         cluster,
-        options.pins,
+        pins,
         options.loss_fn,
         dict(options.batch_axes or {}),
         options.parallelism,

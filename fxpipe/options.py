@@ -14,6 +14,7 @@ from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.planner import Pins
 from fxpipe.partition.request import ScheduleSpec
+from fxpipe.storage.stored import Source, Weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,11 +22,13 @@ class Options:
     devices: Devices = None  # every accelerator; the ranks under torchrun; else two CPU workers
     loss_fn: Callable[..., Any] | None = None  # the output's `loss`, or a scalar output
     batch_axes: Mapping[str, int | None] | None = None  # inferred
+    weights: Weights | Source | None = None  # the model's own, or else its initialisers'
 
     # Each of these pins one choice, and the planner makes the others.
     microbatches: int | None = None
     schedule: ScheduleSpec | None = None
     split_at: str | Sequence[str] | None = None
+    partition: str | Sequence[int] | None = None  # for a list of layers
     recompute: bool | None = None
     memory_limit: int | str | None = None
     optimizer_slots: int = 2  # tensors of optimizer state per trained weight
@@ -81,7 +84,8 @@ class Options:
         elif plan is not None and not isinstance(plan, Plan):
             plan = Plan.load(plan)
         names = (self.split_at,) if isinstance(self.split_at, str) else tuple(self.split_at or ())
-        if plan and names:
-            raise ValueError("plan and split_at both say where to cut. Pass one of them.")
+        cutters = {"plan": plan, "split_at": names, "partition": self.partition is not None}
+        if len(given := [name for name, item in cutters.items() if item]) > 1:
+            raise ValueError(f"{given[0]} and {given[1]} both say where to cut. Pass one of them.")
         choices = self.microbatches, self.schedule, names, self.memory_limit, self.recompute
         return Pins(*choices, self.optimizer_slots, plan)

@@ -135,6 +135,14 @@ def is_dtensor(tensor: Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def set_local(dtensor: Any, source: Any) -> None:
+    dtensor._local_tensor = source._local_tensor.detach()
+
+
+def scaler_device(scaler: torch.amp.GradScaler) -> str:
+    return scaler._device
+
+
 def allow_foreach(cls: type) -> None:
     """Optimizers use their fast kernels only on the classes in these lists."""
     optimizer_foreach_types.append(cls)

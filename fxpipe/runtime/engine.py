@@ -26,6 +26,7 @@ from fxpipe.runtime.planning import Planning, Variant, explaining
 from fxpipe.runtime.replicas import one_row, with_two_rows
 from fxpipe.runtime.step import Step
 from fxpipe.standalone import ShapeError
+from fxpipe.storage.store import Store
 from fxpipe.tracer import Inputs, Program, Trace, Untraced
 from fxpipe.tracer.attempt import default_loss
 from fxpipe.tracer.graph import LOSS, value
@@ -34,8 +35,10 @@ from fxpipe.tracer.structure import build, flatten
 
 
 class Engine:
-    def __init__(self, planning: Planning, crew: Crew) -> None:
-        self.planning, self.crew = planning, crew
+    def __init__(self, planning: Planning, crew: Crew, store: Store) -> None:
+        self.planning, self.crew, self.store = planning, crew, store
+        if planning.traces.home.type == "meta":  # The store has put its other tensors on the CPU.
+            planning.traces.home = torch.device("cpu")
         self.plan = planning.planner.placement  # of the latest call
         self.latest: Inputs | None = None  # kept for export, which traces the current mode
         self.lock = threading.RLock()
@@ -48,6 +51,8 @@ class Engine:
             decide = partial(self.crew.decide, "places the weights")
             self.plan = self.planning.place(self._traceable(inputs), seed, for_loss, decide)
             self.crew.residence.place(self.plan)
+            owners = self.crew.residence.owners
+            self.store.place({name: self.crew.devices[rank] for name, rank in owners.items()})
             self.latest = inputs.detached()
 
     def call(self, inputs: Inputs, loss_scale: Any, seed: StepSeed) -> Any:

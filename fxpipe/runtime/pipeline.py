@@ -22,7 +22,11 @@ from fxpipe.runtime.generating import generate
 from fxpipe.runtime.mesh import DATA
 from fxpipe.runtime.recorder import record
 from fxpipe.runtime.verify import Report, verify
+from fxpipe.scaler import current_scale
+from fxpipe.storage.checkpoint import Run
 from fxpipe.tracer import Inputs
+
+Folder = str | os.PathLike[str]
 
 
 class Unplanned:
@@ -84,6 +88,8 @@ class Pipeline(nn.Module):
                 "train_step computes gradients, which are disabled here. Call it outside "
                 "torch.no_grad(), or call the pipeline itself to evaluate."
             )
+        if isinstance(loss_scale, torch.amp.GradScaler):
+            loss_scale = current_scale(loss_scale)
         planning = self._engine.planning
         if target is None and planning.needs_target:
             raise TypeError("loss_fn takes a target as well as the output: pass target=.")
@@ -99,7 +105,7 @@ class Pipeline(nn.Module):
         """How many times the model has been traced."""
         return self._engine.planning.traces.made
 
-    def export(self, folder: str | os.PathLike[str]) -> Path:
+    def export(self, folder: Folder) -> Path:
         """Writes the stages as a Python package that runs without fxpipe."""
         if self._engine.latest is None:
             raise RuntimeError(f"There is nothing to export. {Unplanned()!r}")
@@ -118,10 +124,43 @@ class Pipeline(nn.Module):
     def full_state_dict(self) -> dict[str, Any]:
         """Every weight, on the CPU. It loads into the unsplit model."""
         crew, host = self._engine.crew, torch.device("cpu")
+        self._engine.store.fill()
         with crew.operation("gathers the weights"), crew.residence.whole(host):
             state = self._model.state_dict()
         state.update({key: item.cpu() for key, item in state.items() if isinstance(item, Tensor)})
         return state
+
+    def save(
+        self, folder: Folder, optimizer: Any = None, scaler: Any = None, extra: Any = None
+    ) -> None:
+        """Writes a checkpoint that any layout can load. A kill leaves the last one whole."""
+        crew, run = self._engine.crew, self._run(optimizer, scaler)
+        with crew.operation("calls save"):
+            held = crew.residence.state_dict(keep_vars=True)
+            self._engine.store.save(Path(folder), run, held, extra)
+
+    def load(self, folder: Folder, optimizer: Any = None, scaler: Any = None) -> Any:
+        """Resumes from a checkpoint, and returns its `extra`. A refused one changes nothing."""
+        with self._engine.crew.operation("calls load"):
+            return self._engine.store.load(Path(folder), self._run(optimizer, scaler))
+
+    def _run(self, optimizer: Any, scaler: Any) -> Run:
+        return Run(self._model, optimizer, scaler, self.data_rank, self._engine.crew.devices)
+
+    def save_pretrained(self, save_directory: Folder, *args: Any, **options: Any) -> Any:
+        """Writes a folder that `from_pretrained` reads. No rank holds all the weights for it."""
+        own_method, crew, store = self._model.save_pretrained, self._engine.crew, self._engine.store
+        if not crew.spans_processes:
+            store.fill()
+            return own_method(save_directory, *args, **options)  # type: ignore[operator]
+
+        def collect(names: list[str]) -> dict[str, Tensor]:
+            with crew.residence.whole(torch.device("cpu"), to_all=False, only=set(names)):
+                state = self._model.state_dict(keep_vars=True)
+            return {name: state[name].detach().cpu() for name in names if crew.mesh.rank == 0}
+
+        with crew.operation("calls save_pretrained"):
+            return store.save_pretrained(Path(save_directory), collect, **options)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clips by the whole model's gradient norm, and returns that norm."""
@@ -157,9 +196,11 @@ class Pipeline(nn.Module):
         return self._model.register_forward_pre_hook(*args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._engine.store.fill()
         return self._engine.crew.residence.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._engine.store.fill()
         return self._engine.crew.residence.load_state_dict(*args, **kwargs)
 
     def train(self, mode: bool = True) -> Pipeline:

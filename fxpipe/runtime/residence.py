@@ -42,12 +42,6 @@ class Residence:
         owners = {
             n: s.rank for s in plan.stages for n in (*s.parameters, *s.buffers) if n in weights
         }
-        for name, rank in owners.items():
-            if weights[name].is_meta and self._needs(weights[name], rank):
-                raise ValueError(
-                    f"{name} is on the meta device and has no values. Load the weights first, or "
-                    "call make_plan, which needs none."
-                )
         bring_state_along(
             weights[n] for n, r in owners.items() if weights[n].device != self.devices[r]
         )
@@ -56,11 +50,8 @@ class Residence:
                 self._place(name, weights[name], rank)
         self.owners, self.stage_ranks = owners, plan.ranks
 
-    def _needs(self, tensor: Tensor, rank: int) -> bool:
-        return True
-
     def _place(self, name: str, tensor: Tensor, rank: int) -> None:
-        if tensor.device != (device := self.devices[rank]):
+        if tensor.device != (device := self.devices[rank]) and not tensor.is_meta:
             grad, tensor.grad = tensor.grad, None
             tensor.data = tensor.data.to(device)
             tensor.grad = None if grad is None else grad.to(device)
@@ -76,7 +67,12 @@ class Residence:
         """Gives every replica the first one's values, as DistributedDataParallel does."""
 
     @contextmanager
-    def whole(self, device: torch.device | None = None, to_all: bool = True) -> Iterator[None]:
+    def whole(
+        self,
+        device: torch.device | None = None,
+        to_all: bool = True,
+        only: Collection[str] | None = None,
+    ) -> Iterator[None]:
         """For a while the model has all its weights: in every process, or only in the first."""
         yield
 
@@ -101,15 +97,14 @@ class SpreadResidence(Residence):
     def __init__(self, model: nn.Module, crew: Processes) -> None:
         super().__init__(model, crew.devices)
         self._crew = crew
-        self._parameters = {name for name, _ in model.named_parameters()}
+        self._parameters: set[str] = set()  # that have been placed
         self.stale = False  # other ranks may have loaded buffers that this one has not
-
-    def _needs(self, tensor: Tensor, rank: int) -> bool:
-        return rank == self._crew.rank or not isinstance(tensor, nn.Parameter)
 
     def _place(self, name: str, tensor: Tensor, rank: int) -> None:
         crew = self._crew
-        if self._needs(tensor, rank):
+        if isinstance(tensor, nn.Parameter):
+            self._parameters.add(name)
+        if rank == crew.rank or not isinstance(tensor, nn.Parameter):
             super()._place(name, tensor, rank)
         if isinstance(tensor, nn.Parameter) and rank == crew.rank:
             absent.hold(tensor)
@@ -145,9 +140,15 @@ class SpreadResidence(Residence):
             for buffer, values in zip(buffers, first, strict=True):
                 buffer.data = values.to(buffer.device)
 
-    def whole(self, device: torch.device | None = None, to_all: bool = True) -> Any:
+    def whole(
+        self,
+        device: torch.device | None = None,
+        to_all: bool = True,
+        only: Collection[str] | None = None,
+    ) -> Any:
         takers = range(len(self.devices) if to_all else 1)
-        return self.lending(dict.fromkeys(self._parameters, takers), device)
+        names = self._parameters if only is None else only
+        return self.lending(dict.fromkeys(names, takers), device)
 
     @contextmanager
     def lending(
@@ -156,6 +157,8 @@ class SpreadResidence(Residence):
         """For a while each parameter is whole on the ranks that take it."""
         crew, stand_ins = self._crew, {}
         for name, parameter in self.model.named_parameters() if self.owners else ():
+            if name not in takers:
+                continue
             values = None if absent.is_absent(parameter) else full(parameter.detach())
             spec = contiguous(parameter.shape, parameter.dtype)
             parcel = Parcel(name, self.owners[name], takers[name], spec, values)
