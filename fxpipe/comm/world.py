@@ -124,8 +124,8 @@ class World:
         return bool(self._callers)
 
     @contextmanager
-    def patiently(self) -> Iterator[None]:
-        outer, self.operator.timeout = self.operator.timeout, max(self.operator.timeout, PATIENCE)
+    def patiently(self, seconds: float = PATIENCE) -> Iterator[None]:
+        outer, self.operator.timeout = self.operator.timeout, max(self.operator.timeout, seconds)
         try:
             yield
         finally:

@@ -74,16 +74,13 @@ class Engine:
             return self.call(inputs, loss_scale, seed)
 
     def _call(self, inputs: Inputs, loss_scale: Any, seed: StepSeed) -> Any:
-        planning, for_loss, made = self.planning, loss_scale is not None, self.planning.traces.made
+        planning, for_loss = self.planning, loss_scale is not None
         self.prepare(inputs, seed, for_loss)
         traceable = self._traceable(inputs)
         trace, point = planning.trace(traceable, seed, for_loss)
-        # A rank that has traced may be well ahead of the others, which are tracing too.
-        waiting = self.crew.patiently if planning.traces.made > made else nullcontext
         if isinstance(trace, Untraced):
             plan = planning.plan_untraced(trace)
-            with waiting():
-                self._adopt(self.crew.settle(lambda: None, plan, lambda: plan), trace.reason)
+            self._adopt(self.crew.settle(lambda: None, plan, lambda: plan), trace.reason)
             with (
                 self.crew.residence.running_whole(trace.reason),
                 explaining(inputs),
@@ -95,8 +92,7 @@ class Engine:
                 _check_loss(trace.loss and value(trace.loss), planning.loss_fn)
             if traceable is not inputs:
                 point = one_row(trace, point)
-            with waiting():
-                step = self._step(planning.variant(trace, for_loss), point, seed, not for_loss)
+            step = self._step(planning.variant(trace, for_loss), point, seed, not for_loss)
             result = self._call_traced(step, inputs, loss_scale)
         self.latest = inputs.detached()
         return result

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 import socket
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
@@ -59,6 +60,7 @@ class Processes(Crew):
         self.timeout, self._backend_name = timeout, backend
         self._replica = mesh.team(PIPELINE, TENSOR)  # the ranks that get the same batch
         self._others = mesh.team(DATA)
+        self._opened = time.monotonic()  # when the ranks began their latest operation
         with world.together():
             self.cluster = self._meet()
             agreement.unify(world, self._connect(), model, loss_fn)
@@ -119,6 +121,7 @@ class Processes(Crew):
     def _together(self, opening: Callable[[], Any], closing: Callable[[], Any]) -> Iterator[None]:
         with self.guarded():
             opening()
+            self._opened = time.monotonic()
             self._port = self._connect()
             if self.replicas:
                 self.group(DATA)
@@ -178,13 +181,19 @@ class Processes(Crew):
         return self.world.gather(what, item)
 
     def decide(self, what: str, make: Callable[[], T]) -> T:
+        self._regroup(what, None)
         return self.world.decide(what, make)
+
+    def _regroup(self, what: str, note: T, ranks: Sequence[int] | None = None) -> list[T]:
+        """The others are doing what this rank has just done, such as tracing, and get as long."""
+        with self.world.patiently(self.timeout + time.monotonic() - self._opened):
+            return self.world.gather(what, note, ranks)
 
     def settle(
         self, program: Callable[[], Any], known: Plan | None, make: Callable[[], Plan]
     ) -> Plan:
         note = program(), known and agreement.plan_digest(known)
-        programs, plans = zip(*self.world.gather("has traced", note, self._replica), strict=True)
+        programs, plans = zip(*self._regroup("has traced", note, self._replica), strict=True)
         agreement.check_programs(programs, self._replica)
         if known and len(set(plans)) == 1:
             return known
