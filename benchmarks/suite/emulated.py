@@ -35,7 +35,7 @@ from fxpipe.runtime.planning import Planning
 
 MODELS = ("Llama-3-8B", "Gemma-2-2B", "T5-3B")
 RANKS, MICROBATCHES = 8, 32
-STRETCH = 8  # eight ranks' Python takes turns on the cores, which longer sleeps make up for
+STRETCH = 4  # eight ranks' Python takes turns on the cores, which longer sleeps make up for
 _SCHEDULES = [name for name in sides.SCHEDULES if name != "GPipe"]  # 1F1B takes as long
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -76,6 +77,8 @@ def _seconds(row: Mapping[str, Any], side: str) -> float | None:
     if side == "bound":
         return (whole := _seconds(row, "one core")) and whole / 2
     times = row["sides"].get(side, {}).get("seconds")
+    if times and side == "tuned":  # the even split is a cut too
+        return min(median(times), _seconds(row, "even") or math.inf)
     return median(times) if times else None
 
 
