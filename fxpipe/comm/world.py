@@ -183,7 +183,7 @@ class World:
             try:
                 outcome = make(), None
             except (ValueError, TypeError, OSError) as error:
-                if type(error).__module__ != "builtins":
+                if not _travels(error):
                     raise
                 outcome = None, error
         with self.patiently():
@@ -303,6 +303,13 @@ class _Session:
                     port.backend.abort()
                 for group in self.groups.values():
                     sever(group)
+
+
+def _travels(error: Exception) -> bool:
+    try:
+        return str(pickle.loads(pickle.dumps(error))) == str(error)
+    except Exception:
+        return False
 
 
 def _bytes(count: int) -> Manifest:

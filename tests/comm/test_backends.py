@@ -20,14 +20,16 @@ from tests.models import Net, rows
 class Queues:
     """A user's own backend, in a few lines."""
 
-    channels, lock = {}, threading.Lock()  # noqa: RUF012
+    channels, lock = {}, threading.Lock()
 
     def __init__(self, endpoint):
         self.endpoint, self.arrived, self.posted, self.aborted = endpoint, {}, {}, False
 
     def channel(self, source, destination):
         with self.lock:
-            return self.channels.setdefault((self.endpoint.name, source, destination), queue.Queue())
+            return self.channels.setdefault(
+                (self.endpoint.name, source, destination), queue.Queue()
+            )
 
     def send(self, peer, tensors, manifest):
         self.channel(self.endpoint.rank, peer).put([t if t is None else t.cpu() for t in tensors])
@@ -41,7 +43,10 @@ class Queues:
                 while not self.channel(peer, rank).empty():
                     arrived.append(self.channel(peer, rank).get())
                 if len(arrived) > place:
-                    return [t if t is None else t.to(self.endpoint.devices[rank]) for t in arrived[place]]
+                    return [
+                        t if t is None else t.to(self.endpoint.devices[rank])
+                        for t in arrived[place]
+                    ]
                 if self.aborted:
                     raise Aborted
                 threading.Event().wait(0.01)

@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fxpipe.partition.schedule import B, F, I, with_recomputation
-from fxpipe.partition.schedules import GENERATORS
-from fxpipe.partition.schedule import shape_of
+from fxpipe.partition.schedules import GENERATORS, looped, v_shaped
 from fxpipe.runtime.itinerary import Post, Route, itinerary
 
 
@@ -42,9 +41,9 @@ def posts_of(actions, legs, links, size):
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(st.sampled_from(sorted(GENERATORS)), st.integers(2, 5), st.integers(1, 9), st.randoms())
 def test_no_schedule_deadlocks_or_mismatches(name, size, microbatches, random):
-    schedule = make(name, size, microbatches)
-    ranks, _ = shape_of(schedule)
-    schedule = with_recomputation(schedule, random.sample(range(len(ranks)), 1))
+    ranks = {"interleaved": looped(3 * size, size), "zb-v": v_shaped(2 * size, size)}.get(name)
+    ranks = ranks or tuple(range(size))
+    schedule = with_recomputation(GENERATORS[name](ranks, microbatches), [random.randrange(size)])
     pairs = itertools.combinations(range(len(ranks)), 2)
     links = [(a, b) for a, b in pairs if random.random() < (0.9 if b == a + 1 else 0.3)]
     if any(action.kind is not F for action in schedule[0]):

@@ -8,16 +8,14 @@ import pytest
 import torch
 
 from fxpipe import RankFailure, auto_pipeline
-from fxpipe.comm.world import Disagreement
+from fxpipe.comm.world import Disagreement, launched
 from tests.compare import check_step, spread, square
 from tests.models import Language, Layer, Net, itself, rows, tokens
 from tests.ranks import Ranks, on_ranks, rank
 
 
 class Trouble(torch.autograd.Function):
-    """Calls `action` in the backward pass, which no trace or probe runs."""
-
-    action = None
+    """Does the chosen action in the backward pass."""
 
     @staticmethod
     def forward(ctx, x):
@@ -25,8 +23,7 @@ class Trouble(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        if action := ACTIONS.get(os.environ.get("TROUBLE")):
-            action()
+        list(ACTIONS.values())[TROUBLE]()
         return grad
 
 
@@ -35,7 +32,15 @@ def spin():
         time.sleep(0.01)
 
 
+def choose(trouble):
+    TROUBLE.fill_(list(ACTIONS).index(trouble))
+
+
+TROUBLE = torch.tensor(0)  # a tensor, so that a change is no reason to trace again
 ACTIONS = {
+    None: lambda: None,
+    "raise late": lambda: time.sleep(0.5) or 1 / 0,
+    "spin next": lambda: choose("spin"),
     "raise": lambda: 1 / 0,
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
@@ -46,13 +51,15 @@ ACTIONS = {
 def troubled(troubles, device="cpu", **options):
     """Takes a good step, and returns what the next one raises."""
     model = Net(block=lambda: Layer(lambda layer, y: Trouble.apply(y)))
-    cuts = ["blocks.1", "blocks.2", "blocks.3"][: int(os.environ["WORLD_SIZE"]) - 1]
-    pipe, twin = spread(model, device, loss_fn=square, microbatches=3, split_at=cuts, schedule="1f1b", **options)
+    cuts = ["blocks.1", "blocks.2", "blocks.3"][1 - launched() :]
+    pipe, twin = spread(
+        model, device, loss_fn=square, microbatches=3, split_at=cuts, schedule="1f1b", **options
+    )
     check_step(pipe, twin, rows(device))
-    os.environ["TROUBLE"] = troubles.get(rank(), "")
+    choose(troubles.get(rank()))
     with pytest.raises(Exception) as caught:
         pipe.train_step(rows(device))
-    del os.environ["TROUBLE"]
+    choose(None)
     return pipe, twin, caught.value
 
 
@@ -71,18 +78,9 @@ def test_an_error_that_the_user_catches_ends_the_step_everywhere(culprit, device
         assert f"Rank {culprit} (stage {culprit}) raised ZeroDivisionError" in str(error)
 
 
-def busy_while_another_raises():
-    def late():
-        time.sleep(0.5)
-        raise KeyError("late")
-
-    ACTIONS["late"] = late
-    ACTIONS["once"] = lambda: os.environ.update(TROUBLE="spin")
-    return recovers({0: "late", 1: "once"})
-
-
 def test_a_rank_that_is_computing_is_interrupted():
-    assert "Rank 0 (stage 0) raised KeyError" in str(on_ranks(2, busy_while_another_raises)[1])
+    _, error = on_ranks(2, recovers, {0: "raise late", 1: "spin next"})
+    assert "Rank 0 (stage 0) raised ZeroDivisionError" in str(error)
 
 
 def test_a_rank_that_hangs_in_its_stage_is_named():
@@ -118,6 +116,7 @@ def test_a_rank_that_is_killed_or_stopped_is_named(trouble, culprit, hosted, mes
 def disagree():
     with pytest.raises(Disagreement, match=r"embed.weight as \[24, 8\].*\[25, 8\]"):
         auto_pipeline(Language(vocab=24 + rank()), devices=["cpu"] * 2)
+    torch.manual_seed(0)
     pipe, twin = spread(Language(), microbatches=2)
     ids, labels = tokens()
     with pytest.raises(Disagreement, match=r"labels has other values.*unseeded shuffle"):
@@ -127,7 +126,10 @@ def disagree():
     with pytest.raises(Disagreement, match="gathers the weights"):
         pipe.full_state_dict() if rank() else pipe.train_step(ids, labels)
     check_step(pipe, twin, ids, labels, loss_fn=itself)
-    with pytest.raises(Disagreement, match="computes something else"), torch.set_grad_enabled(not rank()):
+    with (
+        pytest.raises(Disagreement, match="computes something else"),
+        torch.set_grad_enabled(not rank()),
+    ):
         pipe(ids, labels)
 
     pipe, _ = spread(Net(), microbatches=2)
