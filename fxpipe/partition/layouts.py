@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from fxpipe.partition.costs import Costs
 from fxpipe.partition.hardware import Cluster
-from fxpipe.partition.parallelism import Parallelism
+from fxpipe.partition.parallelism import Parallelism, check_sizes
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.planner import Pins, Planner
 from fxpipe.partition.report import DoesNotFit
@@ -38,11 +38,14 @@ Tracer = Callable[[frozenset[str]], tuple[Trace | Untraced, Point]]
 class Wishes:
     """The user's own choices. None leaves one open."""
 
+    pipeline: int | None = None
     data: int | None = None
     tensor: int | None = None
-    pipeline: int | None = None
     fsdp: bool | None = None
     sequence: bool | None = None
+
+    def __post_init__(self) -> None:
+        check_sizes(self.pipeline, self.data, self.tensor)
 
 
 @dataclass

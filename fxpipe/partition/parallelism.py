@@ -35,9 +35,7 @@ class Parallelism:
     sequence: bool = False  # tensor peers divide the tokens between their matrix products
 
     def __post_init__(self) -> None:
-        for name, size in (("data_parallel", self.data), ("tensor_parallel", self.tensor)):
-            if type(size) is not int or size < 1:
-                raise ValueError(f"{name}={size!r} is not a size: give an integer from 1 up.")
+        check_sizes(None, self.data, self.tensor)
         for name, flag in (("fsdp", self.fsdp), ("sequence_parallel", self.sequence)):
             if type(flag) is not bool:
                 raise ValueError(f"{name}={flag!r}: give True or False.")
@@ -52,6 +50,10 @@ class Parallelism:
     def copies(self) -> int:
         """The devices that run each rank of the pipeline."""
         return self.data * self.tensor
+
+    @property
+    def replaces_parameters(self) -> bool:
+        return self.tensor > 1 or self.fsdp
 
     def pipeline(self, cluster: Cluster) -> Cluster:
         """The ranks of one pipeline, out of all the devices."""
@@ -76,6 +78,33 @@ class Parallelism:
 
     def data_ring(self, device: Device) -> Ring:
         return _ring(device, self.data, stride=self.tensor)
+
+
+def check_sizes(pipeline: Any, data: Any, tensor: Any) -> None:
+    sizes = {"pipeline_parallel": pipeline, "data_parallel": data, "tensor_parallel": tensor}
+    for name, size in sizes.items():
+        if size is not None and (type(size) is not int or size < 1):
+            raise ValueError(f"{name}={size!r}: give a whole number, 1 or more.")
+
+
+def divide(
+    cluster: Cluster, pipeline: int | None, data: int | None, tensor: int | None
+) -> tuple[Cluster, Parallelism]:
+    """The pipeline takes the devices that are left; if its size is given, the replicas do.
+
+    As many devices as the pipeline has ranks stand for each copy of it.
+    """
+    check_sizes(pipeline, data, tensor)
+    rest = max(len(cluster) // (tensor or 1) // pipeline, 1) if pipeline else 1
+    parallelism = Parallelism(data or rest, tensor or 1)
+    if len(cluster) == pipeline:
+        return cluster, parallelism
+    if pipeline and len(cluster) != pipeline * parallelism.copies:
+        raise ValueError(
+            f"{parallelism} x {pipeline} pipeline is {pipeline * parallelism.copies} devices, not "
+            f"{len(cluster)}. Change the sizes or the devices."
+        )
+    return parallelism.pipeline(cluster), parallelism
 
 
 def _ring(device: Device, size: int, stride: int) -> Ring:

@@ -49,18 +49,17 @@ class Pins:
                 )
 
     def parallelism(self, asked: Parallelism | None) -> Parallelism:
-        """A saved plan's, which has to agree with whatever is asked."""
-        if asked is None:
-            return self.plan.parallelism if self.plan else Parallelism()
-        fsdp, sequence = asked.fsdp and asked.data > 1, asked.sequence and asked.tensor > 1
-        sequence |= bool(self.plan and self.plan.sequence_parallel)
-        asked = replace(asked, fsdp=fsdp, sequence=sequence)
-        if self.plan and self.plan.parallelism != asked:
+        """A saved plan serves any number of replicas, but it has split its weights already."""
+        saved = self.plan.parallelism if self.plan else Parallelism()
+        asked = asked or saved
+        if self.plan and saved.tensor != asked.tensor:
             raise ValueError(
-                f"This plan is for {self.plan.parallelism}, not {asked}. Pass the plan's sizes, or "
-                "make a new plan."
+                f"This plan is for tensor_parallel={saved.tensor}, not {asked.tensor}. Pass that "
+                "size, or make a new plan."
             )
-        return asked
+        fsdp = (asked.fsdp or saved.fsdp) and asked.data > 1
+        sequence = (asked.sequence or saved.sequence) and asked.tensor > 1
+        return replace(asked, fsdp=fsdp, sequence=sequence)
 
     def request(self, cluster: Cluster) -> Request:
         """A request with these pins, which has yet to be given its chain and rows."""
@@ -91,6 +90,7 @@ class Pins:
         suits = (
             all(stage.start in units for stage in plan.stages)
             and plan.backward == request.backward
+            and plan.parallelism == request.parallelism
             and request.microbatches == plan.microbatches <= request.rows
             and request.schedule_name in ("auto", plan.schedule)
             and request.actions in (None, plan.actions)

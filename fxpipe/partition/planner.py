@@ -6,7 +6,6 @@ import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -46,7 +45,7 @@ class Planner:
         pins: Pins,
         parallelism: Parallelism | None = None,
         tp_plan: TensorPlan = None,
-        tensor_mesh: Any = None,
+        team: Team | None = None,
     ) -> None:
         pins.check(model, cluster)
         self.model, self.cluster, self.pins = model, cluster, pins
@@ -54,13 +53,11 @@ class Planner:
         self._profiles = {device: Profile(device, cluster) for device in cluster.devices}
         self.parallelism = pins.parallelism(parallelism)
         size = self.parallelism.tensor
-        self._sharding, self._team = Sharding(size), Team(size)
+        self._sharding, self._team = Sharding(size), team or Team(size, 0)
         if size > 1 and not pins.plan:
             self._sharding = read_plan(model, tp_plan, size)
             if self._sharding.sequence:
                 self.parallelism = replace(self.parallelism, sequence=True)
-        if size > 1 and tensor_mesh is not None:
-            self._team = Team(size, tensor_mesh.get_local_rank(), tensor_mesh.get_group())
         self._local: WeakKeyDictionary[Trace, Trace] = WeakKeyDictionary()
 
     @property

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from fxpipe.partition.tensor.splits import PARTIAL, SHARED, WHOLE, Placement, Split
@@ -14,30 +13,22 @@ from fxpipe.partition.tensor.splits import PARTIAL, SHARED, WHOLE, Placement, Sp
 
 @dataclass(frozen=True)
 class Team:
-    """The ranks that share each stage's layers. One that only plans has no group."""
+    """The ranks that share each stage's layers. The runtime supplies how they talk."""
 
     size: int
-    rank: int = 0
-    group: Any = None
+    rank: int
 
-    def total(self, x: Tensor, op: Any = None) -> Tensor:
-        x = x.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(x, op or dist.ReduceOp.SUM, self.group)
-        return x
+    def total(self, x: Tensor, largest: bool = False) -> Tensor:
+        """The sum of the ranks' tensors, or their maximum."""
+        raise NotImplementedError
 
     def gather(self, x: Tensor) -> Tensor:
         """[...] to [rank, ...]."""
-        whole = x.new_empty(self.size, *x.shape)
-        collect = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        collect(whole.view(-1), x.contiguous().view(-1), self.group)
-        return whole
+        raise NotImplementedError
 
     def scatter_total(self, x: Tensor) -> Tensor:
-        """[rank, ...] to this rank's part of the total."""
-        part = x.new_empty(x.shape[1:])
-        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        scatter(part.view(-1), x.contiguous().view(-1), group=self.group)
-        return part
+        """[rank, ...] to this rank's part of the sum."""
+        raise NotImplementedError
 
     def own(self, ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Where ids fall among this rank's `count` entries of a table, and whether they do."""
@@ -131,11 +122,16 @@ class OwnRows(Collective):
     """The two ends of a lookup in a table of which this rank has `count` rows."""
 
     count: int
+    padding: int | None  # the id that gets no gradient
 
     def __call__(self, ids: Tensor, found: Tensor | None = None) -> Tensor:
         """The rows to look up; or given those, this rank's term of the result."""
         places, inside = self.team.own(ids, self.count)
-        return places if found is None else torch.where(inside.unsqueeze(-1), found, 0)
+        if found is None:
+            return places
+        if self.padding is not None:
+            found = torch.where((ids == self.padding).unsqueeze(-1), found.detach(), found)
+        return torch.where(inside.unsqueeze(-1), found, 0)
 
 
 @dataclass(frozen=True)
@@ -158,7 +154,7 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, target: Tensor, team: Team) -> Tensor:
         column, inside = team.own(target.unsqueeze(-1), logits.shape[-1])
         wide = torch.promote_types(logits.dtype, torch.float32)
-        shifted = logits - team.total(logits.amax(-1, keepdim=True).to(wide), dist.ReduceOp.MAX)
+        shifted = logits - team.total(logits.amax(-1, keepdim=True).to(wide), largest=True)
         chosen = torch.where(inside, shifted.gather(-1, column), 0)
         shares = shifted.exp_()
         total, chosen = team.total(torch.stack([shares.sum(-1, keepdim=True), chosen]))

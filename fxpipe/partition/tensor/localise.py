@@ -14,13 +14,14 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from fxpipe import torch_internals as internals
 from fxpipe.partition.roofline import op_of
 from fxpipe.partition.tensor.choices import SHAPED_LIKE, Choice, Chooser
 from fxpipe.partition.tensor.collectives import CrossEntropy, OwnRows, Team
@@ -46,7 +47,7 @@ class LocalWeights(Weights):
 
     def __getitem__(self, name: str) -> Tensor:
         weight = super().__getitem__(name)
-        return weight.to_local() if hasattr(weight, "placements") else weight  # type: ignore[attr-defined]
+        return weight.to_local() if internals.is_dtensor(weight) else weight  # type: ignore[attr-defined]
 
 
 def localise(trace: Trace, axes: Mapping[str, int], team: Team, sequence: bool) -> Trace:
@@ -106,7 +107,10 @@ class _Localiser:
             loss=whole.get(trace.loss),
             updates={index: whole[node] for index, node in trace.updates.items()},
             guards=[replace(guard, node=whole[guard.node]) for guard in trace.guards],
-            returns=[(p, [whole[n] for n in some if n in whole]) for p, some in trace.returns],
+            returns=[
+                (path, [whole[node] for node in takewhile(whole.__contains__, nodes)])
+                for path, nodes in trace.returns
+            ],
         )
 
     def _add_group(self, group: list[Node]) -> None:
@@ -181,13 +185,10 @@ class _Localiser:
         if options["max_norm"] or options["scale_grad_by_freq"] or options["sparse"]:
             return False
         local, rows = self.local, value(table).shape[0]
-        ends = OwnRows(self.team, count := rows // self.team.size)
-        if padding is not None:
-            owner, padding = divmod(padding % rows, count)
-            padding = padding if owner == self.team.rank else None
+        ends = OwnRows(self.team, rows // self.team.size, padding and padding % rows)
         asked = {local.fetch(ids, WHOLE, node): local.layout_for(ids, node)}
         operands = {ids: local.add(ends, asked, (), value(ids), node), table: local.nodes[table]}
-        call = F.embedding, (ids, table), {"padding_idx": padding, **options}
+        call = F.embedding, (ids, table), {"padding_idx": None, **options}
         found = local.copy(node, operands, PARTIAL, call=call)
         layout = self.trace.batching.layouts[node]
         local.nodes[node] = local.add(ends, asked | {found: layout}, (), value(node), node)
