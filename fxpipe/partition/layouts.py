@@ -43,9 +43,12 @@ class Wishes:
     tensor: int | None = None
     fsdp: bool | None = None
     sequence: bool | None = None
+    top: int = 5  # the most plans to return
 
     def __post_init__(self) -> None:
         check_sizes(self.pipeline, self.data, self.tensor)
+        if type(self.top) is not int or self.top < 1:
+            raise ValueError(f"top={self.top!r}: give a whole number, 1 or more.")
 
 
 @dataclass
@@ -93,9 +96,8 @@ def rank_layouts(
     tracer: Tracer,
     tp_plan: TensorPlan,
     wishes: Wishes,
-    most: int,
 ) -> list[Plan]:
-    """Up to `most` plans for one batch, which the replicas share, fastest first."""
+    """Plans for one batch, which the replicas share, fastest first."""
     layouts = list(_layouts(model, cluster, pins, cache(tracer), tp_plan, wishes))
     if not layouts:
         raise ValueError(
@@ -105,13 +107,13 @@ def rank_layouts(
         )
     plans: list[Plan] = []
     for layout in sorted(layouts, key=lambda layout: layout.estimate):
-        margin = 1.0 if len(plans) >= most else _HOPELESS
+        margin = 1.0 if len(plans) >= wishes.top else _HOPELESS
         if plans and layout.estimate > margin * plans[0].step_seconds:
             break
         if plan := _best_plan(layout, wishes):
             plans = sorted([*plans, plan], key=lambda plan: plan.step_seconds)
     if plans:
-        return plans[:most]
+        return plans[: wishes.top]
     roomiest = min(layouts, key=lambda layout: (round(layout.crowding, 2), layout.estimate))
     try:
         return [roomiest.plan(advise=True)]

@@ -1,0 +1,112 @@
+"""Tensor parallelism in a running job: the ranks' collectives, and their parts of the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from fxpipe import absent
+from fxpipe import torch_internals as internals
+from fxpipe.comm.groups import span
+from fxpipe.partition.tensor.collectives import Team
+from fxpipe.runtime.mesh import TENSOR
+from fxpipe.tracer import Trace
+
+if TYPE_CHECKING:
+    from fxpipe.runtime.processes import Processes
+
+
+@dataclass(frozen=True)
+class Peers(Team):
+    """The tensor ranks of this process's stages. They wait and fail as any other ranks do."""
+
+    crew: Processes
+
+    @classmethod
+    def of(cls, crew: Processes) -> Peers:
+        return cls(crew.mesh.size(TENSOR), crew.mesh.index(TENSOR), crew)
+
+    def total(self, x: Tensor, largest: bool = False) -> Tensor:
+        x = x.clone(memory_format=torch.contiguous_format)
+        how = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
+        self._run("all-reduce", dist.all_reduce, x, op=how)
+        return x
+
+    def gather(self, x: Tensor) -> Tensor:
+        whole = x.new_empty(self.size, *x.shape)
+        collect = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        self._run("all-gather", collect, whole.view(-1), x.contiguous().view(-1))
+        return whole
+
+    def scatter_total(self, x: Tensor) -> Tensor:
+        if self.crew.group(TENSOR).name() == "gloo":  # whose reduce-scatter is an all-reduce anyway
+            return self.total(x)[self.rank].clone()
+        part = x.new_empty(x.shape[1:])
+        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        self._run("reduce-scatter", scatter, part.view(-1), x.contiguous().view(-1))
+        return part
+
+    def _run(self, what: str, collective: Any, *tensors: Tensor, **options: Any) -> None:
+        crew, operator = self.crew, self.crew.world.operator
+        with crew.guarded():  # The caller's own backward pass may be what has led here.
+            group, peer = crew.group(TENSOR), crew.mesh.team(TENSOR)[self.rank - 1]
+            work = collective(*tensors, **options, group=group, async_op=True)
+            limit = [span(operator.timeout)] if group.name() == "gloo" else []
+            operator.attend(what, peer, tensors[0].nbytes, work.wait, *limit)
+
+
+def draw_alike(crew: Processes, trace: Trace) -> None:
+    """Tensor ranks repeat each other's opaque calls, which may draw from `random` or numpy."""
+    if (cells := trace.state.generators) and len(team := crew.mesh.team(TENSOR)) > 1:
+        states = crew.world.decide("draws", lambda: [cell.read() for cell in cells], team)
+        for cell, state in zip(cells, states, strict=True):
+            cell.write(state)
+
+
+def split_weights(crew: Processes, names: Iterable[str], axes: Mapping[str, int]) -> None:
+    """Replaces these parameters by DTensors, of which only this rank's part reaches its device.
+
+    Whole ones become DTensors too, because an optimizer's fast kernels refuse a mixture.
+    """
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    model, mesh = crew.residence.model, crew.mesh.torch[TENSOR]
+
+    def distributed(whole: Tensor, axis: int | None) -> Tensor:
+        part = whole if axis is None else whole.chunk(mesh.size(), axis)[mesh.get_local_rank()]
+        device = part.device if part.is_meta else crew.device
+        part = part.to(device, copy=True, memory_format=torch.contiguous_format)
+        return DTensor.from_local(part, mesh, [Replicate() if axis is None else Shard(axis)])
+
+    places: dict[int, list[tuple[nn.Module, str]]] = {}
+    for module in model.modules():
+        for key, parameter in internals.weight_tables(module)[0].items():
+            places.setdefault(id(parameter), []).append((module, key))
+    for name in names:
+        old = model.get_parameter(name)
+        new = nn.Parameter(distributed(old.detach(), axes.get(name)), old.requires_grad)
+        new.grad = None if old.grad is None else distributed(old.grad.to_dense(), axes.get(name))
+        for module, key in places[id(old)]:
+            setattr(module, key, new)
+        retire(old, name, crew.device)
+
+
+class Retired(absent.Absent):
+    """A parameter that the model no longer has. An optimizer that holds it would train nothing."""
+
+    @property  # type: ignore[misc]
+    def grad(self) -> Tensor | None:
+        raise RuntimeError(
+            f"{self.whereabouts}. Build the optimizer after auto_pipeline, from pipe.parameters()."
+        )
+
+
+def retire(parameter: nn.Parameter, name: str, device: torch.device) -> None:
+    absent.vacate(parameter, f"{name} was replaced when the model was sharded", device)
+    if type(parameter) is absent.Absent:
+        parameter.__class__ = Retired
