@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from torch.fx import Node
@@ -36,6 +37,8 @@ class Timing:
         rows = [(unit_of[n], kinds.setdefault(like[n], len(kinds))) for n in unit_of if n in like]
         self._unit, self._kind = np.array(rows, int).reshape(-1, 2).T
         self._kinds = list(kinds)
+        # With few tokens a layer still reads all of its weight.
+        self._shares = np.array([0.1 + 0.9 * program.share(n) for n in unit_of if n in like])
         # Autograd adds up a value's gradients, one from each reader after the first.
         sums = (
             (unit_of[reader], meta)
@@ -52,7 +55,7 @@ class Timing:
 
     def seconds(self, profile: Profile, point: Point) -> np.ndarray:
         """[unit, pass], for one micro-batch."""
-        busy = self._by_unit(partial(profile.seconds, point=point))
+        busy = self._by_unit(partial(profile.seconds, point=point), self._shares[:, None])
         if self._parallelism.tensor > 1:
             ring = self._parallelism.tensor_ring(profile.device)
             busy += self._by_unit(partial(_exchanging, point=point, cost=ring.seconds))
@@ -77,11 +80,11 @@ class Timing:
         joined = total_bytes(map(value, self._program.joined), batch)
         return float(sum(calls) + 2 * joined / profile.device.bandwidth)
 
-    def _by_unit(self, passes: Callable[[Node], np.ndarray]) -> np.ndarray:
+    def _by_unit(self, passes: Callable[[Node], np.ndarray], shares: Any = 1) -> np.ndarray:
         table = np.reshape([passes(kind) for kind in self._kinds], (-1, 3))
         table[:, 1] += table[:, 0] * [_runs_again(kind) for kind in self._kinds]
         total = np.zeros((self._units, 3))
-        np.add.at(total, self._unit, table[self._kind])
+        np.add.at(total, self._unit, table[self._kind] * shares)
         return total
 
 
