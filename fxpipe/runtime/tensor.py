@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fxpipe import absent
-from fxpipe import torch_internals as internals
 from fxpipe.comm.groups import span
 from fxpipe.partition.tensor.collectives import Team
 from fxpipe.runtime.mesh import TENSOR
@@ -83,30 +82,9 @@ def split_weights(crew: Processes, names: Iterable[str], axes: Mapping[str, int]
         part = part.to(device, copy=True, memory_format=torch.contiguous_format)
         return DTensor.from_local(part, mesh, [Replicate() if axis is None else Shard(axis)])
 
-    places: dict[int, list[tuple[nn.Module, str]]] = {}
-    for module in model.modules():
-        for key, parameter in internals.weight_tables(module)[0].items():
-            places.setdefault(id(parameter), []).append((module, key))
+    successors: dict[Tensor, nn.Parameter] = {}
     for name in names:
-        old = model.get_parameter(name)
-        new = nn.Parameter(distributed(old.detach(), axes.get(name)), old.requires_grad)
-        new.grad = None if old.grad is None else distributed(old.grad.to_dense(), axes.get(name))
-        for module, key in places[id(old)]:
-            setattr(module, key, new)
-        retire(old, name, crew.device)
-
-
-class Retired(absent.Absent):
-    """A parameter that the model no longer has. An optimizer that holds it would train nothing."""
-
-    @property  # type: ignore[misc]
-    def grad(self) -> Tensor | None:
-        raise RuntimeError(
-            f"{self.whereabouts}. Build the optimizer after auto_pipeline, from pipe.parameters()."
-        )
-
-
-def retire(parameter: nn.Parameter, name: str, device: torch.device) -> None:
-    absent.vacate(parameter, f"{name} was replaced when the model was sharded", device)
-    if type(parameter) is absent.Absent:
-        parameter.__class__ = Retired
+        old, axis = model.get_parameter(name), axes.get(name)
+        new = successors[old] = nn.Parameter(distributed(old.detach(), axis), old.requires_grad)
+        new.grad = None if old.grad is None else distributed(old.grad.to_dense(), axis)
+    absent.replace(model, successors)

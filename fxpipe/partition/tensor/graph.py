@@ -115,6 +115,7 @@ class LocalGraph:
             base=None if copies else _memory_of(args[0]),
             group=self._groups.get(info(beside).group, new),
             stores=None,
+            read_late=any(info(operand).read_late for operand in operands),
         )
         needs = tuple(operands.values())
         self.batching.verdicts[new] = Verdict(needs, needs[:1])

@@ -34,6 +34,7 @@ from fxpipe.tracer.layouts import Rows
 from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.rows import output_index
 from fxpipe.tracer.sizes import depends_on_data
+from fxpipe.tracer.tokens import Needed
 
 _SERIALS = 2**32  # between two ranks' numbers for the same random operation
 
@@ -100,6 +101,7 @@ class _Localiser:
         return replace(
             trace,
             graph=local.graph,
+            needed=Needed(),  # every token is computed
             batching=local.batching,
             weights=LocalWeights(trace.weights),
             placeholders=[whole[node] for node in trace.placeholders],
