@@ -192,7 +192,7 @@ class _Localiser:
         operands = {ids: local.add(ends, asked, (), value(ids), node), table: local.nodes[table]}
         call = F.embedding, (ids, table), {"padding_idx": None, **options}
         found = local.copy(node, operands, PARTIAL, call=call)
-        layout = self.trace.batching.layouts[node]
+        layout = local.layout_for(node, node)
         local.nodes[node] = local.add(ends, asked | {found: layout}, (), value(node), node)
         return True
 
