@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fxpipe.api import auto_pipeline, make_plan
+    from fxpipe.api import auto_pipeline, make_plan, recommend
     from fxpipe.comm import RankFailure
     from fxpipe.layer_list import LayerSpec, TiedLayerSpec
     from fxpipe.options import Options
@@ -30,10 +30,11 @@ __all__ = [
     "Weights",
     "auto_pipeline",
     "make_plan",
+    "recommend",
 ]
 
 _HOMES = {
-    **dict.fromkeys(("auto_pipeline", "make_plan"), "api"),
+    **dict.fromkeys(("auto_pipeline", "make_plan", "recommend"), "api"),
     **dict.fromkeys(("Cluster", "Device", "Link"), "partition.hardware"),
     "Options": "options",
     "RankFailure": "comm",

@@ -1,4 +1,4 @@
-"""The two entry points."""
+"""The entry points."""
 
 from __future__ import annotations
 
@@ -14,14 +14,18 @@ from fxpipe.comm.world import launched
 from fxpipe.layer_list import LayerList, stage_layers
 from fxpipe.options import Options
 from fxpipe.partition.hardware import Cluster, resolve_cluster
+from fxpipe.partition.layouts import Wishes, rank_layouts
+from fxpipe.partition.parallelism import Parallelism, divide
 from fxpipe.partition.plan import Plan
+from fxpipe.partition.tensor.collectives import Team
 from fxpipe.randomness import StepSeed
 from fxpipe.runtime.crew import Crew
 from fxpipe.runtime.engine import Engine
-from fxpipe.runtime.mesh import DATA, grid_of_mesh, grid_of_sizes
+from fxpipe.runtime.mesh import DATA, TENSOR, grid_of_mesh, grid_of_sizes
 from fxpipe.runtime.pipeline import Pipeline
 from fxpipe.runtime.planning import Planning
 from fxpipe.runtime.processes import Processes
+from fxpipe.runtime.tensor import Peers
 from fxpipe.storage.ranks import Ranks
 from fxpipe.storage.store import Store
 from fxpipe.tracer import Inputs
@@ -39,20 +43,22 @@ def auto_pipeline(
     """
     chosen = Options.of(options)
     model = _as_module(model)
-    if chosen.fsdp and example_args is None and example_kwargs is None:
-        raise ValueError(
-            "fsdp=True replaces the parameters, which must happen before an optimizer is built. "
-            "Pass example_args or example_kwargs, so that the pipeline plans at once."
-        )
     crew, cluster = _hire(model, chosen)
-    if crew.mesh.size(DATA) > 1:  # a mesh, or what the other sizes leave, may have said so
-        chosen = replace(chosen, mesh=None, data_parallel=crew.mesh.size(DATA))
     store = Store(model, chosen.weights, Ranks(crew.world if isinstance(crew, Processes) else None))
-    engine = Engine(_planning(model, cluster, chosen), crew, store)
+    engine = Engine(_planning(model, cluster, chosen, *_copies(crew)), crew, store)
     if example_args is not None or example_kwargs is not None:
         inputs, for_loss = _example(engine.planning, example_args, example_kwargs)
         with crew.operation("plans from an example"):
             engine.prepare(inputs, StepSeed(), for_loss)
+    elif chosen.fsdp or engine.planning.planner.parallelism.replaces_parameters:
+        if not chosen.pins.plan:
+            raise ValueError(
+                f"{'fsdp=True' if chosen.fsdp else 'tensor_parallel'} replaces the parameters, "
+                "which must happen before an optimizer is built. Pass example_args, "
+                "example_kwargs or plan, so that the pipeline plans at once."
+            )
+        with crew.operation("places the weights"):
+            engine.place(chosen.pins.plan)
     elif not crew.spans_processes and all(device.type == "cpu" for device in crew.devices):
         store.fill()  # No placement would put the weights anywhere else.
     return Pipeline(engine)
@@ -71,9 +77,42 @@ def make_plan(
         raise ValueError(
             "make_plan needs a batch to plan for: pass example_args or example_kwargs."
         )
-    planning = _planning(model, _cluster(chosen), chosen)
+    cluster, parallelism = _described(chosen)
+    planning = _planning(model, cluster, chosen, parallelism)
     inputs, for_loss = _example(planning, example_args, example_kwargs)
     return planning.place(inputs, StepSeed(), for_loss)
+
+
+def recommend(
+    model: nn.Module | Sequence[Any],
+    example_args: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    top: int = 5,
+    **options: Any,
+) -> list[Plan]:
+    """Plans for the `top` fastest ways to divide `devices` into data x tensor x pipeline.
+
+    The example is the whole batch of a step, which the replicas will share. The options are
+    `make_plan`'s, and any size or flag that is given holds for every layout.
+    """
+    chosen = Options.of(options)
+    model = _as_module(model)
+    if example_args is None and example_kwargs is None:
+        raise ValueError("recommend needs a step's batch: pass example_args or example_kwargs.")
+    for name in ("plan", "mesh", "split_at", "partition"):
+        if options.get(name) is not None:
+            raise ValueError(f"{name} fixes the layout, which is what recommend chooses. Omit it.")
+    wishes = Wishes(*chosen.sizes, options.get("fsdp"), options.get("sequence_parallel"), top)
+    cluster = resolve_cluster(chosen.devices)
+    planning = _planning(model, cluster, chosen)
+    inputs, for_loss = _example(planning, example_args, example_kwargs)
+
+    def trace(split: frozenset[str]) -> Any:
+        return planning.afresh(split).trace(inputs, StepSeed(), for_loss)
+
+    with torch.inference_mode(False), torch.enable_grad():
+        return rank_layouts(model, cluster, chosen.pins, trace, chosen.tp_plan, wishes)
 
 
 def _as_module(model: Any) -> nn.Module:
@@ -91,7 +130,7 @@ def _hire(model: nn.Module, options: Options) -> tuple[Crew, Cluster]:
         backend, grid = options.backend or "torch.distributed", _grid(processes, options)
         crew = Processes(model, options.loss_fn, options.devices, grid, options.timeout, backend)
         return crew, crew.cluster
-    grid_of_sizes(1, None, options.data_parallel, options.tensor_parallel)
+    grid_of_sizes(1, None, *options.sizes[1:])
     cluster = _cluster(options)
     if not cluster.present:
         raise ValueError(
@@ -112,22 +151,38 @@ def _grid(processes: int, options: Options) -> np.ndarray:
 def _cluster(options: Options) -> Cluster:
     plan = options.pins.plan
     count = options.pipeline_parallel or (len(plan.peak_bytes) if plan else None)
-    cluster = resolve_cluster(count if options.devices is None else options.devices)
-    return options.parallelism.pipeline(cluster) if options.parallelism else cluster
+    return resolve_cluster(count if options.devices is None else options.devices)
 
 
-def _planning(model: nn.Module, cluster: Cluster, options: Options) -> Planning:
+def _described(options: Options) -> tuple[Cluster, Parallelism]:
+    """The ranks of one pipeline and the numbers of its copies, out of all the devices."""
+    pipeline, data, tensor = options.sizes
+    if options.mesh is not None:
+        pipeline, data, tensor = grid_of_mesh(options.mesh.size(), options.mesh).shape
+    counted = options.devices is None and pipeline
+    cluster = resolve_cluster(pipeline) if counted else _cluster(options)
+    return divide(cluster, pipeline, data, tensor)
+
+
+def _copies(crew: Crew) -> tuple[Parallelism, Team | None]:
+    if not isinstance(crew, Processes):
+        return Parallelism(), None
+    return Parallelism(crew.mesh.size(DATA), crew.mesh.size(TENSOR)), Peers.of(crew)
+
+
+def _planning(
+    model: nn.Module,
+    cluster: Cluster,
+    options: Options,
+    sizes: Parallelism | None = None,
+    team: Team | None = None,
+) -> Planning:
     pins = options.pins
     if options.partition is not None:
         pins = replace(pins, layers=stage_layers(model, options.partition, len(cluster)))
-    return Planning(
-        model,
-        cluster,
-        pins,
-        options.loss_fn,
-        dict(options.batch_axes or {}),
-        options.parallelism,
-    )
+    parallelism = sizes and replace(sizes, fsdp=options.fsdp, sequence=options.sequence_parallel)
+    axes = dict(options.batch_axes or {})
+    return Planning(model, cluster, pins, options.loss_fn, axes, parallelism, options.tp_plan, team)
 
 
 def _example(

@@ -10,10 +10,10 @@ from functools import cached_property
 from typing import Any
 
 from fxpipe.partition.hardware import Devices
-from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.planner import Pins
 from fxpipe.partition.request import ScheduleSpec
+from fxpipe.partition.tensor.styles import TensorPlan
 from fxpipe.storage.stored import Source, Weights
 
 
@@ -40,6 +40,8 @@ class Options:
     tensor_parallel: int | None = None
     mesh: Any = None  # a DeviceMesh, in place of the three sizes
     fsdp: bool = False  # replicas share out the weights, gradients and optimizer state
+    tp_plan: TensorPlan = None  # module patterns and their styles; the model's own
+    sequence_parallel: bool = False  # tensor ranks also divide the tokens, around the norms
 
     timeout: float = 600.0  # seconds for which a rank waits on a silent peer
     backend: str | None = None  # "in-process", or "torch.distributed" under torchrun
@@ -66,13 +68,12 @@ class Options:
 
     @property
     def sizes(self) -> tuple[int | None, int | None, int | None]:
-        return self.pipeline_parallel, self.data_parallel, self.tensor_parallel
-
-    @property
-    def parallelism(self) -> Parallelism | None:
-        if not (self.data_parallel or self.tensor_parallel or self.fsdp):
-            return None
-        return Parallelism(self.data_parallel or 1, self.tensor_parallel or 1, self.fsdp)
+        """Pipeline, data and tensor. If none is given, they are the saved plan's."""
+        given = self.pipeline_parallel, self.data_parallel, self.tensor_parallel
+        plan = None if any(given) or self.mesh is not None else self.pins.plan
+        if plan and plan.parallelism.copies > 1:
+            return plan.pipeline_parallel, plan.data_parallel, plan.tensor_parallel
+        return given
 
     @cached_property
     def pins(self) -> Pins:

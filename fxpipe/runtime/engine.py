@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,10 @@ from fxpipe.randomness import StepSeed
 from fxpipe.runtime.compiled import Compiled
 from fxpipe.runtime.crew import Crew
 from fxpipe.runtime.planning import Planning, Variant, explaining
+from fxpipe.runtime.processes import Processes
 from fxpipe.runtime.replicas import one_row, with_two_rows
 from fxpipe.runtime.step import Step
+from fxpipe.runtime.tensor import draw_alike
 from fxpipe.standalone import ShapeError
 from fxpipe.storage.store import Store
 from fxpipe.tracer import Inputs, Program, Trace, Untraced
@@ -42,18 +45,24 @@ class Engine:
         self.plan = planning.planner.placement  # of the latest call
         self.latest: Inputs | None = None  # kept for export, which traces the current mode
         self.lock = threading.RLock()
-        self._warned = False
+        self._warned = self._placed = False
         self._repeatable = True  # the call under way has changed nothing that a second try would
 
     def prepare(self, inputs: Inputs, seed: StepSeed, for_loss: bool) -> None:
         """The first time, plans and moves each weight to the device of its stage."""
-        if self.latest is None:
+        if not self._placed:
             decide = partial(self.crew.decide, "places the weights")
-            self.plan = self.planning.place(self._traceable(inputs), seed, for_loss, decide)
-            self.crew.residence.place(self.plan)
-            owners = self.crew.residence.owners
-            self.store.place({name: self.crew.devices[rank] for name, rank in owners.items()})
+            self.place(self.planning.place(self._traceable(inputs), seed, for_loss, decide))
             self.latest = inputs.detached()
+
+    def place(self, plan: Plan) -> None:
+        self.plan = plan = replace(plan, parallelism=self.planning.planner.parallelism)
+        self.crew.residence.place(plan)
+        owners = self.crew.residence.owners
+        self.store.place({name: self.crew.devices[rank] for name, rank in owners.items()})
+        self._placed = True
+        if self.planning.planner.parallelism.replaces_parameters:  # which the first trace holds
+            self.planning = self.planning.afresh()
 
     def call(self, inputs: Inputs, loss_scale: Any, seed: StepSeed) -> Any:
         """The model's output; or with a `loss_scale`, the loss, having back-propagated it."""
@@ -103,6 +112,8 @@ class Engine:
     def _call_traced(self, step: Step, inputs: Inputs, loss_scale: Any) -> Any:
         program, trace, for_loss = step.program, step.trace, loss_scale is not None
         step.stages.in_place = for_loss and self.planning.is_tight(step.plan)
+        if isinstance(self.crew, Processes):
+            draw_alike(self.crew, trace)
         self._repeatable = not (step.stages.in_place or step.compiled.has_effects)
         self._adopt(step.plan, program.obstacle if step.plan.microbatches == 1 else None)
         try:

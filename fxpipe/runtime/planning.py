@@ -6,7 +6,7 @@ import copy
 import inspect
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -22,6 +22,8 @@ from fxpipe.partition.hardware import Cluster, parse_bytes
 from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.planner import Pins, Planner
+from fxpipe.partition.tensor.collectives import Team
+from fxpipe.partition.tensor.styles import TensorPlan
 from fxpipe.randomness import StepSeed
 from fxpipe.runtime.agreement import program_digest
 from fxpipe.tracer import Inputs, Program, Trace, Traces, Untraced
@@ -63,19 +65,22 @@ class Planning:
         loss_fn: Callable[..., Any] | None,
         batch_axes: Mapping[str, int | None],
         parallelism: Parallelism | None = None,
+        tp_plan: TensorPlan = None,
+        team: Team | None = None,
     ) -> None:
         self.model, self.loss_fn = model, loss_fn
-        self.planner = Planner(model, cluster, pins, parallelism)
+        self.planner = Planner(model, cluster, pins, parallelism, tp_plan, team)
         device = torch.device(cluster.devices[0].name if cluster.present else "cpu")
         self._new_traces = partial(Traces, model, device, batch_axes)
-        self.traces = self._new_traces()
+        self.traces = self._new_traces(self.planner.split_axes)
         self._variants: OrderedDict[tuple[Trace, bool], Variant] = OrderedDict()
         self._untraced: weakref.WeakKeyDictionary[Untraced, Plan] = weakref.WeakKeyDictionary()
 
-    def afresh(self) -> Planning:
-        """The same placement, with no traces yet."""
-        other = copy.copy(self)
-        other.traces, other._variants = self._new_traces(), OrderedDict()
+    def afresh(self, split: Container[str] | None = None) -> Planning:
+        """The same placement, with no traces yet. `split` names other weights as divided."""
+        other, split = copy.copy(self), self.planner.split_axes if split is None else split
+        other.traces, other._variants = self._new_traces(split), OrderedDict()
+        other.traces.home = self.traces.home
         return other
 
     @property
@@ -121,7 +126,10 @@ class Planning:
         self, inputs: Inputs, seed: StepSeed, for_loss: bool
     ) -> tuple[Trace | Untraced, Point]:
         with explaining(inputs):
-            return self.traces.get(inputs, self.loss_fn if for_loss else None, seed, for_loss)
+            made, point = self.traces.get(
+                inputs, self.loss_fn if for_loss else None, seed, for_loss
+            )
+        return self.planner.localise(made), point
 
     def variant(self, trace: Trace, for_loss: bool) -> Variant:
         """For the loss alone, outputs that nobody reads are never computed."""

@@ -22,6 +22,7 @@ from fxpipe.runtime.dtensors import distributed_like, full, local, shards
 from fxpipe.runtime.optimizers import bring_state_along
 from fxpipe.runtime.parcels import Parcel
 from fxpipe.runtime.sharding import Sharding
+from fxpipe.runtime.tensor import split_weights
 
 if TYPE_CHECKING:
     from fxpipe.runtime.processes import Processes
@@ -112,6 +113,10 @@ class SpreadResidence(Residence):
             absent.vacate(tensor, f"{name} lives on rank {crew.peers[rank]}", crew.device)
 
     def place(self, plan: Plan) -> None:
+        if plan.tensor_parallel > 1:
+            own = (n for s in plan.stages if s.rank == self._crew.rank for n in s.parameters)
+            with torch.inference_mode(False):
+                split_weights(self._crew, own, plan.split_axes)
         super().place(plan)
         if plan.fsdp and self._crew.replicas:
             self.sharding = Sharding(self.model, self._crew)
