@@ -8,7 +8,6 @@ runs the unsplit model on all the cores while the others wait.
 """
 
 import argparse
-import copy
 import os
 import statistics
 import time
@@ -16,7 +15,6 @@ import time
 import torch
 import torch.distributed as dist
 import transformers
-from tabulate import tabulate
 
 from fxpipe import auto_pipeline
 
@@ -25,6 +23,14 @@ TEXT = (
     "The lighthouse keeper climbed the stairs at dusk, as he had every evening for thirty years, "
     "and found that somebody had already lit the lamp and left a letter on the table beside it"
 )
+
+
+def load(name, tokenizer):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model.generation_config.pad_token_id = tokenizer.pad_token_id
+    for parameter in model.parameters():  # weights that are still mapped from the file are slower
+        parameter.data = parameter.data.clone()
+    return model
 
 
 def timed(model, batch, tokens, threads):
@@ -41,10 +47,8 @@ def measure(name, options):
     processes, first = int(os.environ.get("WORLD_SIZE", 1)), os.environ.get("RANK", "0") == "0"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    model.generation_config.pad_token_id = tokenizer.pad_token_id
-    unsplit = copy.deepcopy(model).to(options.devices[-1]) if first else None
-    pipe = auto_pipeline(model, devices=options.devices)
+    unsplit = load(name, tokenizer).to(options.devices[-1]) if first else None
+    pipe = auto_pipeline(load(name, tokenizer), devices=options.devices)
     threads, words = torch.get_num_threads(), TEXT.split()
     for rows in options.batches:
         texts = [" ".join(words[: 20 - 2 * (row % 8)]) for row in range(rows)]
@@ -62,7 +66,8 @@ def measure(name, options):
                 dist.barrier()
         if first:
             mine, base = (rows * options.tokens / statistics.median(s[1:]) for s in (ours, theirs))
-            yield name, rows, base, mine, mine / base
+            rates = f"unsplit {base:.1f} tokens/s, pipeline {mine:.1f}, {mine / base:.2f}x"
+            print(f"{name}, batch {rows}: {rates}", flush=True)
 
 
 def main():
@@ -73,9 +78,8 @@ def main():
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--runs", type=int, default=5)
     options = parser.parse_args()
-    if rows := [row for name in options.models for row in measure(name, options)]:
-        headers = ["Model", "Rows", "Unsplit, tokens/s", "Pipeline, tokens/s", "Ratio"]
-        print(tabulate(rows, headers, "github", floatfmt=("", "", ".1f", ".1f", ".2f")))
+    for name in options.models:
+        measure(name, options)
 
 
 if __name__ == "__main__":

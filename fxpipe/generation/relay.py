@@ -33,25 +33,26 @@ class Remote(Tensor):
     """A tensor whose values some ranks have."""
 
     team: Team
-    source: int
+    part: Part  # that computed it
+    index: int  # among that part's results
     holders: set[int]
     held: Any
 
     @classmethod
-    def of(cls, team: Team, source: int, dtype: torch.dtype, held: Tensor | None) -> Remote:
+    def of(cls, team: Team, part: Part, index: int, dtype: torch.dtype, held: Any) -> Remote:
         remote = internals.make_subclass(cls, torch.empty(0, dtype=dtype, device=team.device))
-        remote.team, remote.source, remote.holders, remote.held = team, source, {source}, held
+        vars(remote).update(team=team, part=part, index=index, holders={part.rank}, held=held)
         return remote
 
     def bring(self, ranks: Collection[int] | None = None) -> Any:
         """Gets the values to these ranks, or to all. Returns them, if this rank has them."""
-        team = self.team
+        team, topic = self.team, (self.part, self.index)
         if lacking := sorted({*(ranks or team.ranks)} - self.holders):
             self.holders.update(lacking)
-            if team.rank == self.source:
-                team.send(self.held, lacking)
-            elif team.rank in lacking:
-                self.held = team.receive(self.dtype, self.source)
+            for rank in lacking if team.rank == self.part.rank else ():
+                team.send(topic, self.held, rank)
+            if team.rank in lacking:
+                self.held = team.receive(topic, self.dtype, self.part.rank)
         return self.held
 
     @classmethod
@@ -107,9 +108,9 @@ class Relay:
         for index in habit.layers if part.rank != team.rank else ():
             caches.keep_pace(cache, index, *self._extent, team.device)
 
-        held = iter(found)
+        held, indices = iter(found), itertools.count()
         result, *left = convert(
-            lambda dtype: Remote.of(team, part.rank, dtype, next(held, None)),
+            lambda dtype: Remote.of(team, part, next(indices), dtype, next(held, None)),
             habit.outline,
             torch.dtype,
         )

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import os
 import socket
-from collections.abc import Collection, Sequence
+from collections import defaultdict, deque
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -17,8 +18,9 @@ from fxpipe.comm.port import Port
 from fxpipe.comm.world import World
 
 T = TypeVar("T")
+Shape = tuple[int, ...]
 _MOST_AXES = 8
-_HEADER = Manifest.of("shapes", (contiguous([1 + _MOST_AXES], torch.int64),))
+_HEADER = contiguous([1 + _MOST_AXES], torch.int64)
 
 
 class Team:
@@ -32,27 +34,39 @@ class Team:
         seats = world.gather("counts its cores", seat, peers)
         cores = sum(threads for host, threads in seats if host == seat[0] and device.type == "cpu")
         self.cores = Cores(cores)
+        self._shapes: dict[Any, deque[Shape]] = defaultdict(lambda: deque(maxlen=2))
 
     def gather(self, what: str, item: T) -> list[T]:
         self.cores.give_back()
         return self._world.gather(what, item, self._peers)
 
-    def send(self, tensor: Tensor, ranks: Collection[int]) -> None:
+    def send(self, topic: Hashable, tensor: Tensor, rank: int) -> None:
+        """Returns at once, having copied the tensor. Its shape goes first, in the same message
+        if it is the one that this topic has settled on."""
         self.cores.give_back()
-        shape = [tensor.dim(), *tensor.shape] + [0] * (_MOST_AXES - tensor.dim())
-        header = torch.tensor(shape, device=self.device)
-        for rank in ranks:
-            self._port.send(self._peers[rank], [header], _HEADER)
-            self._port.send(self._peers[rank], [tensor], _manifest(tensor.shape, tensor.dtype))
-        self._port.flush()  # the model may go on to write to it
+        shape, peer = tuple(tensor.shape), self._peers[rank]
+        expected = self._expect(topic, self.rank, rank)
+        header = torch.tensor([len(shape), *shape] + [0] * (_MOST_AXES - len(shape)))
+        guess = tensor if shape == expected else tensor.new_zeros(expected)
+        self._port.send(peer, [header.to(self.device), guess], _manifest(expected, tensor.dtype))
+        if shape != expected:
+            self._port.send(peer, [header.to(self.device), tensor], _manifest(shape, tensor.dtype))
+        self._shapes[topic, self.rank, rank].append(shape)
 
-    def receive(self, dtype: torch.dtype, rank: int) -> Tensor:
+    def receive(self, topic: Hashable, dtype: torch.dtype, rank: int) -> Tensor:
         self.cores.give_back()
-        axes, *shape = self._take(rank, _HEADER).tolist()
-        return self._take(rank, _manifest(shape[:axes], dtype))
 
-    def _take(self, rank: int, manifest: Manifest) -> Any:
-        return self._port.receive(self._peers[rank], manifest)()[0]
+        def take(shape: Shape) -> Any:
+            return self._port.receive(self._peers[rank], _manifest(shape, dtype))()
+
+        header, tensor = take(expected := self._expect(topic, rank, self.rank))
+        axes, *sizes = header.tolist()
+        self._shapes[topic, rank, self.rank].append(shape := tuple(sizes[:axes]))
+        return tensor if shape == expected else take(shape)[1]
+
+    def _expect(self, *route: Any) -> Shape:
+        latest = self._shapes[route]
+        return latest[0] if len(latest) == 2 and latest[0] == latest[1] else (1,)
 
 
 class Cores:
@@ -76,5 +90,5 @@ class Cores:
                 self._dismiss(1)
 
 
-def _manifest(shape: Sequence[int], dtype: torch.dtype) -> Manifest:
-    return Manifest.of("activations", (contiguous(shape, dtype),))
+def _manifest(shape: Shape, dtype: torch.dtype) -> Manifest:
+    return Manifest.of("activations", (_HEADER, contiguous(shape, dtype)))

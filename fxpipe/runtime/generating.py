@@ -24,6 +24,7 @@ def generate(engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
     model: Any = engine.planning.model
     crew, seed = engine.crew, StepSeed()
     if engine.latest is None and getattr(model, "main_input_name", None) != "input_ids":
+        engine.store.fill()
         return model.generate(*args, **kwargs)  # it is still whole, and we have no batch for it
     # Streamers and the like may differ between processes; prompts and settings may not.
     settings = {
