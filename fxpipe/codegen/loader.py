@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import itertools
 import linecache
@@ -31,7 +32,12 @@ class Generated:
     """A segment as a module on one device. Unless `live`, it runs under ordinary autograd."""
 
     def __init__(
-        self, segment: Segment, names: Names, device: torch.device, live: bool = True
+        self,
+        segment: Segment,
+        names: Names,
+        device: torch.device,
+        live: bool = True,
+        compiled: bool = False,
     ) -> None:
         self.segment, self.device = segment, device
         self._namespace: dict[str, Any] = {
@@ -42,14 +48,24 @@ class Generated:
             "checkpoint": checkpoint,
             "seeded": layers.seeded,
         }
-        self.source = Writer(segment, names, self._external, device if live else None).write(
-            segment.name
-        )
+        compilable = None
+        if compiled:  # importing it registers operators
+            compilable = importlib.import_module("fxpipe.layers.compilable")
+            with torch.inference_mode(False):
+                anchor = torch.zeros((), dtype=torch.float32, device=device, requires_grad=True)
+            self._namespace.update(compilable=compilable, anchor=anchor)
+        writer = Writer(segment, names, self._external, device if live else None, compilable)
+        self.source = writer.write(segment.name)
         self._file = file = f"<fxpipe {segment.name} #{next(_serials)}>"
         linecache.cache[file] = 0, None, self.source.text.splitlines(keepends=True), file
         weakref.finalize(self, linecache.cache.pop, file, None)
         exec(compile(self.source.text, file, "exec"), self._namespace)
         self.module = self._namespace[segment.name](device)
+        self._forward, self._handovers = self.module.forward, {}
+        if compilable:
+            self._forward = compilable.compiled(self._forward)
+            found = {node.name: compilable.handover(node) for node in segment.nodes}
+            self._handovers = {key: handover for key, handover in found.items() if handover}
 
         self._slots = {name: self._slot(name) for name in segment.weights}
         for path, opaque in segment.opaque.items():
@@ -71,8 +87,12 @@ class Generated:
             table[key] = weights.get(name)
 
     def __call__(self, inputs: Sequence[Any], sizes: Mapping[str, int]) -> tuple[Any, ...]:
+        if self._handovers and not (taken := layers.current().handovers):
+            for key, (weight, handover) in self._handovers.items():
+                table, name = self._slots[weight]
+                taken[key] = partial(handover, table[name])
         try:
-            return self.module.forward(*inputs, **{name: sizes[name] for name in self.source.sizes})
+            return self._forward(*inputs, **{name: sizes[name] for name in self.source.sizes})
         except Exception as error:
             self._locate(error)
             raise

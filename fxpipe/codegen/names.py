@@ -10,13 +10,14 @@ import sympy
 from torch.fx import Node
 
 from fxpipe.codegen.segments import Segment
-from fxpipe.codegen.syntax import to_name
+from fxpipe.codegen.syntax import to_name, tuple_of
 from fxpipe.tracer import Trace
 from fxpipe.tracer.graph import info, pick, writable, written
 from fxpipe.tracer.sizes import Dim, python
 
 RESERVED = {
     *("self", "torch", "F", "math", "device", "device_of", "checkpoint", "layers", "seeded"),
+    *("compilable", "anchor"),
     *("Stage", "Weight", "assemble", "restore", "find", "expect", "check_shape", "total_batch"),
     *(
         "args",
@@ -87,6 +88,9 @@ class Names:
         )
         name = to_name(info(node).module.rpartition(".")[2] if name.startswith("opaque") else name)
         return _PLAINER.get(name, name.lower())
+
+    def shape(self, dims: Iterable[Dim]) -> str:
+        return tuple_of([self.size(dim) for dim in dims])
 
     def size(self, dim: Dim, total: bool = False) -> str:
         """`total`: the whole batch's size, where the code otherwise sees a micro-batch's."""

@@ -186,7 +186,7 @@ class Package:
             index, axis = next(p for s, p in sizes.axes.items() if sizes.resolved[s] == symbol)
             yield f"{name} = {tensors[index]}.shape[{axis}]"
         for tensor, node in zip(tensors, trace.placeholders, strict=True):
-            shape = syntax.tuple_of([names.size(dim) for dim in value(node).shape])
+            shape = names.shape(value(node).shape)
             yield f"expect_tensor({str(node.target)!r}, {tensor}, {shape}, {value(node).dtype})"
         guards = sizes.readable_guards(trace.batching.symbol if self._any_batch else None)
         for fact in dict.fromkeys(map(names.size, guards)):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, groupby
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from torch.fx import Node
 
 from fxpipe.codegen import syntax
 from fxpipe.codegen.names import Names, fresh
+from fxpipe.codegen.packing import Packer
 from fxpipe.codegen.segments import Segment
 from fxpipe.layers.choice import Substitute, substitute
 from fxpipe.partition.blocks import block_of
@@ -32,7 +35,7 @@ from fxpipe.tracer.graph import (
 )
 from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.recorder import as_leaf
-from fxpipe.tracer.sizes import Dim, Size
+from fxpipe.tracer.sizes import Size
 from fxpipe.tracer.structure import Constant, children, paths
 
 # These copy or not according to strides, which differ for a micro-batch of one row.
@@ -56,7 +59,8 @@ def opaque_path(path: str) -> str:
 
 class Writer:
     """`external` names an object that is no literal. Code for a `device` runs inside the pipeline:
-    it seeds its random operations and calls our layers. Without one, it is plain torch."""
+    it seeds its random operations and calls our layers. Without one, it is plain torch.
+    `compilable` is that module of the layers, for code that goes through `torch.compile`."""
 
     def __init__(
         self,
@@ -64,12 +68,15 @@ class Writer:
         names: Names,
         external: Callable[[Any], str],
         device: torch.device | None,
+        compilable: ModuleType | None = None,
     ) -> None:
         self.segment, self.names, self._external = segment, names, external
         self.device, self.live = device, device is not None
+        self._compilable = compilable
         self.trace = segment.program.trace
         self._body: list[tuple[int, str, str, Node | None]] = []  # indent, code, remark, node
         self._variables: dict[Node | Feed, str] = {}
+        self._packer = Packer(segment, names, self._variables)
         self._holders: dict[str, int] = {}  # the last position at which each variable is read
         self._position = {node: index for index, node in enumerate(segment.nodes)}
         self._guards = {guard.node: guard.value for guard in self.trace.guards}
@@ -83,14 +90,15 @@ class Writer:
             name = self.names.shared[source.node if isinstance(source, Feed) else source]
             self._variables[source] = fresh(name, self._holders)
             self._holders[self._variables[source]] = len(segment.nodes)
+        maker = "compilable" if self._compilable else "layers"
         for name in (self._variables[mask] for mask in segment.masks):
-            self._body.append((8, f"{name} = layers.Tokens({name}, device)", "", None))
+            self._body.append((8, f"{name} = {maker}.Tokens({name}, device)", "", None))
         for region, nodes in groupby(segment.nodes, lambda node: info(node).context.checkpoint):
             if region is None or not self.trace.context.grad:
                 self._write_nodes(list(nodes), 8)
             else:
                 self._write_checkpoint(list(nodes))
-        results = [self._unpacked(node, self._variables[node]) for node in segment.outputs]
+        results = [self._packer.unpacked(n, self._variables[n]) for n in segment.outputs]
         self._body.append((8, f"return {syntax.tuple_of(results)}", "", None))
         return self._assemble(summary)
 
@@ -173,17 +181,15 @@ class Writer:
         if node.target is written or (node.target is writable and not self._must_copy(node)):
             self._alias(node, indent)
             return
-        divided = self.segment.divided
-        shared = divided and not self.trace.batching.has_rows(node)
-        layer = substitute(node, self.device, shared) if self.device and divided else None
-        code = self._expression(node, layer)
+        shared = self.segment.divided and not self.trace.batching.has_rows(node)
+        code, seeds_itself = self._call(node, shared)
         # A line that reads a module's weights names it already, so only blocks get a heading.
         heading = block_of(about.module)
         if heading and heading != self._module:
             self._body += [(0, "", "", None)] * bool(self._body)
             self._body.append((indent, syntax.comment(heading), "", None))
             self._module = heading
-        if is_noisy(node) and self.live and not (layer and layer.seeds_itself):
+        if is_noisy(node) and self.live and not seeds_itself:
             self._body.append(
                 (indent, f"with seeded({about.serial}{', True' * shared}):", "", None)
             )
@@ -198,6 +204,19 @@ class Writer:
         )
         self._check_probed(node, indent)
 
+    def _call(self, node: Node, shared: bool) -> tuple[str, bool]:
+        """The code of a node's call, and whether it seeds its own noise."""
+        if not (self.device and self.segment.divided):
+            return self._expression(node, None), False
+        compilable = self._compilable
+        if compilable and not compilable.is_compilable(node):
+            site = (info(node).serial, shared) if is_noisy(node) else None
+            layer = substitute(node, self.device, shared)
+            site = None if layer and layer.seeds_itself else site
+            return f"compilable.eagerly({site}, lambda: {self._expression(node, layer)})", True
+        layer = (compilable.substitute if compilable else substitute)(node, self.device, shared)
+        return self._expression(node, layer), bool(layer and layer.seeds_itself)
+
     def _check_probed(self, node: Node, indent: int) -> None:
         """A probe can only guess at shapes, so what later code relies on is checked."""
         about = info(node)
@@ -205,7 +224,7 @@ class Writer:
             return
         checks = []
         if about.value and node in self._variables:
-            checks.append((self._variables[node], self._sizes(about.value.shape)))
+            checks.append((self._variables[node], self.names.shape(about.value.shape)))
         if about.op:
             absent = (path for path, end in paths(about.op.result) if isinstance(end, Constant))
             checks += [
@@ -247,9 +266,7 @@ class Writer:
         if isinstance(target, Opaque):
             return self._opaque_call(target, args[0])
         if (packing := self.segment.packed.get(node)) and packing.reshapes:
-            shape = value(node).shape
-            parts = map(self._sizes, (shape[: packing.axes], shape[packing.axes :]))
-            return f"{self._tokens(node)}.reshape({', '.join([spell(*packing.operands), *parts])})"
+            return self._packer.reshaped(node, spell(*packing.operands))
         if layer or isinstance(target, Apply):
             kwargs = syntax.without_defaults(target, node.kwargs)
             named = {key: spell(item) for key, item in kwargs.items()}
@@ -257,7 +274,7 @@ class Writer:
             if isinstance(target, Apply):
                 return f"{self._external(target.function)}.apply({given})"
             assert layer
-            return f"layers.{layer.layer.__name__}({', '.join([*map(spell, layer.first), given])})"
+            return f"{spell(layer.layer)}({', '.join([*map(spell, layer.first), given])})"
         return syntax.call(target, args, node.kwargs, spell)
 
     def _opaque_call(self, target: Opaque, leaves: Any) -> str:
@@ -280,7 +297,11 @@ class Writer:
 
     def _spell_other(self, item: Any) -> str:
         if isinstance(item, Node):
-            return self._operand(item)
+            if item.op == "get_attr":
+                code = syntax.member("self", str(item.target))
+            else:
+                code = self._variables[self.segment.source(self._node, item)]
+            return self._packer.as_read_by(self._node, item, code)
         if isinstance(item, Size):
             verdict = self.trace.batching.verdicts.get(self._node)
             return self.names.size(
@@ -288,36 +309,14 @@ class Writer:
             )
         if item is Here.DEVICE or isinstance(item, torch.device):
             return "device"
+        if self._compilable and item is self._compilable.Anchor:
+            return "anchor"
+        if inspect.isfunction(item) and item.__module__.startswith("fxpipe.layers."):
+            owner = "compilable" if inspect.getmodule(item) is self._compilable else "layers"
+            return f"{owner}.{item.__name__}"
         if isinstance(item, type) and getattr(torch, name := item.__name__, None) is item:
             return f"torch.{name}"
         return self._external(item)
-
-    def _operand(self, operand: Node) -> str:
-        """Packed or unpacked, as the node that is being written needs it."""
-        if operand.op == "get_attr":
-            code = syntax.member("self", str(operand.target))
-        else:
-            code = self._variables[self.segment.source(self._node, operand)]
-        made, wanted = map(self.segment.packed.get, (operand, self._node))
-        if wanted is None or operand not in wanted.operands:
-            return self._unpacked(operand, code)
-        axes = wanted.operands[operand]
-        if made and (made.mask, made.axes) == (wanted.mask, axes):
-            return code
-        return f"{self._tokens(self._node)}.pack({self._unpacked(operand, code)}, {axes})"
-
-    def _unpacked(self, node: Node, code: str) -> str:
-        if (packing := self.segment.packed.get(node)) is None:
-            return code
-        return (
-            f"{self._tokens(node)}.unpack({code}, {self._sizes(value(node).shape[: packing.axes])})"
-        )
-
-    def _tokens(self, node: Node) -> str:
-        return self._variables[self.segment.program.mask(node)]
-
-    def _sizes(self, dims: Sequence[Dim]) -> str:
-        return syntax.tuple_of([self.names.size(dim) for dim in dims])
 
     def _is_used(self, node: Node) -> bool:
         """A write's own result is not read: later nodes read the tensor that it wrote."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from fxpipe.layers import cpu
 from fxpipe.layers.turn import seeded
+from fxpipe.randomness import StepSeed
 from fxpipe.tracer.noise import Silence
 
 Site = tuple[int, bool]  # the arguments of `seeded`
@@ -18,24 +20,28 @@ Site = tuple[int, bool]  # the arguments of `seeded`
 def dropout(
     site: Site, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
-    factors = draw(site, input, p)
+    factors = scaled(draw(site, input.shape, p, input.device), input.dtype, p)
     return input.mul_(factors) if inplace else input * factors
 
 
-def draw(site: Site, like: Tensor, p: float) -> Tensor:
-    """For each element, zero with probability `p`, and otherwise 1 / (1 - p)."""
+def draw(site: Site, shape: Sequence[int], p: float, device: torch.device) -> Tensor:
+    """Bytes that are zero with probability `p`, and otherwise one."""
+    kept = torch.empty(tuple(shape), dtype=torch.uint8, device=device)
     with seeded(*site) as mode:
-        seed = int(torch.randint(2**62, (), device="cpu"))
-    kept = like.new_empty(like.shape)
-    if isinstance(mode, Silence):
-        kept.fill_(1)
-    elif cpu.enabled():  # torch draws its numbers one at a time
-        words = np.random.SFC64(seed).random_raw(like.numel() // 2 + 1).view(np.uint32)
-        is_kept = words[: like.numel()] >= min(round(p * 2**32), 2**32 - 1)
-        kept.view(-1).copy_(torch.from_numpy(is_kept.view(np.uint8)))
-    else:
-        kept.bernoulli_(1 - p, generator=torch.Generator().manual_seed(seed))
-    return kept.div_(1 - p) if p < 1 else kept.zero_()
+        if device.type != "cpu" or isinstance(mode, Silence):
+            return kept.bernoulli_(1 - p)
+        seed = StepSeed.draw()
+    if not cpu.enabled():
+        return kept.bernoulli_(1 - p, generator=torch.Generator().manual_seed(seed))
+    # That kernel draws its numbers one at a time.
+    words = np.random.SFC64(seed).random_raw(kept.numel() // 2 + 1).view(np.uint32)
+    least = min(round(p * 2**32), 2**32 - 1)
+    np.greater_equal(words[: kept.numel()], least, out=kept.view(-1).numpy().view(bool))
+    return kept
+
+
+def scaled(kept: Tensor, dtype: torch.dtype, p: float) -> Tensor:
+    return kept.to(dtype).div_(1 - p if p < 1 else math.inf)
 
 
 def attention(

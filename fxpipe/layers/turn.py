@@ -26,6 +26,7 @@ class Turn:
     postponed: list[Share] | None = None  # None: weight gradients are computed at once
     casts: dict[Any, Tensor] = field(default_factory=dict)  # autocast's copies of the weights
     rows: dict[Tensor, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)  # of embeddings
+    handovers: dict[str, Any] = field(default_factory=dict)  # see `compilable.handover`
 
 
 _thread = threading.local()

@@ -96,9 +96,10 @@ class Window:
     groups: int
 
     @classmethod
-    def of(cls, weight: Tensor, *options: Any) -> Window:
+    def of(cls, axes: int, *options: Any) -> Window:
+        """`axes`: of the weight."""
         stride, padding, dilation = (
-            tuple(step) if isinstance(step, Sequence) else (step,) * (weight.dim() - 2)
+            tuple(step) if isinstance(step, Sequence) else (step,) * (axes - 2)
             for step in options[:3]
         )
         return cls(stride, padding, dilation, options[3])
@@ -144,7 +145,7 @@ class _Convolution(torch.autograd.Function):
 
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     x, cast, bias = _autocast(x, weight, bias)
-    return _Convolution.apply(x, weight, cast, bias, Window.of(weight, *options))
+    return _Convolution.apply(x, weight, cast, bias, Window.of(weight.dim(), *options))
 
 
 class _Embedding(torch.autograd.Function):
@@ -156,12 +157,15 @@ class _Embedding(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        weight, ids = ctx.leaf, ctx.saved_tensors[0].flatten()
-        grad = as_matrix(grad)
-        if ctx.padding is not None:
-            grad = grad.masked_fill((ids == ctx.padding % len(weight))[:, None], 0)
-        add_lookups(weight, ids, grad)
+        embedding_gradient(ctx.leaf, ctx.saved_tensors[0], grad, ctx.padding)
         return None, None, None
+
+
+def embedding_gradient(weight: Tensor, ids: Tensor, grad: Tensor, padding: int | None) -> None:
+    ids, grad = ids.flatten(), as_matrix(grad)
+    if padding is not None:
+        grad = grad.masked_fill((ids == padding % len(weight))[:, None], 0)
+    add_lookups(weight, ids, grad)
 
 
 def embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None, **_: Any) -> Tensor:
