@@ -7,7 +7,6 @@ backwards through a call's ATen steps. Wherever no rule applies, all of an opera
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +15,7 @@ from fxpipe import torch_internals as internals
 from fxpipe.tracer import masks, rules
 from fxpipe.tracer.graph import Op, Slot, Step, leaves_of
 from fxpipe.tracer.masks import Reason, sized
-from fxpipe.tracer.sizes import Dim, Sizes, evaluate
+from fxpipe.tracer.sizes import Dim, Sizes, numel
 
 RESHAPES = {"view", "unsafe_view", "reshape_alias", "squeeze", "unsqueeze"}
 _COPIES = {"alias", "clone", "detach", "to_copy"}
@@ -55,9 +54,12 @@ class Shapes:
     def __init__(self, sizes: Sizes) -> None:
         stretched = {s.name: sizes.hints[s.name] * (2 + i) for i, s in enumerate(sizes.independent)}
         self._points = sizes.hints, sizes.vary(sizes.hints, stretched)
+        self._known: dict[tuple[Dim, ...], tuple[Any, ...]] = {}
 
     def size(self, *dims: Dim) -> tuple[Any, ...]:
-        return tuple(math.prod(evaluate(dim, point) for dim in dims) for point in self._points)
+        if dims not in self._known:
+            self._known[dims] = tuple(numel(dims, point) for point in self._points)
+        return self._known[dims]
 
     def equal(self, first: Sequence[Dim], second: Sequence[Dim]) -> bool:
         return [*map(self.size, first)] == [*map(self.size, second)]
@@ -157,7 +159,8 @@ class Walk:
         if self._shapes.equal(shape, step.outputs[0].shape):
             return need
         drops = step.name == "select"
-        takes_token = (len(shape), axis) == (3, 1) and need and need.axes == (0,)  # as x[:, 0]
+        takes_one = drops or step.outputs[0].shape[axis] == 1
+        takes_token = takes_one and (len(shape), axis) == (3, 1) and need and need.axes == (0,)
         if need and (drops or axis not in need.axes) and not takes_token:
             self.tokenwise &= axis > need.axes[-1]
             return replace(need, axes=tuple(a + (drops and a >= axis) for a in need.axes))

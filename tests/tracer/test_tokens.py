@@ -1,5 +1,7 @@
 """Tokens on which no result depends are left out, and the answer stays the same."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -146,6 +148,56 @@ def test_sequence_first(seen, device):
     batch = on(device, (torch.randn(LENGTH, ROWS, 4).double(), labels.T.contiguous()))
     check_step(pipe, twin, *batch, loss_fn=loss)
     assert sum(seen) == 3 * mask.sum()
+
+
+STEPS = [
+    lambda x, mask: x[:, 1:],
+    lambda x, mask: x[:, ::2],
+    lambda x, mask: x[:, :1] + x,
+    lambda x, mask: x[:, -1:],
+    lambda x, mask: x[:, 0, None] * x[:, 1:].mean(1, keepdim=True) if x.shape[1] > 1 else x,
+    lambda x, mask: x * mask[:, : x.shape[1], None],
+    lambda x, mask: x.cumsum(1),
+    lambda x, mask: x.roll(1, 1) + x.roll(1, 2),
+    lambda x, mask: x.softmax(1),
+    lambda x, mask: x.softmax(2),
+    lambda x, mask: F.layer_norm(x, x.shape[2:]),
+    lambda x, mask: F.layer_norm(x, x.shape[1:]),
+    lambda x, mask: x.transpose(0, 1).tanh().transpose(0, 1),
+    lambda x, mask: x.mT.reshape(x.shape),
+    lambda x, mask: x.flatten(0, 1).sin().unflatten(0, x.shape[:2]),
+    lambda x, mask: x.unflatten(2, (2, -1)).amax(2).repeat(1, 1, 2),
+    lambda x, mask: torch.cat([x[..., 4:], -x[..., :4]], -1),
+    lambda x, mask: torch.cat([x, x[:, :2]], 1)[:, :LENGTH],
+    lambda x, mask: x + torch.arange(x.shape[1], device=x.device)[:, None],
+    lambda x, mask: x.clone().mul_(x.sum(2, keepdim=True)),
+    lambda x, mask: x @ (x.mT @ x) / 9,
+    lambda x, mask: sdpa(*[x[:, None]] * 3, is_causal=True)[:, 0],
+]
+
+
+class Chain(nn.Module):
+    def __init__(self, steps, ending):
+        super().__init__()
+        self.steps, self.ending = steps, ending
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(len(steps) + 1))
+
+    def forward(self, x, mask, labels):
+        for layer, step in zip(self.layers, self.steps, strict=False):
+            x = step(layer(x), mask)
+        x, kept = self.layers[-1](x), slice(x.shape[1])
+        return self.ending(x, mask[:, kept], labels[:, kept].clamp(max=WIDTH - 1))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_chains(seed, device):
+    choose = random.Random(seed)
+    ending = SCORES[choose.choice(["labels", "first", "class", "pooled"])]
+    model = Chain(choose.choices(STEPS, k=3), ending).double()
+    pipe, twin = split(model, device, 2, loss_fn=loss, microbatches=2)
+    _, mask, labels = text()
+    batch = torch.randn(ROWS, LENGTH, WIDTH).double(), mask, labels
+    check_step(pipe, twin, *on(device, batch), loss_fn=loss)
 
 
 SMALL = dict(vocab_size=WORDS, hidden_size=16, num_attention_heads=2, num_hidden_layers=2)
