@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -155,8 +156,16 @@ def drop_storage(tensor: Tensor, message: str) -> None:
     torch._C._set_storage_data_ptr_access_error_msg(storage_id(tensor), message)
 
 
-def storage_users(tensor: Tensor) -> int:
-    return torch._C._storage_Use_Count(storage_id(tensor))
+def user_counter(tensor: Tensor) -> Callable[[], int]:
+    """Counts what refers to a tensor's storage. It is valid while the tensor lives."""
+    return partial(torch._C._storage_Use_Count, storage_id(tensor))
+
+
+def back_propagate(tensors: tuple[Tensor, ...], grads: tuple[Tensor, ...], retain: bool) -> None:
+    """`torch.autograd.backward`, without checks in Python that the engine makes again."""
+    torch.autograd.Variable._execution_engine.run_backward(
+        tensors, grads, retain, False, (), allow_unreachable=True, accumulate_grad=True
+    )
 
 
 def default_store() -> Any:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Protocol
 
 import torch
@@ -28,6 +28,11 @@ class Manifest:
     purpose: str  # for the log
     layout: Layout  # each tensor's shape, strides and dtype, and its place in one buffer
     optional: bool = False  # whether a tensor may be None
+
+    @cached_property
+    def nbytes(self) -> int:
+        """Without its last padding, a message of one tensor is just that tensor's bytes."""
+        return self.layout.offsets[-1] + self.layout.specs[-1].nbytes
 
     @staticmethod
     @lru_cache(1024)

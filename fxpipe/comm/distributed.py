@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,14 +20,19 @@ _WINDOW = 32  # sends that a peer may leave unread before the sender waits for i
 _HOST = torch.device("cpu")
 
 
-class _Transfer(NamedTuple):
+class _Send(NamedTuple):
     work: Any
     buffer: Tensor
     serial: int  # counts this rank's posts
 
 
 class TorchDistributed:
-    """A message is one buffer. If its tensors are optional, a byte for each says which exist."""
+    """A message is one buffer. Where tensors are optional, a byte for each says which are missing.
+
+    Reading those bytes from an accelerator would stall it, so there they travel apart, through the
+    host. Gloo takes a message that is shorter than its receive, so there they follow the tensors,
+    and are left out if nothing is missing.
+    """
 
     def __init__(self, endpoint: Endpoint, transport: str | None = None) -> None:
         self._rank, self._device = endpoint.rank, endpoint.devices[endpoint.rank]
@@ -40,50 +45,60 @@ class TorchDistributed:
             # A communicator queues both directions together, so each gets its own.
             self._lanes = [dist.new_group(backend=transport, timeout=FOREVER) for _ in range(2)]
         self._pool = Pool(_HOST if self._on_host else self._device)
-        self._sends: defaultdict[int, deque[_Transfer]] = defaultdict(deque)
-        self._serial, self._timeout = 0, FOREVER.total_seconds()
+        self._sends: defaultdict[int, deque[_Send]] = defaultdict(deque)
+        self._serial, self._patience = 0, FOREVER
 
     def send(self, peer: int, tensors: Sequence[Tensor | None], manifest: Manifest) -> None:
-        present = bytearray(tensor is not None for tensor in tensors) if manifest.optional else None
         self._serial += 1
-        sends = self._sends[peer]
-        payload = self._pack(tensors, manifest.layout)
+        sends, missing = self._sends[peer], [tensor is None for tensor in tensors]
+        payload = self._pack(tensors, manifest, missing if self._on_host and any(missing) else [])
         work = self._lanes[peer > self._rank].send([payload], peer, 0)
-        sends.append(_Transfer(work, payload, self._serial))
-        if present:  # always through the host, since reading it from a device would stall
-            flags = torch.frombuffer(present, dtype=torch.uint8)
-            sends.append(_Transfer(self._host.send([flags], peer, 1), flags, self._serial))
-        self._retire(peer, before=sends[-_WINDOW].serial if len(sends) > _WINDOW else 0)
+        sends.append(_Send(work, payload, self._serial))
+        if manifest.optional and not self._on_host:
+            flags = torch.tensor(missing, dtype=torch.uint8, device=_HOST)
+            sends.append(_Send(self._host.send([flags], peer, 0), flags, self._serial))
+        if len(sends) > _WINDOW:
+            self._retire(peer, before=sends[-_WINDOW].serial)
 
     def receive(self, peer: int, manifest: Manifest) -> Receipt:
         self._serial += 1
-        layout = manifest.layout
-        buffer = self._pool.take(layout.nbytes)
-        work = self._lanes[self._rank > peer].recv([_occupied(buffer, layout)], peer, 0)
-        transfers = [_Transfer(work, buffer, self._serial)]
-        if manifest.optional:
-            flags = torch.empty(len(layout.specs), dtype=torch.uint8, device=_HOST)
-            transfers.append(_Transfer(self._host.recv([flags], peer, 1), flags, self._serial))
-        return partial(self._collect, peer, layout, transfers)
+        count, lane = len(manifest.layout.specs) * manifest.optional, self._lanes[self._rank > peer]
+        buffer = self._pool.take(manifest.nbytes + count * self._on_host)
+        flags: Any = ()
+        if count and self._on_host:
+            flags = buffer.numpy()[-count:]
+            flags.fill(0)
+        works = [(lane.recv([buffer], peer, 0), self._on_host)]
+        if count and not self._on_host:
+            apart = torch.empty(count, dtype=torch.uint8, device=_HOST)
+            flags = apart.numpy()
+            works.append((self._host.recv([apart], peer, 0), True))
+        return partial(self._collect, peer, manifest, buffer, flags, works, self._serial)
 
     def _collect(
-        self, peer: int, layout: kernels.Layout, transfers: list[_Transfer], timeout: float
+        self,
+        peer: int,
+        manifest: Manifest,
+        buffer: Tensor,
+        flags: Any,
+        works: list[tuple[Any, bool]],
+        serial: int,
+        timeout: float,
     ) -> Message:
-        self._timeout = timeout
-        (payload, *flags), transfers[:] = transfers, ()
-        for transfer in (*flags, payload):
-            self._wait(transfer)
+        self._patience = span(timeout)
+        while works:
+            self._wait(*works.pop())
         # The peer posted its receives for our earlier sends before it sent this.
-        self._retire(peer, before=payload.serial)
-        tensors = kernels.unpack(payload.buffer.to(self._device), layout)
-        if not flags:
-            return tensors  # type: ignore[return-value]
-        return [
-            t if there else None for t, there in zip(tensors, flags[0][1].tolist(), strict=True)
-        ]
+        self._retire(peer, before=serial)
+        arrived = buffer if self._pool.device == self._device else buffer.to(self._device)
+        message: Message = [*_places(arrived, manifest)]
+        for index, missing in enumerate(flags):
+            if missing:
+                message[index] = None
+        return message
 
     def flush(self, timeout: float) -> None:
-        self._timeout = timeout
+        self._patience = span(timeout)
         for peer in self._sends:
             self._retire(peer, before=self._serial + 1)
         self._pool.end_round()
@@ -95,17 +110,18 @@ class TorchDistributed:
     def _retire(self, peer: int, before: int) -> None:
         sends = self._sends[peer]
         while sends and sends[0].serial < before:
-            self._wait(sends.popleft())
+            work, buffer, _ = sends.popleft()
+            self._wait(work, buffer.is_cpu)
 
-    def _wait(self, transfer: _Transfer) -> None:
-        if transfer.buffer.is_cpu:
-            transfer.work.wait(span(self._timeout))
+    def _wait(self, work: Any, on_host: bool) -> None:
+        if on_host:
+            work.wait(self._patience)
         else:  # only the stream waits; given a timeout, the host would too
-            transfer.work.wait()
+            work.wait()
 
-    def _pack(self, tensors: Sequence[Tensor | None], layout: kernels.Layout) -> Tensor:
+    def _pack(self, tensors: Sequence[Any], manifest: Manifest, flags: list[bool]) -> Tensor:
         """Neither gloo nor NCCL checks what it is given, so this does."""
-        ready = True
+        layout, ready = manifest.layout, True
         for tensor, (shape, strides, dtype) in zip(tensors, layout.specs, strict=True):
             if tensor is not None and (tensor.shape != shape or tensor.dtype != dtype):
                 raise ValueError(
@@ -113,17 +129,30 @@ class TorchDistributed:
                     f"{list(shape)} and {dtype} was traced. Cut elsewhere, with split_at."
                 )
             ready = ready and tensor is not None and _lies_as(tensor, strides)
-        first: Any = tensors[0]
-        if ready and len(tensors) == 1 and first.device == self._pool.device and first.numel():
+        first = tensors[0]
+        if ready and len(tensors) == 1 and first.device == self._pool.device and manifest.nbytes:
+            if self._on_host and first.is_contiguous():  # gloo does not mind the dtype
+                return first
             return first.detach().as_strided((first.numel(),), (1,)).view(torch.uint8)
-        buffer = self._pool.take(layout.nbytes)
-        if ready and kernels.Layout.of(tensors) == layout:  # type: ignore[arg-type]
-            kernels.pack(tensors, out=buffer)  # type: ignore[arg-type]
+        buffer = self._pool.take(layout.nbytes + len(flags))
+        if ready and kernels.Layout.of(tensors) == layout:
+            kernels.pack(tensors, out=buffer)
         else:
-            for place, tensor in zip(kernels.unpack(buffer, layout), tensors, strict=True):
+            for place, tensor in zip(_places(buffer, manifest), tensors, strict=True):
                 if tensor is not None:
                     place.copy_(tensor.detach().to_dense())
-        return _occupied(buffer, layout)
+        buffer = buffer[: manifest.nbytes + len(flags)]
+        if flags:
+            buffer.numpy()[-len(flags) :] = flags
+        return buffer
+
+
+def _places(buffer: Tensor, manifest: Manifest) -> Iterator[Tensor]:
+    """The tensors in a buffer. To autograd they are unrelated, as they were for the sender."""
+    storage, device, layout = buffer.untyped_storage(), buffer.device, manifest.layout
+    for (shape, strides, dtype), offset in zip(layout.specs, layout.offsets, strict=True):
+        place = torch.empty(0, dtype=dtype, device=device)
+        yield place.set_(storage, offset // dtype.itemsize, shape, strides)
 
 
 def _lies_as(tensor: Tensor, strides: Sequence[int]) -> bool:
@@ -133,9 +162,3 @@ def _lies_as(tensor: Tensor, strides: Sequence[int]) -> bool:
     return found == strides or all(
         size == 1 or a == b for size, a, b in zip(tensor.shape, found, strides, strict=True)
     )
-
-
-def _occupied(buffer: Tensor, layout: kernels.Layout) -> Tensor:
-    """Without its last padding, a message of one tensor is just that tensor's bytes."""
-    end = layout.offsets[-1] + layout.specs[-1].nbytes
-    return buffer if end == layout.nbytes else buffer[:end]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from datetime import timedelta
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ def host_group(store: Any, name: str, rank: int, size: int) -> Any:
     return dist.ProcessGroupGloo(dist.PrefixStore(name, store), rank, size, _CONNECT)  # type: ignore[attr-defined]
 
 
+@lru_cache(16)
 def span(seconds: float) -> timedelta:
     return timedelta(seconds=min(max(seconds, 0.001), FOREVER.total_seconds()))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +16,8 @@ _PATIENCE = 16  # rounds for which an unused buffer is kept
 @dataclass(eq=False)
 class _Buffer:
     memory: Tensor
-    idle_users: int  # of its storage, while nobody else has it
+    users: Callable[[], int]  # counts the tensors that share its storage
+    idle_users: int  # while nobody else has it
     round: int
 
 
@@ -28,7 +30,7 @@ class Pool:
     def take(self, nbytes: int) -> Tensor:
         buffers = self._classes.setdefault(nbytes.bit_length(), [])
         for buffer in buffers:
-            if internals.storage_users(buffer.memory) == buffer.idle_users:
+            if buffer.users() == buffer.idle_users:
                 if buffer.memory.numel() >= nbytes:
                     buffer.round = self._round
                     return buffer.memory[:nbytes]
@@ -36,7 +38,8 @@ class Pool:
                 break
         with torch.inference_mode(False):
             memory = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
-        buffers.append(_Buffer(memory, internals.storage_users(memory), self._round))
+        users = internals.user_counter(memory)
+        buffers.append(_Buffer(memory, users, users(), self._round))
         return memory[:]
 
     def end_round(self) -> None:

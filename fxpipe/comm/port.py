@@ -56,7 +56,7 @@ class Port:
         self._latest: int | None = None  # the last peer sent to
 
     def send(self, peer: int, tensors: Sequence[Tensor | None], manifest: Manifest) -> None:
-        what, nbytes, self._latest = f"send {manifest.purpose}", manifest.layout.nbytes, peer
+        what, nbytes, self._latest = f"send {manifest.purpose}", manifest.nbytes, peer
         self._operator.attend(what, peer, nbytes, self.backend.send, peer, tensors, manifest)
 
     def receive(self, peer: int, manifest: Manifest) -> Callable[[], Message]:
@@ -65,7 +65,7 @@ class Port:
 
     def _wait(self, peer: int, manifest: Manifest, receipt: Any) -> Message:
         operator, what = self._operator, f"receive {manifest.purpose}"
-        return operator.attend(what, peer, manifest.layout.nbytes, receipt, operator.timeout)
+        return operator.attend(what, peer, manifest.nbytes, receipt, operator.timeout)
 
     def flush(self) -> None:
         peer = self._operator.rank if self._latest is None else self._latest

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxpipe import layers
+from fxpipe import torch_internals as internals
 from fxpipe.partition.schedule import Action, Kind
 from fxpipe.runtime.compiled import Wiring
 from fxpipe.runtime.itinerary import Post, Route
@@ -93,7 +94,7 @@ class StageRun:
         with self._taking(microbatch, shares), noise:
             if roots:
                 tensors, seeds = zip(*roots, strict=True)
-                torch.autograd.backward(tensors, seeds, retain_graph=retain)
+                internals.back_propagate(tensors, seeds, retain)
         found = {}
         for key in wiring.differentiated:
             found[key], inputs[key].grad = inputs[key].grad, None
