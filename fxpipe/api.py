@@ -45,7 +45,7 @@ def auto_pipeline(
     model = _as_module(model)
     crew, cluster = _hire(model, chosen)
     store = Store(model, chosen.weights, Ranks(crew.world if isinstance(crew, Processes) else None))
-    engine = Engine(_planning(model, cluster, chosen, *_copies(crew)), crew, store)
+    engine = Engine(_planning(model, cluster, chosen, *_copies(crew)), crew, store, chosen.compile)
     if example_args is not None or example_kwargs is not None:
         inputs, for_loss = _example(engine.planning, example_args, example_kwargs)
         with crew.operation("plans from an example"):

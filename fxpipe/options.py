@@ -43,6 +43,7 @@ class Options:
     tp_plan: TensorPlan = None  # module patterns and their styles; the model's own
     sequence_parallel: bool = False  # tensor ranks also divide the tokens, around the norms
 
+    compile: bool = False  # run each stage through torch.compile
     timeout: float = 600.0  # seconds for which a rank waits on a silent peer
     backend: str | None = None  # "in-process", or "torch.distributed" under torchrun
     copy_at_cuts: bool = False  # copy what crosses a cut even within one device
@@ -63,6 +64,8 @@ class Options:
             raise TypeError(
                 f"loss_fn={self.loss_fn!r} is no function. Pass one that takes the output."
             )
+        if not isinstance(self.compile, bool):
+            raise TypeError(f"compile={self.compile!r}: pass True or False.")
         if self.mesh is not None and any(self.sizes):
             raise ValueError("mesh and the parallel sizes both arrange the ranks. Pass only one.")
 

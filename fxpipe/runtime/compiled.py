@@ -63,6 +63,7 @@ class Compiled:
         cuts: Sequence[int],
         ranks: Sequence[int],
         devices: Sequence[torch.device],
+        compile: bool = False,
     ) -> None:
         self.program, self.devices = program, [devices[rank] for rank in ranks]  # of each stage
         parts = segments.for_pipeline(program, cuts)
@@ -91,7 +92,7 @@ class Compiled:
                 receives={a: nodes for (a, b), nodes in routes.items() if b == index},
                 sends={b: nodes for (a, b), nodes in routes.items() if a == index},
                 joined=[node for node in program.joined if makers[node] == index],
-                generate=partial(Generated, stage, names, self.devices[index]),
+                generate=partial(Generated, stage, names, self.devices[index], compiled=compile),
             )
             for index, stage in enumerate(parts.stages)
         ]

@@ -38,8 +38,8 @@ from fxpipe.tracer.structure import build, flatten
 
 
 class Engine:
-    def __init__(self, planning: Planning, crew: Crew, store: Store) -> None:
-        self.planning, self.crew, self.store = planning, crew, store
+    def __init__(self, planning: Planning, crew: Crew, store: Store, compile: bool = False) -> None:
+        self.planning, self.crew, self.store, self._compile = planning, crew, store, compile
         if planning.traces.home.type == "meta":  # The store has put its other tensors on the CPU.
             planning.traces.home = torch.device("cpu")
         self.plan = planning.planner.placement  # of the latest call
@@ -191,7 +191,9 @@ class Engine:
         plan = self.planning.plan(variant, point, barrier, settle)
         if variant.compiled is None:
             cuts = self.planning.planner.cuts(plan, variant.costs.names)
-            variant.compiled = Compiled(variant.program, cuts, plan.ranks, self.crew.devices)
+            variant.compiled = Compiled(
+                variant.program, cuts, plan.ranks, self.crew.devices, self._compile
+            )
         return Step(variant.compiled, plan, point, seed, self.crew)
 
     def _adopt(self, plan: Plan, no_overlap: str | None) -> None:
