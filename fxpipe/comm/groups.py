@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import lru_cache
 from typing import Any
@@ -17,7 +19,23 @@ _UNUSED_TAG = 1 << 20
 
 def host_group(store: Any, name: str, rank: int, size: int) -> Any:
     """A gloo group that torch's registry does not know, so only its members take part."""
-    return dist.ProcessGroupGloo(dist.PrefixStore(name, store), rank, size, _CONNECT)  # type: ignore[attr-defined]
+    with _polite_threads():
+        return dist.ProcessGroupGloo(dist.PrefixStore(name, store), rank, size, _CONNECT)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _polite_threads() -> Iterator[None]:
+    """Threads started in here do not push others off a core when they wake.
+
+    Gloo's thread spins on a lock that the sender holds, so displacing the sender costs a time slice.
+    """
+    usual = hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER
+    with ExitStack() as stack:
+        with suppress(OSError):  # a sandbox may refuse
+            if usual:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 @lru_cache(16)
