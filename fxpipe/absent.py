@@ -32,6 +32,9 @@ _METHODS = (
     *("is_contiguous", "is_floating_point", "is_complex", "is_inference", "is_conj", "is_neg"),
     *("requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "untyped_storage"),
     *("empty_like", "zeros_like", "ones_like", "full_like", "__hash__", "__dir__"),
+    # Of these, only one that changes nothing gets past the missing storage.
+    *("to", "cpu", "cuda", "float", "double", "half", "bfloat16"),
+    "_has_compatible_shallow_copy_type",
 )
 
 
@@ -66,9 +69,9 @@ class Absent(Held):
         if name == "copy_" and is_absent(args[0]):
             return args[0]
         is_property = name in ("__get__", "__set__") and func.__self__.__name__ in _PROPERTIES
-        is_move = name in ("to", "cpu", "cuda", "float", "double", "half", "bfloat16")
-        if is_property or is_move or name in _METHODS or func is torch.autograd.grad:
-            # Of the moves, only one that changes nothing gets past the missing storage.
+        if name == "__set__" and args[0] is args[1]:  # `Module.to` that has nothing to change
+            return None
+        if is_property or name in _METHODS or func is torch.autograd.grad:
             with internals.without_torch_function():
                 return func(*args, **(kwargs or {}))
         found = next(filter(is_absent, internals.tree_leaves((args, kwargs))))

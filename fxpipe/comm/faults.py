@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from fxpipe.comm.backend import Aborted
-from fxpipe.comm.groups import FOREVER, host_group, sever
+from fxpipe.comm.groups import FOREVER, host_group, sever, span
 from fxpipe.comm.port import Silence
 
 ROLL_CALL = 2.0  # seconds within which every living rank says what it was doing
@@ -52,6 +52,7 @@ class Status:
     module: str | None = None  # that the error names
     timeout: float | None = None  # after which it gave up waiting
     lost: str | None = None  # the transport's error
+    outside: bool = False  # in the user's own code
 
     @classmethod
     def of(cls, error: BaseException, awaits: int | None, timeout: float) -> Status:
@@ -70,30 +71,34 @@ class Lifeline:
     def __init__(self, store: Any, rank: int, size: int, on_break: Callable[[], None]) -> None:
         self._group = host_group(store, "lifeline", rank, size)
         self._on_break, self._once = on_break, threading.Lock()
-        self.broken = False
+        self._neighbours = {(rank - 1) % size, (rank + 1) % size} - {rank}
         self._threads = [
             threading.Thread(target=self._listen, args=(peer,), name="fxpipe-lifeline", daemon=True)
-            for peer in {(rank - 1) % size, (rank + 1) % size} - {rank}
+            for peer in self._neighbours
         ]
         for thread in self._threads:
             thread.start()
 
     def cut(self) -> None:
-        self.broken = True
         sever(self._group)
 
     def close(self) -> None:
-        """A thread that is still inside gloo when Python exits would abort the process."""
+        """Says goodbye. A thread that is still inside gloo when Python exits would abort it."""
+        if self._once.acquire(blocking=False):
+            for peer in self._neighbours:
+                with suppress(RuntimeError):
+                    self._group.send([torch.empty(1, device="cpu")], peer, 0).wait(span(ROLL_CALL))
         self.cut()
         for thread in self._threads:
-            thread.join(ROLL_CALL)
+            thread.join(2 * ROLL_CALL)
 
     def _listen(self, peer: int) -> None:
-        with suppress(RuntimeError):
+        try:
             self._group.recv([torch.empty(1, device="cpu")], peer, 0).wait(FOREVER)
-        if self._once.acquire(blocking=False):
-            self.cut()
-            self._on_break()
+        except RuntimeError:
+            if self._once.acquire(blocking=False):
+                self.cut()
+                self._on_break()
 
 
 class Inquiry:
@@ -102,21 +107,26 @@ class Inquiry:
     def __init__(self, store: Any, rank: int, size: int, status: Status) -> None:
         self._store, self._rank, self._size, self.status = store, rank, size, status
         self._statuses: Future[dict[int, Status]] = Future()
+        self._published = threading.Event()
         self._thread = threading.Thread(target=self._run, name="fxpipe-inquiry", daemon=True)
         self._thread.start()
+        self._published.wait(ROLL_CALL / 2)
 
     def _run(self) -> None:
         store, deadline = self._store, time.monotonic() + ROLL_CALL
         statuses = {self._rank: self.status}
         with suppress(RuntimeError):  # the store has gone with the process that held it
             store.set(f"status/{self._rank}", json.dumps(asdict(self.status)))
-            while len(statuses) < self._size and time.monotonic() < deadline:
-                if any(status.raised for status in statuses.values()):
-                    break
-                time.sleep(0.02)
+            self._published.set()
+            while time.monotonic() < deadline:
+                gone = {status.awaits for status in statuses.values() if status.lost}
                 for rank in set(range(self._size)) - statuses.keys():
                     if store.check([f"status/{rank}"]):
                         statuses[rank] = Status(**json.loads(store.get(f"status/{rank}")))
+                raised = any(status.raised for status in statuses.values())
+                if raised or gone.union(statuses).issuperset(range(self._size)):
+                    break
+                time.sleep(0.02)
             self._statuses.set_result(statuses)
             store.add("informed", 1)
             # An exit may take the store with it, and makes the launcher end the other ranks.
@@ -151,9 +161,10 @@ def _judge(
     suspects = silent or busy or ranks
     rank = next((rank for rank in suspects if rank in awaited), suspects[0])
     if timeout:
-        state = "It is stopped, or is not calling the pipeline" if silent else "It is still at work"
+        outside = not silent and statuses[rank].outside
+        state = "stopped" if silent else "not calling the pipeline" if outside else "still at work"
         message = (
-            f"{describe(rank)} has sent nothing for {timeout:g} s. {state}. If a step can take "
+            f"{describe(rank)} has sent nothing for {timeout:g} s. It is {state}. If a step can take "
             "that long, pass a larger timeout."
         )
         return RankTimeout(message, rank, statuses.get(rank))

@@ -27,7 +27,7 @@ def host_group(store: Any, name: str, rank: int, size: int) -> Any:
 def _polite_threads() -> Iterator[None]:
     """Threads started in here do not push others off a core when they wake.
 
-    Gloo's thread spins on a lock that the sender holds, so displacing the sender costs a time slice.
+    Gloo's thread spins on a lock that the sender holds, so displacing the sender is costly.
     """
     usual = hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER
     with ExitStack() as stack:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import itertools
 import os
-import pickle
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +16,8 @@ import torch
 import torch.distributed as dist
 
 from fxpipe import torch_internals as internals
-from fxpipe.comm.backend import Endpoint, Manifest, contiguous, raw_bytes
+from fxpipe.comm import objects
+from fxpipe.comm.backend import Endpoint
 from fxpipe.comm.distributed import TorchDistributed
 from fxpipe.comm.faults import Inquiry, Lifeline, RankFailure, Status, interrupt
 from fxpipe.comm.groups import FOREVER, host_group, sever, span
@@ -26,8 +26,7 @@ from fxpipe.comm.registry import find_backend
 
 T = TypeVar("T")
 PATIENCE = 600.0  # seconds, at least, for work that happens once: starting, tracing, planning
-_GRACE = 0.5  # seconds for an operation to end by itself when a peer has left
-_SLOT = 256  # bytes; an object that does not fit follows in a second message
+_GRACE = 0.5  # seconds for an operation to end by itself when a peer has failed
 _HOST = torch.device("cpu")
 
 
@@ -142,18 +141,10 @@ class World:
         if len(ranks) == 1:
             return [item]
         port, peers = self._live.control, [rank for rank in ranks if rank != self.rank]
-        data = pickle.dumps((what, item))
-        data = (len(data) + 8).to_bytes(8, "little") + data
-        receipts = {peer: port.receive(peer, _bytes(_SLOT)) for peer in peers}
-        _send(port, peers, data[:_SLOT].ljust(_SLOT, b"\0"))
-        found = {peer: _read(receipt) for peer, receipt in receipts.items()}
-        rests = {peer: int.from_bytes(head[:8], "little") - _SLOT for peer, head in found.items()}
-        receipts = {peer: port.receive(peer, _bytes(n)) for peer, n in rests.items() if n > 0}
-        _send(port, peers, data[_SLOT:])
-        for peer, receipt in receipts.items():
-            found[peer] += _read(receipt)
+        answers = objects.listen(port, peers)
+        objects.tell(port, peers, (what, item))
+        said = dict(zip(peers, answers(), strict=True))
         port.flush()
-        said = {peer: pickle.loads(text[8:]) for peer, text in found.items()}
         for peer, (theirs, _) in said.items():
             if theirs != what:
                 raise Disagreement(
@@ -166,15 +157,14 @@ class World:
         self, what: str, tensors: Sequence[Any], ranks: Sequence[int], device: torch.device
     ) -> list[list[Any]]:
         """Each rank's tensors, for when only it knows their shapes. They pass through the host."""
-        ours = [t if t is None else (raw_bytes(t).cpu().numpy(), t.dtype, t.shape) for t in tensors]
+        found = self.gather(what, [objects.flatten(tensor) for tensor in tensors], ranks)
+        return [[objects.rebuild(parts, device) for parts in theirs] for theirs in found]
 
-        def rebuilt(data: Any, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
-            tensor = torch.empty(shape, dtype=dtype, device=device)
-            raw_bytes(tensor).copy_(torch.from_numpy(data))
-            return tensor
+    def tell(self, peer: int, item: Any) -> None:
+        objects.tell(self._live.control, [peer], item)
 
-        found = self.gather(what, ours, ranks)
-        return [[parts and rebuilt(*parts) for parts in theirs] for theirs in found]
+    def hear(self, peer: int) -> Any:
+        return objects.listen(self._live.control, [peer])()[0]
 
     def decide(self, what: str, make: Callable[[], T], ranks: Sequence[int] | None = None) -> T:
         """The first rank calls `make`, and all get its result, or its refusal of their input."""
@@ -183,7 +173,7 @@ class World:
             try:
                 outcome = make(), None
             except (ValueError, TypeError, OSError) as error:
-                if not _travels(error):
+                if not objects.travels(error):
                     raise
                 outcome = None, error
         with self.patiently():
@@ -232,7 +222,7 @@ class World:
         return failure
 
     def _alarm(self, session: _Session) -> None:
-        """Another rank has failed or left. Ends this one's operation, by ever firmer means."""
+        """Another rank has failed. Ends this one's operation, by ever firmer means."""
 
         def ended(seconds: float) -> bool:
             done = lambda: not self._callers or self._session is not session  # noqa: E731
@@ -240,8 +230,7 @@ class World:
 
         with self._idle:
             stuck = not ended(_GRACE)
-        if stuck:
-            session.inquire(Status(self.operator.awaits))
+        session.inquire(Status(self.operator.awaits, outside=not stuck))
         session.abort()
         with self._idle:
             if stuck and not ended(2 * _GRACE):
@@ -289,6 +278,7 @@ class _Session:
             )
 
     def inquire(self, status: Status) -> Inquiry:
+        """Comes before `abort`, so that a connection which closes without a word means a death."""
         with self._lock:
             world = self._world
             self._inquiry = self._inquiry or Inquiry(self.store, world.rank, world.size, status)
@@ -303,25 +293,3 @@ class _Session:
                     port.backend.abort()
                 for group in self.groups.values():
                     sever(group)
-
-
-def _travels(error: Exception) -> bool:
-    try:
-        return str(pickle.loads(pickle.dumps(error))) == str(error)
-    except Exception:
-        return False
-
-
-def _bytes(count: int) -> Manifest:
-    return Manifest.of("control", (contiguous([count], torch.uint8),))
-
-
-def _send(port: Port, peers: Sequence[int], data: bytes) -> None:
-    if data:
-        tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-        for peer in peers:
-            port.send(peer, [tensor], _bytes(len(data)))
-
-
-def _read(receipt: Callable[[], Any]) -> bytes:
-    return receipt()[0].numpy().tobytes()

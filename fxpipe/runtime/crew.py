@@ -30,6 +30,8 @@ from fxpipe.runtime.workers import Workers
 from fxpipe.tracer import Inputs
 
 if TYPE_CHECKING:
+    from fxpipe.runtime.compiled import Compiled
+    from fxpipe.runtime.draws import Draws
     from fxpipe.runtime.replicas import Replicas
 
 T = TypeVar("T")
@@ -116,6 +118,10 @@ class Crew:
     ) -> Plan:
         """One plan for all ranks, which must all have traced the same `program()`."""
         return known or make()
+
+    def draws(self, compiled: Compiled) -> Draws | None:
+        """What keeps Python's generators in step, if the model draws from any."""
+        return None
 
     def exchange(
         self, purpose: str, parcels: Iterable[Parcel], optional: bool = False, wait: bool = True

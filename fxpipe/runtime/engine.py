@@ -24,10 +24,8 @@ from fxpipe.randomness import StepSeed
 from fxpipe.runtime.compiled import Compiled
 from fxpipe.runtime.crew import Crew
 from fxpipe.runtime.planning import Planning, Variant, explaining
-from fxpipe.runtime.processes import Processes
 from fxpipe.runtime.replicas import one_row, with_two_rows
 from fxpipe.runtime.step import Step
-from fxpipe.runtime.tensor import draw_alike
 from fxpipe.standalone import ShapeError
 from fxpipe.storage.store import Store
 from fxpipe.tracer import Inputs, Program, Trace, Untraced
@@ -112,8 +110,6 @@ class Engine:
     def _call_traced(self, step: Step, inputs: Inputs, loss_scale: Any) -> Any:
         program, trace, for_loss = step.program, step.trace, loss_scale is not None
         step.stages.in_place = for_loss and self.planning.is_tight(step.plan)
-        if isinstance(self.crew, Processes):
-            draw_alike(self.crew, trace)
         self._repeatable = not (step.stages.in_place or step.compiled.has_effects)
         self._adopt(step.plan, program.obstacle if step.plan.microbatches == 1 else None)
         try:

@@ -121,6 +121,7 @@ class Pass:
     training: bool  # a backward pass will follow
     retain: bool = False  # and perhaps another one after that
     finished: Callable[[int], None] | None = None  # is told when a stage has done its last action
+    first_forward: Callable[[int], AbstractContextManager[Any]] | None = None  # surrounds it
 
 
 Watch = Callable[[Action, int], AbstractContextManager[Any]]
@@ -134,7 +135,9 @@ def execute(actions: tuple[Action, ...], work: Pass, post: Post, watch: Watch | 
             arrivals = stage.receive(kind, microbatch, post)
             with watch(action, len(microbatches)) if watch else _UNWATCHED:
                 if kind is Kind.FORWARD:
-                    stage.forward(microbatch, arrivals, post, work.training)
+                    first = work.first_forward if microbatch == 0 else None
+                    with first(index) if first else _UNWATCHED:
+                        stage.forward(microbatch, arrivals, post, work.training)
                 elif kind is Kind.RECOMPUTE:
                     stage.recompute(microbatch)
                 elif kind is Kind.WEIGHT_GRAD:

@@ -25,7 +25,9 @@ from fxpipe.partition.hardware import Cluster, Devices, resolve_cluster
 from fxpipe.partition.plan import Plan
 from fxpipe.randomness import StepSeed
 from fxpipe.runtime import agreement
+from fxpipe.runtime.compiled import Compiled
 from fxpipe.runtime.crew import Crew
+from fxpipe.runtime.draws import Draws
 from fxpipe.runtime.mesh import DATA, PIPELINE, TENSOR, Mesh
 from fxpipe.runtime.parcels import Parcel
 from fxpipe.runtime.replicas import Replicas
@@ -98,7 +100,12 @@ class Processes(Crew):
         return f"Rank {rank} (stage {' and stage '.join(held)})"
 
     def run(self, jobs: Mapping[int, Callable[[Port], None]]) -> None:
-        with torch.autograd.set_multithreading_enabled(False), torch.inference_mode(False):
+        """In the caller's thread, but with the modes that a worker's thread has."""
+        with (
+            torch.autograd.set_multithreading_enabled(False),
+            torch.inference_mode(False),
+            torch.autocast(self.device.type, enabled=False),
+        ):
             jobs[self.rank](self._port)
 
     def group(self, axis: str) -> Any:
@@ -198,6 +205,9 @@ class Processes(Crew):
         if known and len(set(plans)) == 1:
             return known
         return self.world.decide("plans", lambda: known or make(), self._replica)
+
+    def draws(self, compiled: Compiled) -> Draws | None:
+        return Draws(self, compiled) if compiled.program.trace.state.generators else None
 
     def exchange(
         self, purpose: str, parcels: Iterable[Parcel], optional: bool = False, wait: bool = True

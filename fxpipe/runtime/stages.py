@@ -11,6 +11,7 @@ What differs between calls is only when the schedule's actions run:
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -58,6 +59,7 @@ class Stages:
         self._manifests: dict[tuple[int, int, int], Manifest] = {}
         self._specs: dict[tuple[Node, int], Spec | None] = {}
         self._early = self._released = False
+        self.draws = crew.draws(compiled)
         self._averaging = crew.replicas and crew.replicas.averaging(compiled, supply)
 
     @property
@@ -199,6 +201,8 @@ class Stages:
     def _execute(self, schedule: Schedule, work: Pass) -> None:
         crew, plan = self._crew, self.plan
         seconds = tuple(stage.seconds for stage in plan.stages)
+        draws = self.draws if any(action.kind is Kind.FORWARD for action in schedule[0]) else None
+        work = replace(work, first_forward=draws.turn) if draws else work
         legs = itinerary(schedule, plan.ranks, tuple(self.compiled.links), seconds)
 
         def job(rank: int, port: Port) -> None:
@@ -212,6 +216,8 @@ class Stages:
             crew.run(jobs)
             for run in self._runs.values():
                 run.wiring.code.bind({})
+        if draws:
+            draws.end()
 
     def _release(self) -> None:
         """The autograd graph may outlive the step, and should not keep its tensors."""

@@ -14,7 +14,6 @@ from fxpipe import absent
 from fxpipe.comm.groups import span
 from fxpipe.partition.tensor.collectives import Team
 from fxpipe.runtime.mesh import TENSOR
-from fxpipe.tracer import Trace
 
 if TYPE_CHECKING:
     from fxpipe.runtime.processes import Processes
@@ -57,14 +56,6 @@ class Peers(Team):
             work = collective(*tensors, **options, group=group, async_op=True)
             limit = [span(operator.timeout)] if group.name() == "gloo" else []
             operator.attend(what, peer, tensors[0].nbytes, work.wait, *limit)
-
-
-def draw_alike(crew: Processes, trace: Trace) -> None:
-    """Tensor ranks repeat each other's opaque calls, which may draw from `random` or numpy."""
-    if (cells := trace.state.generators) and len(team := crew.mesh.team(TENSOR)) > 1:
-        states = crew.world.decide("draws", lambda: [cell.read() for cell in cells], team)
-        for cell, state in zip(cells, states, strict=True):
-            cell.write(state)
 
 
 def split_weights(crew: Processes, names: Iterable[str], axes: Mapping[str, int]) -> None:

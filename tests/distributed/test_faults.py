@@ -89,6 +89,19 @@ def test_a_rank_that_hangs_in_its_stage_is_named():
         assert "Rank 1 (stage 1) has sent nothing for 3 s. It is still at work" in str(error)
 
 
+def dawdles():
+    pipe, twin = spread(Net(), loss_fn=square, timeout=3)
+    check_step(pipe, twin, rows())
+    time.sleep(6 * rank())
+    with pytest.raises(TimeoutError, match=r"Rank 1 .* It is not calling the pipeline"):
+        pipe.train_step(rows())
+    check_step(pipe, twin, rows())
+
+
+def test_a_rank_that_stays_in_its_own_code_is_named():
+    on_ranks(2, dawdles)
+
+
 def survives(troubles, **options):
     pipe, _, error = troubled(troubles, **options)
     with pytest.raises(RankFailure):

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import random
 
 import numpy as np
 import pytest
@@ -130,6 +131,18 @@ def opaque_modules(device):
     check_call(pipe, twin, rows(device, 1))
 
 
+def python_draws(device):
+    model = Net(block=lambda: Layer(lambda layer, y: y * np.random.rand() + random.random()))
+    pipe, twin = spread(model, device, loss_fn=square)
+    outcomes = []
+    for step in (lambda x: square(twin(x)).backward(), pipe.train_step):
+        torch.manual_seed(0), np.random.seed(0), random.seed(0)
+        step(rows(device)), step(rows(device))
+        outcomes.append((np.random.rand(), random.random()))
+    assert outcomes[0] == outcomes[1]
+    assert_same_state(pipe, twin)
+
+
 def branches(net, x):
     x = net.blocks[0](x)
     return net.head(net.blocks[1 if x.sum().item() > 0 else 2](net.blocks[3](x)))
@@ -175,6 +188,7 @@ def verifies(device):
         sliced_head,
         state_in_buffers,
         opaque_modules,
+        python_draws,
         root_branch,
         trained_loss_fn,
         verifies,
@@ -222,7 +236,7 @@ def holds_only_its_own(device):
     own = {name for stage in pipe.plan.stages if stage.rank == rank() for name in stage.parameters}
     for name, parameter in model.named_parameters():
         assert (parameter.untyped_storage().nbytes() > 0) == (name in own)
-    saved = copy.deepcopy(pipe.state_dict())
+    saved = copy.deepcopy(pipe.to(device).double().state_dict())
     foreign = next(filter(is_absent, model.parameters()))
     readers = [foreign.sum, foreign.clone, lambda: foreign.data, lambda: torch.tensor(foreign)]
     readers += [

@@ -1,0 +1,70 @@
+"""Sends Python objects through a port, whose messages must have sizes known in advance."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxpipe.comm.backend import Manifest, contiguous, raw_bytes
+from fxpipe.comm.port import Port
+
+_SLOT = 256  # bytes, which begin with the length; what does not fit follows in a second message
+
+
+def tell(port: Port, peers: Sequence[int], item: Any) -> None:
+    data = pickle.dumps(item)
+    data = (len(data) + 8).to_bytes(8, "little") + data
+    for part in filter(None, (data[:_SLOT].ljust(_SLOT, b"\0"), data[_SLOT:])):
+        tensor = torch.frombuffer(bytearray(part), dtype=torch.uint8)
+        for peer in peers:
+            port.send(peer, [tensor], _bytes(len(part)))
+
+
+def listen(port: Port, peers: Sequence[int]) -> Callable[[], list[Any]]:
+    """Posts receives for each peer's next object, and returns the function that waits for them."""
+    receipts = [port.receive(peer, _bytes(_SLOT)) for peer in peers]
+
+    def wait() -> list[Any]:
+        heads = [_read(receipt) for receipt in receipts]
+        lengths = (int.from_bytes(head[:8], "little") - _SLOT for head in heads)
+        rests = [n > 0 and port.receive(p, _bytes(n)) for p, n in zip(peers, lengths, strict=True)]
+        whole = (
+            head + _read(rest) if rest else head for head, rest in zip(heads, rests, strict=True)
+        )
+        return [pickle.loads(data[8:]) for data in whole]
+
+    return wait
+
+
+def flatten(tensor: Tensor | None) -> Any:
+    """A tensor's own values, where pickle would take its whole storage, and slowly."""
+    return None if tensor is None else (raw_bytes(tensor).cpu().numpy(), tensor.dtype, tensor.shape)
+
+
+def rebuild(parts: Any, device: torch.device) -> Tensor | None:
+    if parts is None:
+        return None
+    data, dtype, shape = parts
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    raw_bytes(tensor).copy_(torch.from_numpy(data))
+    return tensor
+
+
+def travels(error: Exception) -> bool:
+    """Whether another process can rebuild an error."""
+    try:
+        return str(pickle.loads(pickle.dumps(error))) == str(error)
+    except Exception:
+        return False
+
+
+def _bytes(count: int) -> Manifest:
+    return Manifest.of("control", (contiguous([count], torch.uint8),))
+
+
+def _read(receipt: Callable[[], Any]) -> bytes:
+    return receipt()[0].numpy().tobytes()
