@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from fxpipe import torch_internals as internals
 from fxpipe.storage.names import batches
 from fxpipe.storage.ranks import Ranks
 from fxpipe.storage.shards import Shard
@@ -24,10 +24,15 @@ def write_pieces(folder: Path, tensors: Mapping[str, Tensor], ranks: Ranks) -> l
     """Returns the files that this rank wrote."""
     import torch.distributed.checkpoint as dcp  # It takes a second.
 
+    seen: set[int] = set()
+
     class Planner(dcp.DefaultSavePlanner):
         def transform_object(self, write_item: Any, object: Any) -> Any:
             """The format takes no gaps, and no memory that two tensors share."""
-            return object.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            memory = internals.storage_id(object)
+            shared = memory in seen
+            seen.add(memory)
+            return object.to("cpu", copy=shared).contiguous()
 
     sizes = {key: Shard.of(tensor).values.nbytes for key, tensor in tensors.items()}
     files = {key: n for n, keys in enumerate(batches(sizes, _FILE_BYTES), 1) for key in keys}

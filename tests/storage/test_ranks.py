@@ -10,7 +10,7 @@ from torch import nn
 
 from fxpipe import GradScaler, LayerSpec, auto_pipeline
 from fxpipe.absent import is_absent
-from tests.compare import assert_close, assert_same_state, square
+from tests.compare import assert_close, assert_same_state, check_step, square
 from tests.models import Language, Net, rows
 from tests.ranks import on_ranks, rank
 from tests.storage.support import (
@@ -50,6 +50,37 @@ def test_adam_saved_on_four_ranks_resumes_on_two_and_on_one(tmp_path):
     on_ranks(2, resume, tmp_path, example_args=batch(0))
     resume(tmp_path, devices=1)
     on_ranks(2, resume, tmp_path, meta=True)
+
+
+SHARDED = dict(data_parallel=2, fsdp=True, example_args=batch(0))
+
+
+def test_a_run_moves_between_sharded_and_plain_layouts(tmp_path):
+    on_ranks(4, train_and_save, tmp_path, **SHARDED)
+    resume(tmp_path, devices=2)
+    on_ranks(2, resume, tmp_path, meta=True)
+    on_ranks(4, resume, tmp_path, meta=True, **SHARDED)
+
+
+def shard_unevenly(path):
+    """Four shards of the head's three rows, one of them empty."""
+    twin, x = Net(), rows()
+    options = dict(loss_fn=square, data_parallel=4, fsdp=True)
+    pipe = auto_pipeline(on_meta(Net), x, weights=twin.state_dict(), **options)
+    optimizer, scaler = torch.optim.Adam(pipe.parameters()), GradScaler("cpu")
+    check_step(pipe, twin, x)
+    if rank() == 1:
+        pipe.head.bias.grad.to_local().fill_(torch.inf)
+    scaler.scale(1)
+    scaler.step(optimizer)
+    assert not optimizer.state
+    pipe.save(path)
+    (other := auto_pipeline(Net(), x, **options)).load(path)
+    assert_equal(other.full_state_dict(), twin.state_dict())
+
+
+def test_uneven_shards_load_save_and_skip_a_step(tmp_path):
+    on_ranks(4, shard_unevenly, tmp_path)
 
 
 def repeat_with_dropout(path):
@@ -144,6 +175,8 @@ def from_scratch(seeded, **options):
 def test_a_seed_gives_the_same_weights_on_any_layout():
     _, expected = from_scratch(True, devices=3)
     assert on_ranks(2, from_scratch, False) == [([0, 1], expected), ([2, 3], expected)]
+    sharded = on_ranks(4, from_scratch, False, data_parallel=2, fsdp=True)
+    assert sharded == [([0, 1], expected)] * 2 + [([2, 3], expected)] * 2
 
 
 def step_in_half_precision(device, dtype, fused):
