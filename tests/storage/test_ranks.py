@@ -10,7 +10,7 @@ from torch import nn
 
 from fxpipe import GradScaler, LayerSpec, auto_pipeline
 from fxpipe.absent import is_absent
-from tests.compare import assert_close, assert_same_state, check_step, square
+from tests.compare import assert_close, assert_same_state, assert_same_weights, check_step, square
 from tests.models import Language, Net, rows
 from tests.ranks import on_ranks, rank
 from tests.storage.support import (
@@ -23,6 +23,7 @@ from tests.storage.support import (
     train,
     unsplit,
 )
+from tests.transformer import PLAN, Transformer
 
 
 def train_and_save(path, **options):
@@ -81,6 +82,32 @@ def shard_unevenly(path):
 
 def test_uneven_shards_load_save_and_skip_a_step(tmp_path):
     on_ranks(4, shard_unevenly, tmp_path)
+
+
+def move_between_tensor_layouts(path):
+    """A tensor rank has 13 rows of the embedding, which two replicas shard unevenly."""
+    twin, ids = Transformer(vocab=26), batch(0)
+    plain = torch.optim.Adam(twin.parameters(), 0.01)
+    sharded = dict(data_parallel=2, fsdp=True)
+    for step, layout in enumerate([sharded, {}, sharded]):
+        model, weights = on_meta(Transformer, vocab=26), None if step else twin.state_dict()
+        pipe = auto_pipeline(model, ids, weights=weights, tensor_parallel=2, tp_plan=PLAN, **layout)
+        optimizer = torch.optim.Adam(pipe.parameters(), 0.01)
+        if step:
+            pipe.load(path, optimizer)
+        pipe.train_step(*ids, loss_scale=(scaler := GradScaler("cpu")))
+        scaler.step(optimizer)
+        twin(*ids).backward()
+        plain.step()
+        plain.zero_grad()
+        pipe.save(path, optimizer)
+        saved = auto_pipeline(Transformer(vocab=26), weights=path)
+        assert_same_weights(pipe, twin)
+        assert_same_weights(saved, twin)
+
+
+def test_tensor_parallel_pieces_load_and_resume(tmp_path):
+    on_ranks(4, move_between_tensor_layouts, tmp_path)
 
 
 def repeat_with_dropout(path):
