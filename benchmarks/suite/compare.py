@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.suite import models, sides
+from benchmarks.suite import memory, models, sides
 from benchmarks.suite.sides import Setting
-from benchmarks.suite.team import Side, SideFailed, Team, race, release_memory
+from benchmarks.suite.team import Side, SideFailed, Team, race
 from benchmarks.suite.workload import Workload, shared_weights
 
 SIDES = (
@@ -34,7 +34,7 @@ _COMPILED = ("even", "tuned", "fxpipe", "portable")
 def prepare(model: str, dtype: str, mode: str, tiny: bool, enlarge: int = 1) -> Workload:
     work = models.load(model, getattr(torch, dtype), tiny, enlarge)
     work.model.train(mode != "forward").requires_grad_(mode != "forward")
-    release_memory()
+    memory.release()
     return work
 
 
@@ -82,7 +82,7 @@ def measure(
             lean = teams.get(twins.get("1F1B", "1F1B"))
             if name not in names or twins.get(name) in teams or (name == "limited" and not lean):
                 continue
-            limit = lean.growth + work.weight_bytes if lean else None
+            limit = lean.allocated + work.weight_bytes if lean else None
             try:
                 teams[name] = stack.enter_context(Team(entries(work, mode, settings, limit)[name]))
             except SideFailed as error:
@@ -93,7 +93,8 @@ def measure(
     results = {
         name: {
             "seconds": team.seconds,
-            "peak": team.growth + work.weight_bytes,
+            "peak": team.allocated + work.weight_bytes,
+            "resident": team.resident + work.weight_bytes,
             "setting": team.setting,
             "start_up": team.start_up,
         }

@@ -128,11 +128,13 @@ def _settings(rows: Rows) -> str:
 def _memory(rows: Rows) -> str:
     lines = []
     for name, row in rows.items():
-        ours, theirs = (row["sides"].get(side, {}).get("peak") for side in ("limited", "1F1B"))
-        if ours and theirs:
+        ours, theirs = (row["sides"].get(side, {}) for side in ("limited", "1F1B"))
+        if "peak" in ours:
+            peaks = (f"{ours[kind] / theirs[kind]:.0%}" for kind in ("peak", "resident"))
             gains = (_gain(_ratio(row, side, "limited")) for side in ("1F1B", "even", "tuned"))
-            lines.append([name, f"{ours / theirs:.0%}", *gains])
-    return _table(["Limited", "Peak / 1F1B's", "Speed / 1F1B", "/ even", "/ tuned"], lines)
+            lines.append([name, *peaks, *gains])
+    peaks = ["Peak / 1F1B's", "Resident / 1F1B's"]
+    return _table(["Limited", *peaks, "Speed / 1F1B", "Speed / even", "Speed / tuned"], lines)
 
 
 def _emulated(results: Results) -> str:

@@ -7,8 +7,6 @@ The parent must therefore never start a thread pool or run a backward pass.
 
 from __future__ import annotations
 
-import ctypes
-import gc
 import multiprocessing
 import os
 import pickle
@@ -17,6 +15,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -25,9 +24,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from benchmarks.suite.memory import Meter, libc
+
 PATIENCE = 900  # seconds for one answer, which may include compilation
 _SIGNAL_AT_PARENTS_DEATH = 1
-_libc = ctypes.CDLL(None)
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Team:
         self._pipes: list[Connection] = []
         self._processes = []
         self.seconds: list[float] = []
-        self.growth = 0  # the fullest rank's peak memory, less what the parent held, in bytes
+        self.allocated = self.resident = 0  # the fullest rank's peaks, less what the parent held
         began = time.perf_counter()
         for rank in range(side.ranks):
             ours, theirs = context.Pipe()
@@ -76,9 +76,9 @@ class Team:
 
     def step(self) -> None:
         """Times a step, from the first rank's start to the last rank's end."""
-        starts, ends, growths = zip(*self._ask("step"), strict=True)
+        starts, ends, allocated, resident = zip(*self._ask("step"), strict=True)
         self.seconds.append(max(ends) - min(starts))
-        self.growth = max(growths)
+        self.allocated, self.resident = max(allocated), max(resident)
 
     def results(self) -> list[Any]:
         return self._ask("result")
@@ -146,12 +146,13 @@ def _serve(side: Side, rank: int, store: Path, pipe: Connection) -> None:
     def answer(item: Any) -> None:
         pipe.send_bytes(pickle.dumps(item))  # `send` would move tensors to shared memory
 
-    _libc.prctl(_SIGNAL_AT_PARENTS_DEATH, signal.SIGKILL)
+    libc.prctl(_SIGNAL_AT_PARENTS_DEATH, signal.SIGKILL)
     try:
-        inherited = _resident()["RssAnon"]
+        meter = Meter()
         _join(side, rank, store)
         runner, output = side.build(), None
-        _forget_peak()
+        meter.restart()
+        watching = meter.sampling()  # it costs time, so it is for the warm-up alone
         answer(runner.setting)
         while True:
             if pipe.recv() == "result":
@@ -160,10 +161,12 @@ def _serve(side: Side, rank: int, store: Path, pipe: Connection) -> None:
             output = None
             if side.ranks > 1:
                 dist.barrier()
-            start = time.perf_counter()
-            output = runner.step()
-            end, memory = time.perf_counter(), _resident()
-            answer((start, end, memory["VmHWM"] - memory["RssFile"] - inherited))
+            with watching:
+                start = time.perf_counter()
+                output = runner.step()
+                end = time.perf_counter()
+            watching = nullcontext()
+            answer((start, end, meter.allocated, meter.resident))
     except Exception:
         answer(SideFailed(traceback.format_exc()))
 
@@ -177,18 +180,3 @@ def _join(side: Side, rank: int, store: Path) -> None:
         place |= {f"LOCAL_{name}": number for name, number in place.items()}
         os.environ.update({name: str(n) for name, n in place.items()}, GLOO_SOCKET_IFNAME="lo")
         dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=side.ranks)
-
-
-def release_memory() -> None:
-    gc.collect()
-    _libc.malloc_trim(0)
-
-
-def _forget_peak() -> None:
-    release_memory()
-    Path("/proc/self/clear_refs").write_text("5")
-
-
-def _resident() -> dict[str, int]:
-    lines = (line.split() for line in Path("/proc/self/status").read_text().splitlines())
-    return {words[0][:-1]: 1024 * int(words[1]) for words in lines if words[-1] == "kB"}
