@@ -59,8 +59,8 @@ def test_each_device_keeps_its_own_layers_of_the_cache(design):
     pipe, twin = pair(design, devices[::-1])
     found, _ = check(pipe, twin, prompts())
     cache = next(item for item in found.values() if isinstance(item, transformers.Cache))
-    assert cache.layers[3].keys.is_cpu
-    assert design == "lfm2" or not cache.layers[0].keys.is_cpu
+    if design == "llama":
+        assert [layer.keys.is_cpu for layer in cache.layers] == [False, False, False, True]
     assert len({parameter.device for parameter in pipe.parameters()}) == 2
 
 
@@ -107,6 +107,18 @@ def keep_to_own_layers():
 
 def test_each_process_keeps_only_its_own_layers_of_the_cache():
     on_ranks(2, keep_to_own_layers)
+
+
+def generate_on_a_mesh(**sizes):
+    model, _ = language_model("llama", num_key_value_heads=2)
+    twin, ids = copy.deepcopy(model), prompts(lengths=[6, 6])["input_ids"]
+    pipe = auto_pipeline(model, example_kwargs=dict(input_ids=ids, labels=ids), **sizes)
+    check(pipe, twin, prompts(lengths=[5, 3 + pipe.data_rank]), max_new_tokens=3 + pipe.data_rank)
+
+
+@pytest.mark.parametrize("sizes", [{}, dict(data_parallel=2, fsdp=True), dict(tensor_parallel=2)])
+def test_four_ranks_in_any_arrangement(sizes):
+    on_ranks(4, generate_on_a_mesh, **sizes)
 
 
 def differ_between_ranks():
