@@ -1,7 +1,7 @@
 """Ranks the ways to divide some devices into data x tensor x pipeline.
 
-Each layout first gets an optimistic estimate. The planner then searches them in that order, until
-it has enough plans and no other estimate is below the best of those.
+A search takes seconds for a large model, so each layout first gets an estimate in closed form. The
+planner then searches them in that order, until it has enough plans and the rest cannot win.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from math import inf
 
 from torch import nn
 from torch.fx import Node
@@ -28,7 +29,8 @@ from fxpipe.tracer.graph import value
 from fxpipe.tracer.sizes import Point
 
 _HOPELESS = 2.0  # times the best step; a layout this slow is no alternative
-_TIGHT = 0.7  # of the memory limit; above it, FSDP2 may buy time with the room that it frees
+_DOUBT = 0.97  # another layout's estimate may be this much truer than any so far
+_WORTH_SHARDING = 0.98  # FSDP2 is tried first where it brings an estimate down to this share
 
 # The model's trace, given the weights that tensor ranks will divide.
 Tracer = Callable[[frozenset[str]], tuple[Trace | Untraced, Point]]
@@ -56,12 +58,16 @@ class _Layout:
     planner: Planner
     costs: Costs
     point: Point  # of one replica's share of the batch
+    request: Request
 
-    @cached_property
-    def request(self) -> Request:
-        program = self.costs.program
-        backward = any(value(node).requires_grad for node in program.joined)
-        return self.planner.request(self.costs, self.point, backward, barrier=False)
+    @classmethod
+    def of(cls, planner: Planner, costs: Costs, point: Point) -> _Layout:
+        backward = any(value(node).requires_grad for node in costs.program.joined)
+        return cls(planner, costs, point, planner.request(costs, point, backward, barrier=False))
+
+    def with_fsdp(self) -> _Layout:
+        sharded = replace(self.request.parallelism, fsdp=True)
+        return replace(self, request=replace(self.request, parallelism=sharded))
 
     @cached_property
     def _space(self) -> Space:
@@ -74,16 +80,23 @@ class _Layout:
 
     @cached_property
     def estimate(self) -> float:
-        """Perfect balance at the largest micro-batches, and the least of filling and reducing."""
-        space, counts, ranks = self._space, self.request.counts(), len(self.planner.cluster)
-        stages = ranks * max(LAPS) if ranks > 1 else 1
-        finest = space.prices(counts[-1]).stages((), (0,))[0]
-        exposed = (finest.forward * (ranks - 1) + finest.reduce) / stages
-        return space.balanced_seconds(counts[0], ranks) + exposed
+        """A little too low, as a rule. It is infinite if no plan can fit."""
+        counts = self.request.counts()
+        telling = counts[0] if len(self.request.cluster) == 1 else self.request.telling_counts()[0]
+        return min(map(self._seconds, {telling, counts[-1]})) if self.crowding < 1 else inf
 
-    def with_fsdp(self) -> _Layout:
-        planner = self.planner
-        return _resized(self, planner.cluster, replace(planner.parallelism, fsdp=True), self.point)
+    def _seconds(self, count: int) -> float:
+        """With perfect balance, the most stages, and no more recomputation than memory forces."""
+        request, ranks = self.request, len(self.request.cluster)
+        stages = ranks * max(LAPS) if ranks > 1 else 1
+        (model,) = self._space.prices(count).stages((), (0,))
+        room = (1 - self.crowding) * sum(request.limits) / ranks
+        if model.saved_bytes / stages > room:
+            return inf
+        held = model.saved_bytes * min(count, (ranks + 1) / 2) / ranks
+        again = count * model.forward / ranks * max(1 - room / held, 0) if held else 0.0
+        exposed = (model.seconds * (ranks - 1) / 3 + model.reduce) / stages
+        return self._space.balanced_seconds(count, ranks) + again + exposed
 
     def plan(self, advise: bool = False) -> Plan:
         return self.planner.answer(replace(self.request, advises=advise), self.costs, self.point)
@@ -105,35 +118,40 @@ def rank_layouts(
             "row of the batch and each pipeline rank a stage, and the sizes given have to divide "
             "the devices. Pass the whole batch of a step, or change the devices or the sizes."
         )
+    variants = sorted((_variants(x, wishes) for x in layouts), key=lambda some: some[0].estimate)
     plans: list[Plan] = []
-    for layout in sorted(layouts, key=lambda layout: layout.estimate):
+    shortfall = inf  # the least factor by which a plan has exceeded its estimate
+    for some in variants:
         margin = 1.0 if len(plans) >= wishes.top else _HOPELESS
-        if plans and layout.estimate > margin * plans[0].step_seconds:
+        if plans and some[0].estimate * shortfall > margin * plans[0].step_seconds:
             break
-        if plan := _best_plan(layout, wishes):
+        if plan := next(_fitting(some), None):
             plans = sorted([*plans, plan], key=lambda plan: plan.step_seconds)
+            shortfall = min(shortfall, max(_DOUBT * plan.step_seconds / some[0].estimate, 1))
     if plans:
         return plans[: wishes.top]
-    roomiest = min(layouts, key=lambda layout: (round(layout.crowding, 2), layout.estimate))
+    every = (layout for some in variants for layout in some)
+    roomiest = min(every, key=lambda x: (round(x.crowding, 2), len(x.request.cluster)))
     try:
         return [roomiest.plan(advise=True)]
     except DoesNotFit as error:
-        closest = f"{roomiest.planner.parallelism} x {len(roomiest.planner.cluster)} pipeline"
+        closest = f"{roomiest.request.parallelism} x {len(roomiest.request.cluster)} pipeline"
         raise DoesNotFit(f"No layout of {len(cluster)} devices fits. {closest}: {error}") from None
 
 
-def _best_plan(layout: _Layout, wishes: Wishes) -> Plan | None:
-    plans = list(_fitting(layout))
-    roomy = plans and max(plans[0].peak_bytes) < _TIGHT * min(layout.request.limits)
-    if wishes.fsdp is None and layout.planner.parallelism.data > 1 and not roomy:
-        plans += _fitting(layout.with_fsdp())
-    return min(plans, key=lambda plan: plan.step_seconds, default=None)
+def _variants(layout: _Layout, wishes: Wishes) -> list[_Layout]:
+    """Without FSDP2 and with it, in the order in which to try them."""
+    if wishes.fsdp is not None or layout.request.parallelism.data == 1:
+        return [layout]
+    sharded = layout.with_fsdp()
+    return [sharded] if sharded.estimate < _WORTH_SHARDING * layout.estimate else [layout, sharded]
 
 
-def _fitting(layout: _Layout) -> Iterator[Plan]:
-    if layout.crowding < 1:
-        with contextlib.suppress(DoesNotFit):
-            yield layout.plan()
+def _fitting(layouts: list[_Layout]) -> Iterator[Plan]:
+    for layout in layouts:
+        if layout.estimate < inf:
+            with contextlib.suppress(DoesNotFit):
+                yield layout.plan()
 
 
 def _layouts(
@@ -169,7 +187,7 @@ def _traced(planner: Planner, tracer: Tracer) -> _Layout:
             f"{trace.reason}. make_plan can still spread its weights over the devices."
         )
     results = [] if trace.loss else [leaf for leaf in trace.results if isinstance(leaf, Node)]
-    return _Layout(planner, planner.costs(Program(trace, results, trace.loss)), point)
+    return _Layout.of(planner, planner.costs(Program(trace, results, trace.loss)), point)
 
 
 def _replicated(
@@ -186,12 +204,9 @@ def _replicated(
         allowed = data == 1 or wishes.data or not program.obstacle
         if allowed and data <= rows and len(ranks) <= len(program.units):
             share = {} if symbol is None else {symbol.name: -(-rows // data)}
-            yield _resized(whole, ranks, parallelism, program.trace.sizes.vary(whole.point, share))
-
-
-def _resized(layout: _Layout, ranks: Cluster, parallelism: Parallelism, point: Point) -> _Layout:
-    planner = layout.planner.resized(ranks, parallelism)
-    return _Layout(planner, planner.costs(layout.costs.program, like=layout.costs), point)
+            planner = whole.planner.resized(ranks, parallelism)
+            costs = planner.costs(program, like=whole.costs)
+            yield _Layout.of(planner, costs, program.trace.sizes.vary(whole.point, share))
 
 
 def _divisors(number: int, wished: int | None, most: int) -> list[int]:
