@@ -70,6 +70,16 @@ def overwrite(pair, h):
     return h
 
 
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.flip(-1) * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.flip(-1) * 2
+
+
 def heads(h):
     return h.unflatten(-1, (4, -1))
 
@@ -89,6 +99,7 @@ BETWEEN = {  # and whether the ranks have to gather for it
     "over heads": (lambda pair, h: heads(h).softmax(-2).flatten(-2), True),
     "fused halves": (lambda pair, h: torch.cat(h.chunk(2, -1)[::-1], -1), True),
     "a norm": (lambda pair, h: F.layer_norm(h, h.shape[-1:]), True),
+    "a custom function": (lambda pair, h: Doubled.apply(h), True),
     "through a view": (overwrite, True),
     "transposed": (lambda pair, h: h.mT.cumsum(-2).mT.contiguous().view(h.shape), True),
 }

@@ -23,7 +23,7 @@ from fxpipe.partition.tensor.splits import (
     Stuck,
     follow,
 )
-from fxpipe.tracer.graph import info, value
+from fxpipe.tracer.graph import Op, info, value
 
 _MOST_TRIES = 64  # for one call
 
@@ -46,6 +46,9 @@ _TYPED_LIKE: dict[Any, int] = {
 class Choice:
     operands: tuple[Placement | None, ...]  # None: however it lies, since its values go unread
     slots: Mapping[int, Placement]  # of the tensors in the call that are not whole
+
+    def result(self, op: Op, index: int) -> Placement:
+        return self.slots.get(op.output_ids[index], WHOLE) if self.slots else WHOLE
 
 
 class Chooser:

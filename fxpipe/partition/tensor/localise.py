@@ -143,8 +143,7 @@ class _Localiser:
         if node.target in (writable, written):
             local.copy(node, {}, local.placements[source])
         elif node.target is pick and source in self._choices:
-            slot = op_of(source).output_ids[output_index(node)]
-            local.copy(node, {}, self._choices[source].slots.get(slot, WHOLE))
+            local.copy(node, {}, self._choices[source].result(op_of(source), output_index(node)))
         elif all(placement is WHOLE for placement in given):
             self._add_whole(node)
         elif not (self._add_lookup(node, given) or self._add_cross_entropy(node, given)):
@@ -168,7 +167,7 @@ class _Localiser:
                 operands[operand] = local.fetch(operand, SHARED if shared else wanted, node)
             elif node.target not in SHAPED_LIKE:
                 operands[operand] = local.nodes[operand]
-        placement = choice.slots.get(op.output_ids[0], WHOLE) if about.value else WHOLE
+        placement = choice.result(op, 0) if about.value else WHOLE
         call: Any = None
         if node.target in SHAPED_LIKE and value(node).dtype == value(about.operands[0]).dtype:
             shape = self.shapes.shape(value(node).shape, placement)
