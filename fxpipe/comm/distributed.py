@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fxpipe import kernels
 from fxpipe.comm.backend import Endpoint, Manifest, Message, Receipt
-from fxpipe.comm.groups import FOREVER, host_group, sever, span
+from fxpipe.comm.groups import FOREVER, device_group, host_group, sever, span
 from fxpipe.comm.pool import Pool
 
 _WINDOW = 32  # sends that a peer may leave unread before the sender waits for it
@@ -42,8 +42,9 @@ class TorchDistributed:
         self._lanes = [self._host] * 2  # for messages to lower ranks, and to higher ones
         self._on_host = transport in (None, "gloo")
         if not self._on_host:
+            everyone = [range(len(endpoint.devices))]
             # A communicator queues both directions together, so each gets its own.
-            self._lanes = [dist.new_group(backend=transport, timeout=FOREVER) for _ in range(2)]
+            self._lanes = [device_group(str(transport), everyone) for _ in range(2)]
         self._pool = Pool(_HOST if self._on_host else self._device)
         self._sends: defaultdict[int, deque[_Send]] = defaultdict(deque)
         self._serial, self._patience = 0, FOREVER

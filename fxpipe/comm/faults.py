@@ -164,8 +164,8 @@ def _judge(
         outside = not silent and statuses[rank].outside
         state = "stopped" if silent else "not calling the pipeline" if outside else "still at work"
         message = (
-            f"{describe(rank)} has sent nothing for {timeout:g} s. It is {state}. If a step can take "
-            "that long, pass a larger timeout."
+            f"{describe(rank)} has sent nothing for {timeout:g} s. It is {state}. If a step can "
+            "take that long, pass a larger timeout."
         )
         return RankTimeout(message, rank, statuses.get(rank))
     if silent:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import lru_cache
@@ -15,12 +15,25 @@ import torch.distributed as dist
 FOREVER = timedelta(days=365)
 _CONNECT = timedelta(seconds=120)  # every rank has been seen by then; each wait has its own limit
 _UNUSED_TAG = 1 << 20
+# Read when a group is made. On losing a peer, torch would wait a minute and then end the process.
+_NCCL = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"}
 
 
 def host_group(store: Any, name: str, rank: int, size: int) -> Any:
     """A gloo group that torch's registry does not know, so only its members take part."""
     with _polite_threads():
         return dist.ProcessGroupGloo(dist.PrefixStore(name, store), rank, size, _CONNECT)  # type: ignore[attr-defined]
+
+
+def device_group(transport: str, teams: Sequence[Sequence[int]]) -> Any:
+    """This rank's team's group, on an accelerator's own transport. Every rank takes part."""
+    outer = {name: os.environ.get(name) for name in _NCCL}
+    os.environ.update(_NCCL)
+    try:
+        return dist.new_subgroups_by_enumeration(list(map(list, teams)), FOREVER, transport)[0]
+    finally:
+        for name, setting in outer.items():
+            os.environ.pop(name) if setting is None else os.environ.update({name: setting})
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from fxpipe.comm import objects
 from fxpipe.comm.backend import Endpoint
 from fxpipe.comm.distributed import TorchDistributed
 from fxpipe.comm.faults import Inquiry, Lifeline, RankFailure, Status, interrupt
-from fxpipe.comm.groups import FOREVER, host_group, sever, span
+from fxpipe.comm.groups import device_group, host_group, sever, span
 from fxpipe.comm.port import Operator, Port
 from fxpipe.comm.registry import find_backend
 
@@ -201,9 +201,7 @@ class World:
                 name = f"group/{len(session.groups)}/{team[0]}"
                 group = host_group(session.store, name, team.index(self.rank), len(team))
             else:
-                group, _ = dist.new_subgroups_by_enumeration(
-                    list(map(list, teams)), FOREVER, transport
-                )
+                group = device_group(transport, teams)
             session.groups[key] = group
         return session.groups[key]
 

@@ -102,8 +102,8 @@ class Processes(Crew):
     def run(self, jobs: Mapping[int, Callable[[Port], None]]) -> None:
         """In the caller's thread, but with the modes that a worker's thread has."""
         with (
+            torch.inference_mode(False),  # first, as it resets the next
             torch.autograd.set_multithreading_enabled(False),
-            torch.inference_mode(False),
             torch.autocast(self.device.type, enabled=False),
         ):
             jobs[self.rank](self._port)

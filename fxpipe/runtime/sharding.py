@@ -8,7 +8,7 @@ scattered when the backward pass ends.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -51,7 +51,7 @@ class Sharding:
         for holder in self._holders:
             holder.reshard()  # what an earlier call has left gathered may be out of date
             holder.set_requires_gradient_sync(not (replicas and replicas.deferring))
-            opened.update({name: tensor for name, tensor in holder().items() if name in weights})
+            opened.update(holder(frozenset(weights)))
         return opened
 
     def reopen(self) -> None:
@@ -78,9 +78,9 @@ class _Holder(nn.Module):
         self.names, self.used_anywhere = list(parameters), used_anywhere
         self.held = nn.ParameterList(parameters.values())
 
-    def forward(self) -> dict[str, Tensor]:
+    def forward(self, wanted: Container[str]) -> dict[str, Tensor]:
         tensors = _Aligned.apply(self.used_anywhere, *map(local, self.held))
-        return dict(zip(self.names, tensors, strict=True))
+        return {name: t for name, t in zip(self.names, tensors, strict=True) if name in wanted}
 
 
 class _Aligned(torch.autograd.Function):
