@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
@@ -27,6 +28,7 @@ def host_group(store: Any, name: str, rank: int, size: int) -> Any:
 
 def device_group(transport: str, teams: Sequence[Sequence[int]]) -> Any:
     """This rank's team's group, on an accelerator's own transport. Every rank takes part."""
+    warnings.filterwarnings("ignore", "An unbatched P2P op")  # a communicator per pair is intended
     outer = {name: os.environ.get(name) for name in _NCCL}
     os.environ.update(_NCCL)
     try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from weakref import WeakKeyDictionary
@@ -17,6 +18,7 @@ from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.pins import Pins, cuts_like
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.profile import Profile
+from fxpipe.partition.report import DoesNotFit
 from fxpipe.partition.request import Request
 from fxpipe.partition.search import search
 from fxpipe.partition.tensor.collectives import Team
@@ -33,6 +35,7 @@ __all__ = ["Pins", "Planner"]
 # The least gain to be believed on real hardware: from measured costs, and for a step that is too
 # short to be worth measuring.
 _TOLERANCE, _ROUGH_TOLERANCE = 0.02, 0.15
+_UNSEEN = 0.17  # of a memory limit: kernels' workspace, message buffers and the traces themselves
 
 
 class Planner:
@@ -169,15 +172,22 @@ class Planner:
         """`contents` has the modules of each unit."""
         if (placement := self.placement) is None:
             request.check_enough(len(contents))
-            plan = search(replace(request, cuts=self.pins.cuts(self.model, contents) or None))
+            plan = self._fit(replace(request, cuts=self.pins.cuts(self.model, contents) or None))
             return replace(plan, split_axes=dict(self.split_axes))
         cuts = cuts_like(placement, request.chain(request.counts()[-1]))
-        plan = search(replace(request, cuts=cuts, ranks=placement.ranks))
+        plan = self._fit(replace(request, cuts=cuts, ranks=placement.ranks))
         stages = (
             replace(new, parameters=old.parameters, buffers=old.buffers)
             for new, old in zip(plan.stages, placement.stages, strict=True)
         )
         return replace(plan, stages=tuple(stages), split_axes=placement.split_axes)
+
+    def _fit(self, request: Request) -> Plan:
+        """On real hardware a limit keeps room, if it can, for what the estimate does not see."""
+        if self.cluster.present and request.memory_limit is not None:
+            with suppress(DoesNotFit):
+                return search(replace(request, spare=_UNSEEN))
+        return search(request)
 
 
 def _batch_notes(program: Program, pins: Pins) -> Iterator[str]:

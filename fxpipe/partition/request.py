@@ -38,6 +38,7 @@ class Request:
     cuts: tuple[int, ...] | None = None
     ranks: tuple[int, ...] | None = None  # of each stage; with it, `cuts` are complete
     memory_limit: int | str | None = None  # per rank
+    spare: float = 0.0  # the share of that limit to leave free
     recompute: bool | None = None
     optimizer_slots: int = 2  # state tensors per trainable parameter
     tolerance: float = 0.008  # a more complicated plan must be faster by this share
@@ -83,7 +84,7 @@ class Request:
     def limits(self) -> tuple[int, ...]:
         """The bytes that each rank may hold."""
         if self.memory_limit is not None:
-            return (parse_bytes(self.memory_limit),) * len(self.cluster)
+            return (int(parse_bytes(self.memory_limit) * (1 - self.spare)),) * len(self.cluster)
         return tuple(int(device.memory * (1 - HEADROOM)) for device in self.cluster.devices)
 
     def counts(self) -> list[int]:
