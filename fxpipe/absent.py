@@ -82,7 +82,7 @@ class Retired(Absent):
     """A parameter that the model no longer has. An optimizer that holds it would train nothing."""
 
     @property  # type: ignore[misc]
-    def grad(self) -> Tensor | None:
+    def grad(self) -> Tensor | None:  # type: ignore[override]
         raise RuntimeError(
             f"{self.whereabouts}. Build the optimizer after auto_pipeline, from pipe.parameters()."
         )
@@ -127,7 +127,7 @@ def vacate(parameter: nn.Parameter, whereabouts: str, device: torch.device) -> N
     parameter.whereabouts = whereabouts  # type: ignore[attr-defined]
 
 
-def replace(model: nn.Module, successors: Mapping[Tensor, nn.Parameter]) -> None:
+def replace(model: nn.Module, successors: Mapping[nn.Parameter, nn.Parameter]) -> None:
     """Puts other parameters wherever the model has these, which are freed."""
     names = {parameter: name for name, parameter in model.named_parameters()}
     for module in model.modules():
@@ -136,7 +136,7 @@ def replace(model: nn.Module, successors: Mapping[Tensor, nn.Parameter]) -> None
                 setattr(module, key, successors[old])
     for old in successors:
         if _original(old) is nn.Parameter and not old.is_meta:
-            vacate(old, f"{names[old]} was replaced when the model was sharded", old.device)  # type: ignore[arg-type]
+            vacate(old, f"{names[old]} was replaced when the model was sharded", old.device)
             old.__class__ = Retired
 
 

@@ -144,7 +144,7 @@ def scaler_device(scaler: torch.amp.GradScaler) -> str:
     return scaler._device
 
 
-def allow_foreach(cls: type) -> None:
+def allow_foreach(cls: type[Tensor]) -> None:
     """Optimizers use their fast kernels only on the classes in these lists."""
     optimizer_foreach_types.append(cls)
     foreach_types.append(cls)

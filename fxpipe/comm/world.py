@@ -41,6 +41,11 @@ def launched() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
+def _leave_default_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 class World:
     """One for each process, however many pipelines it has."""
 
@@ -72,7 +77,7 @@ class World:
         if not dist.is_initialized():
             own = f",{device.type}:{dist.get_default_backend_for_device(device)}"
             dist.init_process_group("cpu:gloo" + (own if device.type != "cpu" else ""))
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            atexit.register(_leave_default_group)
         if (world := cls.current()) is None:
             if cls._current:
                 cls._current._close()

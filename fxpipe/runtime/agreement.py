@@ -37,7 +37,7 @@ def digest(tensor: Tensor) -> int:
         aligned = data[:end] if data.storage_offset() % 8 == 0 else data[:end].clone()
         words = aligned.view(torch.int64).view(-1, _WIDTH)
         data = torch.cat([raw_bytes(words.sum(0)), raw_bytes(words.sum(1)), data[end:]])
-    return zlib.crc32(data.cpu().numpy())
+    return zlib.crc32(data.cpu().numpy().data)
 
 
 def _text_digest(item: Any) -> int:
@@ -156,7 +156,7 @@ def check_sketches(sketches: Sequence[list[Any]], ranks: Sequence[int]) -> None:
 
 def unify(world: World, port: Port, *modules: Any) -> None:
     """Gives every rank the values that rank 0 has, since they may have had different seeds."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for module in modules:
         tensors |= dict(_tensors_of(module, "loss_fn" if tensors else ""))
     if name := next((name for name, tensor in tensors.items() if is_absent(tensor)), None):

@@ -229,7 +229,7 @@ class Processes(Crew):
                 self._port.send(self.peers[destination], [p.tensor for p in contents], manifest)
             else:
                 receipts.append((contents, self._port.receive(self.peers[source], manifest)))
-        arrived = {}
+        arrived: dict[Any, Any] = {}
         for contents, receipt in receipts:
             arrived.update(zip((parcel.key for parcel in contents), receipt(), strict=True))
         if messages and wait:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from typing import TYPE_CHECKING, Any
@@ -194,7 +194,7 @@ class SpreadResidence(Residence):
                 "rules out data and tensor parallelism. Move that line into a small submodule."
             )
         module = torch.get_device_module(crew.device)
-        generators = [
+        generators: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
             (random.getstate, random.setstate),
             (np.random.get_state, np.random.set_state),
             (torch.get_rng_state, torch.set_rng_state),

@@ -134,7 +134,7 @@ class Stages:
         return found
 
     def _feed_gradients(self) -> list[Tensor | None]:
-        ours = {
+        ours: dict[Any, Tensor | None] = {
             (stage, *key): run.feed_grads.pop(key)
             for stage, run in self._runs.items()
             for key in [*run.feed_grads]
@@ -145,7 +145,7 @@ class Stages:
         ]
         for key, grad in self._crew.exchange("input gradients", parcels, optional=True).items():
             ours[key] = grad if grad is None else grad.clone()
-        return [ours.get(parcel.key) for parcel in parcels]  # type: ignore[arg-type]
+        return [ours.get(parcel.key) for parcel in parcels]
 
     def constant(self, results: Sequence[Tensor]) -> list[Tensor]:
         pairs = zip(self._results, results, strict=True)

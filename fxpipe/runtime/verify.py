@@ -57,7 +57,7 @@ class Report:
 @dataclass
 class _Outcome:
     results: list[Tensor]
-    gradients: dict[str, Tensor | None]
+    gradients: Mapping[str, Tensor | None]
     buffers: dict[str, Tensor]
 
     @classmethod
