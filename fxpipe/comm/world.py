@@ -63,7 +63,7 @@ class World:
         self._fatal: RankFailure | None = None
         self._callers: list[int] = []  # the threads of the operations under way, innermost last
         self._idle = threading.Condition()
-        self._shared: BaseException | None = None  # an error that every rank is raising
+        self._shared: BaseException | None = None  # raised on every rank, so none needs telling
         atexit.register(self._close)
 
     @classmethod
@@ -135,11 +135,6 @@ class World:
         finally:
             self.operator.timeout = outer
 
-    def shared(self, error: T) -> T:
-        """Marks an error that every rank is about to raise, so that none needs telling."""
-        self._shared = error  # type: ignore[assignment]
-        return error
-
     def gather(self, what: str, item: T, ranks: Sequence[int] | None = None) -> list[T]:
         """Each rank's item. `what` reads like "calls train_step", and must be the same on all."""
         ranks = range(self.size) if ranks is None else ranks
@@ -171,21 +166,26 @@ class World:
     def hear(self, peer: int) -> Any:
         return objects.listen(self._live.control, [peer])()[0]
 
-    def decide(self, what: str, make: Callable[[], T], ranks: Sequence[int] | None = None) -> T:
-        """The first rank calls `make`, and all get its result, or its refusal of their input."""
-        outcome: Any = None, None
-        if self.rank == (ranks[0] if ranks else 0):
-            try:
-                outcome = make(), None
-            except (ValueError, TypeError, OSError) as error:
-                if not objects.travels(error):
-                    raise
-                outcome = None, error
+    def each(self, what: str, work: Callable[[], T], ranks: Sequence[int] | None = None) -> list[T]:
+        """Every rank's result. If one refuses its input or its files, all raise that error."""
+        outcome: tuple[Any, Exception | None]
+        try:
+            outcome = work(), None
+        except (ValueError, TypeError, OSError) as error:
+            if not objects.travels(error):
+                raise
+            outcome = None, error
         with self.patiently():
-            result, refusal = self.gather(what, outcome, ranks)[0]
-        if refusal:
-            raise refusal if ranks and len(ranks) < self.size else self.shared(refusal)
-        return result
+            results, refusals = zip(*self.gather(what, outcome, ranks), strict=True)
+        if refusal := outcome[1] or next(filter(None, refusals), None):
+            self._shared = refusal if len(results) == self.size else None
+            raise refusal
+        return list(results)
+
+    def decide(self, what: str, make: Callable[[], T], ranks: Sequence[int] | None = None) -> T:
+        """The first rank does the work, and all get its result."""
+        first = self.rank == (ranks[0] if ranks else 0)
+        return self.each(what, make if first else lambda: None, ranks)[0]  # type: ignore[return-value]
 
     def port(self, backend: str, devices: tuple[torch.device, ...], own_devices: bool) -> Port:
         """All ranks must ask for a new one together."""

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-import random
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -23,6 +21,7 @@ from fxpipe.runtime.optimizers import bring_state_along
 from fxpipe.runtime.parcels import Parcel
 from fxpipe.runtime.sharding import Sharding
 from fxpipe.runtime.tensor import split_weights
+from fxpipe.storage import generators
 
 if TYPE_CHECKING:
     from fxpipe.runtime.processes import Processes
@@ -193,16 +192,8 @@ class SpreadResidence(Residence):
                 "then run whole on each, which needs room for all the weights and gradients, and "
                 "rules out data and tensor parallelism. Move that line into a small submodule."
             )
-        module = torch.get_device_module(crew.device)
-        generators: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
-            (random.getstate, random.setstate),
-            (np.random.get_state, np.random.set_state),
-            (torch.get_rng_state, torch.set_rng_state),
-            *([(module.get_rng_state, module.set_rng_state)] if crew.device.type != "cpu" else []),
-        ]
-        states = crew.decide("runs the whole model", lambda: [read() for read, _ in generators])
-        for (_, write), state in zip(generators, states, strict=True):
-            write(state)
+        state = crew.decide("runs the whole model", lambda: generators.get_state([crew.device]))
+        generators.set_state(state, [crew.device])
         with self.whole():
             yield
 

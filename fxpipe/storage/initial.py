@@ -68,14 +68,15 @@ def _initialisers(
 ) -> Iterator[tuple[tuple[str, int], Callable[[], Any]]]:
     """In a constructor's order: children first, torch's defaults, and then the model's own."""
     seen.add(module)
-    if _takes(type(module), "_init_weights", 1):
+    kind: type = type(module)
+    if _takes(kind, "_init_weights", 1):
         inherited = module._init_weights
     for name, child in module.named_children():
         if (inner := f"{path}.{name}".lstrip(".")) in holders and child not in seen:
             yield from _initialisers(child, inner, holders, inherited, seen)
 
     def methods(*names: str) -> list[Any]:
-        return [getattr(module, name) for name in names if _takes(type(module), name, 0)]
+        return [getattr(module, name) for name in names if _takes(kind, name, 0)]
 
     calls = methods("reset_parameters", "_reset_parameters")
     calls += [partial(inherited, module)] if inherited else []

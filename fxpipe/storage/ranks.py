@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fxpipe.comm.world import World
 
@@ -20,19 +20,8 @@ class Ranks:
         """Every rank's result. If one refuses its input or its files, all raise that error."""
         if self._world is None:
             return [work()]
-        outcome: tuple[Any, Exception | None]
         with self._world.together(_PATIENCE):
-            try:
-                outcome = work(), None
-            except (ValueError, TypeError, OSError) as error:
-                if type(error).__module__ != "builtins":  # It might not survive pickling.
-                    raise
-                outcome = None, error
-            outcomes: list[tuple[Any, Exception | None]]
-            outcomes = self._world.gather(what, outcome)
-            if refusal := outcome[1] or next((error for _, error in outcomes if error), None):
-                raise self._world.shared(refusal)
-        return [result for result, _ in outcomes]
+            return self._world.each(what, work)
 
     def first(self, what: str, work: Callable[[], T]) -> T:
         """The first rank does the work, and all get its result."""
