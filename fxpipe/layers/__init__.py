@@ -4,8 +4,9 @@ from fxpipe.layers.gradients import Share, add_rows, add_up, reserve
 from fxpipe.layers.noise import attention, dropout
 from fxpipe.layers.tokens import Tokens
 from fxpipe.layers.turn import Turn, current, seeded, taking
-from fxpipe.layers.weighted import addmm, convolution, embedding, linear
+from fxpipe.layers.weighted import addmm, embedding, linear
 from fxpipe.layers.widening import widened
+from fxpipe.layers.windows import convolution
 
 __all__ = [
     "Share",

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from fxpipe.layers import cpu, noise, weighted
+from fxpipe.layers import cpu, noise, weighted, windows
 from fxpipe.layers.widening import widened
 from fxpipe.tracer.graph import info, value
 from fxpipe.tracer.weights import deferrable_weight, embedding_weight, layer_weight
@@ -37,7 +37,7 @@ def substitute(node: Node, device: torch.device, shared: bool = False) -> Substi
     if embedding_weight(node):
         return Substitute(weighted.embedding)
     if deferrable_weight(node) or (on_cpu and layer_weight(node) and cpu.route_for(dtype)):
-        return Substitute(_WEIGHTED.get(node.target, weighted.convolution))
+        return Substitute(_WEIGHTED.get(node.target, windows.convolution))
     if on_cpu and about.op.random and node.target in _NOISY and dtype.is_floating_point:
         return Substitute(_NOISY[node.target], ((about.serial, shared),), seeds_itself=True)
     products = any(step.name.startswith(_PRODUCTS) for step in about.op.steps)

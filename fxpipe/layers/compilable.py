@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from fxpipe.layers import _private, choice, cpu, noise, tokens, weighted
+from fxpipe.layers import _private, choice, cpu, noise, tokens, weighted, windows
 from fxpipe.layers.choice import Substitute
 from fxpipe.layers.gradients import Gradient, Share, submit
 from fxpipe.layers.turn import current, seeded
@@ -140,7 +140,7 @@ def handover(node: Node) -> tuple[str, Handover] | None:
     if not (weight := deferrable_weight(node)) or leaves_of(node.args, Size):
         return None
     if (axes := len(value(weight).shape)) > 2:
-        return str(weight.target), partial(_submit, weighted.Window.of(axes, *node.args[3:]))
+        return str(weight.target), partial(_submit, windows.Window.of(axes, *node.args[3:]))
     plain = node.target is F.linear
     gradient = weighted.linear_gradient if plain else weighted.addmm_gradient
     return str(weight.target), partial(_submit, gradient)

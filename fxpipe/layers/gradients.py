@@ -67,18 +67,17 @@ def reserve(weight: Tensor, room: Tensor | None) -> None:
 
 
 def add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
+    """Axes of the weight after its first count as one."""
     total, route = weight.grad, cpu.route(left)
-    direct = route is None and left.dtype == weight.dtype
+    direct, multiply = route is None and left.dtype == weight.dtype, route or torch.mm
     if total is None and (room := getattr(weight, "room", None)) is not None:
         weight.grad = (
-            torch.mm(left, right, out=room)
-            if direct
-            else room.copy_((route or torch.mm)(left, right))
+            torch.mm(left, right, out=room) if direct else room.copy_(multiply(left, right))
         )
-    elif total is not None and direct and not total.is_sparse:
-        total.addmm_(left, right)
+    elif total is not None and direct and not total.is_sparse and total.is_contiguous():
+        total.flatten(1).addmm_(left, right)
     else:
-        accumulate(weight, (route or torch.mm)(left, right))
+        accumulate(weight, multiply(left, right).view(weight.shape))
 
 
 def add_lookups(weight: Tensor, ids: Tensor, grad: Tensor) -> None:

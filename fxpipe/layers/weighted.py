@@ -1,4 +1,4 @@
-"""Linear, convolution and embedding layers, whose backward pass hands over the weight gradient.
+"""Linear and embedding layers, whose backward pass hands over the weight gradient.
 
 Each takes the arguments of the torch function that it replaces. Its autograd function also gets the
 weight twice: as the `leaf` that owns the gradient, and as the tensor to compute with.
@@ -6,8 +6,6 @@ weight twice: as the `leaf` that owns the gradient, and as the tensor to compute
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,11 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxpipe.layers import cpu
-from fxpipe.layers.gradients import Share, accumulate, add_lookups, add_product, submit
+from fxpipe.layers.gradients import Share, add_lookups, add_product, submit
 from fxpipe.layers.turn import current
 
 
-def _autocast(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Any]:
+def autocast(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Any]:
     """The casts that autocast would make; the weight's is made once per step."""
     kind = x.device.type
     if not torch.is_autocast_enabled(kind) or weight.dtype == torch.float64:
@@ -75,77 +73,15 @@ def _is_worth_it(weight: Tensor) -> bool:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _is_worth_it(weight):
         return F.linear(x, weight, bias)
-    x, cast, bias = _autocast(x, weight, bias)
+    x, cast, bias = autocast(x, weight, bias)
     return _Linear.apply(x, weight, cast, bias, True)
 
 
 def addmm(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     if not _is_worth_it(weight):
         return torch.addmm(bias, x, weight)
-    x, cast, bias = _autocast(x, weight, bias)
+    x, cast, bias = autocast(x, weight, bias)
     return _Linear.apply(x, weight, cast, bias, False)
-
-
-@dataclass(frozen=True)
-class Window:
-    """A convolution's options. Called, it is the `Gradient` of the convolution's weight."""
-
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...]
-    groups: int
-
-    @classmethod
-    def of(cls, axes: int, *options: Any) -> Window:
-        """`axes`: of the weight."""
-        stride, padding, dilation = (
-            tuple(step) if isinstance(step, Sequence) else (step,) * (axes - 2)
-            for step in options[:3]
-        )
-        return cls(stride, padding, dilation, options[3])
-
-    def options(self) -> tuple[Any, ...]:
-        return self.stride, self.padding, self.dilation, False, (0,) * len(self.stride), self.groups
-
-    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        with torch.autocast("cpu", enabled=False):
-            return torch.convolution(*cpu.widen(x, weight, bias), *self.options()).to(x.dtype)
-
-    def backward(self, grad: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]) -> Any:
-        backward = torch.ops.aten.convolution_backward
-        return backward(*cpu.widen(grad, x, weight), [weight.shape[0]], *self.options(), wanted)
-
-    def __call__(self, weight: Tensor, x: Tensor, grad: Tensor) -> None:
-        like = weight.detach().to(x.dtype)
-        accumulate(weight, self.backward(grad, x, like, [False, True, False])[1])
-
-
-class _Convolution(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, leaf: Tensor, weight: Tensor, bias: Any, window: Window
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.leaf, ctx.window = leaf, window
-        return window.forward(x, weight, bias).detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
-        postpone = needs[1] and current().postponed is not None
-        wanted = [needs[0], needs[1] and not postpone, needs[3]]
-        found = ctx.window.backward(grad, x, weight, wanted)
-        if postpone:
-            submit(Share(ctx.leaf, ctx.window, x.detach(), grad))
-        grad_x, grad_weight, grad_bias = (
-            each if want else None for each, want in zip(found, wanted, strict=True)
-        )
-        return grad_x, grad_weight, None, grad_bias, None
-
-
-def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-    x, cast, bias = _autocast(x, weight, bias)
-    return _Convolution.apply(x, weight, cast, bias, Window.of(weight.dim(), *options))
 
 
 class _Embedding(torch.autograd.Function):

@@ -106,9 +106,7 @@ class Traces:
             if sizes.resolved[size] == symbol:
                 tensors[index] = tensors[index].narrow(axis, 0, 1)
         try:
-            other = self._trace(
-                replace(inputs, tensors=tensors, given=None), None, StepSeed(), False, True
-            )
+            other = self._retrace(made, replace(inputs, tensors=tensors, given=None))
         except Exception:
             return False
         expected = _outline(
@@ -121,13 +119,20 @@ class Traces:
         flags = {module: module.training for module in self.model.modules()}
         try:
             self.model.train(not self.model.training)
-            other = self._trace(inputs, None, StepSeed(), False, True)
+            other = self._retrace(made, inputs)
         except Exception:
             return False
         finally:
             for module, flag in flags.items():
                 module.training = flag
-        return isinstance(other, Trace) and listing(other.graph) == listing(made.graph)
+        if not isinstance(other, Trace):
+            return False
+        point = made.sizes.bind(inputs.tensors, ()) or made.sizes.hints
+        return listing(other.graph, other.sizes.hints) == listing(made.graph, point)
+
+    def _retrace(self, made: Trace, inputs: Inputs) -> Trace | Untraced:
+        """For comparison, at fixed sizes, which takes half as long. Sizes decide what is opaque."""
+        return self._trace(inputs, None, StepSeed(), False, True, fixed=not made.opaque)
 
     def give_up(self, untraced: Untraced) -> None:
         """The latest trace turned out to be of no use."""
@@ -139,13 +144,21 @@ class Traces:
         self._entries.clear()
 
     def _trace(
-        self, inputs: Inputs, loss_fn: Any, seed: StepSeed, loss_only: bool, for_export: bool
+        self,
+        inputs: Inputs,
+        loss_fn: Any,
+        seed: StepSeed,
+        loss_only: bool,
+        for_export: bool,
+        fixed: bool = False,
     ) -> Trace | Untraced:
         grad = torch.is_grad_enabled()
         subject = Subject(
             self.model, loss_fn, inputs, self.device, self.home, seed, grad, loss_only, for_export
         )
-        made = trace(subject, replace(self._advice, variables={}) if for_export else self._advice)
+        made = trace(
+            subject, replace(self._advice, variables={}) if for_export else self._advice, fixed
+        )
         self.made += 1
         if isinstance(made, Untraced) and made.error:
             if self.home.type == "meta":

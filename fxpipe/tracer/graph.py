@@ -251,9 +251,14 @@ def descendants(nodes: Iterable[Node]) -> set[Node]:
     return reachable(nodes, lambda node: node.users)
 
 
-def listing(graph: Graph) -> list[str]:
-    """Equal for two traces that do the same."""
-    return [f"{n.name} {n.args} {n.kwargs}" for n in graph.nodes if n.op != "get_attr"]
+def listing(graph: Graph, point: Point | None = None) -> list[str]:
+    """Equal for two traces that do the same; with a `point`, at those sizes."""
+
+    def spell(leaf: Any) -> Any:
+        return evaluate(leaf.expr, point) if point and isinstance(leaf, Size) else leaf
+
+    nodes = (node for node in graph.nodes if node.op != "get_attr")
+    return [f"{node.name} {map_leaves(spell, (node.args, node.kwargs))}" for node in nodes]
 
 
 def where(module: str, line: Line | None) -> str:

@@ -63,10 +63,10 @@ class Needed:
     def measure(self, real: Callable[[Node], Any], point: Any, device: torch.device) -> None:
         known: dict[Node, Any] = {}
         for mask in self.masks:
-            args = concrete(mask.args, lambda n: known[n] if n in known else real(n), point, device)
-            given = [known[n] if n in known else real(n) for n in mask.all_input_nodes]
-            if any(tensor is None or tensor.is_meta for tensor in given):
+            given = {n: known[n] if n in known else real(n) for n in mask.all_input_nodes}
+            if any(tensor is None or tensor.is_meta for tensor in given.values()):
                 return
+            args = concrete(mask.args, lambda n: given[n].to(device), point, device)  # noqa: B023
             known[mask] = mask.target(*args)  # type: ignore[operator]
             self.shares[mask] = float(known[mask].float().mean())
 

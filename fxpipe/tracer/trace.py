@@ -75,8 +75,8 @@ class Untraced:
     error: Exception | None = None  # what went wrong, if it may be the user's own mistake
 
 
-def trace(subject: Subject, advice: Advice) -> Trace | Untraced:
-    """Generalises over as many sizes as the model allows."""
+def trace(subject: Subject, advice: Advice, fixed: bool = False) -> Trace | Untraced:
+    """Generalises over as many sizes as the model allows, unless they are to stay `fixed`."""
     for name, weight in subject.weights.items():
         if nn.parameter.is_lazy(weight):
             raise ValueError(f"{name} has no shape yet. Call the model once before splitting it.")
@@ -87,7 +87,7 @@ def trace(subject: Subject, advice: Advice) -> Trace | Untraced:
         return tensors[index].dim() < 4 or axis < 2 or (index, axis) in advice.varying
 
     levels = [most, lambda index, axis: axis == 0, lambda index, axis: False]
-    for symbolic in levels:
+    for symbolic in levels[-1:] if fixed else levels:
         try:
             with torch.inference_mode(False), torch.set_grad_enabled(subject.grad):
                 return _Tracing(subject, advice, symbolic, symbolic is most).run()

@@ -87,6 +87,29 @@ def test_products_in_any_memory_order(dtype, rivals_win):
     check()
 
 
+@pytest.mark.parametrize(
+    "window",
+    [
+        dict(kernel_size=1),
+        dict(kernel_size=1, stride=2, bias=False),
+        dict(kernel_size=(3, 2), stride=(1, 2), padding=(2, 1)),
+        dict(kernel_size=3, dilation=2),
+        dict(kernel_size=3, groups=2),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_convolutions(window, order, turn):
+    conv, x = nn.Conv2d(4, 6, **window).double(), torch.randn(3, 4, 7, 8).double()
+    x = x.to(memory_format=order).requires_grad_()
+    sources = [x, *conv.parameters()]
+    expected = torch.autograd.grad(2 * square(conv(x)), sources)
+    for _ in range(2):
+        options = conv.stride, conv.padding, conv.dilation, conv.groups
+        square(layers.convolution(x, conv.weight, conv.bias, *options)).backward()
+    assert_close(tuple(source.grad for source in sources), expected)
+
+
 def test_the_switch_leaves_torch_its_defaults(rivals_win, monkeypatch):
     assert cpu.widens(torch.bfloat16)
     monkeypatch.setenv("FXPIPE_CPU_KERNELS", "0")
