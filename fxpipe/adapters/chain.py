@@ -55,7 +55,7 @@ class Cutter:
         loss_fn: Callable[..., Any] | None = None,
         microbatches: int | None = None,
     ) -> None:
-        api._check_model(model)
+        model = api._as_module(model)
         if unknown := options.keys() - Cutting.__annotations__.keys():
             raise TypeError(f"An adapter has no option {min(unknown)!r}. See its signature.")
         if example[0] is None and example[1] is None:

@@ -70,6 +70,7 @@ def _module_class() -> type:
             # Otherwise DeepSpeed clips float32 gradients by the norm of the first stage's alone.
             for parameter in self.parameters():
                 parameter.model_parallel = not parameter.ds_pipe_replicated
+            training.group = self.mpu().get_pipe_parallel_group()
             self.plan, self._training, self._microbatches = training.plan, training, microbatches
 
         def train_batch(
@@ -89,7 +90,7 @@ def _module_class() -> type:
 
         def full_state_dict(self) -> dict[str, Any]:
             """Every weight, on the CPU. The model itself is brought up to date as well."""
-            return self._training.gather(self.mpu().pp_group, self.mpu().get_pipe_parallel_group())
+            return self._training.gather(self.mpu().pp_group)
 
         def _load(self, engine: Any, args: Any, kwargs: Any, target: Any) -> Any:
             count = engine.gradient_accumulation_steps()
@@ -98,7 +99,7 @@ def _module_class() -> type:
                     f"microbatches={self._microbatches}, and DeepSpeed's "
                     f"gradient_accumulation_steps is {count}. Make them equal."
                 )
-            self._training.load(args, kwargs, target, count, self.mpu().get_data_parallel_id())
+            self._training.load(args, kwargs, target, count)
             return (((number,), number) for number in torch.arange(count).split(1))
 
     return DeepSpeedPipeline

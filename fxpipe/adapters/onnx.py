@@ -92,7 +92,7 @@ class OnnxStages:
     def _start(self, graphs: Graphs) -> list[Any]:
         if graphs not in self._sessions:
             runtime = require("onnxruntime", "onnx")
-            options = runtime.SessionCutting()
+            options = runtime.SessionOptions()
             options.intra_op_num_threads = torch.get_num_threads()
             # The stages take turns on the same cores, so one that has finished must not spin.
             options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -73,6 +73,8 @@ class TorchPipeline(nn.Module):
             for name, some in sharers.items()
             if dist.get_rank() in some and len(some) > 1
         ]
+        for weight, group in self._tied:  # the ranks may have built the model from other seeds
+            dist.broadcast(weight.detach(), dist.get_global_rank(group, 0), group)
 
     def train_step(
         self, /, *args: Any, target: Any = None, loss_scale: Any = 1.0, **kwargs: Any

@@ -27,9 +27,10 @@ from fxpipe.adapters.chain import Cutter, Link, Values, place, relayed
 from fxpipe.codegen import segments
 from fxpipe.codegen.names import Names
 from fxpipe.randomness import StepSeed, reseeded
+from fxpipe.runtime.agreement import batch_digest
 from fxpipe.runtime.batches import Microbatches
 from fxpipe.standalone import group_at
-from fxpipe.tracer import Program, values
+from fxpipe.tracer import Inputs, Program, values
 from fxpipe.tracer.graph import info, value
 from fxpipe.tracer.program import has_effects
 from fxpipe.tracer.sizes import Point, evaluate, numel
@@ -41,6 +42,7 @@ class Training:
     """One rank's view of the chain. All ranks make it, and `load` each batch, together."""
 
     batch: Batch
+    group: Any = None  # of this pipeline's ranks, if they are not all the job's
 
     def __init__(self, cutter: Cutter, device: torch.device) -> None:
         self.model, self.device, self._cutter = cutter.planning.model, device, cutter
@@ -72,7 +74,7 @@ class Training:
         names = (name for name, _ in self.model.named_parameters())
         return {name: self.holders[name] for name in names if len(self.holders[name]) > 1}
 
-    def load(self, args: Any, kwargs: Any, target: Any, count: int, replica: int = 0) -> None:
+    def load(self, args: Any, kwargs: Any, target: Any, count: int) -> None:
         """Makes this the batch that the stages work on, in `count` micro-batches."""
         planning = self._cutter.planning
         if target is None and planning.needs_target:
@@ -90,9 +92,11 @@ class Training:
                     f"{name} requires gradients, which another engine does not hand back. Detach "
                     "it, or make what computes it a part of the model."
                 )
+        self._compare(inputs)
         self._steps += 1
+        first = dist.get_process_group_ranks(self.group or dist.group.WORLD)[0]
         # Noise in the prologue, such as a random mask, must come out the same on every rank.
-        with reseeded(self.device, hash((self._seed, self._steps, replica))):
+        with reseeded(self.device, hash((self._seed, self._steps, first))):
             chain, point = self._chain(inputs, seed)
             self._check(chain, count)
             self.batch = Batch(chain, point, inputs.tensors, count, seed)
@@ -105,22 +109,32 @@ class Training:
             return f"{place(stateful)} updates its state from the whole batch"
         return None if program.linear else "the loss is no sum over rows, so it needs them all"
 
-    def gather(self, ranks: Sequence[int], group: Any = None) -> dict[str, Any]:
+    def gather(self, ranks: Sequence[int]) -> dict[str, Any]:
         """Brings the whole model up to date on every rank. `ranks` has each stage's."""
         for name, weight in self.weights.items():
             latest = weight.detach().to(self.device).contiguous()
-            dist.broadcast(latest, ranks[self.holders[name][0]], group)
+            dist.broadcast(latest, ranks[self.holders[name][0]], self.group)
             weight.detach().copy_(latest)
         state = self.model.state_dict()
         state.update({key: item.cpu() for key, item in state.items() if isinstance(item, Tensor)})
         return state
 
-    def _chain(self, inputs: Any, seed: StepSeed) -> tuple[Chain, Point]:
+    def _chain(self, inputs: Inputs, seed: StepSeed) -> tuple[Chain, Point]:
         variant, point = self._cutter.trace(inputs, seed)
         if variant not in self._chains:
             cuts = self._cutter.cuts(variant, point)
             self._chains[variant] = Chain(variant.program, cuts, self.device)
         return self._chains[variant], point
+
+    def _compare(self, inputs: Inputs) -> None:
+        digest = batch_digest(inputs)
+        extremes = torch.tensor([digest, -digest], device=self.device)
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, self.group)
+        if extremes.sum():
+            raise ValueError(
+                "The ranks of this pipeline were given different batches. An unseeded shuffle is "
+                "the usual cause: call torch.manual_seed with one number on every rank."
+            )
 
     def _check(self, chain: Chain, count: int) -> None:
         if count > 1 and (obstacle := self.obstacle(chain.program)):

@@ -51,6 +51,7 @@ def sgd(module):
 def torch_tied_language_model(schedule):
     model = Language()
     twin = copy.deepcopy(model)
+    model.embed.weight.data += dist.get_rank()  # the first rank's copy is the one that counts
     pipe = to_torch_pipelining(model, tokens(), schedule=schedule, microbatches=4)
     optimizers = sgd(pipe), sgd(twin)
     for lengths in LENGTHS:
@@ -96,6 +97,8 @@ def torch_rows_that_mix():
     pipe = to_torch_pipelining(Net(), x, loss_fn=lambda out: out.std(), microbatches=2)
     with pytest.raises(ValueError, match="the loss is no sum over rows"):
         pipe.train_step(x)
+    with pytest.raises(ValueError, match="different batches"):
+        pipe.train_step(x + dist.get_rank())
 
 
 def on_torch():
