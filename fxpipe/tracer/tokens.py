@@ -35,11 +35,12 @@ from fxpipe.tracer.graph import (
 from fxpipe.tracer.layouts import SHARED, Layout, Rows
 from fxpipe.tracer.masks import Reason, sized
 from fxpipe.tracer.rows import Batching, output_index
-from fxpipe.tracer.sizes import depends_on_data
+from fxpipe.tracer.sizes import Point, depends_on_data, numel
 from fxpipe.tracer.weights import layer_weight
 
 LEAST_WEIGHT = 2**16  # elements; packing for a smaller layer costs about what it saves
 _ATTENTION = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_MOVES = {"clone", "to_copy", "index", "unsafe_view"}
 _KEEPS_ORDER = RESHAPES | {"alias", "clone", "slice"}
 
 
@@ -60,7 +61,7 @@ class Needed:
     masks: list[Node] = field(default_factory=list)  # calls that are no part of the trace's graph
     shares: dict[Node, float] = field(default_factory=dict)  # of each mask, in the traced batch
 
-    def measure(self, real: Callable[[Node], Any], point: Any, device: torch.device) -> None:
+    def measure(self, real: Callable[[Node], Any], point: Point, device: torch.device) -> None:
         known: dict[Node, Any] = {}
         for mask in self.masks:
             given = {n: known[n] if n in known else real(n) for n in mask.all_input_nodes}
@@ -69,6 +70,11 @@ class Needed:
             args = concrete(mask.args, lambda n: given[n].to(device), point, device)  # noqa: B023
             known[mask] = mask.target(*args)  # type: ignore[operator]
             self.shares[mask] = float(known[mask].float().mean())
+
+    def largest(self, point: Point) -> int:
+        """The most elements in a tensor that a mask is computed from."""
+        sources = {source for mask in self.masks for source in mask.all_input_nodes}
+        return max((numel(value(source).shape, point) for source in sources), default=0)
 
 
 def find_needed(graph: Graph, results: Collection[Node], batching: Batching) -> Needed:
@@ -139,8 +145,9 @@ class _Analysis:
                 scored = Reason.of(masks.differs, args[1], ignored, sized(labels.shape))
                 found = [(args[0], some(logits.shape, [0, *range(2, len(logits.shape))], scored))]
         elif need is None and target in (torch.where, Tensor.mul, torch.mul) and len(args) > 1:
-            gate, gated = args[:2] if _is_free(args[0]) else args[1::-1]
-            if _is_free(gate) and isinstance(gated, Node) and gate in args[: 4 - len(args)]:
+            commutes = target is not torch.where and not _is_free(args[0])
+            gate, gated = args[1::-1] if commutes else args[:2]
+            if _is_free(gate) and isinstance(gated, Node):
                 found = [(gated, self._gated(node, gate, gated))]  # type: ignore[arg-type]
         if not found:
             return None
@@ -293,12 +300,26 @@ def _barring(mask: Any) -> tuple[Node, bool] | None:
     if _is_free(mask):
         return mask, False
     target, args = mask.target, mask.args
+    if target is Tensor.contiguous:
+        return _barring(args[0])
     lowest = len(args) == 3 and isinstance(args[2], float) and args[2] <= -masks.HIDDEN
-    if target is torch.where and lowest and _is_free(args[0]):
-        return args[0], False  # type: ignore[return-value]
-    if target in (Tensor.masked_fill, torch.masked_fill) and lowest and _is_free(args[1]):
-        return args[1], True  # type: ignore[return-value]
-    if target in (Tensor.add, torch.add) and not mask.kwargs:
-        added = (a for a in args if _is_free(a) and value(a).dtype.is_floating_point)  # type: ignore[arg-type]
-        return _barring(next(added, None))
-    return _barring(args[0]) if target is Tensor.contiguous else None
+    options: list[tuple[Any, Any, bool]] = []  # the bias, the mask, and whether true bars
+    if target is torch.where and lowest:
+        options = [(args[1], args[0], False)]
+    elif target in (Tensor.masked_fill, torch.masked_fill) and lowest:
+        options = [(args[0], args[1], True)]
+    elif target in (Tensor.add, torch.add) and len(args) == 2 and not mask.kwargs:
+        added = ((bias, other) for bias, other in (args, args[::-1]) if _is_free(other))
+        options = [(b, m, False) for b, m in added if value(m).dtype.is_floating_point]  # type: ignore[arg-type]
+    return next(((m, bars) for bias, m, bars in options if _is_free(m) and _is_bias(bias)), None)
+
+
+def _is_bias(node: Any) -> bool:
+    """Whether it comes straight from weights. Under a second mask, barred keys may be the best."""
+    while isinstance(node, Node) and not info(node).free:
+        if node.op == "get_attr" or node.target in (F.embedding, F.linear):
+            return True
+        steps = op.steps if (op := info(node).op) else None
+        moves = steps is not None and all(s.op.is_view or s.name in _MOVES for s in steps)
+        node = node.all_input_nodes[0] if moves or node.target is pick else None
+    return False

@@ -37,8 +37,10 @@ from fxpipe.tracer.sizes import Size, Sizes, Symbols, TooTangled
 from fxpipe.tracer.state import Guard, State
 from fxpipe.tracer.structure import Spec
 from fxpipe.tracer.tokens import Needed, find_needed
+from fxpipe.tracer.values import Values
 
 _MOST_ATTEMPTS = 40  # an attempt finds all the opaque modules that it can, so a few are usual
+_MOST_MEASURED = 2**25  # elements of a mask; beyond it, two rows stand for the batch
 
 
 @dataclass(eq=False)
@@ -148,7 +150,22 @@ class _Tracing:
         read = [attempt.loss] if self.subject.loss_only else attempt.results
         results = [leaf for leaf in (*read, *attempt.updates.values()) if isinstance(leaf, Node)]
         needed = find_needed(attempt.recorder.builder.graph, results, batching)
-        needed.measure(attempt.prober.real, batching.sizes.hints, self.subject.device)
+        subject, sizes, symbol = self.subject, batching.sizes, batching.symbol
+        point, tensors = sizes.hints, list(subject.inputs.tensors)
+        if symbol is not None and needed.largest(point) > _MOST_MEASURED:
+            rows = [point[symbol.name] * quarter // 4 for quarter in (1, 3)]
+            point = sizes.vary(point, {symbol.name: len(rows)})
+            for size, (index, axis) in sizes.axes.items():
+                if sizes.resolved[size] == symbol:
+                    tensors[index] = tensors[index].movedim(axis, 0)[rows].movedim(0, axis)
+        if needed.masks and needed.largest(point) <= _MOST_MEASURED:
+            values = Values(attempt.recorder.builder.weights, point, subject.device, subject.seed)
+            for node, tensor in zip(attempt.placeholders, tensors, strict=True):
+                values.known.setdefault(node, tensor)  # an input may have been passed twice
+            try:
+                needed.measure(values.of, point, subject.device)
+            except (RuntimeError, IndexError):  # If the inputs are to blame, the step will say so.
+                return Needed()
         return needed
 
     def _enter(self, /, *args: Any, **kwargs: Any) -> Any:

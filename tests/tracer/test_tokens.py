@@ -1,5 +1,6 @@
 """Tokens on which no result depends are left out, and the answer stays the same."""
 
+import importlib
 import random
 
 import pytest
@@ -9,7 +10,8 @@ import transformers as hf
 from torch import nn
 
 from fxpipe import layers
-from fxpipe.tracer import tokens
+from fxpipe.randomness import StepSeed
+from fxpipe.tracer import Inputs, Traces, tokens
 from tests.compare import check_call, check_step, on, split
 
 ROWS, LENGTH, WIDTH, WORDS = 6, 16, 8, 11
@@ -74,6 +76,9 @@ ATTENTION = {
     "additive": lambda q, k, v, mask: sdpa(q, k, v, lowest(q, mask)),
     "a weak penalty": lambda q, k, v, mask: sdpa(q, k, v, (~mask).to(q.dtype) * -3),
     "learnt bias": lambda q, k, v, mask: sdpa(q, k, v, q[..., :1].masked_fill(~mask, -1e30)),
+    "masked twice": lambda q, k, v, mask: sdpa(
+        q, k, v, q[..., :1].masked_fill(~window(q), -1e30).masked_fill(~mask, -1e30)
+    ),
     "causal": lambda q, k, v, mask: sdpa(q, k, v, is_causal=True),
     "window": lambda q, k, v, mask: sdpa(q, k, v, window(q)),
     "unmasked": lambda q, k, v, mask: sdpa(q, k, v),
@@ -86,12 +91,13 @@ SCORES = {
     "class": lambda y, mask, labels: F.cross_entropy(y[:, 0], labels[:, -1].clamp(min=0)),
     "pooled": lambda y, mask, labels: (y * mask[..., None]).sum(1).square().mean(),
     "chosen": lambda y, mask, labels: torch.where(mask[..., None], y, 0).square().mean(),
+    "a learnt choice": lambda y, mask, labels: torch.where(y > 0, mask[..., None], other=y).mean(),
     "the others": lambda y, mask, labels: torch.where(mask[..., None], 0, y).square().mean(),
     "a mean over all": lambda y, mask, labels: (
         ((y - y.mean(1, True)) * mask[..., None]).exp().mean()
     ),
 }
-KEEPS_ALL = {"the others", "a mean over all"}
+KEEPS_ALL = {"a learnt choice", "the others", "a mean over all"}
 
 
 def loss(output):
@@ -100,7 +106,9 @@ def loss(output):
 
 @pytest.mark.parametrize(
     ("attention", "score"),
-    [(name, "labels") for name in ATTENTION] + [("padding", name) for name in [*SCORES][1:]],
+    [(name, "labels") for name in ATTENTION]
+    + [("padding", name) for name in [*SCORES][1:]]
+    + [("masked twice", "next")],
 )
 def test_any_mask_and_loss_gives_the_same_answer(attention, score, seen, device):
     model = Encoder(ATTENTION[attention], SCORES[score]).double()
@@ -127,6 +135,16 @@ def test_a_microbatch_may_need_no_token(device):
     ids, mask, labels = on(device, text())
     labels[2:4] = -100
     check_step(pipe, twin, ids, mask, labels, loss_fn=loss)
+
+
+def test_two_rows_stand_for_a_large_batch_when_planning(monkeypatch):
+    monkeypatch.setattr(
+        importlib.import_module("fxpipe.tracer.trace"), "_MOST_MEASURED", 2 * LENGTH
+    )
+    model, batch = Encoder(sdpa, SCORES["labels"]), text()
+    inputs = Inputs.of(model.forward, batch, {})
+    trace, _ = Traces(model, torch.device("cpu"), {}).get(inputs, None, StepSeed(), loss_only=True)
+    assert {*trace.needed.shares.values()} == {float(batch[1][[1, 4]].float().mean())}
 
 
 def test_an_output_keeps_every_token(seen, device):
