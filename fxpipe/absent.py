@@ -134,6 +134,9 @@ def replace(model: nn.Module, successors: Mapping[nn.Parameter, nn.Parameter]) -
         for key, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             if old in successors:
                 setattr(module, key, successors[old])
+    for new in successors.values():
+        if type(new).grad is Tensor.grad:
+            new.__class__ = _guarded(type(new))
     for old in successors:
         if _original(old) is nn.Parameter and not old.is_meta:
             vacate(old, f"{names[old]} was replaced when the model was sharded", old.device)
@@ -150,6 +153,14 @@ def _class_for(state: type, original: type) -> type:
         state.original = original  # type: ignore[attr-defined]
         return state
     return type(original.__name__, (state, original), {"original": original})
+
+
+@cache
+def _guarded(kind: type[Tensor]) -> type:
+    """What `Held` is to a parameter, for a DTensor."""
+    guarded = type(kind.__name__, (kind,), {"grad": Held.grad, "__slots__": ()})
+    internals.allow_foreach(guarded)
+    return guarded
 
 
 def _check_reader(frame: FrameType) -> None:

@@ -1,7 +1,7 @@
 """When one process fails, every other learns of it quickly, and learns which it was.
 
-Each process listens to its two neighbours on a line that carries nothing. A process that fails, or
-dies, closes its lines; the neighbours close theirs, and so on round the ring. Then each writes to
+Each process listens to its two neighbours on a line that is otherwise idle. A process that fails,
+or dies, closes its lines; the neighbours close theirs, and so on round the ring. Then each writes to
 the store what it was doing, and all draw the same conclusion from what they read there.
 """
 
@@ -70,7 +70,7 @@ class Lifeline:
 
     def __init__(self, store: Any, rank: int, size: int, on_break: Callable[[], None]) -> None:
         self._group = host_group(store, "lifeline", rank, size)
-        self._on_break, self._once = on_break, threading.Lock()
+        self._on_break, self._once, self._speaking = on_break, threading.Lock(), threading.Lock()
         self._neighbours = {(rank - 1) % size, (rank + 1) % size} - {rank}
         self._threads = [
             threading.Thread(target=self._listen, args=(peer,), name="fxpipe-lifeline", daemon=True)
@@ -80,25 +80,29 @@ class Lifeline:
             thread.start()
 
     def cut(self) -> None:
-        sever(self._group)
+        """It says so as well, since a forked child, such as a data loader, keeps sockets open."""
+        self._hang_up(failed=True)
 
     def close(self) -> None:
         """Says goodbye. A thread that is still inside gloo when Python exits would abort it."""
-        if self._once.acquire(blocking=False):
-            for peer in self._neighbours:
-                with suppress(RuntimeError):
-                    self._group.send([torch.empty(1, device="cpu")], peer, 0).wait(span(ROLL_CALL))
-        self.cut()
+        self._hang_up(failed=not self._once.acquire(blocking=False))
         for thread in self._threads:
             thread.join(2 * ROLL_CALL)
 
+    def _hang_up(self, failed: bool) -> None:
+        word = torch.tensor([failed], device="cpu")
+        for peer in self._neighbours if self._speaking.acquire(blocking=False) else ():
+            with suppress(RuntimeError):
+                self._group.send([word], peer, 0).wait(span(ROLL_CALL / 4))
+        sever(self._group)
+
     def _listen(self, peer: int) -> None:
-        try:
-            self._group.recv([torch.empty(1, device="cpu")], peer, 0).wait(FOREVER)
-        except RuntimeError:
-            if self._once.acquire(blocking=False):
-                self.cut()
-                self._on_break()
+        failed = torch.tensor([True], device="cpu")
+        with suppress(RuntimeError):
+            self._group.recv([failed], peer, 0).wait(FOREVER)
+        if failed and self._once.acquire(blocking=False):
+            self.cut()
+            self._on_break()
 
 
 class Inquiry:

@@ -1,8 +1,8 @@
 """Averages gradients over the replicas, once per step.
 
 A stage's gradients set out as soon as it has done its last action, while other stages still work.
-Those that are not complete by then (a tied weight, one that the tail reads) are averaged in `.grad`
-when the backward pass ends. Averaging again what was averaged before leaves it as it is.
+Those that may not be complete by then (a tied weight, one that the caller's own code might read) are
+averaged in `.grad` when the backward pass ends. Averaging again what was averaged before leaves it as it is.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from fxpipe import torch_internals as internals
 from fxpipe.comm.groups import span
 from fxpipe.runtime.compiled import Compiled
 from fxpipe.runtime.dtensors import laid_out_like, local
+from fxpipe.runtime.gradients import Gradient
 from fxpipe.runtime.mesh import DATA
 from fxpipe.runtime.supply import Supply
 
@@ -38,14 +39,15 @@ class Averaging:
         self._started: list[tuple[list[str], _Mean]] = []
 
     @property
-    def catches_up(self) -> bool:
+    def _catches_up(self) -> bool:
         """Whether this step also averages what earlier ones left in `.grad`."""
         return self._replicas.behind and not self._deferred
 
-    def begin(self) -> Callable[[int], None]:
-        """Returns what to call when a stage has done its last action."""
+    def begin(self, whole: bool) -> Callable[[int], None]:
+        """Returns what to call when a stage has done its last action. `whole`: the backward pass
+        covers nothing outside the pipeline."""
         replicas, gradients = self._replicas, self._supply.gradients
-        early = {} if self._deferred else dict(self._complete_by_stage())
+        early = dict(self._complete_by_stage()) if whole and not self._deferred else {}
         notes = replicas.gather("begins backward", (self._deferred, early))
         if any(deferred != self._deferred for deferred, _ in notes):
             raise ValueError("Only some replicas are inside no_sync(). Use it alike on all.")
@@ -58,10 +60,19 @@ class Averaging:
                 names = self._early[waiting.pop(0)]
                 for name in names:
                     gradients[name].collect()
-                pairs = [(gradients[name].weight, gradients[name].total) for name in names]
+                pairs = [(gradients[name].weight, self._owed(gradients[name])) for name in names]
                 self._started.append((names, _Mean(replicas, pairs)))
 
         return finished
+
+    def _owed(self, gradient: Gradient) -> Tensor | None:
+        total, catches_up = gradient.total, self._catches_up and not gradient.in_place
+        if not catches_up or (earlier := gradient.weight.grad) is None:
+            return total
+        gradient.replaces = True
+        if total is None:
+            return earlier.clone()
+        return earlier + total if total.is_sparse else total.add_(earlier)
 
     def _complete_by_stage(self) -> Iterator[tuple[int, list[str]]]:
         compiled, supply, crew = self._compiled, self._supply, self._replicas.crew
@@ -74,7 +85,7 @@ class Averaging:
             gradient = supply.gradients.get(name)
             if not gradient or readers[name] > 1 or name not in crew.residence.owners:
                 return False
-            in_time = not self.catches_up or gradient.can_add_in_place
+            in_time = not self._catches_up or gradient.can_add_in_place
             return in_time and name not in self._sharded
 
         for stage in reversed(compiled.stages):

@@ -22,6 +22,7 @@ class Gradient:
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
         self.in_place = False  # it is being added straight to `.grad`
+        self.replaces = False  # `total` has come to include `.grad`
         self.total: Tensor | None = None
         self._whole: list[tuple[layers.Turn, Tensor]] = []
         self._parts: list[tuple[slice, Tensor]] = []
@@ -83,6 +84,8 @@ class Gradient:
     def finish(self) -> Tensor | None:
         """What is left for autograd to add to `.grad`."""
         total, self.total = self.total, None
+        if self.replaces:
+            self.weight.grad, self.replaces = None, False
         return None if self.in_place else total
 
     def _gather_parts(self, total: Tensor) -> Tensor | None:

@@ -127,7 +127,11 @@ class Pipeline(nn.Module):
         self._engine.store.fill()
         with crew.operation("gathers the weights"), crew.residence.whole(host):
             state = self._model.state_dict()
-        state.update({key: item.cpu() for key, item in state.items() if isinstance(item, Tensor)})
+        own = crew.residence.live_keys()
+        for key, item in state.items():
+            if isinstance(item, Tensor):
+                # Other ranks' weights are copies, so this one's must not follow the model either.
+                state[key] = item.to(host, copy=crew.spans_processes and key in own)
         return state
 
     def save(

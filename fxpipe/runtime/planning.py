@@ -71,7 +71,8 @@ class Planning:
         self.model, self.loss_fn = model, loss_fn
         self.planner = Planner(model, cluster, pins, parallelism, tp_plan, team)
         device = torch.device(cluster.devices[0].name if cluster.present else "cpu")
-        self._new_traces = partial(Traces, model, device, batch_axes)
+        shards = self.planner.parallelism.data > 1
+        self._new_traces = partial(Traces, model, device, batch_axes, shards=shards)
         self.traces = self._new_traces(self.planner.split_axes)
         self._variants: OrderedDict[tuple[Trace, bool], Variant] = OrderedDict()
         self._untraced: weakref.WeakKeyDictionary[Untraced, Plan] = weakref.WeakKeyDictionary()

@@ -7,7 +7,7 @@ same loss. The mean of their gradients is then exactly that loss's gradient.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,14 +17,15 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxpipe.codegen.segments import Segment
+from fxpipe.runtime.agreement import digest
 from fxpipe.runtime.averaging import Averaging
 from fxpipe.runtime.batches import Microbatches
 from fxpipe.runtime.compiled import Compiled
 from fxpipe.runtime.mesh import DATA
 from fxpipe.runtime.supply import Supply
 from fxpipe.tracer import Feed, Inputs, Program, Trace
-from fxpipe.tracer.graph import info, is_noisy, where
-from fxpipe.tracer.layouts import MEAN, SUM, Rows
+from fxpipe.tracer.graph import info, is_noisy, reachable, where
+from fxpipe.tracer.layouts import MEAN, SHARED, SUM, Rows
 from fxpipe.tracer.sizes import Point
 
 if TYPE_CHECKING:
@@ -100,6 +101,16 @@ class Shard:
         self._scopes: _Scopes = compiled.notes[Shard]
         self._joined: dict[Node, tuple[Tensor, Tensor]] = {}
 
+    def check_shared(self, values: Mapping[Node, Tensor]) -> None:
+        """An input with no batch axis stands for all replicas', so it must be the same in all."""
+        ours = {str(node.target): digest(values[node]) for node in self._scopes.shared_inputs}
+        for theirs in self._replicas.gather("compares its inputs", ours):
+            for name in (name for name in ours if theirs.get(name, ours[name]) != ours[name]):
+                raise ValueError(
+                    f"{name} differs between the replicas, but it has no batch axis, and the loss "
+                    f"reads it. Pass the same to all, or name its axis: batch_axes={{{name!r}: 0}}."
+                )
+
     def runs(self, segment: Segment) -> list[Run]:
         return self._scopes.runs(segment)
 
@@ -123,13 +134,16 @@ class Shard:
         return sum(self.batches.rows[: self.index])
 
     def _join(self, node: Node, tensor: Tensor) -> Tensor:
-        parts = _Gather.apply(self._replicas, tensor)
+        reader = info(next(iter(node.users), node))
+        place = where(reader.module, reader.line)
+        # A replica on another branch would join something else, so the place goes with it.
+        what = f"joins {node.name.rstrip('_0123456789')} for {where(reader.module, None)}"
+        parts = _Gather.apply(self._replicas, what, tensor)
         try:
             return self.batches.join({node: parts})[node].to(tensor.device)
         except (RuntimeError, ValueError):
-            reader = info(next(iter(node.users), node))
             raise ValueError(
-                f"{where(reader.module, reader.line)} needs the rows of all replicas, but their "
+                f"{place} needs the rows of all replicas, but their "
                 f"shapes are {[list(part.shape) for part in parts]}. Pad all shards alike."
             ) from None
 
@@ -141,6 +155,12 @@ class _Scopes:
         self._program, self._runs = program, {}  # type: tuple[Program, dict[Segment, list[Run]]]
         groups = {info(node).group for node in program.prologue if self._needs_all_rows(node)}
         self.everywhere = {n for n in program.prologue if info(n).group in groups} | {*program.tail}
+        layouts = program.batching.layouts
+        # What a stage reads is the replica's own affair, so the search stops at the stages.
+        read = reachable(program.tail, lambda n: (s for s in n.all_input_nodes if info(s).free))
+        self.shared_inputs = [
+            n for n in program.trace.placeholders if n in read and layouts.get(n) is SHARED
+        ]
 
     def _needs_all_rows(self, node: Node) -> bool:
         batching = self._program.batching
@@ -174,9 +194,8 @@ class _Gather(torch.autograd.Function):
     """Every replica's value. Its gradient is the sum of what all replicas find for it."""
 
     @staticmethod
-    def forward(ctx: Any, replicas: Replicas, tensor: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, replicas: Replicas, what: str, tensor: Tensor) -> tuple[Tensor, ...]:
         ctx.replicas, ctx.device = replicas, tensor.device
-        what = f"joins a tensor of {tensor.dim()} axes and {tensor.dtype}"
         return tuple(found for (found,) in replicas.gather_tensors(what, [tensor]))
 
     @staticmethod
@@ -184,4 +203,8 @@ class _Gather(torch.autograd.Function):
         replicas = ctx.replicas
         with replicas.crew.guarded():
             found = replicas.gather_tensors("back-propagates through a join", grads)
-        return None, torch.stack([theirs[replicas.index] for theirs in found]).sum(0).to(ctx.device)
+        return (
+            None,
+            None,
+            torch.stack([theirs[replicas.index] for theirs in found]).sum(0).to(ctx.device),
+        )

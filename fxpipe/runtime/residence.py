@@ -81,6 +81,13 @@ class Residence:
         """Surrounds a call of the model's own `forward`."""
         yield
 
+    def live_keys(self) -> set[str]:
+        """The keys of the model's state dict whose tensors are whole in this process."""
+        state = self.model.state_dict(keep_vars=True)
+        return {
+            k for k, item in state.items() if isinstance(item, Tensor) and absent.has_values(item)
+        }
+
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.model.state_dict(*args, **kwargs)
 
@@ -190,7 +197,8 @@ class SpreadResidence(Residence):
             raise ValueError(
                 f"This model cannot run across these processes, because {reason}. Its forward must "
                 "then run whole on each, which needs room for all the weights and gradients, and "
-                "rules out data and tensor parallelism. Move that line into a small submodule."
+                "rules out data and tensor parallelism. If the batch is not at fault, move that "
+                "line into a small submodule."
             )
         state = crew.decide("runs the whole model", lambda: generators.get_state([crew.device]))
         generators.set_state(state, [crew.device])

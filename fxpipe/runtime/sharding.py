@@ -2,7 +2,8 @@
 
 FSDP2 works on modules, and stages work on tensors. So it is given a module that only hands out its
 parameters: calling that gathers them for the step, and a gradient that flows back into it is
-scattered when the backward pass ends.
+scattered when the backward pass ends. That is never put off: a gradient that waited inside FSDP2
+would be out of reach of `zero_grad`.
 """
 
 from __future__ import annotations
@@ -47,18 +48,17 @@ class Sharding:
                 f"The model's forward writes to {name}, and with fsdp=True it would change only a "
                 "gathered copy. Make that change outside forward, or leave fsdp out."
             )
-        opened, replicas = copy.copy(weights), self._crew.replicas
-        for holder in self._holders:
-            holder.reshard()  # what an earlier call has left gathered may be out of date
-            holder.set_requires_gradient_sync(not (replicas and replicas.deferring))
-            opened.update(holder(frozenset(weights)))
+        opened, grad = copy.copy(weights), torch.is_grad_enabled()
+        # FSDP2 keeps the tensors of its first call, so they may not be inference tensors.
+        with torch.inference_mode(False), torch.set_grad_enabled(grad):
+            for holder in self._holders:
+                holder.reshard()  # what an earlier call has left gathered may be out of date
+                opened.update(holder(frozenset(weights)))
         return opened
 
     def reopen(self) -> None:
         """Another call's backward pass may have freed what this one's is about to read."""
-        replicas = self._crew.replicas
         for holder in self._holders:
-            holder.set_requires_gradient_sync(not (replicas and replicas.deferring))
             holder.unshard()
 
     def close(self) -> None:

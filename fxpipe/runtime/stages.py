@@ -50,6 +50,7 @@ class Stages:
     ) -> None:
         self.compiled, self.plan, self.batches = compiled, plan, batches
         self.in_place = False  # add to `.grad` as the step goes, and not once it is whole
+        self.alone = False  # the backward pass will cover nothing but this call
         self._seed, self._crew, self._supply = seed, crew, supply
         self._phases = _phases(plan.actions)
         self._everyone = range(len(plan.actions))
@@ -194,8 +195,8 @@ class Stages:
 
     def _execute_with_gradients(self, schedule: Schedule, retain: bool = False) -> None:
         averaging = self._averaging
-        self._supply.begin_gradients(self.in_place or bool(averaging and averaging.catches_up))
-        finished = averaging.begin() if averaging else None
+        self._supply.begin_gradients(self.in_place)
+        finished = averaging.begin(self.alone) if averaging else None
         self._execute(schedule, Pass(self._runs, True, retain, finished))
 
     def _execute(self, schedule: Schedule, work: Pass) -> None:

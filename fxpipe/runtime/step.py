@@ -47,10 +47,13 @@ class Step:
         multiple of the loss, so the schedule may start on it."""
         compiled, results = self.compiled, self.program.results
         first, last = compiled.devices[0], compiled.devices[-1]
+        self.stages.alone = loss_scale is not None and all(t.grad_fn is None for t in inputs)
         if self.stages.draws:
             self.stages.draws.begin()
         with _without_autocast(compiled.devices):
             values = dict(zip(self.trace.placeholders, map(_dense, inputs), strict=True))
+            if self.shard:
+                self.shard.check_shared(values)
             values |= self._run_whole(compiled.prologue, first, values, compiled.tail.stores)
             early = loss_scale is not None and self.program.linear
             fed = {f.node: self._read(f.node, values) for s in compiled.feeds.values() for f in s}

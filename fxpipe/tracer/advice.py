@@ -19,6 +19,7 @@ class Advice:
 
     batch_axes: Mapping[str, int | None]
     split: Container[str] = ()  # weights that tensor ranks divide, so that no head slices them
+    shards: bool = False  # a call has only some of the batch's rows, and other replicas the rest
     found_axis: tuple[str, int] | None = None  # the input axis along which rows stayed apart
     varying: set[tuple[int, int]] = field(default_factory=set)  # input axes seen at several sizes
     numbers: set[Path] = field(default_factory=set)  # Python arguments seen with several values

@@ -60,6 +60,18 @@ class Axes:
         return next(place for place, dim in self._dims.items() if dim == symbol)
 
 
+def row_axes(inputs: Inputs, stated: Mapping[str, int | None]) -> list[tuple[int, int]]:
+    """Each input with its batch axis: the first, unless the user has said otherwise.
+
+    An input that the model only sums or indexes can go whole to every micro-batch. Between replicas
+    it cannot: each has just its own rows of it.
+    """
+    axes = (
+        (i, stated.get(name, 0), inputs.tensors[i].dim()) for i, name in enumerate(inputs.names)
+    )
+    return [(index, axis % rank) for index, axis, rank in axes if axis is not None and rank]
+
+
 def check_stated(inputs: Inputs, stated: Mapping[str, int | None]) -> None:
     shapes = {name: t.shape for name, t in zip(inputs.names, inputs.tensors, strict=True)}
     rows = {}

@@ -45,11 +45,12 @@ class Traces:
         device: torch.device,
         batch_axes: Mapping[str, int | None],
         split: Container[str] = (),
+        shards: bool = False,
     ) -> None:
         self.model, self.device = model, device
         self.home = next((p.device for p in model.parameters()), device)
         self.made = 0
-        self._advice = Advice(batch_axes, split)
+        self._advice = Advice(batch_axes, split, shards)
         self._entries: list[_Entry] = []  # the latest used first
 
     def get(
@@ -157,7 +158,9 @@ class Traces:
             self.model, loss_fn, inputs, self.device, self.home, seed, grad, loss_only, for_export
         )
         made = trace(
-            subject, replace(self._advice, variables={}) if for_export else self._advice, fixed
+            subject,
+            replace(self._advice, variables={}, shards=False) if for_export else self._advice,
+            fixed,
         )
         self.made += 1
         if isinstance(made, Untraced) and made.error:

@@ -23,11 +23,13 @@ from fxpipe.tracer.builder import Builder, Call, Handle, Tracked
 from fxpipe.tracer.functions import Apply, listener, listening
 from fxpipe.tracer.fusions import PRODUCTS, fuse
 from fxpipe.tracer.graph import (
+    LOSS,
     ROOT,
     Context,
     Here,
     Op,
     Untraceable,
+    ancestors,
     current_context,
     info,
     map_leaves,
@@ -72,6 +74,7 @@ class Recorder(TorchFunctionMode):
         self.module = ROOT
         self.may_select = True  # whether a shape may depend on parameters here
         self.no_guards: Container[str] = ()  # modules whose guards have failed too often
+        self.shards = False  # whether other replicas have more rows of the batch
         self.split: Container[str] = ()  # weights that tensor ranks divide
         self.probed: set[Any] = set()  # further functions to probe
         self.fuses = False  # whether to replace functions that the model spells out
@@ -218,8 +221,14 @@ class Recorder(TorchFunctionMode):
         op = Op(Constant(None), ())
         self.builder.record(self.describe(func, arguments, operands, op))
         node = self.builder.calls[-1]
-        self.guards.append(ValueGuard(node, self.prober.real(node)))
-        return self.guards[-1].value
+        answer = self.prober.real(node)
+        # A count of this shard is not the batch's. A flag in the model mostly picks a shortcut.
+        if self.shards and (self.module == LOSS or type(answer) in (int, float)):
+            inputs = (n for n in ancestors([node]) if n.op == "placeholder")
+            if any(value(each).shape for each in inputs):
+                raise Untraceable("reads a value of the whole batch in Python")
+        self.guards.append(ValueGuard(node, answer))
+        return answer
 
     def _call_with_integers(self, func: Any, args: Any, kwargs: Any) -> Any:
         """A tensor that is used as a size or an index is read as Python would read it."""

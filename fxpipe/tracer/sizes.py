@@ -176,9 +176,21 @@ class Symbols:
             ):
                 self.equate(first, second)
 
-    def finish(self) -> Sizes:
+    def _unify_rows(self, places: Sequence[tuple[int, int]]) -> None:
+        """Takes these axes for the first one, if they are as long and nothing else explains them."""
+        dims = {place: self.resolve(symbol) for symbol, place in self.axes.items()}
+        taken = {dim for place, dim in dims.items() if place not in places}
+        first, *others = (dims.get(place) for place in places)
+        for dim in others if first in self.axes else ():
+            if dim in self.axes.keys() - taken and self.hints[dim.name] == self.hints[first.name]:  # type: ignore[union-attr]
+                self.equate(first, dim)
+
+    def finish(self, rows: Sequence[tuple[int, int]] = ()) -> Sizes:
+        """`rows`: each input's batch axis, where the trace alone may not be left to find them."""
         self._unify_factors()
         self._unify_bounded()
+        if rows:
+            self._unify_rows(rows)
         resolved = {symbol: self.resolve(symbol) for symbol in self.axes}
         facts = [self.env.replace(guard.expr) for guard in self.env.guards]
         # Tracing assumes that a symbolic size is neither 0 nor 1.

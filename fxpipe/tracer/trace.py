@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from fxpipe.tracer.advice import Advice
 from fxpipe.tracer.attempt import Attempt, Lessons, Subject, intercepting
-from fxpipe.tracer.axes import Axes
+from fxpipe.tracer.axes import Axes, row_axes
 from fxpipe.tracer.cells import Cell, Generator
 from fxpipe.tracer.graph import (
     ROOT,
@@ -184,6 +184,7 @@ class _Tracing:
         fakes = fakes or Fakes(Symbols(self.limited), self.subject.device)
         attempt = self._current = Attempt(self.subject, prober, self.lessons, fakes)
         attempt.recorder.no_guards = self.advice.no_guards
+        attempt.recorder.shards = self.advice.shards
         attempt.recorder.split = self.advice.split
         attempt.run(self.symbolic)
         return attempt
@@ -228,7 +229,8 @@ class _Tracing:
 
     def _analysed(self, state: State) -> tuple[Attempt, Batching]:
         attempt, advice = self._converge(state), self.advice
-        graph, sizes = attempt.recorder.builder.graph, attempt.recorder.symbols.finish()
+        rows = row_axes(self.subject.inputs, advice.batch_axes) if advice.shards else ()
+        graph, sizes = attempt.recorder.builder.graph, attempt.recorder.symbols.finish(rows)
         hoist_upkeep(graph)
         if not self.subject.for_export:
             share_repeats(graph)

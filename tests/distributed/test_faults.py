@@ -89,6 +89,20 @@ def test_a_rank_that_hangs_in_its_stage_is_named():
         assert "Rank 1 (stage 1) has sent nothing for 3 s. It is still at work" in str(error)
 
 
+def loads_in_workers():
+    spread(Net(), loss_fn=square)[0].train_step(rows())  # connects, so the worker inherits sockets
+    loader = iter(
+        torch.utils.data.DataLoader(rows(), num_workers=1, multiprocessing_context="fork")
+    )
+    error = recovers({1: "raise"})
+    next(loader)
+    return error
+
+
+def test_a_data_loaders_workers_do_not_hide_an_error():
+    assert on_ranks(2, loads_in_workers)[0].rank == 1
+
+
 def dawdles():
     pipe, twin = spread(Net(), loss_fn=square, timeout=3)
     check_step(pipe, twin, rows())

@@ -142,6 +142,87 @@ def test_the_interface(scenario, fsdp, device):
     on_ranks(4, scenario, device, fsdp)
 
 
+LOSSES = {
+    "a count in Python": lambda out, y: ((out - y) * (y > 0)).square().sum() / (y > 0).sum().item(),
+    "a target that is only summed": lambda out, y: out.square().sum() / y.abs().sum(),
+    "a loop over rows": lambda out, y: sum(map(F.mse_loss, out, y)) / len(out),
+    "a branch": lambda out, y: F.mse_loss(out, y) * (2 if (y > 5).any() else 1),
+    "all pairs": lambda out, y: F.cross_entropy(out @ y.T, torch.arange(len(out))),
+}
+
+
+def awkward_losses():
+    for loss_fn in LOSSES.values():
+        pipe, twin = spread(Net(), data_parallel=2, loss_fn=loss_fn)
+        x, y = rows(batch=8), torch.randn(8, 3, dtype=torch.float64)
+        y[0, 0] = 6
+        expected = loss_fn(twin(x), y)
+        expected.backward()
+        x, y = shard(pipe, (x, y), 5)
+        assert_close(pipe.train_step(x, target=y), expected)
+        assert_same_state(pipe, twin)
+
+
+def padded_language_model():
+    from tests.zoo import CASES
+
+    case = CASES["hf_llama"]()
+    pipe, twin = spread(case.model, data_parallel=2, microbatches=2)
+    ids, mask = torch.randint(1, 100, (6, 9)), torch.ones(6, 9, dtype=torch.long)
+    mask[4:, 5:] = 0  # so the replicas trace different graphs
+    batch = dict(input_ids=ids, attention_mask=mask, labels=ids.masked_fill(mask == 0, -100))
+    for first in (3, 5):
+        expected = twin(**batch).loss
+        expected.backward()
+        ours = dict(zip(batch, shard(pipe, batch.values(), first), strict=True))
+        assert_close(pipe.train_step(**ours), expected)
+        assert_same_state(pipe, twin)
+
+
+def weight_read_outside():
+    pipe, twin = spread(Net(), data_parallel=2)
+    x = rows()
+    for model, batch in ((pipe, shard(pipe, [x], 3)[0]), (twin, x)):
+        square(model(batch) @ model.head.weight).backward()
+    assert_same_state(pipe, twin)
+
+
+def deferred_and_sparse():
+    model = Language(tied=False)
+    model.embed.sparse = True
+    pipe, twin = spread(model, data_parallel=2)
+    with pipe.no_sync():
+        pipe.train_step(*shard(pipe, batch := tokens(), 3))
+    twin(*batch).backward()
+    check(pipe, twin, tokens(), 3)
+
+
+def sharded_habits():
+    pipe, twin = replicated(Language(), "cpu", tokens(), fsdp=True)
+    with torch.inference_mode():
+        pipe(*tokens())
+    with pipe.no_sync():
+        pipe.train_step(*tokens())
+    pipe.zero_grad()
+    check(pipe, twin, tokens(), 3)
+    with pytest.raises(RuntimeError, match=r"pipe\.clip_grad_norm_"):
+        nn.utils.clip_grad_norm_([p for p in pipe.parameters() if p.grad is not None], 1)
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        awkward_losses,
+        padded_language_model,
+        weight_read_outside,
+        deferred_and_sparse,
+        sharded_habits,
+    ],
+)
+def test_what_scripts_really_do(scenario):
+    on_ranks(2, scenario)
+
+
 def noise_and_statistics():
     model = Net(block=lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)))
     model.head = nn.Sequential(model.head, nn.Dropout(0.5))

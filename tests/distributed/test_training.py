@@ -252,9 +252,11 @@ def holds_only_its_own(device):
     pipe.load_state_dict(saved)
     pipe.zero_grad(), twin.zero_grad()
     check_step(pipe, twin, rows(device))
+    snapshot, expected = pipe.full_state_dict(), copy.deepcopy(twin.state_dict())
     for parameter in twin.parameters():
         parameter.data *= 2
     pipe.load_state_dict(twin.state_dict())
+    assert_close(dict(snapshot), dict(expected), floor=1e-3)
     assert_same_weights(pipe, twin)
     return sorted(saved), sorted(twin.state_dict())
 
