@@ -13,14 +13,14 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the suite needs
 
 
 def run(*arguments):
-    command = [sys.executable, "-m", *map(str, arguments)]
+    command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
 def test_the_peers_stages_give_the_unsplit_models_loss_and_gradients():
-    printed = run("benchmarks.suite.check", "--sides", "1F1B", "ZB-V")
+    printed = run("-m", "benchmarks.suite.check", "--sides", "1F1B", "ZB-V")
     assert printed.count("is right under") == 2 * 7
 
 
@@ -35,7 +35,7 @@ def test_a_run_adds_to_earlier_results_and_fills_the_page(tmp_path):
 
     sides = ["even", "fxpipe", "one core"]
     run(
-        *("benchmarks.suite", "--tiny", "--parts", "training", "--dtypes", "float32"),
+        *("-m", "benchmarks.suite", "--tiny", "--parts", "training", "--dtypes", "float32"),
         *("--models", "BERT-base", "ViT-base", "--sides", *sides, "--rounds", 2, "--trials", 1),
         *("--results", results, "--publish", page),
     )
@@ -46,3 +46,24 @@ def test_a_run_adds_to_earlier_results_and_fills_the_page(tmp_path):
     lines = [line.replace("|", " ").split() for line in page.read_text().splitlines()]
     assert ["ViT-base", "1.50x", "1.50x"] in lines
     assert "1.50x" in ElementTree.parse(page.with_suffix(".svg")).getroot().itertext()
+
+
+EMULATE = """
+import torch
+from benchmarks.suite import emulated, team
+from fxpipe.partition.schedules import GENERATORS
+from fxpipe.partition.simulate import uniform_stages
+
+torch.set_num_threads(1)
+ranks = (0, 1, 1, 0)
+layout = emulated.Layout(uniform_stages(ranks, 0.001, 0.002, 0.004), GENERATORS["zb-v"](ranks, 4))
+for name in ("fxpipe", "ZB-V"):
+    with team.Team(emulated.emulation(name, layout, stretch=1)) as running:
+        running.step()
+        print(*running.results())
+"""
+
+
+def test_both_runtimes_run_each_pass_of_an_emulated_stage_once():
+    asked = [float(seconds) for seconds in run("-c", EMULATE).split()]
+    assert asked == pytest.approx([2 * 4 * 0.007] * 4)

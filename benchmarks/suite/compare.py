@@ -28,7 +28,8 @@ SIDES = (
     "one process",
     "limited",
 )
-_COMPILED = ("even", "tuned", "fxpipe", "portable")
+_MAIN = ("even", "tuned", "fxpipe", "portable", "one process")
+_LEAST_ROUNDS = 2  # all that the other sides get
 
 
 def prepare(model: str, dtype: str, mode: str, tiny: bool, enlarge: int = 1) -> Workload:
@@ -66,7 +67,7 @@ def entries(
         work.stages(halves.cuts), range(sides.RANKS)
     ):
         found["torchgpipe"] = sides.torchgpipe(work, halves)
-    return {name: found[name] for name in (_COMPILED if compile else SIDES) if name in found}
+    return {name: found[name] for name in (_MAIN if compile else SIDES) if name in found}
 
 
 def measure(
@@ -88,7 +89,9 @@ def measure(
             except SideFailed as error:
                 print(f"{name} failed: {error}", file=sys.stderr)
                 failed[name] = {"error": str(error).strip().splitlines()[-1]}
-        race(teams, rounds)
+        everyones = min(rounds, _LEAST_ROUNDS)
+        race(teams, everyones)
+        race({name: teams[name] for name in _MAIN if name in teams}, rounds - everyones)
     teams |= {name: teams[twin] for name, twin in twins.items() if twin in teams}
     results = {
         name: {

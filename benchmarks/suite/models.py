@@ -234,7 +234,7 @@ MODELS: dict[str, tuple[Callable[[Size], Workload], list[tuple[int, int]]]] = {
     "BERT-base": (bert, [(8, 64), (4, 4), (4, 8)]),
     "T5-small": (t5, [(8, 128), (4, 8), (4, 12)]),
     "ViT-base": (vit, [(8, 112), (4, 32), (4, 32)]),
-    "ResNet-50": (resnet50, [(16, 128), (8, 32), (8, 64)]),
+    "ResNet-50": (resnet50, [(16, 128), (4, 48), (8, 64)]),
     "U-Net": (unet, [(8, 32), (4, 8), (4, 16)]),
 }
 
