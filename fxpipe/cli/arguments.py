@@ -61,6 +61,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     _add_output(plan)
     _add_model(plan, "4 for each device", "1024, or the model's most")
     _add_planner(plan)
+    _add_layout(plan)
 
     verify = command("verify", "compare a pipelined training step with the unsplit model's")
     export = command("export", "write a readable Python file for each stage, with its weights")
@@ -131,6 +132,20 @@ def _add_planner(parser: argparse.ArgumentParser, runs: bool = False) -> None:
     if runs:
         add("--plan", type=Path, metavar="FILE", help="a saved plan to follow")
     parser.set_defaults(plan=None)
+
+
+def _add_layout(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the layout (by default, one pipeline)").add_argument
+    add("--recommend", action="store_true", help="compare the sizes that are not given")
+    for name, short, meaning in (
+        ("data", "dp", "replicas, which share the batch"),
+        ("tensor", "tp", "devices that divide each stage's weights"),
+        ("pipeline", "pp", "ranks in a pipeline"),
+    ):
+        add(f"--{name}-parallel", f"--{short}", type=_count(2**16), metavar="N", help=meaning)
+    switch = argparse.BooleanOptionalAction
+    add("--fsdp", action=switch, help="replicas divide the weights and their state")
+    add("--sequence-parallel", action=switch, help="tensor ranks also divide the tokens")
 
 
 def _add_output(parser: argparse.ArgumentParser) -> None:

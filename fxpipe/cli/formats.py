@@ -65,6 +65,8 @@ class Answer:
                 "recompute": int(stage.recompute),
                 "rank_peak_bytes": plan.peak_bytes[stage.rank],
                 "schedule": _cell(plan.schedule),
+                "data_parallel": plan.data_parallel,
+                "tensor_parallel": plan.tensor_parallel,
                 "microbatches": plan.microbatches,
                 "step_seconds": plan.step_seconds,
             }

@@ -48,13 +48,13 @@ def load(name: str, order: Order) -> Workload:
         )
     if getattr(config, "quantization_config", None) and not order.pretrained:
         notes.append("Its quantization is left out: the weights count at their full size.")
+    dtype = order.dtype or (torch.float32 if order.precise else config.dtype)
     if order.pretrained:
-        model, missing = _pretrained(kind, home, config, order)
+        model, missing = _pretrained(kind, home, config, dtype)
         if missing:
             notes.append(f"Weights that its files lack are random: {', '.join(missing):.200}.")
     else:
-        dtype = order.dtype or config.dtype or torch.float32
-        model = order.build(lambda: kind._from_config(config, dtype=dtype))
+        model = order.build(lambda: kind._from_config(config, dtype=dtype or torch.float32))
     workload = with_batch(model, "transformers", order)
     workload.notes += notes
     return workload
@@ -155,11 +155,11 @@ def _model_class(transformers: Any, config: Any) -> Any:
     return base[0] if isinstance(base, tuple) else base
 
 
-def _pretrained(kind: Any, home: str, config: Any, order: Order) -> tuple[nn.Module, list[str]]:
+def _pretrained(kind: Any, home: str, config: Any, dtype: Any) -> tuple[nn.Module, list[str]]:
     """The model, and the names of the weights that its files lack."""
     try:
         model, found = kind.from_pretrained(
-            home, config=config, dtype=order.dtype or "auto", output_loading_info=True
+            home, config=config, dtype=dtype or "auto", output_loading_info=True
         )
     except OSError as error:
         raise ValueError(

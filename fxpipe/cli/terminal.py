@@ -18,7 +18,7 @@ from typing import Self, TextIO
 
 _LONGEST = 700  # characters of an error
 _KEYWORDS = re.compile(
-    r"(?<![\w./'-])(memory_limit|split_at|optimizer_slots|(?:data|tensor)_parallel"
+    r"(?<![\w./'-])(memory_limit|split_at|optimizer_slots|(?:data|tensor|pipeline|sequence)_parallel"
     r"|(?:devices|microbatches|schedule)(?==))(=?)"
 )
 

@@ -38,6 +38,7 @@ class Order:
     inputs: Sequence[Input] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)  # for its config or constructor
     dtype: torch.dtype | None = None
+    precise: bool = False  # Without a dtype, float32 comes before the one in a config.
 
     @property
     def rows(self) -> int:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fxpipe import Plan, auto_pipeline, make_plan
+from fxpipe import Plan, auto_pipeline, make_plan, recommend
 from fxpipe.cli.terminal import Progress
 from fxpipe.runtime.step import Step
 
@@ -75,6 +75,24 @@ def test_a_model_that_does_not_fit_gets_a_no_and_a_limit_that_would_do(fxpipe):
     assert answer.startswith("Does not fit on 2xH100.")
     enough = answer.partition("--memory-limit of ")[2].split()[0]
     assert 2**30 < max(Plan.from_json(fxpipe(line, enough).out).peak_bytes) <= int(enough)
+
+
+def test_replicas_share_the_batch(fxpipe):
+    line = "plan nets.py:with_loss --devices 4xH100 --batch 12 --pp 2 --fsdp -o plan.json"
+    assert "[6, 16], in each of 2 replicas" in fxpipe(line).text
+    model, inputs, loss_fn = importlib.import_module("nets").with_loss(batch=6)
+    options = dict(devices="4xH100", loss_fn=loss_fn, data_parallel=2, fsdp=True)
+    assert Plan.load("plan.json") == make_plan(model, None, inputs, **options)
+
+
+def test_the_recommended_layout_is_the_librarys(fxpipe):
+    text = fxpipe(
+        "plan nets.py:with_loss --devices 2xH100 --batch 12 --recommend -o plan.json"
+    ).text
+    model, inputs, loss_fn = importlib.import_module("nets").with_loss(batch=12)
+    best, *others = recommend(model, None, inputs, devices="2xH100", loss_fn=loss_fn)
+    assert Plan.load("plan.json") == best
+    assert f"Fastest: {best.parallelism} x" in text and text.count("Next:") == len(others)
 
 
 def test_an_untraced_model_is_not_said_to_fit(fxpipe):
@@ -147,6 +165,9 @@ def test_an_export_for_described_hardware_gives_the_models_output(fxpipe):
         ("plan nets.py:mlp --memory-limit lots", "'lots' is not a size"),
         ("plan nets.py:mlp --schedule 1f2b", "Did you mean '1f1b'"),
         ("plan nets.py:mlp --split-at 55", "--split-at names '55'"),
+        ("plan nets.py:mlp --dp 3", "--data-parallel 3 does not divide up 2 devices"),
+        ("plan nets.py:mlp --dp 2 --batch 5", "--batch 5 does not divide among 2 replicas"),
+        ("plan nets.py:mlp --fsdp", "--fsdp needs --data-parallel above 1"),
         ("plan nets.py:mlp --input 7", "failed on input [8, 7]"),
         ("plan nets.py:mlp -o plan.pdf", "should end in one of"),
         ("plan nets.py:mlp -o absent/plan.md", "no folder 'absent'"),

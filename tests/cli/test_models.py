@@ -58,6 +58,14 @@ def test_a_config_is_enough_to_plan(fxpipe, name):
     assert Plan.load("plan.json").shapes == shapes(model)
 
 
+def test_tensor_parallelism_follows_the_models_own_plan(fxpipe):
+    save(LLAMA)
+    fxpipe("plan model --devices 4xH100 --tp 2 --seq 8 --schedule 1f1b -o plan.json -o plan.html")
+    plan = Plan.load("plan.json")
+    assert (plan.tensor_parallel, plan.pipeline_parallel) == (2, 2)
+    assert "2 ranks, each 1 data x 2 tensor" in Path("plan.html").read_text()
+
+
 def test_weights_beyond_any_machine_take_no_memory(fxpipe):
     save({**LLAMA, "hidden_size": 2**20, "torch_dtype": "bfloat16"}, "utf-16")
     line = "plan model/config.json --devices 2xH100 --batch 2 --seq 8"
