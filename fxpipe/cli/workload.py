@@ -123,7 +123,7 @@ def weightless() -> Iterator[None]:
         return twins[id(parameter)]
 
     twins: dict[int, nn.Parameter] = {}
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
 
 

@@ -54,7 +54,7 @@ class Recording:
         Path(path).write_text(json.dumps(trace), encoding="utf-8")
 
     def _repr_html_(self) -> str | None:
-        return self.plan and figure(self.plan, recorded=self.last_step)
+        return figure(self.plan, recorded=self.last_step) if self.plan else None
 
     def __repr__(self) -> str:
         if self.plan is None:

@@ -50,7 +50,8 @@ def timeline(name: str, plan: Plan, spans: Sequence[Sequence[Span]], seconds: fl
         box(0, end / seconds, rank * row + 1, row - 2, "", fill=BAND) for rank in range(len(spans))
     ]
     body += _time_axis(seconds, row * len(spans))
-    paths, idle = [], []
+    paths: list[Markup] = []
+    idle = []
     for rank, actions in enumerate(spans):
         stages = [index for index, stage in enumerate(plan.stages) if stage.rank == rank]
         strokes: defaultdict[str, list[str]] = defaultdict(list)

@@ -1,0 +1,206 @@
+"""From a command's options to calls of the library, and from their results to words."""
+
+from __future__ import annotations
+
+import math
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from fxpipe.api import auto_pipeline, make_plan, recommend
+from fxpipe.cli import models
+from fxpipe.cli.terminal import Progress, Refusal, explain
+from fxpipe.cli.workload import Order, dtype_of
+from fxpipe.partition.hardware import Cluster, parse_bytes, resolve_cluster
+from fxpipe.partition.plan import Plan
+from fxpipe.partition.report import DoesNotFit
+from fxpipe.partition.schedules import canonical_name
+from fxpipe.partition.table import format_bytes, format_count, format_seconds
+from fxpipe.runtime.pipeline import Pipeline
+from fxpipe.runtime.verify import Mismatch
+from fxpipe.tracer import Inputs
+
+_LAYOUT = ("data_parallel", "tensor_parallel", "pipeline_parallel", "fsdp", "sequence_parallel")
+_PINS = ("microbatches", "schedule", "split_at", "memory_limit", "recompute", "optimizer_slots")
+
+
+class Job:
+    """The model, batch, devices and pins that the options name."""
+
+    def __init__(self, options: Namespace, progress: Progress, runs: bool, trains: bool) -> None:
+        self.options, self.progress, self.trains = options, progress, trains
+        # Whatever can be wrong without the model is found before that is loaded.
+        self.pins = {k: v for k in (*_PINS, *_LAYOUT) if (v := vars(options).get(k)) is not None}
+        if options.memory_limit is not None:
+            parse_bytes(options.memory_limit)
+        if options.schedule is not None:
+            canonical_name(options.schedule)
+        devices = options.devices
+        if options.plan:
+            self.pins["plan"] = Plan.load(options.plan)
+            devices = devices or len(self.pins["plan"].peak_bytes)
+        sizes = [self.pins.get(name, 1) for name in _LAYOUT[:3]]
+        self.cluster = resolve_cluster(
+            devices or (math.prod(sizes) if "pipeline_parallel" in self.pins else None)
+        )
+        self.compares = bool(vars(options).get("recommend"))
+        # `recommend` divides the batch itself, and `make_plan` takes one replica's share.
+        self.replicas = 1 if self.compares else self._replicas()
+        if (options.batch or 0) % self.replicas:
+            raise ValueError(
+                f"--batch {options.batch} does not divide among {self.replicas} replicas. Give a "
+                f"multiple of {self.replicas}."
+            )
+
+        progress(f"Loading {options.model}" if runs else f"Building {options.model}")
+        torch.manual_seed(0)
+        order = Order(
+            runs=runs,
+            pretrained=runs and not options.random_weights,
+            labelled=trains,
+            default_batch=max(4, options.microbatches or 0)
+            if runs
+            else 4 * len(self.cluster) // self.replicas,
+            default_seq=32 if runs else 1024,
+            precise=options.command == "verify",  # Half precision hides faults, and invents some.
+            batch=options.batch and options.batch // self.replicas,
+            seq=options.seq,
+            image_size=options.image_size,
+            inputs=options.input or (),
+            settings=dict(options.set or ()),
+            dtype=options.dtype and getattr(torch, options.dtype),
+        )
+        self.workload = models.load(options.model, order)
+        self.workload.model.train(trains)
+        if not trains:
+            self.workload.loss_fn = None
+        if options.inference:
+            self.workload.model.requires_grad_(False)
+
+    def plan(self) -> Plan:
+        return make_plan(**self._call(), devices=self.cluster, **self.pins)
+
+    def layouts(self) -> list[Plan]:
+        return recommend(**self._call(), devices=self.cluster, **self.pins)
+
+    def pipeline(self) -> Pipeline:
+        """Described hardware gets its plan, and CPU workers stand in for it."""
+        pins, cluster = self.pins, self.cluster
+        if not cluster.present:
+            pins, cluster = {"plan": self.plan()}, resolve_cluster(["cpu"] * len(cluster))
+        return auto_pipeline(**self._call(), devices=cluster, copy_at_cuts=True, **pins)
+
+    @contextmanager
+    def working(self, task: str) -> Iterator[None]:
+        """Runs under the autocast that was asked for, and says which batch a failure is about."""
+        self.progress(task)
+        kind = torch.device(self.cluster.devices[0].name).type if self.cluster.present else "cpu"
+        dtype = self.options.autocast and getattr(torch, self.options.autocast)
+        try:
+            with torch.autocast(kind, dtype, enabled=bool(dtype)):
+                yield
+        except DoesNotFit as error:
+            reason = str(error).removeprefix("No plan fits in memory. ")
+            if self.options.command == "plan" and not self.compares and len(self.cluster) > 1:
+                reason += " --recommend tries other layouts."
+            raise Refusal(f"Does not fit on {_hardware(self.cluster)}. {reason}") from error
+        except Mismatch as error:
+            raise Refusal(str(error)) from error
+        except (ValueError, OSError):
+            raise
+        except Exception as error:
+            context = f"{self.options.model} failed on {self._batch()}."
+            raise ValueError(" ".join([context, *self.workload.notes, explain(error)])) from error
+
+    def heading(self) -> list[str]:
+        model, options = self.workload.model, self.options
+        size = format_count(sum(parameter.numel() for parameter in model.parameters()))
+        dtype = str(dtype_of(model)).removeprefix("torch.")
+        share = f", in each of {self.replicas} replicas" * (self.replicas > 1)
+        return [
+            f"{options.model}: {type(model).__name__} from {self.workload.library}, {size} "
+            f"parameters in {dtype}{f', autocast to {options.autocast}' * bool(options.autocast)}.",
+            f"{'Training' if self.trains else 'Inference'} on {self._batch()}{share}.",
+            *self.workload.notes,
+        ]
+
+    def verdict(self, plan: Plan, others: Sequence[Plan]) -> list[str]:
+        peaks, workload = plan.peak_bytes, self.workload
+        if notes_say(plan, "count only the weights"):
+            return [
+                f"The weights and their state fit on {_hardware(self.cluster)}. The model could "
+                "not be traced, so its activations and its speed are unknown."
+            ]
+        fit = f"Fits on {_hardware(self.cluster)}"
+        if plan.forecast:
+            peak, limit = max(
+                zip(peaks, plan.forecast.limits, strict=True), key=lambda p: p[0] / p[1]
+            )
+            fit += f": the fullest rank holds {format_bytes(peak)} of its {format_bytes(limit)}"
+        amount, unit = (workload.tokens, "tokens") if workload.tokens else (workload.rows, "rows")
+        lines = [f"{fit}."]
+        if amount and plan.step_seconds:
+            speed = format_count(amount * self.replicas / plan.step_seconds)
+            lines.append(f"Predicted speed: {speed} {unit}/s.")
+        if self.compares:
+            lines += [
+                f"Fastest: {_layout(plan)}.",
+                *(f"Next: {_layout(other)}." for other in others),
+            ]
+        return lines
+
+    def _replicas(self) -> int:
+        """As under torchrun, they take the devices that a pipeline of a given size leaves."""
+        pins, devices = self.pins, len(self.cluster)
+        data, tensor, pipeline = (pins.get(name) for name in _LAYOUT[:3])
+        if pipeline and not data:
+            data = pins["data_parallel"] = max(devices // (pipeline * (tensor or 1)), 1)
+        product = (data or 1) * (tensor or 1) * (pipeline or 1)
+        if devices % product or (pipeline and product != devices):
+            given = " x ".join(f"{name}={pins[name]}" for name in _LAYOUT[:3] if name in pins)
+            raise ValueError(
+                f"{given} does not divide up {devices} devices. Change one or the other."
+            )
+        for flag, name in (("fsdp", "data_parallel"), ("sequence_parallel", "tensor_parallel")):
+            if pins.get(flag) and pins.get(name, 1) == 1:
+                raise ValueError(
+                    f"--{flag.replace('_', '-')} needs {name} above 1, or --recommend."
+                )
+        return data or 1
+
+    def _call(self) -> dict[str, Any]:
+        workload = self.workload
+        return {
+            "model": workload.model,
+            "example_args": workload.args,
+            "example_kwargs": workload.kwargs,
+            "loss_fn": workload.loss_fn,
+        }
+
+    def _batch(self) -> str:
+        workload = self.workload
+        inputs = Inputs.of(workload.model.forward, workload.args, workload.kwargs)
+        shapes = zip(inputs.names, inputs.tensors, strict=True)
+        return ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in shapes) or "no input"
+
+
+def _layout(plan: Plan) -> str:
+    return (
+        f"{plan.parallelism} x {plan.pipeline_parallel} pipeline, "
+        f"{format_seconds(plan.step_seconds)} a step in {format_bytes(max(plan.peak_bytes))}"
+    )
+
+
+def notes_say(plan: Plan, words: str) -> bool:
+    return any(words in note for note in plan.notes)
+
+
+def _hardware(cluster: Cluster) -> str:
+    runs = groupby(device.name for device in cluster.devices)
+    return "+".join(
+        f"{count}x{name}" if (count := len(list(run))) > 1 else name for name, run in runs
+    )
