@@ -1,8 +1,8 @@
 """When one process fails, every other learns of it quickly, and learns which it was.
 
 Each process listens to its two neighbours on a line that is otherwise idle. A process that fails,
-or dies, closes its lines; the neighbours close theirs, and so on round the ring. Then each writes to
-the store what it was doing, and all draw the same conclusion from what they read there.
+or dies, closes its lines; the neighbours close theirs, and so on round the ring. Then each writes
+to the store what it was doing, and all draw the same conclusion from what they read there.
 """
 
 from __future__ import annotations

@@ -1,8 +1,9 @@
 """Averages gradients over the replicas, once per step.
 
 A stage's gradients set out as soon as it has done its last action, while other stages still work.
-Those that may not be complete by then (a tied weight, one that the caller's own code might read) are
-averaged in `.grad` when the backward pass ends. Averaging again what was averaged before leaves it as it is.
+Those that may not be complete by then (a tied weight, one that the caller's own code might read)
+are averaged in `.grad` when the backward pass ends. Averaging again what was averaged before leaves
+it as it is.
 """
 
 from __future__ import annotations

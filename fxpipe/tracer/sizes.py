@@ -177,7 +177,7 @@ class Symbols:
                 self.equate(first, second)
 
     def _unify_rows(self, places: Sequence[tuple[int, int]]) -> None:
-        """Takes these axes for the first one, if they are as long and nothing else explains them."""
+        """Takes these axes for the first, if they are as long and nothing else explains them."""
         dims = {place: self.resolve(symbol) for symbol, place in self.axes.items()}
         taken = {dim for place, dim in dims.items() if place not in places}
         first, *others = (dims.get(place) for place in places)
