@@ -25,7 +25,8 @@ benchmark: $(VENV)/.benchmark
 # Installs and downloads nothing: it uses the packages that $(PYTHON) already has.
 gpu:
 	$(PYTHON) -c "import torch; assert torch.accelerator.is_available(), 'There is no GPU here.'"
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n 12 -m gpu
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n 12 -m gpu --ignore tests/distributed
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n 4 -m gpu tests/distributed
 	$(PYTHON) -m benchmarks.kernels
 	$(PYTHON) -m benchmarks.one_device
 
