@@ -30,7 +30,8 @@ from fxpipe.standalone import ShapeError
 from fxpipe.storage.store import Store
 from fxpipe.tracer import Inputs, Program, Trace, Untraced
 from fxpipe.tracer.attempt import default_loss
-from fxpipe.tracer.graph import LOSS, value
+from fxpipe.tracer.functions import is_tracing
+from fxpipe.tracer.graph import LOSS, Untraceable, value
 from fxpipe.tracer.sizes import Point, evaluate
 from fxpipe.tracer.structure import build, flatten
 
@@ -64,6 +65,8 @@ class Engine:
 
     def call(self, inputs: Inputs, loss_scale: Any, seed: StepSeed) -> Any:
         """The model's output; or with a `loss_scale`, the loss, having back-propagated it."""
+        if is_tracing():
+            raise Untraceable("calls another pipeline, whose output is better passed as a target")
         what = "calls the pipeline" if loss_scale is None else "calls train_step"
         with self.lock:
             try:

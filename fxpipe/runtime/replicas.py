@@ -24,9 +24,9 @@ from fxpipe.runtime.compiled import Compiled
 from fxpipe.runtime.mesh import DATA
 from fxpipe.runtime.supply import Supply
 from fxpipe.tracer import Feed, Inputs, Program, Trace
-from fxpipe.tracer.graph import info, is_noisy, reachable, where
+from fxpipe.tracer.graph import info, is_noisy, reachable, value, where
 from fxpipe.tracer.layouts import MEAN, SHARED, SUM, Rows
-from fxpipe.tracer.sizes import Point
+from fxpipe.tracer.sizes import Point, numel
 
 if TYPE_CHECKING:
     from fxpipe.runtime.processes import Processes
@@ -85,7 +85,7 @@ class Shard:
     """One replica's share of one batch."""
 
     def __init__(self, replicas: Replicas, compiled: Compiled, point: Point) -> None:
-        self._replicas, self._compiled = replicas, compiled
+        self._replicas, self._compiled, self._own_point = replicas, compiled, point
         program, self.index = compiled.program, replicas.index
         if (symbol := program.batching.symbol) is None:
             raise ValueError(
@@ -108,7 +108,8 @@ class Shard:
             for name in (name for name in ours if theirs.get(name, ours[name]) != ours[name]):
                 raise ValueError(
                     f"{name} differs between the replicas, but it has no batch axis, and the loss "
-                    f"reads it. Pass the same to all, or name its axis: batch_axes={{{name!r}: 0}}."
+                    "reads it. Pass all of them the whole batch's value, or if it has rows, name "
+                    "their axis in batch_axes."
                 )
 
     def runs(self, segment: Segment) -> list[Run]:
@@ -138,14 +139,35 @@ class Shard:
         place = where(reader.module, reader.line)
         # A replica on another branch would join something else, so the place goes with it.
         what = f"joins {node.name.rstrip('_0123456789')} for {where(reader.module, None)}"
+        batching = self._compiled.program.batching
+        if batching.layouts.get(node, SHARED) is SHARED and node not in batching.weights:
+            raise ValueError(
+                f"{where(info(node).module, info(node).line)} makes a total in a way that cannot "
+                "be followed, so the replicas' totals cannot be weighed against each other. "
+                "Compute the loss outside that module, or leave data_parallel out."
+            )
         parts = _Gather.apply(self._replicas, what, tensor)
         try:
+            if batching.layouts.get(node) is MEAN:  # by elements, since lengths may differ too
+                counts = self._replicas.gather(what, self._averaged(node))
+                return sum(part * (n / sum(counts)) for part, n in zip(parts, counts, strict=True))
             return self.batches.join({node: parts})[node].to(tensor.device)
         except (RuntimeError, ValueError):
             raise ValueError(
                 f"{place} needs the rows of all replicas, but their "
                 f"shapes are {[list(part.shape) for part in parts]}. Pad all shards alike."
             ) from None
+
+    def _averaged(self, node: Node) -> int:
+        """How many elements a mean has read here."""
+        layouts = self._compiled.program.batching.layouts
+        operands = info(info(node).group or node).operands
+        sizes = (
+            numel(value(n).shape, self._own_point)
+            for n in operands
+            if isinstance(layouts.get(n), Rows)
+        )
+        return max(sizes, default=self.batches.rows[self.index])
 
 
 class _Scopes:

@@ -41,6 +41,10 @@ def listener() -> Listener | None:
     return None if found is None or found.busy else found
 
 
+def is_tracing() -> bool:
+    return threading.get_ident() in _listeners
+
+
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     if recorder := listener():
         return recorder.apply(cls, *args, **kwargs)

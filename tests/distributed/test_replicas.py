@@ -179,6 +179,24 @@ def padded_language_model():
         assert_same_state(pipe, twin)
 
 
+def lengths_and_counts():
+    pipe, twin = spread(Net(), data_parallel=2, loss_fn=square)
+    shards = rows("cpu", 2, 3), rows("cpu", 3, 9)
+    expected = square(twin(torch.cat([each.flatten(0, 1) for each in shards])))
+    expected.backward()
+    assert_close(pipe.train_step(shards[pipe.data_rank]), expected)
+    assert_same_state(pipe, twin)
+
+    pipe, _ = spread(Net(), data_parallel=2, loss_fn=lambda out, count: out.sum() / count)
+    with pytest.raises(ValueError, match="target differs between the replicas"):
+        pipe.train_step(rows(), target=torch.tensor(3.0 + pipe.data_rank))
+
+    model = Net()
+    model.head = Layer(lambda layer, y: y.mean() if y.mean().isfinite() else y.sum())
+    with pytest.raises(ValueError, match=r"head .*cannot be weighed"):
+        spread(model, data_parallel=2)[0].train_step(rows())
+
+
 def weight_read_outside():
     pipe, twin = spread(Net(), data_parallel=2)
     x = rows()
@@ -214,6 +232,7 @@ def sharded_habits():
     [
         awkward_losses,
         padded_language_model,
+        lengths_and_counts,
         weight_read_outside,
         deferred_and_sparse,
         sharded_habits,

@@ -338,3 +338,12 @@ def test_a_sliced_head_with_banned_tokens(device, monkeypatch):
     model.head.bias.data[1000:] = -torch.inf
     pipe, twin = split(model, device, microbatches=2)
     check_step(pipe, twin, *tokens(device), loss_fn=itself)
+
+
+def test_a_loss_that_calls_another_pipeline(device):
+    teacher, unsplit_teacher = split(Net().requires_grad_(False), device)
+    pipe, twin = split(Net(), device, loss_fn=lambda out, x: square(out - teacher(x)))
+    x = rows(device)
+    square(twin(x) - unsplit_teacher(x)).backward()
+    pipe.train_step(x, target=x)
+    assert_same_state(pipe, twin)
