@@ -15,6 +15,7 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, nn
+from torch.export import Dim
 from torch.fx import Node
 
 from fxpipe.adapters.chain import Link, Values, place, relayed
@@ -63,13 +64,20 @@ class Graphs:
             ends.append({key: f"cut{cut}.{name}" for key, name in ports.items()})
         ends.append(self.outputs)
 
-        self.programs = []
+        self.programs, self._only_shapes = [], None
         given = tuple(tensor.detach().to(CPU, copy=True) for tensor in tensors)
         for index, own in enumerate(links):
             guards = _Guards(trace, names, any_batch) if index == 0 else None
             stage = _Stage(own, ends[index], ends[index + 1], names, guards)
-            self.programs.append(stage.export(given, index))
+            try:
+                self.programs.append(stage.export(given, index, insist=True))
+            except ValueError:  # the exporter fixes some sizes, such as a recurrent layer's length
+                self.programs.append(stage.export(given, index, insist=False))
+                self._only_shapes = [tensor.shape for tensor in tensors]
             given = stage(*given)[: len(stage.gives)]
+
+    def fit(self, tensors: Sequence[Tensor]) -> bool:
+        return self._only_shapes in (None, [tensor.shape for tensor in tensors])
 
 
 class _Stage(nn.Module):
@@ -93,9 +101,13 @@ class _Stage(nn.Module):
         results = tuple(known[key].clone() for key in self.gives)  # even a relay needs its own name
         return (*results, self._guards(known, sizes)) if self._guards else results
 
-    def export(self, tensors: tuple[Tensor, ...], index: int) -> Any:
-        shapes = ([*map(self._names.size, _shape(key))] for key in self.takes)
-        dynamic = tuple({a: n for a, n in enumerate(shape) if not n.isdigit()} for shape in shapes)
+    def export(self, tensors: tuple[Tensor, ...], index: int, insist: bool) -> Any:
+        """`insist`: every size that varies in the trace must vary in the graph."""
+        shapes = (enumerate(map(self._names.size, _shape(key))) for key in self.takes)
+        dynamic = tuple(
+            {axis: name if insist else Dim.AUTO for axis, name in shape if not name.isdigit()}
+            for shape in shapes
+        )
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "# The axis name")  # of axes that share theirs
@@ -153,7 +165,8 @@ def _size_holds(fact: Any, point: Mapping[str, int]) -> Tensor:
 
 def _value_holds(guard: ValueGuard, known: Values) -> Tensor:
     name = guard.node.target.__name__  # type: ignore[union-attr]
-    args, kwargs = torch.fx.map_arg((guard.node.args, guard.node.kwargs), known.__getitem__)
+    call: Any = torch.fx.map_arg((guard.node.args, guard.node.kwargs), known.__getitem__)
+    args, kwargs = call
     if name in ("equal", "allclose"):
         found = (torch.eq if name == "equal" else torch.isclose)(*args, **kwargs).all()
     elif name == "__contains__":

@@ -83,7 +83,7 @@ class OnnxStages:
         with torch.inference_mode(False), torch.no_grad():
             variant, point = cutter.trace(inputs, StepSeed())
             program = variant.program
-            if variant not in self._graphs:
+            if variant not in self._graphs or not self._graphs[variant].fit(inputs.tensors):
                 any_batch = cutter.planning.traces.holds_for_one_row(program.trace, inputs)
                 cuts = cutter.cuts(variant, point)
                 self._graphs[variant] = Graphs(program, cuts, inputs.tensors, any_batch)

@@ -68,7 +68,7 @@ class TorchPipeline(nn.Module):
 
         sharers = {n: tuple(sorted({ranks[s] for s in held})) for n, held in training.tied.items()}
         groups = {some: dist.new_group(list(some)) for some in dict.fromkeys(sharers.values())}
-        self._tied = [
+        self._tied: list[tuple[Tensor, Any]] = [
             (training.weights[name], groups[some])
             for name, some in sharers.items()
             if dist.get_rank() in some and len(some) > 1

@@ -47,7 +47,7 @@ class Training:
     def __init__(self, cutter: Cutter, device: torch.device) -> None:
         self.model, self.device, self._cutter = cutter.planning.model, device, cutter
         # Each rank has timed the model for itself, and all must cut it alike.
-        agreed = [cutter.plan, torch.initial_seed()]
+        agreed: list[Any] = [cutter.plan, torch.initial_seed()]
         dist.broadcast_object_list(agreed, 0)
         cutter.plan, self._seed = agreed
         self.plan, self._steps = cutter.plan, 0
@@ -272,7 +272,7 @@ class Batch:
 class Stage(nn.Module):
     """What an engine runs. It holds its weights under the model's own names."""
 
-    def __init__(self, training: Training, index: int, weights: dict[str, Tensor]) -> None:
+    def __init__(self, training: Training, index: int, weights: dict[str, Any]) -> None:
         super().__init__()
         self._training, self._index = training, index
         for name, weight in weights.items():

@@ -34,19 +34,19 @@ class Remote(Tensor):
 
     team: Team
     part: Part  # that computed it
-    index: int  # among that part's results
+    serial: int  # among that part's results
     holders: set[int]
     held: Any
 
     @classmethod
-    def of(cls, team: Team, part: Part, index: int, dtype: torch.dtype, held: Any) -> Remote:
+    def of(cls, team: Team, part: Part, serial: int, dtype: torch.dtype, held: Any) -> Remote:
         remote = internals.make_subclass(cls, torch.empty(0, dtype=dtype, device=team.device))
-        vars(remote).update(team=team, part=part, index=index, holders={part.rank}, held=held)
+        vars(remote).update(team=team, part=part, serial=serial, holders={part.rank}, held=held)
         return remote
 
     def bring(self, ranks: Collection[int] | None = None) -> Any:
         """Gets the values to these ranks, or to all. Returns them, if this rank has them."""
-        team, topic = self.team, (self.part, self.index)
+        team, topic = self.team, (self.part, self.serial)
         if lacking := sorted({*(ranks or team.ranks)} - self.holders):
             self.holders.update(lacking)
             for rank in lacking if team.rank == self.part.rank else ():
@@ -74,7 +74,7 @@ class _Habit:
 class Relay:
     def __init__(self, team: Team) -> None:
         self._team = team
-        self._habits: dict[Part, _Habit] = {}
+        self._habits: dict[Part, Any] = {}
         self._extent: tuple[int, int] = (0, 0)  # the rows and tokens that the blocks are working on
         self._seeds = itertools.count(StepSeed.peek())
 
@@ -91,26 +91,29 @@ class Relay:
 
         args, kwargs = convert(fetch, args, Remote), convert_values(fetch, kwargs, Remote)
         stocks = [convert_values(fetch, shelf, Remote) for shelf in shared]
-        habit, found, seen = self._habits.get(part), [], None
+        found: list[Tensor] = []
+        seen, is_new = None, part not in self._habits
         if part.rank == team.rank:
-            before = {} if habit else caches.lengths(cache)
+            before = caches.lengths(cache) if is_new else {}
             results = self._run(part, lambda: forward(*args, **kwargs), shared, stocks)
-            outline = convert(lambda tensor: found.append(tensor) or tensor.dtype, results)
-            grown = {} if habit else caches.lengths(cache).items() - before.items()
+            convert(found.append, results)
+            grown = caches.lengths(cache).items() - before.items() if is_new else ()
+            outline = convert(lambda tensor: tensor.dtype, results)
             seen = _Habit(outline, sorted(index for index, _ in grown))
-            if habit and outline != habit.outline:
-                raise ValueError(
-                    f"{part.path} returns other things from one token to the next, so other "
-                    "processes cannot skip it. Generate in one process."
-                )
-        if habit is None:
-            habit = self._habits[part] = team.gather(f"runs {part.path}", seen)[part.rank]
+        if is_new:
+            self._habits[part] = team.gather(f"runs {part.path}", seen)[part.rank]
+        habit = self._habits[part]
+        if seen and seen.outline != habit.outline:
+            raise ValueError(
+                f"{part.path} returns other things from one token to the next, so other processes "
+                "cannot skip it. Generate in one process."
+            )
         for index in habit.layers if part.rank != team.rank else ():
             caches.keep_pace(cache, index, *self._extent, team.device)
 
-        held, indices = iter(found), itertools.count()
+        held, serials = iter(found), itertools.count()
         result, *left = convert(
-            lambda dtype: Remote.of(team, part, next(indices), dtype, next(held, None)),
+            lambda dtype: Remote.of(team, part, next(serials), dtype, next(held, None)),
             habit.outline,
             torch.dtype,
         )
