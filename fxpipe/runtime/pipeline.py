@@ -77,7 +77,8 @@ class Pipeline(nn.Module):
     @property
     def generate(self) -> Callable[..., Any]:
         """The model's own `generate`, if it has one, on the weights where they lie."""
-        return update_wrapper(partial(generate, self._engine), self._model.generate)
+        own_method: Any = self._model.generate
+        return update_wrapper(partial(generate, self._engine), own_method)
 
     def train_step(
         self, /, *args: Any, target: Any = None, loss_scale: Any = 1.0, **kwargs: Any
