@@ -33,10 +33,9 @@ class Window:
     @classmethod
     def of(cls, axes: int, *options: Any) -> Window:
         """`axes`: of the weight."""
-        stride, padding, dilation = (
-            (*steps, *steps[-1:] * (axes - 2 - len(steps)))  # one number stands for every axis
-            for steps in (each if isinstance(each, Sequence) else [each] for each in options[:3])
-        )
+        listed = ([*each] if isinstance(each, Sequence) else [each] for each in options[:3])
+        # One number stands for every axis.
+        stride, padding, dilation = (tuple(some * ((axes - 2) // len(some))) for some in listed)
         return cls(stride, padding, dilation, options[3])
 
     def options(self) -> tuple[Any, ...]:

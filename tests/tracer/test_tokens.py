@@ -52,7 +52,7 @@ class Encoder(nn.Module):
         self.out = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2))
 
     def forward(self, ids, mask, labels):
-        x = self.embed(ids)
+        x = self.embed(ids) + torch.arange(ids.shape[1], device=ids.device)[:, None] / 8
         for qkv, out in zip(self.qkv, self.out, strict=True):
             q, k, v = (t.unflatten(-1, (2, -1)).transpose(1, 2) for t in qkv(x).chunk(3, -1))
             x = x + out(self.attend(q, k, v, mask[:, None, None]).transpose(1, 2).flatten(2))
@@ -92,12 +92,15 @@ SCORES = {
     "pooled": lambda y, mask, labels: (y * mask[..., None]).sum(1).square().mean(),
     "chosen": lambda y, mask, labels: torch.where(mask[..., None], y, 0).square().mean(),
     "a learnt choice": lambda y, mask, labels: torch.where(y > 0, mask[..., None], other=y).mean(),
+    "neighbours": lambda y, mask, labels: (
+        (y[:, 1:] - y[:, :-1]).square().sum(-1).sqrt() * mask[:, 1:]
+    ).sum(),
     "the others": lambda y, mask, labels: torch.where(mask[..., None], 0, y).square().mean(),
     "a mean over all": lambda y, mask, labels: (
         ((y - y.mean(1, True)) * mask[..., None]).exp().mean()
     ),
 }
-KEEPS_ALL = {"a learnt choice", "the others", "a mean over all"}
+KEEPS_ALL = {"neighbours", "a learnt choice", "the others", "a mean over all"}
 
 
 def loss(output):
