@@ -133,7 +133,8 @@ class _Test:
     ) -> bool:
         """A custom backward pass, or a hook on it, can mix rows that the forward pass did not."""
         point, rows = whole.point, whole.point[self.symbol]
-        sources = [tensor for tensor in inputs.values() if tensor.requires_grad]
+        trained = [tensor for tensor in inputs.values() if tensor.requires_grad]
+        sources = [tensor for tensor in trained if tensor not in self.prober.stand_ins] or trained
         chosen = [i for i, out in enumerate(whole.outputs) if self.apart[i] and out.requires_grad]
         if not sources or not chosen:
             return True

@@ -25,6 +25,7 @@ from fxpipe.tracer.monitor import Monitor
 from fxpipe.tracer.noise import Silence
 from fxpipe.tracer.ops import bind, is_random, written_by
 from fxpipe.tracer.sizes import Point, depends_on_data, evaluate, numel
+from fxpipe.tracer.stand_ins import StandIns
 from fxpipe.tracer.state import State
 from fxpipe.tracer.structure import flatten
 
@@ -37,8 +38,9 @@ _PICKS = ("select", "index", "unbind")
 class Harness(internals.TorchDispatchMode):
     """Notes and undoes writes to tensors that were there before, and sees what Python reads."""
 
-    def __init__(self, made: set[StorageWeakRef], contrary: bool) -> None:
+    def __init__(self, made: set[StorageWeakRef], contrary: bool, stand_ins: StandIns) -> None:
         super().__init__()
+        self._stand_ins = stand_ins
         self.made, self._contrary = made, contrary
         self.originals: dict[int, tuple[Tensor, Tensor]] = {}
         self.random = False
@@ -54,7 +56,7 @@ class Harness(internals.TorchDispatchMode):
             if _storage(tensor) not in self._own:
                 self.originals.setdefault(id(tensor), (tensor, tensor.clone()))
         self.random |= is_random(op, arguments)
-        result = op(*args, **(kwargs or {}))
+        result = op(*self._stand_ins.lighten(op, args), **(kwargs or {}))
 
         inputs, outputs = (
             {_storage(t): t for t in leaves_of(item, Tensor) if t.layout == torch.strided}
@@ -120,6 +122,7 @@ class Prober:
         self.state, self.device = state, device
         self.real: Callable[[Node], Tensor | None] = lambda node: None  # a node's true value
         self._made: set[StorageWeakRef] = set()
+        self.stand_ins = StandIns()
 
     @property
     def devices(self) -> list[torch.device]:
@@ -137,7 +140,9 @@ class Prober:
         shape = [evaluate(dim, point) for dim in meta.shape]
         tensor = self.real(node)
         if tensor is None or not has_values(tensor):
-            tensor = _noise(shape, meta.dtype, seed, is_weight=node.op == "get_attr")
+            is_weight = node.op == "get_attr"
+            tensor = self.stand_ins.get(shape, meta.dtype) if is_weight else None
+            tensor = _noise(shape, meta.dtype, seed, is_weight) if tensor is None else tensor
         elif not depends_on_data(meta.shape):
             tensor = tensor.detach()
             for axis, (have, want) in enumerate(zip(tensor.shape, shape, strict=True)):
@@ -157,7 +162,7 @@ class Prober:
         self._made.update(_storage(t) for n, t in tensors.items() if n.op != "get_attr")
         args, kwargs = concrete(arguments, tensors.__getitem__, trial.point, trial.device)
         places = {node: tensor.data_ptr() for node, tensor in tensors.items()}
-        before, harness = self.state.snapshot(), Harness(self._made, trial.contrary)
+        before, harness = self.state.snapshot(), Harness(self._made, trial.contrary, self.stand_ins)
         monitor = Monitor(self.state, lambda effect: setattr(trial, "effects", True))
         try:
             noise = Silence() if quiet else contextlib.nullcontext()

@@ -168,6 +168,12 @@ def _arange(site: Site) -> list[Layout]:
     return [Rows(0, numbered=True)]
 
 
+@rule("grouped_mm")
+def _grouped(site: Site) -> list[Layout]:
+    """Its offsets count through the whole batch. A probe would find that too, at great cost."""
+    raise Mixes
+
+
 @rule("expand")
 def _expand(site: Site) -> list[Layout]:
     return site.carry(keep_numbers=True) if site.split else site.place(1)
