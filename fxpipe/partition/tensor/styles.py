@@ -14,6 +14,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 TensorPlan = Mapping[str, Any] | str | None
 
@@ -80,8 +81,9 @@ def read_plan(model: nn.Module, plan: TensorPlan, size: int) -> Sharding:
     if not isinstance(styles, Mapping):
         raise TypeError(f"tp_plan={plan!r}: give a dictionary from module names to styles.")
     if not styles:
+        cause = f"{type(model).__name__} has none of its own" if own else "tp_plan is empty"
         raise ValueError(
-            f"tensor_parallel={size} needs a plan, and {type(model).__name__} has none of its own. "
+            f"tensor_parallel={size} needs a plan, and {cause}. "
             "Pass tp_plan={'blocks.*.up': 'colwise', 'blocks.*.down': 'rowwise'}, or the like."
         )
     parameters = {id(parameter): name for name, parameter in model.named_parameters()}
@@ -95,13 +97,20 @@ def read_plan(model: nn.Module, plan: TensorPlan, size: int) -> Sharding:
         sharding.sequence |= kind == SEQUENCE and bool(paths)
         for path in paths if kind in (COLUMNS, ROWS) else ():
             layer = members[path]
-            weight = layer if isinstance(layer, nn.Parameter) else getattr(layer, "weight", None)
-            if id(weight) not in parameters or weight.dim() != 2:  # type: ignore[union-attr]
+            weight = _weight_of(layer)
+            if id(weight) not in parameters or weight.dim() != 2:
                 sharding.keep_whole(path, "only linear layers and embeddings are split")
             elif (name := parameters[id(weight)]) not in sharding.axes:  # a tied one: the first
                 _split(sharding, layer, kind, name, weight, parameters)
     sharding.check_useful()
     return sharding
+
+
+def _weight_of(layer: Any) -> Any:
+    """A parametrised weight is computed when it is read, perhaps with side effects."""
+    if isinstance(layer, nn.Parameter):
+        return layer
+    return None if parametrize.is_parametrized(layer) else getattr(layer, "weight", None)
 
 
 def _split(
