@@ -89,13 +89,14 @@ class _Layout:
         """With perfect balance, the most stages, and no more recomputation than memory forces."""
         request, ranks = self.request, len(self.request.cluster)
         stages = ranks * max(LAPS) if ranks > 1 else 1
-        (model,) = self._space.prices(count).stages((), (0,))
+        (model,) = (prices := self._space.prices(count)).stages((), (0,))
         room = (1 - self.crowding) * sum(request.limits) / ranks
         if model.saved_bytes / stages > room:
             return inf
         held = model.saved_bytes * min(count, (ranks + 1) / 2) / ranks
         again = count * model.forward / ranks * max(1 - room / held, 0) if held else 0.0
         exposed = (model.seconds * (ranks - 1) / 3 + model.reduce) / stages
+        exposed += (model.fetch - prices.chain.serial_seconds + model.give_back) / ranks
         return self._space.balanced_seconds(count, ranks) + again + exposed
 
     def plan(self, advise: bool = False) -> Plan:

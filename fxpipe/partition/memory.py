@@ -120,6 +120,9 @@ def _working_sets(node: Node, whole: bool) -> Iterator[Sequence[Meta | Slot]]:
     about, steps = info(node), () if whole else op_of(node).steps or ()
     if about.base is None:
         yield data_of(node)
+        if any(step.name == "convolution" for step in steps):
+            # Its kernels copy data and weight to another layout, and the weight's gradient back.
+            yield 2 * data_of(node) + 3 * [value(n) for n in about.operands if n.op == "get_attr"]
         if len(steps) > 1 and all(operand.op != "get_attr" for operand in about.operands):
             yield from ((*step.inputs, *step.outputs) for step in steps if not step.op.is_view)
 

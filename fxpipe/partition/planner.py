@@ -186,7 +186,7 @@ class Planner:
         """On real hardware a limit keeps room, if it can, for what the estimate does not see."""
         if self.cluster.present and request.memory_limit is not None:
             with suppress(DoesNotFit):
-                return search(replace(request, spare=_UNSEEN))
+                return search(replace(request, spare=_UNSEEN, advises=False))
         return search(request)
 
 

@@ -66,14 +66,13 @@ class Prices:
         outputs, gradients, sent = self._messages(crossings, ranks)
         received, at_cuts = self._held_at_cuts(crossings, stage_of, ranks)
         copied, fetch, give_back = self._copies(stage_of, ranks)
-        stages, gathering = [], [0.0] * len(self.cluster)
+        gathering, overlapped, last = self._with_replicas(bounds, ranks)
+        stages = []
         for s, (rank, (start, end)) in enumerate(zip(ranks, pairwise(bounds), strict=True)):
             forward, inputs, weights = (self.passes[rank][end] - self.passes[rank][start]).tolist()
             scratch = self.chain.scratch_bytes[start:end]
             if not self.backward:  # Nothing is saved, so the values in transit are what counts.
                 scratch = scratch + self.crossing[start:end]
-            replicas = self._replicas[rank]
-            gathering[rank] += replicas.seconds(self.gathered[end] - self.gathered[start])
             stage = StageCost(
                 rank,
                 forward,
@@ -88,12 +87,27 @@ class Prices:
                 resident_bytes=int(self.resident[end] - self.resident[start]) + copied[s],
                 outputs=outputs[s],
                 gradients=gradients[s],
-                fetch=float(fetch[s] + gathering[rank] + self.chain.serial_seconds),
-                give_back=give_back[s],
-                reduce=float(replicas.seconds(self.reduced[end] - self.reduced[start])),
+                fetch=fetch[s] + gathering[rank] + self.chain.serial_seconds,
+                give_back=give_back[s] + last[s],
+                reduce=overlapped[s],
             )
             stages.append(stage)
         return stages
+
+    def _with_replicas(
+        self, bounds: Sequence[int], ranks: Sequence[int]
+    ) -> tuple[list[float], list[float], list[float]]:
+        """Seconds: each rank's to gather its weights, and each stage's to reduce its gradients
+        while others work, or after them. FSDP2 takes all of a rank's weights at once."""
+        gathering, nothing = [0.0] * len(self.cluster), [0.0] * len(ranks)
+        if self.parallelism.data == 1:
+            return gathering, nothing, nothing
+        reducing = []
+        gathered, reduced = (np.diff(t[bounds]).tolist() for t in (self.gathered, self.reduced))
+        for rank, weights, gradients in zip(ranks, gathered, reduced, strict=True):
+            gathering[rank] += self._replicas[rank].seconds(weights)
+            reducing.append(self._replicas[rank].seconds(gradients))
+        return gathering, *((nothing, reducing) if self.parallelism.fsdp else (reducing, nothing))
 
     def to_replicas(self, start: int, end: int) -> int:
         """The bytes that a device sends to other replicas in a step, for these units."""
@@ -169,7 +183,7 @@ class Prices:
                 give_back[owner] += transfer + addition
         return nbytes, fetch, give_back
 
-    def _by_unit(self, units: Sequence[int], amounts: Sequence[int]) -> np.ndarray:
+    def _by_unit(self, units: Sequence[int], amounts: Sequence[float]) -> np.ndarray:
         return _running(np.bincount(np.array(units, int), amounts, minlength=len(self)))
 
 

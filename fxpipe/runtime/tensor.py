@@ -73,7 +73,7 @@ def split_weights(crew: Processes, names: Iterable[str], axes: Mapping[str, int]
         part = part.to(device, copy=True, memory_format=torch.contiguous_format)
         return DTensor.from_local(part, mesh, [Replicate() if axis is None else Shard(axis)])
 
-    successors: dict[Tensor, nn.Parameter] = {}
+    successors: dict[nn.Parameter, nn.Parameter] = {}
     for name in names:
         old, axis = model.get_parameter(name), axes.get(name)
         new = successors[old] = nn.Parameter(distributed(old.detach(), axis), old.requires_grad)

@@ -45,7 +45,7 @@ class Collective:
 
     @property
     def __name__(self) -> str:
-        return type(self).__name__.lower()
+        return type(self).__qualname__.lower()
 
 
 @dataclass(frozen=True)

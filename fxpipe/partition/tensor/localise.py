@@ -33,7 +33,7 @@ from fxpipe.tracer.graph import Op, Weights, info, pick, value, where, writable,
 from fxpipe.tracer.layouts import Rows
 from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.rows import output_index
-from fxpipe.tracer.sizes import depends_on_data
+from fxpipe.tracer.sizes import Dim, depends_on_data
 from fxpipe.tracer.tokens import Needed
 
 _SERIALS = 2**32  # between two ranks' numbers for the same random operation
@@ -223,7 +223,8 @@ class _Localiser:
         shape, batching = value(node).shape, self.trace.batching
         rows = batching.layouts.get(node)
         for axis in reversed(range(len(shape) - 1)):
-            outer, count = 1, self.trace.sizes.resolve(shape[axis])
+            outer: Dim = 1
+            count = self.trace.sizes.resolve(shape[axis])
             if isinstance(rows, Rows) and rows.axis == axis:  # tokens flattened with the batch
                 if rows.outer == 1:
                     outer, count = batching.symbol, self.algebra.quotient(count, batching.symbol)
