@@ -38,6 +38,7 @@ _STYLE = Markup("""
 .fxpipe form:has([value="4"]:checked,[value="16"]:checked) .plot{overflow-x:auto}
 .fxpipe form:has([value="4"]:checked) .plot>svg{width:400%}
 .fxpipe form:has([value="16"]:checked) .plot>svg{width:1600%}
+.fxpipe form:has([value="16"]:checked) .fine{display:inline}
 .fxpipe table{border-collapse:collapse;width:100%;font-size:13px;margin:0 0 10px;color:inherit;
  table-layout:auto;font-variant-numeric:tabular-nums}
 .fxpipe th,.fxpipe td{padding:3px 10px;border-bottom:1px solid #e3e7ee;background:#fff}

@@ -123,7 +123,11 @@ def _action(
 
 
 def _time_axis(seconds: float, bottom: float) -> Iterator[Markup]:
-    for tick in ticks(seconds, 10):
+    coarse = ticks(seconds, 10)
+    fine = (n * coarse[1] / 10 for n in range(int(10 * seconds / coarse[1]) + 1) if n % 10)
+    labels = (label(format_seconds(tick), tick / seconds, bottom + 16) for tick in fine)
+    yield tag("g", labels, class_="fine", display="none")  # until it is fully zoomed
+    for tick in coarse:
         x = tick / seconds
         yield upright(x, 0, bottom + 4, stroke=GRID)
         anchor = "start" if not tick else "end" if x > 0.98 else "middle"
