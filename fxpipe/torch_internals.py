@@ -102,6 +102,11 @@ def tensor_id(tensor: Tensor) -> int:
     return tensor._cdata
 
 
+def version(tensor: Tensor) -> int:
+    """Counts the writes to a tensor."""
+    return tensor._version
+
+
 def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 

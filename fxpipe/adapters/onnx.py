@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.fx import Node
 
+from fxpipe import torch_internals as internals
 from fxpipe.adapters.chain import Cutter, Cutting, require
 from fxpipe.adapters.graphs import CPU, Graphs
 from fxpipe.randomness import StepSeed
@@ -76,7 +77,8 @@ class OnnxStages:
 
     def _export(self, inputs: Inputs) -> tuple[Graphs, Trace, Point]:
         cutter, model = self._cutter, self._cutter.planning.model
-        weights = [(w.data_ptr(), w._version) for w in (*model.parameters(), *model.buffers())]
+        tensors = *model.parameters(), *model.buffers()
+        weights = [(tensor.data_ptr(), internals.version(tensor)) for tensor in tensors]
         if weights != self._weights:
             self._graphs.clear()
             self._weights = weights
