@@ -80,13 +80,13 @@ class _Layout:
 
     @cached_property
     def estimate(self) -> float:
-        """A little too low, as a rule. It is infinite if no plan can fit."""
+        """It is infinite if no plan can fit."""
         counts = self.request.counts()
         telling = counts[0] if len(self.request.cluster) == 1 else self.request.telling_counts()[0]
         return min(map(self._seconds, {telling, counts[-1]})) if self.crowding < 1 else inf
 
     def _seconds(self, count: int) -> float:
-        """With perfect balance, the most stages, and no more recomputation than memory forces."""
+        """With perfect balance, the bubble of two laps, and the least recomputation that fits."""
         request, ranks = self.request, len(self.request.cluster)
         stages = ranks * max(LAPS) if ranks > 1 else 1
         (model,) = (prices := self._space.prices(count)).stages((), (0,))
@@ -95,7 +95,7 @@ class _Layout:
             return inf
         held = model.saved_bytes * min(count, (ranks + 1) / 2) / ranks
         again = count * model.forward / ranks * max(1 - room / held, 0) if held else 0.0
-        exposed = (model.seconds * (ranks - 1) / 3 + model.reduce) / stages
+        exposed = model.seconds * (ranks - 1) / (2 * ranks) + model.reduce / stages
         exposed += (model.fetch - prices.chain.serial_seconds + model.give_back) / ranks
         return self._space.balanced_seconds(count, ranks) + again + exposed
 
@@ -121,14 +121,18 @@ def rank_layouts(
         )
     variants = sorted((_variants(x, wishes) for x in layouts), key=lambda some: some[0].estimate)
     plans: list[Plan] = []
-    shortfall = inf  # the least factor by which a plan has exceeded its estimate
+    errors: dict[
+        int, float
+    ] = {}  # by tensor size, the least ratio of a plan's step to its estimate
     for some in variants:
         margin = 1.0 if len(plans) >= wishes.top else _HOPELESS
-        if plans and some[0].estimate * shortfall > margin * plans[0].step_seconds:
-            break
+        estimate, tensor = some[0].estimate, some[0].request.parallelism.tensor
+        error = errors.get(tensor, min([1.0, *errors.values()]))
+        if plans and _DOUBT * error * estimate > margin * plans[0].step_seconds:
+            continue
         if plan := next(_fitting(some), None):
             plans = sorted([*plans, plan], key=lambda plan: plan.step_seconds)
-            shortfall = min(shortfall, max(_DOUBT * plan.step_seconds / some[0].estimate, 1))
+            errors[tensor] = min(errors.get(tensor, inf), plan.step_seconds / estimate)
     if plans:
         return plans[: wishes.top]
     every = (layout for some in variants for layout in some)

@@ -72,7 +72,9 @@ class _Localiser:
         self.trace, self.axes, self.team, self.sequence = trace, axes, team, sequence
         self.algebra = Algebra(trace.sizes, team.size)
         self.shapes = Shapes(self.algebra)
-        self.chooser = Chooser(self.algebra, trace.batching.weights)
+        # A trace without a batch axis has not marked its weights.
+        parameters = {n for n in trace.graph.nodes if n.op == "get_attr" and not info(n).free}
+        self.chooser = Chooser(self.algebra, trace.batching.weights | parameters)
         self.local = LocalGraph(trace.batching, team, self.shapes)
         self._choices: dict[Node, Choice] = {}
         self._ops: dict[Any, Op] = {}
