@@ -67,6 +67,31 @@ def play(
     return clock.timeline()
 
 
+def play_forward(stages: Sequence[StageCost], microbatches: int) -> Timeline:
+    """A step with no backward pass, in which a free rank moves the oldest micro-batch that it can.
+
+    Stages that were balanced for training may be far from equal here, and then fixed rounds stall.
+    """
+    clock, done = Clock(stages, microbatches, backward=False), [0] * len(stages)
+    hosted = [
+        [s for s, cost in enumerate(stages) if cost.rank == r] for r in range(len(clock.free))
+    ]
+    wakeups = [(clock.ready[0][0], stages[0].rank)]
+    while wakeups:
+        now, rank = heapq.heappop(wakeups)
+        waiting = ((done[s], s) for s in hosted[rank] if done[s] < microbatches)
+        due = [(m, s) for m, s in waiting if clock.ready[s][m] <= now]
+        if due and now >= clock.free[rank]:
+            microbatch, stage = min(due)
+            clock.run(_action(F, stage, microbatch))
+            done[stage] += 1
+            heapq.heappush(wakeups, (clock.free[rank], rank))
+            if stage + 1 < len(stages):
+                arrival = clock.ready[stage + 1][microbatch]
+                heapq.heappush(wakeups, (arrival, stages[stage + 1].rank))
+    return clock.timeline()
+
+
 class _Rank:
     """One rank's choices. Each stage takes micro-batches in order, so counters say what is next."""
 

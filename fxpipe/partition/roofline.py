@@ -6,6 +6,7 @@ what a schedule can put off; any other gradient of a weight is part of the secon
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -118,11 +119,20 @@ def _is_kernel(step: Step) -> bool:
 
 
 def _guessed_kernels(node: Node, point: Point) -> Iterator[Kernel]:
-    """A call whose steps are unknown is taken to apply each weight to each row of its data."""
+    """A call whose steps are unknown is taken to apply each weight to each row of its data.
+
+    Given a few indices for each row, it applies only that many of a stack, as experts do.
+    """
     data, weights = data_of(node), _weights(node)
     if main := max(data, key=lambda meta: meta.nbytes(point), default=None):
         rows = numel(main.shape[:-1], point)
-        parameters = sum(numel(weight.shape, point) for weight in weights)
+        indices = (m for m in data if m.dtype == torch.int64 and m.shape[:-1] == main.shape[:-1])
+        chosen = next((numel(meta.shape[-1:], point) for meta in indices), math.inf)
+        parameters = sum(
+            numel(w.shape, point)
+            * (min(chosen / numel(w.shape[:1], point), 1) if len(w.shape) == 3 else 1)
+            for w in weights
+        )
         yield Kernel(2 * rows * parameters, 2 * total_bytes((*data, *weights), point), main.dtype)
 
 

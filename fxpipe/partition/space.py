@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fxpipe.partition.greedy import play
+from fxpipe.partition.greedy import play, play_forward
 from fxpipe.partition.pricing import Prices
 from fxpipe.partition.request import Request
 from fxpipe.partition.schedule import (
@@ -133,6 +133,9 @@ class Space:
             limits = self.request.limits
             return play(stages, microbatches, order.depth, limits, recompute, order.split)
         actions = self._actions(order.name, ranks, microbatches)
+        if order.name == "forward" and len(ranks) > len(set(ranks)):
+            both = simulate(stages, actions), play_forward(stages, microbatches)
+            return min(both, key=lambda timeline: timeline.step_seconds)
         if recompute:
             actions = with_recomputation(actions, recompute - recomputing(actions))
         return simulate(stages, actions)

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from fxpipe.partition.greedy import play
+from fxpipe.partition.greedy import play, play_forward
 from fxpipe.partition.schedule import (
     as_schedule,
     forwards_first,
@@ -145,3 +145,13 @@ def test_names_ignore_case_and_punctuation():
     assert list(map(canonical_name, spellings)) == names
     with pytest.raises(ValueError, match="Did you mean 'interleaved'"):
         canonical_name("interleave")
+
+
+def test_a_forward_pass_does_not_keep_a_heavy_last_stage_waiting():
+    ranks = v_shaped(4, 2)
+    stages = [StageCost(rank, t, 0, 0) for rank, t in zip(ranks, (0, 1, 1, 2), strict=True)]
+    timeline = play_forward(stages, 2)
+    validate(timeline.schedule, ranks, 2, backward=False)
+    assert (
+        timeline.step_seconds == 6 < simulate(stages, GENERATORS["forward"](ranks, 2)).step_seconds
+    )
