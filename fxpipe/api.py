@@ -20,12 +20,12 @@ from fxpipe.partition.plan import Plan
 from fxpipe.partition.tensor.collectives import Team
 from fxpipe.randomness import StepSeed
 from fxpipe.runtime.crew import Crew
+from fxpipe.runtime.distributed.processes import Processes
+from fxpipe.runtime.distributed.tensor import Peers
 from fxpipe.runtime.engine import Engine
 from fxpipe.runtime.mesh import DATA, TENSOR, grid_of_mesh, grid_of_sizes
 from fxpipe.runtime.pipeline import Pipeline
 from fxpipe.runtime.planning import Planning
-from fxpipe.runtime.processes import Processes
-from fxpipe.runtime.tensor import Peers
 from fxpipe.storage.ranks import Ranks
 from fxpipe.storage.store import Store
 from fxpipe.tracer import Inputs

@@ -10,7 +10,7 @@ import torch
 from fxpipe import auto_pipeline
 from fxpipe.absent import is_absent
 from fxpipe.comm.world import launched
-from fxpipe.runtime.dtensors import full
+from fxpipe.runtime.distributed.dtensors import full
 from fxpipe.tracer.structure import build, flatten, paths
 
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4}

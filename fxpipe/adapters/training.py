@@ -27,8 +27,8 @@ from fxpipe.adapters.chain import Cutter, Link, Values, place, relayed
 from fxpipe.codegen import segments
 from fxpipe.codegen.names import Names
 from fxpipe.randomness import StepSeed, reseeded
-from fxpipe.runtime.agreement import batch_digest
 from fxpipe.runtime.batches import Microbatches
+from fxpipe.runtime.distributed.agreement import batch_digest
 from fxpipe.standalone import group_at
 from fxpipe.tracer import Inputs, Program, values
 from fxpipe.tracer.graph import info, value

@@ -1,4 +1,4 @@
-"""What runs the ranks. Here they are threads; `processes.py` makes each a process.
+"""What runs the ranks. Here they are threads; `distributed/processes.py` makes each a process.
 
 With every rank in one process there is nothing to agree on and nothing to fetch, so most of these
 methods do nothing until that subclass gives them work.
@@ -31,8 +31,8 @@ from fxpipe.tracer import Inputs
 
 if TYPE_CHECKING:
     from fxpipe.runtime.compiled import Compiled
-    from fxpipe.runtime.draws import Draws
-    from fxpipe.runtime.replicas import Replicas
+    from fxpipe.runtime.distributed.draws import Draws
+    from fxpipe.runtime.distributed.replicas import Replicas
 
 T = TypeVar("T")
 Observer = Callable[[int, Action, int], AbstractContextManager[Any]]

@@ -23,8 +23,8 @@ from fxpipe.partition.plan import Plan
 from fxpipe.randomness import StepSeed
 from fxpipe.runtime.compiled import Compiled
 from fxpipe.runtime.crew import Crew
+from fxpipe.runtime.distributed.replicas import one_row, with_two_rows
 from fxpipe.runtime.planning import Planning, Variant, explaining
-from fxpipe.runtime.replicas import one_row, with_two_rows
 from fxpipe.runtime.step import Step
 from fxpipe.standalone import ShapeError
 from fxpipe.storage.store import Store

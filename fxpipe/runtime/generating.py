@@ -14,8 +14,8 @@ from fxpipe.generation.parts import convert, convert_values, find_parts, readers
 from fxpipe.generation.processes import across_processes
 from fxpipe.generation.team import Team
 from fxpipe.randomness import StepSeed
+from fxpipe.runtime.distributed.processes import Processes
 from fxpipe.runtime.engine import Engine
-from fxpipe.runtime.processes import Processes
 from fxpipe.tracer import Inputs
 from fxpipe.tracer.structure import PLAIN
 

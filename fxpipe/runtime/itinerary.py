@@ -59,7 +59,7 @@ def itinerary(
 def _by_end(schedule: Schedule, seconds: Sequence[float]) -> list[Action]:
     present = {action for actions in schedule for action in actions}
     queues = [list(reversed(actions)) for actions in schedule]
-    clocks, ends = [0.0] * len(schedule), {}  # type: tuple[list[float], dict[Action, float]]
+    clocks, ends = [0.0] * len(schedule), dict[Action, float]()
     while any(queues):
         for rank, queue in enumerate(queues):
             while queue:

@@ -25,7 +25,7 @@ from fxpipe.partition.planner import Pins, Planner
 from fxpipe.partition.tensor.collectives import Team
 from fxpipe.partition.tensor.styles import TensorPlan
 from fxpipe.randomness import StepSeed
-from fxpipe.runtime.agreement import program_digest
+from fxpipe.runtime.distributed.agreement import program_digest
 from fxpipe.tracer import Inputs, Program, Trace, Traces, Untraced
 from fxpipe.tracer.cache import CAPACITY
 from fxpipe.tracer.graph import value

@@ -17,7 +17,7 @@ from fxpipe.randomness import StepSeed
 from fxpipe.runtime.batches import Microbatches
 from fxpipe.runtime.compiled import Compiled
 from fxpipe.runtime.crew import Crew
-from fxpipe.runtime.replicas import Shard
+from fxpipe.runtime.distributed.replicas import Shard
 from fxpipe.runtime.stages import Stages
 from fxpipe.runtime.supply import Supply
 from fxpipe.tracer.graph import value
@@ -85,10 +85,8 @@ class Step:
             return {}
         values, shard = dict(values), self.shard
         for segment, everywhere in shard.runs(whole) if shard else [(whole, False)]:
-            code, originals = (
-                self.compiled.code(segment, device),
-                self.supply.for_everyone(segment.weights),
-            )
+            code = self.compiled.code(segment, device)
+            originals = self.supply.for_everyone(segment.weights)
             weights = {name: w.to(device, copy=name in private) for name, w in originals.items()}
             code.bind(weights)
             inputs = [self._read(node, values, everywhere).to(device) for node in segment.reads]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fxpipe.absent import is_absent
 from fxpipe.colocate import Colocate
 from fxpipe.randomness import StepSeed
-from fxpipe.runtime.dtensors import full
+from fxpipe.runtime.distributed.dtensors import full
 from fxpipe.tracer import Inputs
 from fxpipe.tracer.attempt import default_loss, main_tensors
 from fxpipe.tracer.graph import ROOT, where

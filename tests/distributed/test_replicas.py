@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from fxpipe import auto_pipeline
 from fxpipe.absent import is_absent
-from fxpipe.runtime.dtensors import local
+from fxpipe.runtime.distributed.dtensors import local
 from tests.compare import assert_close, assert_same_state, assert_same_weights, spread, square
 from tests.models import WIDTH, Language, Layer, Net, itself, rows, tokens
 from tests.ranks import on_ranks, rank

@@ -9,7 +9,7 @@ from torch import nn
 
 from fxpipe import RankFailure, auto_pipeline, make_plan
 from fxpipe.absent import is_absent
-from fxpipe.runtime.dtensors import local
+from fxpipe.runtime.distributed.dtensors import local
 from tests.compare import (
     assert_close,
     assert_same_state,

@@ -4,11 +4,11 @@ from itertools import pairwise
 
 import pytest
 import torch
-from tests.ranks import on_ranks
 from torch import nn
 
 from fxpipe import auto_pipeline
 from fxpipe.partition.schedule import Action
+from tests.ranks import on_ranks
 
 
 def build(device, **options):

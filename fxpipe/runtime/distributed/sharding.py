@@ -16,12 +16,12 @@ import torch
 from torch import Tensor, nn
 
 from fxpipe import absent
-from fxpipe.runtime.dtensors import local
+from fxpipe.runtime.distributed.dtensors import local
 from fxpipe.runtime.mesh import DATA
 from fxpipe.tracer.graph import Weights
 
 if TYPE_CHECKING:
-    from fxpipe.runtime.processes import Processes
+    from fxpipe.runtime.distributed.processes import Processes
 
 
 class Sharding:

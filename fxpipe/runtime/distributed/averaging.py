@@ -19,13 +19,13 @@ from fxpipe import absent
 from fxpipe import torch_internals as internals
 from fxpipe.comm.groups import span
 from fxpipe.runtime.compiled import Compiled
-from fxpipe.runtime.dtensors import laid_out_like, local
+from fxpipe.runtime.distributed.dtensors import laid_out_like, local
 from fxpipe.runtime.gradients import Gradient
 from fxpipe.runtime.mesh import DATA
 from fxpipe.runtime.supply import Supply
 
 if TYPE_CHECKING:
-    from fxpipe.runtime.replicas import Replicas
+    from fxpipe.runtime.distributed.replicas import Replicas
 
 _ALONE = 2**20  # bytes from which a gradient is reduced where it lies, and not in a bucket
 

@@ -24,14 +24,14 @@ from fxpipe.comm.world import World
 from fxpipe.partition.hardware import Cluster, Devices, resolve_cluster
 from fxpipe.partition.plan import Plan
 from fxpipe.randomness import StepSeed
-from fxpipe.runtime import agreement
 from fxpipe.runtime.compiled import Compiled
 from fxpipe.runtime.crew import Crew
-from fxpipe.runtime.draws import Draws
+from fxpipe.runtime.distributed import agreement
+from fxpipe.runtime.distributed.draws import Draws
+from fxpipe.runtime.distributed.replicas import Replicas
+from fxpipe.runtime.distributed.residence import SpreadResidence
 from fxpipe.runtime.mesh import DATA, PIPELINE, TENSOR, Mesh
 from fxpipe.runtime.parcels import Parcel
-from fxpipe.runtime.replicas import Replicas
-from fxpipe.runtime.residence import SpreadResidence
 from fxpipe.tracer import Inputs
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from fxpipe.partition.tensor.collectives import Team
 from fxpipe.runtime.mesh import TENSOR
 
 if TYPE_CHECKING:
-    from fxpipe.runtime.processes import Processes
+    from fxpipe.runtime.distributed.processes import Processes
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from fxpipe.runtime.mesh import PIPELINE, TENSOR
 from fxpipe.tracer.program import has_effects
 
 if TYPE_CHECKING:
-    from fxpipe.runtime.processes import Processes
+    from fxpipe.runtime.distributed.processes import Processes
 
 
 class Draws:

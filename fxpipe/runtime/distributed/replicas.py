@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxpipe.codegen.segments import Segment
-from fxpipe.runtime.agreement import digest
-from fxpipe.runtime.averaging import Averaging
 from fxpipe.runtime.batches import Microbatches
 from fxpipe.runtime.compiled import Compiled
+from fxpipe.runtime.distributed.agreement import digest
+from fxpipe.runtime.distributed.averaging import Averaging
 from fxpipe.runtime.mesh import DATA
 from fxpipe.runtime.supply import Supply
 from fxpipe.tracer import Feed, Inputs, Program, Trace
@@ -29,7 +29,7 @@ from fxpipe.tracer.layouts import MEAN, SHARED, SUM, Rows
 from fxpipe.tracer.sizes import Point, numel
 
 if TYPE_CHECKING:
-    from fxpipe.runtime.processes import Processes
+    from fxpipe.runtime.distributed.processes import Processes
 
 
 class Replicas:
@@ -150,7 +150,8 @@ class Shard:
         try:
             if batching.layouts.get(node) is MEAN:  # by elements, since lengths may differ too
                 counts = self._replicas.gather(what, self._averaged(node))
-                return sum(part * (n / sum(counts)) for part, n in zip(parts, counts, strict=True))
+                shares = [part * (n / sum(counts)) for part, n in zip(parts, counts, strict=True)]
+                return torch.stack(shares).sum(0)
             return self.batches.join({node: parts})[node].to(tensor.device)
         except (RuntimeError, ValueError):
             raise ValueError(
@@ -174,7 +175,7 @@ class _Scopes:
     """Which nodes outside the stages run on all rows."""
 
     def __init__(self, program: Program) -> None:
-        self._program, self._runs = program, {}  # type: tuple[Program, dict[Segment, list[Run]]]
+        self._program, self._runs = program, dict[Segment, list[Run]]()
         groups = {info(node).group for node in program.prologue if self._needs_all_rows(node)}
         self.everywhere = {n for n in program.prologue if info(n).group in groups} | {*program.tail}
         layouts = program.batching.layouts
@@ -196,7 +197,7 @@ class _Scopes:
     def runs(self, segment: Segment) -> list[Run]:
         """A run ends where the scope changes, or where one of its totals is read."""
         if segment not in self._runs:
-            layouts, pieces = self._program.batching.layouts, []  # type: tuple[Any, list[list[Node]]]
+            layouts, pieces = self._program.batching.layouts, list[list[Node]]()
             for node in segment.nodes:
                 everywhere, last = node in self.everywhere, pieces[-1] if pieces else []
                 totals = (n for n in node.all_input_nodes if layouts.get(n) in (SUM, MEAN))

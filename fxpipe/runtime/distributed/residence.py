@@ -1,0 +1,166 @@
+"""Weights that are spread over processes: how to place, borrow, list and load them."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from fxpipe import absent
+from fxpipe import torch_internals as internals
+from fxpipe.comm.backend import contiguous
+from fxpipe.partition.plan import Plan
+from fxpipe.runtime.distributed.clipping import clip_grad_norm_
+from fxpipe.runtime.distributed.dtensors import distributed_like, full
+from fxpipe.runtime.distributed.sharding import Sharding
+from fxpipe.runtime.distributed.tensor import split_weights
+from fxpipe.runtime.parcels import Parcel
+from fxpipe.runtime.residence import Residence
+from fxpipe.storage import generators
+
+if TYPE_CHECKING:
+    from fxpipe.runtime.distributed.processes import Processes
+
+
+class SpreadResidence(Residence):
+    """A parameter is in one process, and a buffer is in all, kept up by its stage."""
+
+    def __init__(self, model: nn.Module, crew: Processes) -> None:
+        super().__init__(model, crew.devices)
+        self._crew = crew
+        self._parameters: set[str] = set()  # that have been placed
+        self.stale = False  # other ranks may have loaded buffers that this one has not
+
+    def _place(self, name: str, tensor: Tensor, rank: int) -> None:
+        crew = self._crew
+        if isinstance(tensor, nn.Parameter):
+            self._parameters.add(name)
+        if rank == crew.rank or not isinstance(tensor, nn.Parameter):
+            super()._place(name, tensor, rank)
+        if isinstance(tensor, nn.Parameter) and rank == crew.rank:
+            absent.hold(tensor)
+        elif isinstance(tensor, nn.Parameter):
+            absent.vacate(tensor, f"{name} lives on rank {crew.peers[rank]}", crew.device)
+
+    def place(self, plan: Plan) -> None:
+        if plan.tensor_parallel > 1:
+            own = (n for s in plan.stages if s.rank == self._crew.rank for n in s.parameters)
+            with torch.inference_mode(False):
+                split_weights(self._crew, own, plan.split_axes)
+        super().place(plan)
+        if plan.fsdp and self._crew.replicas:
+            self.sharding = Sharding(self.model, self._crew)
+
+    def holders(self, name: str) -> Sequence[int]:
+        placed = name in self._parameters and name in self.owners
+        return (self.owners[name],) if placed else super().holders(name)
+
+    def refresh_buffers(self) -> None:
+        self.share_buffers(
+            {n: self.owners[n] for n, _ in self.model.named_buffers() if n in self.owners}
+        )
+        self.stale = False
+
+    def share_buffers(self, sources: Mapping[str, int]) -> None:
+        everyone, buffer = range(len(self.devices)), self.model.get_buffer
+        parcels = (Parcel(n, rank, everyone, None, buffer(n)) for n, rank in sources.items())
+        for name, found in self._crew.exchange("buffers", parcels).items():
+            if found is not None:
+                buffer(name).data = found
+
+    def align_buffers(self, names: Collection[str]) -> None:
+        if names and (replicas := self._crew.replicas):
+            buffers = [buffer for name, buffer in self.model.named_buffers() if name in names]
+            first = replicas.gather_tensors("aligns buffers", () if replicas.index else buffers)[0]
+            for buffer, values in zip(buffers, first, strict=True):
+                buffer.data = values.to(buffer.device)
+
+    def whole(
+        self,
+        device: torch.device | None = None,
+        to_all: bool = True,
+        only: Collection[str] | None = None,
+    ) -> Any:
+        takers = range(len(self.devices) if to_all else 1)
+        names = self._parameters if only is None else only
+        return self.lending(dict.fromkeys(names, takers), device)
+
+    @contextmanager
+    def lending(
+        self, takers: Mapping[str, Sequence[int]], device: torch.device | None = None
+    ) -> Iterator[None]:
+        """For a while each parameter is whole on the ranks that take it."""
+        crew, stand_ins = self._crew, {}
+        for name, parameter in self.model.named_parameters() if self.owners else ():
+            if name not in takers:
+                continue
+            values = None if absent.is_absent(parameter) else full(parameter.detach())
+            spec = contiguous(parameter.shape, parameter.dtype)
+            parcel = Parcel(name, self.owners[name], takers[name], spec, values)
+            if arrived := crew.exchange("weights", [parcel]):
+                values = arrived[name].to(device or crew.device, copy=True)
+            if values is not None and not absent.has_values(parameter):
+                stand_ins[id(parameter)] = nn.Parameter(values, parameter.requires_grad)
+        with ExitStack() as stack:
+            for module in self.model.modules():
+                table, _ = internals.weight_tables(module)
+                for key, parameter in table.items():
+                    if id(parameter) in stand_ins:
+                        stack.callback(table.__setitem__, key, parameter)
+                        table[key] = stand_ins[id(parameter)]
+            yield
+
+    @contextmanager
+    def running_whole(self, reason: str) -> Iterator[None]:
+        """Every process computes everything, from the same draws, and keeps its own gradients."""
+        crew = self._crew
+        size = 2 * sum(p.numel() * p.element_size() for p in self.model.parameters())
+        room = min(device.memory for device in crew.cluster.devices)
+        if crew.mesh.grid.size > len(crew.peers) or size > room:
+            raise ValueError(
+                f"This model cannot run across these processes, because {reason}. Its forward must "
+                "then run whole on each, which needs room for all the weights and gradients, and "
+                "rules out data and tensor parallelism. If the batch is not at fault, move that "
+                "line into a small submodule."
+            )
+        state = crew.decide("runs the whole model", lambda: generators.get_state([crew.device]))
+        generators.set_state(state, [crew.device])
+        with self.whole():
+            yield
+
+    def _is_foreign(self) -> Any:
+        here, owners = self._crew.rank, self.owners
+        buffers = {
+            id(b) for name, b in self.model.named_buffers() if owners.get(name, here) != here
+        }
+        return lambda item: absent.is_absent(item) or id(item) in buffers
+
+    def state_dict(self, *args: Any, keep_vars: bool = False, **kwargs: Any) -> Any:
+        state = self.model.state_dict(*args, **kwargs, keep_vars=True)  # type: ignore[call-overload]
+        is_foreign, prefix = self._is_foreign(), kwargs.get("prefix", "")
+        for key, item in list(state.items()):
+            if is_foreign(item):
+                del state[key]
+            elif isinstance(item, Tensor) and not keep_vars and key.startswith(prefix):
+                state[key] = item.detach()
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """Takes the whole model's state, or just this rank's."""
+        state = copy(state) if isinstance(state, OrderedDict) else dict(state)
+        is_foreign = self._is_foreign()
+        for key, item in self.model.state_dict(keep_vars=True).items():
+            if key not in state and is_foreign(item):
+                state[key] = item
+                self.stale |= not absent.is_absent(item)
+            elif key in state and internals.is_dtensor(item) and type(state[key]) is Tensor:
+                state[key] = distributed_like(item, state[key])
+        return self.model.load_state_dict(state, *args, **kwargs)
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float) -> Tensor:
+        return clip_grad_norm_(self._crew, self.model.parameters(), max_norm, float(norm_type))
