@@ -41,6 +41,8 @@ _UNSEEN = 0.17  # of a memory limit: kernels' workspace, message buffers and the
 class Planner:
     """`cluster` has the ranks of one pipeline, and a call is one replica's."""
 
+    measures = True  # whether to time the calls that have not been timed yet
+
     def __init__(
         self,
         model: nn.Module,
@@ -100,7 +102,8 @@ class Planner:
     def answer(self, request: Request, costs: Costs, point: Point) -> Plan:
         if ready := self.pins.ready_plan(request, costs.names):
             return ready
-        costs.measure(point, request.telling_counts())
+        if self.measures:
+            costs.measure(point, request.telling_counts())
         if self.cluster.present:
             measured = any(profile.measured for profile in self._profiles.values())
             request = replace(request, tolerance=_TOLERANCE if measured else _ROUGH_TOLERANCE)

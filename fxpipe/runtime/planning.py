@@ -155,6 +155,7 @@ class Planning:
         """Where a program's nodes fall, for code that runs it on the whole batch at once."""
         unlimited = copy.copy(self.planner)
         unlimited.pins = replace(self.planner.pins, memory_limit=2**62)
+        unlimited.measures = self.planner.placement is None  # or else the cuts are settled
         return unlimited.plan(variant.costs, point, _has_gradients(variant.program), barrier=False)
 
     def plan(
