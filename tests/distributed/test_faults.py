@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -48,7 +49,12 @@ ACTIONS = {
 }
 
 
-def troubled(troubles, device="cpu", **options):
+def impatient(pipe, timeout):
+    """A short timeout for one step, since on a busy machine the others may take longer."""
+    return patch.object(pipe._engine.crew, "timeout", timeout)
+
+
+def troubled(troubles, device="cpu", timeout=600, **options):
     """Takes a good step, and returns what the next one raises."""
     model = Net(block=lambda: Layer(lambda layer, y: Trouble.apply(y)))
     cuts = ["blocks.1", "blocks.2", "blocks.3"][1 - launched() :]
@@ -57,7 +63,7 @@ def troubled(troubles, device="cpu", **options):
     )
     check_step(pipe, twin, rows(device))
     choose(troubles.get(rank()))
-    with pytest.raises(Exception) as caught:
+    with impatient(pipe, timeout), pytest.raises(Exception) as caught:
         pipe.train_step(rows(device))
     choose(None)
     return pipe, twin, caught.value
@@ -104,10 +110,10 @@ def test_a_data_loaders_workers_do_not_hide_an_error():
 
 
 def dawdles():
-    pipe, twin = spread(Net(), loss_fn=square, timeout=3)
+    pipe, twin = spread(Net(), loss_fn=square)
     check_step(pipe, twin, rows())
-    time.sleep(6 * rank())
-    with pytest.raises(TimeoutError, match=r"Rank 1 .* It is not calling the pipeline"):
+    time.sleep(5 * rank())
+    with impatient(pipe, 1), pytest.raises(TimeoutError, match=r"Rank 1 .* not calling the pipe"):
         pipe.train_step(rows())
     check_step(pipe, twin, rows())
 

@@ -102,6 +102,7 @@ def waiting_model(wait):
 
 
 def test_ctrl_c_interrupts_a_stage_that_never_ends():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     hang = threading.Event()
 
     def wait():
