@@ -24,7 +24,7 @@ class Stage(nn.Module):
         self.layers = nn.ModuleList(layers)
 
     def forward(self, *inputs: Tensor) -> Any:
-        state = inputs
+        state = inputs = tuple(map(_with_contiguous_gradient, inputs))
         for layer in self.layers:
             state = layer.function(*state)
         # Gloo sends only contiguous tensors, and the peers mishandle an input that is returned.
@@ -87,3 +87,11 @@ def shared_weights(stages: Sequence[nn.Module], ranks: Sequence[int]) -> list[nn
         for weight in stage.parameters():
             readers.setdefault(weight, set()).add(rank)
     return [weight for weight, owners in readers.items() if len(owners) > 1]
+
+
+def _with_contiguous_gradient(tensor: Tensor) -> Tensor:
+    """The gradient of a U-Net's skip is a slice, which the peer would fail to send."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        tensor = tensor.view_as(tensor)
+        tensor.register_hook(lambda grad: grad if grad is None else grad.contiguous())
+    return tensor
