@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 from fxpipe.comm.world import launched
-from fxpipe.layer_list import LayerList, stage_layers
+from fxpipe.layer_list import LayerList
 from fxpipe.options import Options
 from fxpipe.partition.hardware import Cluster, resolve_cluster
+from fxpipe.partition.layer_counts import stage_layers
 from fxpipe.partition.layouts import Wishes, rank_layouts
 from fxpipe.partition.parallelism import Parallelism, divide
 from fxpipe.partition.plan import Plan
@@ -42,12 +43,12 @@ def auto_pipeline(
     `fxpipe.Options` lists the options.
     """
     chosen = Options.of(options)
-    model = _as_module(model)
+    model = as_module(model)
     crew, cluster = _hire(model, chosen)
     store = Store(model, chosen.weights, Ranks(crew.world if isinstance(crew, Processes) else None))
     engine = Engine(_planning(model, cluster, chosen, *_copies(crew)), crew, store, chosen.compile)
     if example_args is not None or example_kwargs is not None:
-        inputs, for_loss = _example(engine.planning, example_args, example_kwargs)
+        inputs, for_loss = example_call(engine.planning, example_args, example_kwargs)
         with crew.operation("plans from an example"):
             engine.prepare(inputs, StepSeed(), for_loss)
     elif chosen.fsdp or engine.planning.planner.parallelism.replaces_parameters:
@@ -72,14 +73,14 @@ def make_plan(
 ) -> Plan:
     """The plan that `auto_pipeline` would make. It needs neither the weights nor the hardware."""
     chosen = Options.of(options)
-    model = _as_module(model)
+    model = as_module(model)
     if example_args is None and example_kwargs is None:
         raise ValueError(
             "make_plan needs a batch to plan for: pass example_args or example_kwargs."
         )
     cluster, parallelism = _described(chosen)
     planning = _planning(model, cluster, chosen, parallelism)
-    inputs, for_loss = _example(planning, example_args, example_kwargs)
+    inputs, for_loss = example_call(planning, example_args, example_kwargs)
     return planning.place(inputs, StepSeed(), for_loss)
 
 
@@ -97,7 +98,7 @@ def recommend(
     `make_plan`'s, and any size or flag that is given holds for every layout.
     """
     chosen = Options.of(options)
-    model = _as_module(model)
+    model = as_module(model)
     if example_args is None and example_kwargs is None:
         raise ValueError("recommend needs a step's batch: pass example_args or example_kwargs.")
     for name in ("plan", "mesh", "split_at", "partition"):
@@ -106,7 +107,7 @@ def recommend(
     wishes = Wishes(*chosen.sizes, options.get("fsdp"), options.get("sequence_parallel"), top)
     cluster = resolve_cluster(chosen.devices)
     planning = _planning(model, cluster, chosen)
-    inputs, for_loss = _example(planning, example_args, example_kwargs)
+    inputs, for_loss = example_call(planning, example_args, example_kwargs)
 
     def trace(split: frozenset[str]) -> Any:
         return planning.afresh(split).trace(inputs, StepSeed(), for_loss)
@@ -115,7 +116,7 @@ def recommend(
         return rank_layouts(model, cluster, chosen.pins, trace, chosen.tp_plan, wishes)
 
 
-def _as_module(model: Any) -> nn.Module:
+def as_module(model: Any) -> nn.Module:
     if isinstance(model, (list, tuple)) or type(model) is nn.ModuleList:
         return LayerList(model)
     if not isinstance(model, nn.Module) or isinstance(model, Pipeline):
@@ -185,7 +186,7 @@ def _planning(
     return Planning(model, cluster, pins, options.loss_fn, axes, parallelism, options.tp_plan, team)
 
 
-def _example(
+def example_call(
     planning: Planning, args: Any, kwargs: Mapping[str, Any] | None
 ) -> tuple[Inputs, bool]:
     """The example as a call, and whether it is enough to compute the loss from."""

@@ -10,8 +10,8 @@ from functools import cached_property
 from typing import Any
 
 from fxpipe.partition.hardware import Devices
+from fxpipe.partition.pins import Pins
 from fxpipe.partition.plan import Plan
-from fxpipe.partition.planner import Pins
 from fxpipe.partition.request import ScheduleSpec
 from fxpipe.partition.tensor.styles import TensorPlan
 from fxpipe.storage.stored import Source, Weights

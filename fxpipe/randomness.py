@@ -1,4 +1,4 @@
-"""Random numbers that do not depend on the order in which threads happen to run.
+"""Random numbers that do not depend on how the work is spread over threads and processes.
 
 Dropout takes no generator, so each random operation reseeds torch's own under a lock, from
 (step, operation, micro-batch). A seeded run then repeats, and recomputation redraws its masks.
@@ -6,11 +6,13 @@ Dropout takes no generator, so each random operation reseeds torch's own under a
 
 from __future__ import annotations
 
+import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 
 LOCK = threading.RLock()
@@ -83,3 +85,50 @@ def reseeded(device: torch.device, seed: int) -> Iterator[None]:
         finally:
             for generator, state in saved.items():
                 generator.set_state(state)
+
+
+def get_state(devices: Sequence[torch.device] = ()) -> dict[str, Any]:
+    """Of every global generator that a model may draw from."""
+    kind, keys, *position = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": (kind, np.asarray(keys).tolist(), *position),
+        "torch": torch.get_rng_state(),
+        "devices": [
+            (device.type, torch.get_device_module(device).get_rng_state(device))
+            for device in _accelerators(devices)
+        ],
+    }
+
+
+def set_state(state: dict[str, Any], devices: Sequence[torch.device] = ()) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    for device, (kind, saved) in zip(_accelerators(devices), state["devices"], strict=False):
+        if device.type == kind:
+            torch.get_device_module(device).set_rng_state(saved, device)
+
+
+def align(gather: Callable[[str, Any], list[Any]], device: torch.device) -> None:
+    """Every process that `gather` reaches goes on from the first one's state."""
+    set_state(gather("shares its random state", get_state([device]))[0], [device])
+
+
+@contextmanager
+def isolated(*key: object) -> Iterator[None]:
+    """Draws on the CPU follow from `key` alone, and leave no trace afterwards."""
+    seed = random.Random(repr(key)).getrandbits(63)
+    python, numpy = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        with reseeded(torch.device("cpu"), seed):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _accelerators(devices: Sequence[torch.device]) -> list[torch.device]:
+    return [device for device in dict.fromkeys(devices) if device.type != "cpu"]

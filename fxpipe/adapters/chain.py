@@ -55,7 +55,7 @@ class Cutter:
         loss_fn: Callable[..., Any] | None = None,
         microbatches: int | None = None,
     ) -> None:
-        model = api._as_module(model)
+        model = api.as_module(model)
         if unknown := options.keys() - Cutting.__annotations__.keys():
             raise TypeError(f"An adapter has no option {min(unknown)!r}. See its signature.")
         if example[0] is None and example[1] is None:
@@ -75,7 +75,7 @@ class Cutter:
         cluster = resolve_cluster([device] * ranks)
         planning = Planning(model, cluster, pins, loss_fn, dict(chosen.batch_axes or {}))
         self.planning, self._for_loss = planning, for_loss
-        self.example = api._example(planning, *example)[0]
+        self.example = api.example_call(planning, *example)[0]
         if not for_loss:
             self.example = self.example.without_target()
         self.plan = pins.plan or planning.plan(*self.trace(self.example, StepSeed()), barrier=False)
@@ -106,7 +106,7 @@ class Cutter:
         return cuts_like(self.plan, variant.costs.chain(point, 1))
 
 
-class Link(nn.Module):
+class SegmentModule(nn.Module):
     """Generated code that runs on ordinary autograd, with the model's own weights."""
 
     def __init__(self, segment: Segment, names: Names, device: torch.device) -> None:

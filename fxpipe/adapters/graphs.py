@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 from torch.fx import Node
 
-from fxpipe.adapters.chain import Link, Values, place, relayed
+from fxpipe.adapters.chain import SegmentModule, Values, place, relayed
 from fxpipe.codegen import segments
 from fxpipe.codegen.names import Names
 from fxpipe.codegen.segments import Segment, Segments
@@ -51,7 +51,7 @@ class Graphs:
         trace, parts = program.trace, _segments(program, cuts)
         names = Names(trace, parts)
         stages = [[parts.prologue, parts.stages[0]], *([stage] for stage in parts.stages[1:])]
-        links = [[Link(part, names, CPU) for part in stage] for stage in stages]
+        links = [[SegmentModule(part, names, CPU) for part in stage] for stage in stages]
 
         self.inputs: Ports = {node: str(node.target) for node in trace.placeholders}
         self.outputs = _name_results(trace, taken=[*self.inputs.values()])
@@ -84,7 +84,12 @@ class _Stage(nn.Module):
     """Flat tuples in and out. A size that no value shows travels as a tensor of that length."""
 
     def __init__(
-        self, links: list[Link], takes: Ports, gives: Ports, names: Names, guards: _Guards | None
+        self,
+        links: list[SegmentModule],
+        takes: Ports,
+        gives: Ports,
+        names: Names,
+        guards: _Guards | None,
     ) -> None:
         super().__init__()
         self.links, self.takes, self.gives = nn.ModuleList(links), takes, gives

@@ -41,6 +41,8 @@ def to_torch_pipelining(
     elif issubclass(kind, schedules.PipelineScheduleMulti):
         ranks *= 2
     here = _own_device() if device is None else torch.device(device)
+    if here.type != "cpu" and here.index is not None:  # which NCCL's own tensors follow
+        torch.accelerator.set_device_index(here)
     example = example_args, example_kwargs
     cutter = Cutter(model, example, len(ranks), here, options, True, loss_fn, microbatches)
     return TorchPipeline(Training(cutter, here), kind, ranks, microbatches)
@@ -184,5 +186,4 @@ def _own_device() -> torch.device:
     kind = torch.accelerator.current_accelerator(check_available=True)
     if kind is None or dist.get_backend() == "gloo":
         return torch.device("cpu")
-    torch.accelerator.set_device_index(index := int(os.environ.get("LOCAL_RANK", 0)))
-    return torch.device(kind.type, index)
+    return torch.device(kind.type, int(os.environ.get("LOCAL_RANK", 0)))

@@ -23,7 +23,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.fx import Node
 
-from fxpipe.adapters.chain import Cutter, Link, Values, place, relayed
+from fxpipe.adapters.chain import Cutter, SegmentModule, Values, place, relayed
 from fxpipe.codegen import segments
 from fxpipe.codegen.names import Names
 from fxpipe.randomness import StepSeed, reseeded
@@ -41,17 +41,17 @@ Message = tuple[Tensor, ...]
 class Training:
     """One rank's view of the chain. All ranks make it, and `load` each batch, together."""
 
-    batch: Batch
+    batch: CutBatch
     group: Any = None  # of this pipeline's ranks, if they are not all the job's
 
     def __init__(self, cutter: Cutter, device: torch.device) -> None:
         self.model, self.device, self._cutter = cutter.planning.model, device, cutter
         # Each rank has timed the model for itself, and all must cut it alike.
         agreed: list[Any] = [cutter.plan, torch.initial_seed()]
-        dist.broadcast_object_list(agreed, 0)
+        dist.broadcast_object_list(agreed, 0, device=device)
         cutter.plan, self._seed = agreed
         self.plan, self._steps = cutter.plan, 0
-        self._chains: weakref.WeakKeyDictionary[Any, Chain] = weakref.WeakKeyDictionary()
+        self._chains: weakref.WeakKeyDictionary[Any, CutProgram] = weakref.WeakKeyDictionary()
 
         self.weights = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
         self._dtypes = {name: weight.dtype for name, weight in self.weights.items()}
@@ -61,12 +61,12 @@ class Training:
             for name in (*stage.parameters, *stage.buffers):
                 self.holders.setdefault(name, [index])
 
-    def stage(self, index: int) -> Stage:
+    def stage(self, index: int) -> EngineStage:
         """Moves a stage's weights to this rank's device, as the same objects."""
         held = {n: w for n, w in self.weights.items() if index in self.holders[n]}
         for weight in held.values():
             weight.data = weight.data.to(self.device)
-        return Stage(self, index, held)
+        return EngineStage(self, index, held)
 
     @property
     def tied(self) -> dict[str, list[int]]:
@@ -99,7 +99,7 @@ class Training:
         with reseeded(self.device, hash((self._seed, self._steps, first))):
             chain, point = self._chain(inputs, seed)
             self._check(chain, count)
-            self.batch = Batch(chain, point, inputs.tensors, count, seed)
+            self.batch = CutBatch(chain, point, inputs.tensors, count, seed)
 
     def obstacle(self, program: Program) -> str | None:
         """Why another engine can give this program only one micro-batch, if so."""
@@ -119,11 +119,11 @@ class Training:
         state.update({key: item.cpu() for key, item in state.items() if isinstance(item, Tensor)})
         return state
 
-    def _chain(self, inputs: Inputs, seed: StepSeed) -> tuple[Chain, Point]:
+    def _chain(self, inputs: Inputs, seed: StepSeed) -> tuple[CutProgram, Point]:
         variant, point = self._cutter.trace(inputs, seed)
         if variant not in self._chains:
             cuts = self._cutter.cuts(variant, point)
-            self._chains[variant] = Chain(variant.program, cuts, self.device)
+            self._chains[variant] = CutProgram(variant.program, cuts, self.device)
         return self._chains[variant], point
 
     def _compare(self, inputs: Inputs) -> None:
@@ -136,7 +136,7 @@ class Training:
                 "the usual cause: call torch.manual_seed with one number on every rank."
             )
 
-    def _check(self, chain: Chain, count: int) -> None:
+    def _check(self, chain: CutProgram, count: int) -> None:
         if count > 1 and (obstacle := self.obstacle(chain.program)):
             raise ValueError(
                 f"{count} micro-batches would change the result on this engine: {obstacle}. Use "
@@ -150,7 +150,7 @@ class Training:
                 )
 
 
-class Chain:
+class CutProgram:
     """One program, cut into stages. The last one goes on to compute the loss."""
 
     def __init__(self, program: Program, cuts: Sequence[int], device: torch.device) -> None:
@@ -168,7 +168,7 @@ class Chain:
         dtypes = (value(node).dtype for nodes in self.crossing for node in nodes if _trains(node))
         self.dtype = reduce(torch.promote_types, {*dtypes} or {torch.float32})
         self.loss_dtype = value(program.loss).dtype
-        self._links: dict[int, list[Link]] = {}
+        self._links: dict[int, list[SegmentModule]] = {}
 
     def readers(self) -> dict[str, list[int]]:
         found: dict[str, list[int]] = {}
@@ -177,17 +177,19 @@ class Chain:
                 found.setdefault(name, []).append(index)
         return found
 
-    def links(self, stage: int) -> list[Link]:
+    def links(self, stage: int) -> list[SegmentModule]:
         if stage not in self._links:
-            self._links[stage] = [Link(s, self.names, self.device) for s in self.stages[stage]]
+            self._links[stage] = [
+                SegmentModule(s, self.names, self.device) for s in self.stages[stage]
+            ]
         return self._links[stage]
 
 
-class Batch:
+class CutBatch:
     """One step's micro-batches. With fewer rows than those, the first repeats, at no weight."""
 
     def __init__(
-        self, chain: Chain, point: Point, tensors: Sequence[Tensor], count: int, seed: StepSeed
+        self, chain: CutProgram, point: Point, tensors: Sequence[Tensor], count: int, seed: StepSeed
     ) -> None:
         program, trace = chain.program, chain.program.trace
         rows = Microbatches.even(program, point, 1).total
@@ -269,7 +271,7 @@ class Batch:
         return sorted(range(len(strides)), key=lambda axis: 0 if 0 in strides else -strides[axis])
 
 
-class Stage(nn.Module):
+class EngineStage(nn.Module):
     """What an engine runs. It holds its weights under the model's own names."""
 
     def __init__(self, training: Training, index: int, weights: dict[str, Any]) -> None:

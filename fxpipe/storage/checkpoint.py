@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxpipe.storage import generators
+from fxpipe import randomness
 from fxpipe.storage.folder import Snapshot
 from fxpipe.storage.names import form, listed, persistent
 from fxpipe.storage.optimizers import NamedOptimizer, merged
@@ -53,12 +53,12 @@ def save(folder: Path, ranks: Ranks, run: Run, weights: Mapping[str, Tensor], ex
             "replica": run.replica,
         }
         _serialise(extra, "extra")
-        torch.save({"random": generators.get_state(run.devices), "extra": extra}, own)
+        torch.save({"random": randomness.get_state(run.devices), "extra": extra}, own)
         # Read back, so that every tensor that travels is on the CPU.
         return _serialise(state, "The state of the optimizer, the scaler or a module")
 
     parts = ranks.each("describes a run", describe)
-    snapshot = Snapshot(ranks.first("begins a checkpoint", lambda: Snapshot.begin(folder).path))
+    snapshot = Snapshot(ranks.decide("begins a checkpoint", lambda: Snapshot.begin(folder).path))
     try:
         written = write_pieces(snapshot.path / "model", weights, ranks)
         written += write_pieces(snapshot.path / "optimizer", states, ranks)
@@ -77,7 +77,7 @@ def save(folder: Path, ranks: Ranks, run: Run, weights: Mapping[str, Tensor], ex
             snapshot.discard()
         raise
     digests = {name: digest for part in sealed for name, digest in part.items()}
-    ranks.first("commits a checkpoint", lambda: snapshot.commit(digests))
+    ranks.decide("commits a checkpoint", lambda: snapshot.commit(digests))
 
 
 class Checkpoint:
@@ -85,7 +85,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path, ranks: Ranks, run: Run) -> None:
         self._folder, self._ranks, self._run = folder, ranks, run
-        self._snapshot = ranks.first("finds a checkpoint", lambda: Snapshot.open(folder))
+        self._snapshot = ranks.decide("finds a checkpoint", lambda: Snapshot.open(folder))
         members = ranks.each("verifies a checkpoint", self._open)
         ranks.each("compares a checkpoint", lambda: self._check(members))
 
@@ -96,7 +96,7 @@ class Checkpoint:
             run.model.load_state_dict(others, strict=False)
         if run.scaler is not None:
             run.scaler.load_state_dict(self._common["scaler"])
-        generators.set_state(self._own["random"], run.devices)
+        randomness.set_state(self._own["random"], run.devices)
         return self._own["extra"]
 
     def key(self, name: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
@@ -36,18 +36,31 @@ def retie(model: nn.Module) -> None:
                 setattr(module.get_submodule(path), key, b)
 
 
-def adapter_initialisers(module: Any) -> list[Callable[[], Any]]:
-    if not hasattr(type(module), "reset_lora_parameters"):
-        return []
-    return [partial(module.reset_lora_parameters, adapter, True) for adapter in module.lora_A]
+def adapter_initialisers(
+    model: nn.Module, paths: Container[str]
+) -> Iterator[tuple[tuple[str, str], Callable[[], Any]]]:
+    """Those of the LoRA layers at these paths, each with its path and its adapter."""
+    configs = next(filter(None, (getattr(m, "peft_config", None) for m in model.modules())), {})
+    for path, layer in _lora_layers(model):
+        for adapter in (*layer.lora_A, *layer.lora_embedding_A) if path in paths else ():
+            style = getattr(configs.get(adapter), "init_lora_weights", True)
+            if str(style).lower() not in ("true", "false", "gaussian"):
+                raise ValueError(
+                    f"init_lora_weights={style!r} cannot be repeated for {path}, which was built "
+                    "on the meta device. Add the adapters to a model that has its weights."
+                )
+            yield (path, adapter), partial(layer.reset_lora_parameters, adapter, style)
+
+
+def _lora_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    return ((p, m) for p, m in model.named_modules() if hasattr(type(m), "reset_lora_parameters"))
 
 
 def adapter_names(model: nn.Module) -> list[str]:
     """The modules that LoRA added, which no file of the base model holds."""
     return [
         f"{path}.{name}"
-        for path, module in model.named_modules()
-        if adapter_initialisers(module)
+        for path, _ in _lora_layers(model)
         for name in ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
     ]
 

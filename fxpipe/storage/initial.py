@@ -16,11 +16,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxpipe import randomness
 from fxpipe import torch_internals as internals
-from fxpipe.storage import generators, hugging_face
+from fxpipe.storage import hugging_face
 from fxpipe.storage.names import listed, slots
 from fxpipe.tracer.graph import leaves_of
 from fxpipe.tracer.ops import bind, written_by
+
+# Each with the number of arguments that it takes.
+_INITIALISERS = dict(reset_parameters=0, _reset_parameters=0, _init_weights=1, init_weights=0)
 
 
 def initial_values(model: nn.Module, names: Collection[str], seed: int) -> dict[str, Tensor]:
@@ -50,8 +54,9 @@ def _run(model: nn.Module, names: Collection[str], seed: int, blank: int) -> dic
                 table[key], places[name] = memory.stand_in(name, table[key]), (table, key)
             holders = {name[:i] for name in kept for i, c in enumerate(name) if c == "."} | {""}
             with torch.no_grad(), torch.device("cpu"), memory:
-                for path, initialiser in _initialisers(model, "", holders, None, set()):
-                    with generators.seeded(seed, *path):
+                own = _initialisers(model, "", holders, None, set())
+                for path, initialiser in (*own, *hugging_face.adapter_initialisers(model, holders)):
+                    with randomness.isolated(seed, *path):
                         initialiser()
                 if not memory.missed:
                     # Looked up again, since an initialiser may assign a new tensor.
@@ -68,25 +73,28 @@ def _initialisers(
 ) -> Iterator[tuple[tuple[str, int], Callable[[], Any]]]:
     """In a constructor's order: children first, torch's defaults, and then the model's own."""
     seen.add(module)
-    kind: type = type(module)
-    if _takes(kind, "_init_weights", 1):
+    names = initialiser_names(type(module))
+    if "_init_weights" in names:
         inherited = module._init_weights
     for name, child in module.named_children():
         if (inner := f"{path}.{name}".lstrip(".")) in holders and child not in seen:
             yield from _initialisers(child, inner, holders, inherited, seen)
 
-    def methods(*names: str) -> list[Any]:
-        return [getattr(module, name) for name in names if _takes(kind, name, 0)]
+    def methods(*wanted: str) -> list[Any]:
+        return [getattr(module, name) for name in wanted if name in names]
 
     calls = methods("reset_parameters", "_reset_parameters")
     calls += [partial(inherited, module)] if inherited else []
     # In transformers, that method only repeats the above, and ties weights again.
     calls += [] if hugging_face.is_pretrained(module) else methods("init_weights")
-    calls += hugging_face.adapter_initialisers(module)
     yield from (((path, index), call) for index, call in enumerate(calls))
 
 
 @cache
+def initialiser_names(kind: type) -> list[str]:
+    return [name for name, arguments in _INITIALISERS.items() if _takes(kind, name, arguments)]
+
+
 def _takes(kind: type, method: str, arguments: int) -> bool:
     """Whether a method exists, and needs just that many arguments."""
     function = getattr(kind, method, None)

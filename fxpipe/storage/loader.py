@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 from fxpipe import torch_internals as internals
 from fxpipe.layer_list import LayerList
 from fxpipe.storage import hugging_face
+from fxpipe.storage.constructors import lost_initialisation
 from fxpipe.storage.initial import initial_values
-from fxpipe.storage.names import batches, listed, nbytes, slots
+from fxpipe.storage.names import batches, listed, matches, named_tensors, nbytes, slots
 from fxpipe.storage.shards import Shard, blank_like
 from fxpipe.storage.stored import Source, Stored, Weights
 
@@ -28,10 +30,11 @@ class Loader:
         if weights is not None and not isinstance(weights, Weights):
             weights = Weights(weights)
         self._stored = None if weights is None else Stored(model, weights)
+        self._fresh = weights.fresh if weights else ()
         self.restored: dict[str, Tensor] = {}  # a checkpoint's values, which take precedence
         _check_reachable(model)
         now = {}
-        for name, tensor in self._tensors().items():
+        for name, tensor in named_tensors(self._model).items():
             if not tensor.is_meta and self._is_stored(name):
                 now[name] = tensor.device
             elif tensor.is_meta and not isinstance(tensor, nn.Parameter):
@@ -40,7 +43,7 @@ class Loader:
 
     def fill(self, devices: Mapping[str, torch.device]) -> None:
         """Each tensor stays the same object. No meta tensor changes unless all get values."""
-        tensors = self._tensors()
+        tensors = named_tensors(self._model)
         with torch.inference_mode(False):
             blanks = {
                 n: blank_like(tensors[n], d) for n, d in devices.items() if tensors[n].is_meta
@@ -51,7 +54,7 @@ class Loader:
 
     def values(self, names: Iterable[str]) -> dict[str, Tensor]:
         """What those parameters will hold. The model does not keep them."""
-        tensors = self._tensors()
+        tensors = named_tensors(self._model)
         blanks = {name: blank_like(tensors[name], "cpu") for name in names}
         self._write(blanks)
         return blanks
@@ -77,15 +80,21 @@ class Loader:
                         yield name, table[key]
         if others:
             names = [name for name in names if name in others]
+            self._check_constructors(names)
             yield from initial_values(self._model, names, self._seed).items()
 
-    def _tensors(self) -> dict[str, Tensor]:
-        """Each under its first name. One computed from parameters will be computed again."""
-        found: dict[int, tuple[str, Tensor]] = {}
-        for name, table, key in slots(self._model):
-            if table[key].grad_fn is None:
-                found.setdefault(id(table[key]), (name, table[key]))
-        return dict(found.values())
+    def _check_constructors(self, names: list[str]) -> None:
+        lost = lost_initialisation(self._model, names)
+        refused = [name for name in lost if not matches(name, self._fresh)]
+        if refused:
+            raise ValueError(
+                f"{lost[refused[0]]} initialises weights, which is lost on the meta device, so "
+                f"{listed(refused)} may start from other values than it gives. Move that code "
+                "into an init_weights() method of the model, or pass weights. To accept the "
+                "layers' defaults, name them as fresh: weights=fxpipe.Weights({}, fresh='*')."
+            )
+        for cause in dict.fromkeys(lost.values()):
+            warnings.warn(f"{cause} initialises weights, and fresh ones lack that.", stacklevel=2)
 
     def _is_stored(self, name: str) -> bool:
         return self._stored is not None and name in self._stored.origins

@@ -22,6 +22,15 @@ def slots(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
                     yield f"{path}.{key}".lstrip("."), table, key
 
 
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Each under its first name. One computed from parameters will be computed again."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for name, table, key in slots(model):
+        if table[key].grad_fn is None:
+            found.setdefault(id(table[key]), (name, table[key]))
+    return dict(found.values())
+
+
 def persistent(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str], dict[str, Any]]:
     """Sorts the state dict: each weight once, the first name of every alias, and all else."""
     own = {id(table[key]) for _, table, key in slots(model)}
@@ -37,8 +46,9 @@ def persistent(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str], dic
     return weights, aliases, others
 
 
-def matches(name: str, patterns: Iterable[str]) -> bool:
+def matches(name: str, patterns: str | Iterable[str]) -> bool:
     """A pattern may have wildcards, and a module's name stands for everything in it."""
+    patterns = [patterns] if isinstance(patterns, str) else patterns
     return any(fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns)
 
 

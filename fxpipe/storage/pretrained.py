@@ -40,7 +40,7 @@ def save_pretrained(
     if getattr(model, "peft_config", None):
         adapters = collect(hugging_face.adapter_weights(model))
         options["state_dict"] = adapters
-        ranks.first("saves adapters", lambda: model.save_pretrained(folder, **options) and None)
+        ranks.decide("saves adapters", lambda: model.save_pretrained(folder, **options) and None)
         return
 
     weights = persistent(model)[0]
@@ -48,14 +48,14 @@ def save_pretrained(
     groups = list(_groups(weights, min(parse_bytes(max_shard_size), total / ranks.size)))
     with ExitStack() as stack:
         writer = _Writer(model, folder, len(groups), options)
-        ranks.first("begins a folder", lambda: writer.begin(stack))
+        ranks.decide("begins a folder", lambda: writer.begin(stack))
         for names in groups:
             _write_next(writer, collect(names), ranks)
-        ranks.first("finishes save_pretrained", lambda: writer.finish(total))
+        ranks.decide("finishes save_pretrained", lambda: writer.finish(total))
 
 
 def _write_next(writer: _Writer, tensors: dict[str, Tensor], ranks: Ranks) -> None:
-    ranks.first("writes a shard", lambda: writer.write(tensors))
+    ranks.decide("writes a shard", lambda: writer.write(tensors))
 
 
 class _Writer:

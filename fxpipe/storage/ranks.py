@@ -23,6 +23,6 @@ class Ranks:
         with self._world.together(_PATIENCE):
             return self._world.each(what, work)
 
-    def first(self, what: str, work: Callable[[], T]) -> T:
+    def decide(self, what: str, work: Callable[[], T]) -> T:
         """The first rank does the work, and all get its result."""
         return self.each(what, work if self.rank == 0 else lambda: None)[0]  # type: ignore

@@ -39,9 +39,14 @@ class Shard(NamedTuple):
 
 def blank_like(tensor: Any, device: torch.device | str, dtype: torch.dtype | None = None) -> Tensor:
     """Fresh memory, with the tensor's layout and sharding."""
-    local = torch.empty_like(Shard.of(tensor).values, device=device, dtype=dtype)
+    part = torch.empty_like(Shard.of(tensor).values, device=device, dtype=dtype)
+    return laid_out_like(tensor, part)
+
+
+def laid_out_like(tensor: Any, part: Tensor) -> Tensor:
+    """This rank's `part` as a whole that is sharded as `tensor` is."""
     if not internals.is_dtensor(tensor):
-        return local
-    return type(tensor).from_local(
-        local, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
+        return part
+    return tensor.from_local(
+        part, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
     )

@@ -35,7 +35,7 @@ class Store:
 
         if weights is not None or has_meta(model):
             drawn = model.seed if isinstance(model, LayerList) else StepSeed.draw()
-            seed = ranks.first("draws a seed", lambda: drawn)
+            seed = ranks.decide("draws a seed", lambda: drawn)
             ranks.each("opens the weights", begin)
 
     def fill(self, devices: Mapping[str, torch.device] | None = None) -> None:

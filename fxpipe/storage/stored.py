@@ -50,7 +50,7 @@ class Stored:
         apart = {}  # tied in the model, but with values of their own in the files
         for name in names:
             first, origin = aliases.get(name, name), stored.get(self._inner(name))
-            if origin is None or matches(first, _patterns(weights.fresh)):
+            if origin is None or matches(first, weights.fresh):
                 continue
             if self._differ(self.origins.setdefault(first, origin), origin):
                 apart[name] = origin
@@ -119,12 +119,13 @@ class Stored:
         self.check(apart)
 
     def _check_names(self, names: list[str], keys: Iterable[str], weights: Weights) -> None:
-        naming, optional = self._naming, [*_patterns(weights.fresh), "*.num_batches_tracked"]
+        naming = self._naming
         adapters = tuple(f"{name}." for name in hugging_face.adapter_names(self._model))
         missing = [
             name
             for name in self._tensors
-            if not (name in self.origins or matches(name, optional) or name.startswith(adapters))
+            if not (name in self.origins or matches(name, weights.fresh))
+            and not (name.startswith(adapters) or name.endswith(".num_batches_tracked"))
             and not (naming and naming.may_lack(name))
         ]
         buffers = (name for name, _ in self._model.named_buffers(remove_duplicate=False))
@@ -132,7 +133,7 @@ class Stored:
         unexpected = [
             key
             for key in keys
-            if not (key in known or matches(key, _patterns(weights.unused)))
+            if not (key in known or matches(key, weights.unused))
             and not (naming and naming.ignores(key))
         ]
         if missing or not all(naming and naming.is_other_head(key) for key in unexpected):
@@ -164,15 +165,11 @@ def _open(weights: Weights) -> Files:
             f"weights is a {type(source).__name__}. Pass a file, a folder, a Hugging Face name or "
             "a state dict."
         )
-    if (Path(source) / MANIFEST).exists():
-        snapshot = Snapshot.open(Path(source))
+    if ((folder := Path(source).expanduser()) / MANIFEST).exists():
+        snapshot = Snapshot.open(folder)
         snapshot.verify()
         return snapshot.files("model")
     return find(source, weights.revision)
-
-
-def _patterns(patterns: str | Sequence[str]) -> Sequence[str]:
-    return [patterns] if isinstance(patterns, str) else patterns
 
 
 def _kind(tensor: Tensor) -> tuple[bool, bool]:

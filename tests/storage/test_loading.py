@@ -251,6 +251,52 @@ def test_initial_values_do_not_depend_on_which_are_asked_for():
     assert not torch.equal(Loader(model, None, seed=4).values(names)["gain"], together["gain"])
 
 
+def zero_head(net):
+    net.head.weight.data.zero_()
+
+
+class Zeroed(Net):
+    def __init__(self):
+        super().__init__()
+        self.finish()
+
+    def finish(self):
+        zero_head(self)
+
+
+def test_initialisation_that_only_a_constructor_does_is_never_lost_silently():
+    with pytest.raises(ValueError, match=r"constructor of Zeroed \(.*test_loading\.py:\d+"):
+        loaded(on_meta(Zeroed))
+    with pytest.warns(match="constructor of Zeroed"):
+        assert loaded(on_meta(Zeroed), Weights({}, fresh="*"))["head.weight"].any()
+    assert_equal(loaded(on_meta(Zeroed), (twin := Zeroed()).state_dict()), tensors(twin))
+
+    class Repeatable(Net):
+        init_weights = zero_head
+
+        def __init__(self):
+            super().__init__()
+            self.init_weights()
+
+    assert not loaded(on_meta(Repeatable))["head.weight"].any()
+    nn.init.zeros_((model := on_meta(Net)).head.bias)
+    with pytest.raises(ValueError, match=r"outside Linear .* so head\.bias may"):
+        loaded(model)
+
+
+@pytest.mark.filterwarnings("ignore:.*eva")
+def test_lora_is_initialised_as_its_config_says():
+    import peft
+
+    def lora(style):
+        config = peft.LoraConfig(r=2, init_lora_weights=style, target_modules=["q_proj"])
+        return peft.get_peft_model(hugging_face(device="meta"), config)
+
+    assert all(p.any() for name, p in loaded(lora(False)).items() if "lora_B" in name)
+    with pytest.raises(ValueError, match="init_lora_weights='eva' cannot be repeated"):
+        loaded(lora("eva"))
+
+
 def test_a_parameter_that_is_initialised_only_in_part_is_named():
     class Partial(Elaborate):
         def init_weights(self):

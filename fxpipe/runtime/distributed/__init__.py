@@ -1,1 +1,1 @@
-"""What the runtime needs when each rank is a process: agreement, borrowing and replicas."""
+"""The runtime with a process per rank: agreement, spread weights, replicas and tensor ranks."""

@@ -20,6 +20,7 @@ from fxpipe.comm.backend import contiguous, raw_bytes
 from fxpipe.comm.port import Port
 from fxpipe.comm.world import Disagreement, World
 from fxpipe.partition.plan import Plan
+from fxpipe.storage.names import named_tensors
 from fxpipe.tracer import Inputs, Program
 from fxpipe.tracer.graph import info
 from fxpipe.tracer.structure import PLAIN, describe
@@ -154,11 +155,16 @@ def check_sketches(sketches: Sequence[list[Any]], ranks: Sequence[int]) -> None:
             )
 
 
-def unify(world: World, port: Port, *modules: Any) -> None:
+def unify(world: World, port: Port, model: nn.Module, loss_fn: Any) -> None:
     """Gives every rank the values that rank 0 has, since they may have had different seeds."""
-    tensors: dict[str, Tensor] = {}
-    for module in modules:
-        tensors |= dict(_tensors_of(module, "loss_fn" if tensors else ""))
+    tensors = named_tensors(model)
+    if isinstance(loss_fn, nn.Module):
+        tensors |= {f"loss_fn.{name}": tensor for name, tensor in named_tensors(loss_fn).items()}
+    tensors = {
+        name: tensor
+        for name, tensor in tensors.items()
+        if not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
+    }
     if name := next((name for name, tensor in tensors.items() if is_absent(tensor)), None):
         raise ValueError(
             f"The model is split already, and {name} is on another rank. Build the model again, "
@@ -192,18 +198,3 @@ def unify(world: World, port: Port, *modules: Any) -> None:
                 tensor.detach().copy_(port.receive(0, manifest)()[0])  # type: ignore[arg-type]
     port.flush()
     world.gather("has the weights", None)
-
-
-def _tensors_of(module: Any, prefix: str) -> Iterator[tuple[str, Tensor]]:
-    """Parameters, buffers, and the tensors that modules keep in plain attributes."""
-    if not isinstance(module, nn.Module):
-        return
-    loose = (
-        (f"{path}.{key}".lstrip("."), item)
-        for path, child in module.named_modules(prefix=prefix)
-        for key, item in vars(child).items()
-        if type(item) is Tensor and item.grad_fn is None
-    )
-    for name, tensor in (*module.named_parameters(prefix), *module.named_buffers(prefix), *loose):
-        if not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided:
-            yield name, tensor

@@ -19,10 +19,11 @@ from fxpipe import absent
 from fxpipe import torch_internals as internals
 from fxpipe.comm.groups import span
 from fxpipe.runtime.compiled import Compiled
-from fxpipe.runtime.distributed.dtensors import laid_out_like, local
+from fxpipe.runtime.distributed.dtensors import local
 from fxpipe.runtime.gradients import Gradient
 from fxpipe.runtime.mesh import DATA
 from fxpipe.runtime.supply import Supply
+from fxpipe.storage.shards import laid_out_like
 
 if TYPE_CHECKING:
     from fxpipe.runtime.distributed.replicas import Replicas
@@ -143,8 +144,9 @@ class _Mean:
         group, count = crew.group(DATA), len(replicas.team)
         self._works = []
         for grads in buckets.values():
-            in_place = len(grads) == 1 and grads[0].is_contiguous()
-            flat = grads[0] if in_place else torch.cat([grad.flatten() for grad in grads])
+            here = [grad.to(crew.device) for grad in grads]  # loss_fn's weights are never placed
+            in_place = len(grads) == 1 and here[0] is grads[0] and grads[0].is_contiguous()
+            flat = grads[0] if in_place else torch.cat([grad.flatten() for grad in here])
             work = group.allreduce([flat.div_(count)])  # divided first, so that it cannot overflow
             self._works.append((work, flat, [] if in_place else grads))
 

@@ -31,12 +31,3 @@ def distributed_like(like: Any, whole: Tensor) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
-
-
-def laid_out_like(weight: Any, part: Tensor) -> Tensor:
-    if not internals.is_dtensor(weight):
-        return part
-    shape, stride = weight.shape, weight.stride()
-    return weight.from_local(
-        part, weight.device_mesh, weight.placements, shape=shape, stride=stride
-    )

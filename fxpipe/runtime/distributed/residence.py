@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from fxpipe import absent
+from fxpipe import absent, randomness
 from fxpipe import torch_internals as internals
 from fxpipe.comm.backend import contiguous
 from fxpipe.partition.plan import Plan
@@ -21,7 +21,6 @@ from fxpipe.runtime.distributed.sharding import Sharding
 from fxpipe.runtime.distributed.tensor import split_weights
 from fxpipe.runtime.parcels import Parcel
 from fxpipe.runtime.residence import Residence
-from fxpipe.storage import generators
 
 if TYPE_CHECKING:
     from fxpipe.runtime.distributed.processes import Processes
@@ -105,7 +104,9 @@ class SpreadResidence(Residence):
             if arrived := crew.exchange("weights", [parcel]):
                 values = arrived[name].to(device or crew.device, copy=True)
             if values is not None and not absent.has_values(parameter):
-                stand_ins[id(parameter)] = nn.Parameter(values, parameter.requires_grad)
+                stand_ins[id(parameter)] = nn.Parameter(
+                    values.to(device or crew.device), parameter.requires_grad
+                )
         with ExitStack() as stack:
             for module in self.model.modules():
                 table, _ = internals.weight_tables(module)
@@ -128,8 +129,7 @@ class SpreadResidence(Residence):
                 "rules out data and tensor parallelism. If the batch is not at fault, move that "
                 "line into a small submodule."
             )
-        state = crew.decide("runs the whole model", lambda: generators.get_state([crew.device]))
-        generators.set_state(state, [crew.device])
+        randomness.align(crew.gather, crew.device)
         with self.whole():
             yield
 
