@@ -22,7 +22,7 @@ from fxpipe.comm.distributed import TorchDistributed
 from fxpipe.comm.faults import Inquiry, Lifeline, RankFailure, Status, interrupt
 from fxpipe.comm.groups import device_group, host_group, sever, span
 from fxpipe.comm.port import Operator, Port
-from fxpipe.comm.registry import find_backend
+from fxpipe.comm.registry import Factory, find_backend
 
 T = TypeVar("T")
 PATIENCE = 600.0  # seconds, at least, for work that happens once: starting, tracing, planning
@@ -187,14 +187,17 @@ class World:
         first = self.rank == (ranks[0] if ranks else 0)
         return self.each(what, make if first else lambda: None, ranks)[0]  # type: ignore[return-value]
 
-    def port(self, backend: str, devices: tuple[torch.device, ...], own_devices: bool) -> Port:
+    def port(
+        self, backend: str | Factory, devices: tuple[torch.device, ...], own_devices: bool
+    ) -> Port:
         """All ranks must ask for a new one together."""
         session = self._live
         if (key := (backend, devices)) not in session.ports:
             name = f"port/{len(session.ports)}"
             store = dist.PrefixStore(name, session.store)
             endpoint = Endpoint(self.rank, devices, store, f"{session.epoch}/{name}", own_devices)
-            session.ports[key] = Port(find_backend(backend)(endpoint), self.operator)
+            make = find_backend(backend) if isinstance(backend, str) else backend
+            session.ports[key] = Port(make(endpoint), self.operator)
         return session.ports[key]
 
     def group(self, teams: tuple[tuple[int, ...], ...], transport: str) -> Any:
