@@ -1,10 +1,10 @@
 """Tokens per second of `pipe.generate`, beside the unsplit model's on the same cores.
 
-    python -m benchmarks.generation
     torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m benchmarks.generation
 
-The two take turns, and every run's greedy tokens must be equal. Under torchrun the first process
-runs the unsplit model on all the cores while the others wait.
+The sides take turns, and every run's greedy tokens must be equal. The first process runs the
+unsplit model and the one-process pipeline on all the cores, while the others wait. Under `python`
+there are only those two sides.
 """
 
 import argparse
@@ -13,12 +13,13 @@ import statistics
 import time
 
 import torch
-import torch.distributed as dist
 import transformers
+from tabulate import tabulate
 
 from fxpipe import auto_pipeline
 
 MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+PROCESSES, FIRST = int(os.environ.get("WORLD_SIZE", 1)), os.environ.get("RANK", "0") == "0"
 TEXT = (
     "The lighthouse keeper climbed the stairs at dusk, as he had every evening for thirty years, "
     "and found that somebody had already lit the lamp and left a letter on the table beside it"
@@ -40,34 +41,36 @@ def timed(model, batch, tokens, threads):
     result = model.generate(**batch, do_sample=False, min_new_tokens=tokens, max_new_tokens=tokens)
     seconds = time.perf_counter() - start
     torch.set_num_threads(own)
+    time.sleep(0.05)  # until its idle threads have stopped spinning
     return seconds, result
 
 
 def measure(name, options):
-    processes, first = int(os.environ.get("WORLD_SIZE", 1)), os.environ.get("RANK", "0") == "0"
+    """Yields a row of the table for each batch size."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
-    unsplit = load(name, tokenizer).to(options.devices[-1]) if first else None
-    pipe = auto_pipeline(load(name, tokenizer), devices=options.devices)
-    threads, words = torch.get_num_threads(), TEXT.split()
+    threads, words, devices = torch.get_num_threads(), TEXT.split(), options.devices
+    sides = []
+    if FIRST:
+        alone = auto_pipeline(load(name, tokenizer), devices=devices, backend="in-process")
+        unsplit = load(name, tokenizer).to(devices[-1])
+        sides += [(unsplit, threads * PROCESSES), (alone, threads * PROCESSES)]
+    if PROCESSES > 1:
+        sides.append((auto_pipeline(load(name, tokenizer), devices=devices), threads))
     for rows in options.batches:
         texts = [" ".join(words[: 20 - 2 * (row % 8)]) for row in range(rows)]
-        batch = tokenizer(texts, return_tensors="pt", padding=True).to(options.devices[-1])
-        ours, theirs = [], []
+        batch = tokenizer(texts, return_tensors="pt", padding=True).to(devices[-1])
+        rounds = []
         for tokens in [2] + [options.tokens] * options.runs:  # the first is a warm-up
-            seconds, found = timed(pipe, batch, tokens, threads)
-            ours.append(seconds)
-            if first:
-                seconds, expected = timed(unsplit, batch, tokens, threads * processes)
-                theirs.append(seconds)
-                assert torch.equal(found, expected), f"{name} gives other tokens"
-                time.sleep(0.05)  # until its idle threads have stopped spinning
-            if processes > 1:
-                dist.barrier()
-        if first:
-            mine, base = (rows * options.tokens / statistics.median(s[1:]) for s in (ours, theirs))
-            rates = f"unsplit {base:.1f} tokens/s, pipeline {mine:.1f}, {mine / base:.2f}x"
-            print(f"{name}, batch {rows}: {rates}", flush=True)
+            seconds, results = zip(*(timed(m, batch, tokens, n) for m, n in sides), strict=True)
+            assert all(torch.equal(r, results[0]) for r in results), f"{name} gives other tokens"
+            rounds.append(seconds)
+        base, *others = (
+            rows * options.tokens / statistics.median(times)
+            for times in zip(*rounds[1:], strict=True)
+        )
+        rates = (f"{rate:.1f} ({rate / base:.2f}x)" for rate in others)
+        yield name.partition("/")[2] or name, rows, f"{base:.1f}", *rates
 
 
 def main():
@@ -76,10 +79,13 @@ def main():
     parser.add_argument("--devices", nargs="+", default=["cpu", "cpu"])
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 8])
     parser.add_argument("--tokens", type=int, default=32)
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
-    for name in options.models:
-        measure(name, options)
+    headers = ["Model", "Rows", "Unsplit", "One process"]
+    headers += [f"{PROCESSES} processes"] * (PROCESSES > 1)
+    table = [row for name in options.models for row in measure(name, options)]
+    if FIRST:
+        print(tabulate(table, headers, "github", disable_numparse=True))
 
 
 if __name__ == "__main__":

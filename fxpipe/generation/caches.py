@@ -6,15 +6,9 @@ number for each token in place of that block's keys and values.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
-
-
-def find_cache(args: Any, kwargs: Mapping[str, Any]) -> Any:
-    cache = next((x for x in (*args, *kwargs.values()) if hasattr(type(x), "get_seq_length")), None)
-    return getattr(cache, "self_attention_cache", cache)
 
 
 def lengths(cache: Any) -> dict[int, int]:

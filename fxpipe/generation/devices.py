@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fxpipe import torch_internals as internals
 from fxpipe.colocate import Colocate
-from fxpipe.generation.parts import Part, convert, convert_values, redirected, shelves
+from fxpipe.generation.arguments import convert, convert_values, shelves
+from fxpipe.generation.parts import Part, redirected
 
 
 @contextmanager
@@ -23,7 +24,7 @@ def across_devices(parts: list[Part], devices: Sequence[torch.device]) -> Iterat
             return tensor.to(devices[part.rank])
 
         with internals.without_torch_function():
-            for shelf in shelves(args, kwargs):
+            for shelf in shelves((*args, *kwargs.values())):
                 shelf.update(convert_values(move, shelf))
             return forward(*convert(move, args), **convert_values(move, kwargs))
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial, update_wrapper
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from fxpipe.partition.blocks import block_of
 
@@ -64,23 +64,3 @@ def redirected(parts: list[Part], call: Callable[..., Any]) -> Iterator[None]:
                 stack.callback(attributes.__delitem__, "forward")
             attributes["forward"] = update_wrapper(partial(call, part, forward), forward)
         yield
-
-
-def convert(function: Callable[[Any], Any], item: Any, kind: type = Tensor) -> Any:
-    """Applies `function` to each `kind` of thing in tuples and lists. A cache is left shut."""
-    if isinstance(item, kind):
-        return function(item)
-    if type(item) in (tuple, list):
-        return type(item)(convert(function, part, kind) for part in item)
-    return item
-
-
-def convert_values(
-    function: Callable[[Any], Any], items: Mapping[Any, Any], kind: type = Tensor
-) -> dict[Any, Any]:
-    return {key: convert(function, item, kind) for key, item in items.items()}
-
-
-def shelves(args: Any, kwargs: Mapping[str, Any]) -> list[MutableMapping[Any, Any]]:
-    """The arguments in which a block may leave tensors for later ones, such as shared keys."""
-    return [item for item in (*args, *kwargs.values()) if isinstance(item, MutableMapping)]

@@ -3,62 +3,71 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fxpipe.comm.world import Disagreement
-from fxpipe.generation.parts import Part, convert_values, redirected
-from fxpipe.generation.relay import Relay, Remote
-from fxpipe.generation.team import Team
+from fxpipe.generation.arguments import convert_output
+from fxpipe.generation.courier import Courier
+from fxpipe.generation.parts import Part, redirected
+from fxpipe.generation.relay import Relay
+from fxpipe.generation.remote import Remote
 
 
 def across_processes(
-    model: nn.Module, parts: list[Part], team: Team, args: Any, kwargs: dict[str, Any]
+    model: nn.Module, parts: list[Part], courier: Courier, args: Any, kwargs: dict[str, Any]
 ) -> Any:
     if _setting(model, kwargs, "output_attentions"):
         raise ValueError(
             "output_attentions=True: each process sees only its own layers' attention. Generate "
             "in one process, or pass the finished sequences to the pipeline itself."
         )
-    kwargs = kwargs | _common_criteria(model, team, kwargs)
-    _sample_alike(team)
+    kwargs = kwargs | _common_criteria(model, courier, kwargs)
+    _sample_alike(courier)
     try:
-        with redirected(parts, Relay(team)):
+        with redirected(parts, Relay(courier)):
             result = model.generate(*args, **kwargs)  # type: ignore[operator]
     finally:
-        team.cores.give_back()
-    if isinstance(result, Mapping):
-        for key, item in convert_values(Remote.bring, result, Remote).items():
-            result[key] = item  # type: ignore[index]
+        courier.cores.give_back()
+    result = convert_output(Remote.bring, result, Remote)
     tokens = getattr(result, "sequences", result)
-    found = team.gather("has generated", tokens.tolist() if isinstance(tokens, Tensor) else None)
-    if any(theirs != found[0] for theirs in found):
+    chosen = tokens.tolist() if isinstance(tokens, Tensor) else None
+    _check_tokens(courier.gather("has generated", chosen))
+    return result
+
+
+def _check_tokens(chosen: Sequence[Any]) -> None:
+    if any(theirs != chosen[0] for theirs in chosen):
         raise Disagreement(
             "The ranks chose different tokens. Give each the same logits processors, and let "
             "those draw only from torch's generator."
         )
-    return result
 
 
 class _AnyRank:
     """Stops a row when any rank would: clocks differ, and so may what a user's criterion reads."""
 
-    def __init__(self, team: Team, criteria: Any) -> None:
-        self._team, self._criteria = team, criteria
+    def __init__(self, courier: Courier, criteria: Any) -> None:
+        self._courier, self._criteria = courier, criteria
 
     def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
         mine = self._criteria(input_ids, scores, **kwargs).tolist()
-        votes = self._team.gather("asks whether to stop", mine)
+        found = self._courier.gather("asks whether to stop", (mine, input_ids[:, -1].tolist()))
+        votes, chosen = zip(*found, strict=True)
+        _check_tokens(chosen)  # or a rank that met the end of its text would leave the rest waiting
         return torch.tensor(votes, device=input_ids.device).any(0)
 
 
-def _common_criteria(model: nn.Module, team: Team, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments to change, so that criteria that do not depend on the tokens alone vote."""
+def _common_criteria(
+    model: nn.Module, courier: Courier, kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The arguments to change, so that the ranks confer on each token if they might part ways."""
     given, seconds = kwargs.get("stopping_criteria") or (), _setting(model, kwargs, "max_time")
-    if not any(team.gather("has criteria", bool(given) or seconds is not None)):
+    steered = kwargs.get("logits_processor") or kwargs.get("prefix_allowed_tokens_fn")
+    if not any(courier.gather("has criteria", bool(given or steered) or seconds is not None)):
         return {}
     from transformers import MaxTimeCriteria, StoppingCriteriaList
 
@@ -73,14 +82,14 @@ def _common_criteria(model: nn.Module, team: Team, kwargs: Mapping[str, Any]) ->
         fickle.append(MaxTimeCriteria(seconds))
         changes["max_time"] = math.inf
     steady = (criterion for criterion in given if criterion not in fickle)
-    vote = _AnyRank(team, StoppingCriteriaList(fickle))
+    vote = _AnyRank(courier, StoppingCriteriaList(fickle))
     return changes | {"stopping_criteria": StoppingCriteriaList([*steady, vote])}
 
 
-def _sample_alike(team: Team) -> None:
+def _sample_alike(courier: Courier) -> None:
     """Every rank goes on from the first one's random state."""
-    module = torch if team.device.type == "cpu" else torch.get_device_module(team.device)
-    state = team.gather("shares its random state", module.get_rng_state().numpy())[0]
+    module = torch if courier.device.type == "cpu" else torch.get_device_module(courier.device)
+    state = courier.gather("shares its random state", module.get_rng_state().numpy())[0]
     module.set_rng_state(torch.from_numpy(state))
 
 

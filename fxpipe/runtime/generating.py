@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxpipe.generation.arguments import convert, convert_output, convert_values
+from fxpipe.generation.cores import Cores
+from fxpipe.generation.courier import Courier
 from fxpipe.generation.devices import across_devices
-from fxpipe.generation.parts import convert, convert_values, find_parts, readers
+from fxpipe.generation.parts import find_parts, readers
 from fxpipe.generation.processes import across_processes
-from fxpipe.generation.team import Team
+from fxpipe.generation.sockets import shortest_way
 from fxpipe.randomness import StepSeed
 from fxpipe.runtime.distributed.processes import Processes
 from fxpipe.runtime.engine import Engine
@@ -41,11 +43,7 @@ def generate(engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
         kwargs = convert_values(lambda tensor: tensor.to(device), kwargs)
         result = _run(engine, args, kwargs)
     home = inputs.tensors[0].device if inputs.tensors else device
-    if not isinstance(result, Mapping):
-        return convert(lambda tensor: tensor.to(home), result)
-    for key, item in convert_values(lambda tensor: tensor.to(home), result).items():
-        result[key] = item  # type: ignore[index]
-    return result
+    return convert_output(lambda tensor: tensor.to(home), result)
 
 
 def _run(engine: Engine, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -58,9 +56,17 @@ def _run(engine: Engine, args: Any, kwargs: dict[str, Any]) -> Any:
         if not isinstance(crew, Processes):
             with across_devices(parts, crew.devices):
                 return model.generate(*args, **kwargs)
-        team = Team(crew.world, crew._port, crew.peers, crew.device)
-        with crew.residence.lending(readers(model, parts, team.ranks)):
-            return across_processes(model, parts, team, args, kwargs)
+        courier = _courier(crew)
+        with crew.residence.lending(readers(model, parts, courier.ranks)):
+            return across_processes(model, parts, courier, args, kwargs)
+
+
+def _courier(crew: Processes) -> Courier:
+    port, hosts, on_cpu = crew._port, crew.cluster.hosts, crew.device.type == "cpu"
+    if on_cpu and crew._backend_name == "torch.distributed":  # the default
+        port = crew.world.port(shortest_way, (crew.device,) * crew.world.size, own_devices=False)
+    cores = Cores(hosts.count(hosts[crew.rank]) if on_cpu else 1)
+    return Courier(crew.world, port, crew.peers, crew.device, cores)
 
 
 def _example(engine: Engine, prompt: Inputs) -> tuple[Inputs, bool]:

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from fxpipe import auto_pipeline
+from fxpipe import RankFailure, auto_pipeline
 from fxpipe.generation.devices import across_devices
 from fxpipe.generation.parts import find_parts
 from tests.compare import assert_close
@@ -146,3 +146,22 @@ def test_processes_agree_despite_dropout_other_seeds_and_one_sided_criteria():
 
 def test_a_model_that_cannot_generate_gives_a_pipeline_that_cannot():
     assert not hasattr(auto_pipeline(torch.nn.Linear(2, 2)), "generate")
+
+
+def fail_on_one_rank(backend):
+    model, cut = language_model("gpt2")
+    twin, batch = copy.deepcopy(model), prompts()
+    pipe, tokens = auto_pipeline(model, devices=2, backend=backend, **cut), iter(range(3, -1, -1))
+    processors = [lambda ids, scores: scores * (1 / next(tokens) if rank() == 1 else 1)]
+    with pytest.raises(RankFailure if rank() == 0 else ZeroDivisionError, match="division by zero"):
+        pipe.generate(**batch, min_new_tokens=8, max_new_tokens=8, logits_processor=processors)
+    check(pipe, twin, batch)
+
+    ends_at_once = [lambda ids, scores: scores.index_fill(1, torch.tensor(2), 1e9)]
+    with pytest.raises(ValueError, match="chose different tokens"):
+        pipe.generate(**batch, max_new_tokens=8, logits_processor=ends_at_once * rank())
+
+
+@pytest.mark.parametrize("backend", [None, "gloo"])
+def test_a_failure_between_tokens_reaches_every_rank_and_the_next_call_works(backend):
+    on_ranks(2, fail_on_one_rank, backend)

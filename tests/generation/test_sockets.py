@@ -1,0 +1,40 @@
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from fxpipe.comm import Endpoint, Manifest, TorchDistributed
+from fxpipe.comm.backend import contiguous
+from fxpipe.generation.sockets import Sockets, shortest_way
+
+
+def connect(count):
+    shared = (torch.device("cpu"),) * count, dist.HashStore(), "test"
+    with ThreadPoolExecutor(count) as threads:
+        return list(threads.map(shortest_way, (Endpoint(r, *shared) for r in range(count))))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems fall back to gloo")
+def test_messages_arrive_whole_and_no_wait_is_endless():
+    first, _, last = ends = connect(3)
+    assert all(isinstance(end, Sockets) for end in ends)
+    base = torch.randn(4, 6)
+    message = [base.t(), base[:0], base.bfloat16(), base.sum(), base > 0, torch.randn(2**22)]
+    manifest = Manifest.of("test", tuple(contiguous(t.shape, t.dtype) for t in message))
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(last.send, 0, message, manifest)
+        torch.testing.assert_close(first.receive(2, manifest)(60), message, rtol=0, atol=0)
+    with pytest.raises(TimeoutError):
+        first.receive(2, manifest)(0.01)
+    last.abort()
+    with pytest.raises(ConnectionError):
+        first.receive(2, manifest)(3600)
+
+
+def test_ranks_that_cannot_all_reach_each_other_use_gloo(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(socket.socket, "listen", lambda *args: None)  # as if on other hosts
+    assert all(isinstance(end, TorchDistributed) for end in connect(2))
