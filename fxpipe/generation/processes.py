@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxpipe import randomness
 from fxpipe.comm.world import Disagreement
 from fxpipe.generation.arguments import convert_output
 from fxpipe.generation.courier import Courier
@@ -26,7 +27,7 @@ def across_processes(
             "in one process, or pass the finished sequences to the pipeline itself."
         )
     kwargs = kwargs | _common_criteria(model, courier, kwargs)
-    _sample_alike(courier)
+    randomness.align(courier.gather, courier.device)  # so that all sample alike
     try:
         with redirected(parts, Relay(courier)):
             result = model.generate(*args, **kwargs)  # type: ignore[operator]
@@ -84,13 +85,6 @@ def _common_criteria(
     steady = (criterion for criterion in given if criterion not in fickle)
     vote = _AnyRank(courier, StoppingCriteriaList(fickle))
     return changes | {"stopping_criteria": StoppingCriteriaList([*steady, vote])}
-
-
-def _sample_alike(courier: Courier) -> None:
-    """Every rank goes on from the first one's random state."""
-    module = torch if courier.device.type == "cpu" else torch.get_device_module(courier.device)
-    state = courier.gather("shares its random state", module.get_rng_state().numpy())[0]
-    module.set_rng_state(torch.from_numpy(state))
 
 
 def _setting(model: nn.Module, kwargs: Mapping[str, Any], name: str) -> Any:
