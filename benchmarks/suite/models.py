@@ -33,9 +33,9 @@ class Size:
         return torch.randn(self.rows, 3, self.length, self.length, dtype=self.dtype)
 
     def tokens(self, vocabulary: int, length: int | None = None) -> tuple[Tensor, Tensor]:
-        """Token ids, and the mask of rows that fill from all to half of the length."""
+        """Token ids, and the mask of rows that fill from all to half of the length, shuffled."""
         length = length or self.length
-        filled = torch.linspace(length, length // 2, self.rows)[:, None]
+        filled = torch.linspace(length, length // 2, self.rows)[torch.randperm(self.rows), None]
         return torch.randint(1, vocabulary, (self.rows, length)), (torch.arange(length) < filled)
 
 

@@ -11,8 +11,9 @@ import threading
 import time
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,8 +24,11 @@ HALVES = (torch.bfloat16, torch.float16)
 _MARGIN = 1.25  # by which a kernel must beat the default, so that noise does not decide
 _BLOCK = 2**21  # elements of a matrix that are widened at a time, and then stay in the cache
 _FEW_ROWS = 4  # below this, widening a weight takes longer than applying it
+_HUGE = 2**22  # bytes
+_ALIGNMENT = 64
 _lock = threading.RLock()
 
+T = TypeVar("T")
 Product = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -38,10 +42,32 @@ def route(like: Tensor) -> Product | None:
 
 
 def route_for(dtype: torch.dtype) -> Product | None:
+    return chosen(_fastest, dtype)
+
+
+def chosen(contest: Callable[..., T], *args: Any) -> T | None:
+    """The outcome of a cached contest between kernels, which no two threads hold at once."""
     if not enabled():
         return None
     with _lock:
-        return _fastest(dtype)
+        return contest(*args)
+
+
+def beats(rival: Callable[[], Any], default: Callable[[], Any], rounds: int) -> bool:
+    with torch.autocast("cpu", enabled=False):
+        times = [(_seconds(rival), _seconds(default)) for _ in range(rounds)]
+    ours, theirs = map(min, zip(*times, strict=True))
+    return ours * _MARGIN < theirs
+
+
+def empty_like(like: Tensor) -> Tensor:
+    """NumPy asks Linux for huge pages, and those take a fraction of the time to touch first."""
+    if not (like.is_cpu and like.nbytes >= _HUGE and like.is_contiguous() and enabled()):
+        return torch.empty_like(like)
+    memory = np.empty(like.nbytes + _ALIGNMENT, np.uint8)
+    aligned = memory[-memory.ctypes.data % _ALIGNMENT :][: like.nbytes]
+    storage = torch.from_numpy(aligned).untyped_storage()
+    return like.new_empty(0).set_(storage, 0, like.shape)
 
 
 def widens(dtype: torch.dtype) -> bool:
@@ -76,6 +102,24 @@ def product(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     return result.view(*x.shape[:-1], width)
 
 
+def channels_last(images: Tensor) -> Tensor:
+    """[image, channel, height, width] becomes [image, height, width, channel]."""
+    if images.stride(1) == 1:
+        return images.movedim(1, -1)
+    return _transposed(images.flatten(2)).unflatten(1, images.shape[2:])
+
+
+def channels_first(pixels: Tensor) -> Tensor:
+    return _transposed(pixels.flatten(1, 2)).unflatten(2, pixels.shape[1:3])
+
+
+def _transposed(matrices: Tensor) -> Tensor:
+    """`matrices.mT.contiguous()`. A shuffle of channels is that, and has a vectorised kernel."""
+    count, rows, columns = matrices.shape
+    flat = matrices.contiguous().view(count, 1, 1, -1).movedim(-1, 1)
+    return torch.channel_shuffle(flat, rows).view(count, columns, rows)
+
+
 def _through_onednn(left: Tensor, right: Tensor) -> Tensor:
     if left.numel() * right.shape[1] < 2**20:  # it takes longer to set up
         return left @ right
@@ -94,15 +138,12 @@ def _fastest(dtype: torch.dtype) -> Product | None:
         rival = _through_onednn
     else:
         return None
-    with torch.autocast("cpu", enabled=False):
-        x, weight = (torch.ones(rows, 512, dtype=dtype, device="cpu") for rows in (192, 512))
-        rounds = [[_seconds(way, x, weight.t()) for way in (torch.mm, rival)] for _ in range(5)]
-    default, other = map(min, zip(*rounds, strict=True))
-    return rival if other * _MARGIN < default else None
+    x, weight = (torch.ones(rows, 512, dtype=dtype, device="cpu") for rows in (192, 512))
+    return rival if beats(lambda: rival(x, weight.t()), lambda: x @ weight.t(), rounds=5) else None
 
 
-def _seconds(multiply: Product, left: Tensor, right: Tensor) -> float:
+def _seconds(work: Callable[[], Any]) -> float:
     """One thread's own clock is not disturbed by whatever else the machine is doing."""
     began = time.thread_time()
-    multiply(left, right)
+    work()
     return time.thread_time() - began

@@ -55,10 +55,12 @@ def add_up(shares: Sequence[Share]) -> None:
 
 
 def accumulate(weight: Tensor, grad: Tensor) -> None:
-    if weight.grad is None:
-        weight.grad = grad.to(weight.dtype)
-    else:
+    if weight.grad is not None:
         weight.grad.add_(grad)
+    elif (grad.dtype, grad.stride()) == (weight.dtype, weight.stride()):
+        weight.grad = grad
+    else:
+        weight.grad = cpu.empty_like(weight).copy_(grad)
 
 
 def reserve(weight: Tensor, room: Tensor | None) -> None:
@@ -70,10 +72,12 @@ def add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
     """Axes of the weight after its first count as one."""
     total, route = weight.grad, cpu.route(left)
     direct, multiply = route is None and left.dtype == weight.dtype, route or torch.mm
-    if total is None and (room := getattr(weight, "room", None)) is not None:
-        weight.grad = (
-            torch.mm(left, right, out=room) if direct else room.copy_(multiply(left, right))
-        )
+    room = getattr(weight, "room", None) if total is None else None
+    if total is None and direct and weight.is_contiguous():
+        weight.grad = cpu.empty_like(weight) if room is None else room
+        torch.mm(left, right, out=weight.grad.flatten(1))
+    elif room is not None:
+        weight.grad = room.copy_(multiply(left, right))
     elif total is not None and direct and not total.is_sparse and total.is_contiguous():
         total.flatten(1).addmm_(left, right)
     else:
@@ -91,7 +95,7 @@ def add_lookups(weight: Tensor, ids: Tensor, grad: Tensor) -> None:
 def add_rows(total: Tensor | None, weight: Tensor, pending: list[tuple[Tensor, Tensor]]) -> Any:
     """Adds and empties an embedding's pending gradient, touching only the rows that were read."""
     while pending:
-        total = torch.zeros_like(weight) if total is None else total
+        total = cpu.empty_like(weight).zero_() if total is None else total
         ids, grad = (tensor.to(total.device) for tensor in pending.pop(0))
         if total.is_cpu:
             total.index_add_(0, ids, grad)

@@ -10,9 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxpipe.layers import cpu
+from fxpipe.layers import cpu, winograd
 from fxpipe.layers.gradients import Share, accumulate, add_product, submit
-from fxpipe.layers.turn import current
 from fxpipe.layers.weighted import autocast
 
 # The CPU's kernels lay the weight out anew at each call, and cannot add to a gradient. With small
@@ -48,42 +47,46 @@ class Window:
         with torch.autocast("cpu", enabled=False):
             return torch.convolution(*wide, *self.options()).to(x.dtype)
 
-    def backward(self, grad: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]) -> Any:
-        """The gradients of the input, the weight and the bias, or None for those not wanted."""
-        found = [None] * 3
+    def input_gradient(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        if side := self._tile_side(grad, weight):
+            grad, weight = cpu.widen(grad, weight)
+            return winograd.input_gradient(grad, x, weight, side)
         is_pointwise = weight.shape[2:] == self.stride == (1, 1) and not any(self.padding)
-        if (
-            wanted[0]
-            and is_pointwise
-            and self.unfolds(x, weight)
-            and x[0, 0].numel() <= _MOST_PIXELS
-        ):
-            pixels = cpu.product(grad.movedim(1, -1).contiguous(), weight.flatten(1))
-            found[0], wanted = pixels.movedim(-1, 1).contiguous(), [False, *wanted[1:]]  # type: ignore[call-overload]
-        if any(wanted):
-            backward = torch.ops.aten.convolution_backward
-            rest = backward(*cpu.widen(grad, x, weight), [len(weight)], *self.options(), wanted)
-            found = [
-                new if want else old for old, new, want in zip(found, rest, wanted, strict=True)
-            ]
-        return found
-
-    def unfolds(self, x: Tensor, weight: Tensor) -> bool:
-        """Whether to treat it as a product with a matrix that has a column for each window."""
-        plain = x.is_cpu and self.groups == 1 and self.dilation == (1, 1) and weight.is_contiguous()
-        return plain and cpu.enabled() and 0 < x.numel() * weight[0, 0].numel() <= _MOST_UNFOLDED
+        if is_pointwise and self._unfolds(x, weight) and x[0, 0].numel() <= _MOST_PIXELS:
+            return cpu.channels_first(cpu.product(cpu.channels_last(grad), weight.flatten(1)))
+        return self._torchs(grad, x, weight, wanted=0)
 
     def __call__(self, weight: Tensor, x: Tensor, grad: Tensor) -> None:
-        if not self.unfolds(x, weight):
-            like = weight.detach().to(x.dtype)
-            accumulate(weight, self.backward(grad, x, like, [False, True, False])[1])
-            return
-        rows, columns = self.padding
-        windows = F.pad(x, (columns, columns, rows, rows)) if rows or columns else x
-        for axis in (2, 3):
-            windows = windows.unfold(axis, weight.shape[axis], self.stride[axis - 2])
-        unfolded = windows.permute(1, 4, 5, 0, 2, 3).reshape(weight[0].numel(), -1)
-        add_product(weight, grad.transpose(0, 1).flatten(1), unfolded.t())
+        if side := self._tile_side(grad, weight):
+            grad, x = cpu.widen(grad, x)
+            accumulate(weight, winograd.weight_gradient(grad, x, side))
+        elif self._unfolds(x, weight):
+            rows, columns = self.padding
+            windows = F.pad(x, (columns, columns, rows, rows)) if rows or columns else x
+            for axis in (2, 3):
+                windows = windows.unfold(axis, weight.shape[axis], self.stride[axis - 2])
+            unfolded = windows.permute(1, 4, 5, 0, 2, 3).reshape(weight[0].numel(), -1)
+            add_product(weight, grad.transpose(0, 1).flatten(1), unfolded.t())
+        else:
+            accumulate(weight, self._torchs(grad, x, weight.detach().to(x.dtype), wanted=1))
+
+    def _torchs(self, grad: Tensor, x: Tensor, weight: Tensor, wanted: int) -> Tensor:
+        arguments = *cpu.widen(grad, x, weight), None, *self.options()
+        mask = [wanted == index for index in range(3)]
+        return torch.ops.aten.convolution_backward(*arguments, mask)[wanted]
+
+    def _is_plain(self, x: Tensor) -> bool:
+        return x.is_cpu and self.groups == 1 and self.dilation == (1, 1) and cpu.enabled()
+
+    def _unfolds(self, x: Tensor, weight: Tensor) -> bool:
+        """Whether to treat it as a product with a matrix that has a column for each window."""
+        small = 0 < x.numel() * weight[0, 0].numel() <= _MOST_UNFOLDED
+        return small and self._is_plain(x) and weight.is_contiguous()
+
+    def _tile_side(self, grad: Tensor, weight: Tensor) -> int:
+        fits = self._is_plain(grad) and self.stride == (1, 1) and max(self.padding) <= 1
+        exact = grad.dtype not in cpu.HALVES or (fits and cpu.widens(grad.dtype))
+        return winograd.tile_side(grad, weight) if fits and exact else 0
 
 
 class _Convolution(torch.autograd.Function):
@@ -98,12 +101,12 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
         (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
-        apart = needs[1] and (current().postponed is not None or ctx.window.unfolds(x, weight))
-        wanted = [needs[0], needs[1] and not apart, needs[3]]
-        grad_x, grad_weight, grad_bias = ctx.window.backward(grad, x, weight, wanted)
-        if apart:
+        grad_x = ctx.window.input_gradient(grad, x, weight) if needs[0] else None
+        if needs[1]:
             submit(Share(ctx.leaf, ctx.window, x.detach(), grad))
-        return grad_x, grad_weight, None, grad_bias, None
+        # Asked for the bias's gradient, the CPU's kernel would compute the weight's as well.
+        grad_bias = grad.sum((0, *range(2, grad.dim()))) if needs[3] else None
+        return grad_x, None, None, grad_bias, None
 
 
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:

@@ -111,7 +111,8 @@ def _measure(
 ) -> Iterator[tuple[str, Record]]:
     alone = inspect_device(place, threads)  # A rank may have only a share of this.
     with stopwatch(place, threads) as seconds:
-        for key, (node, point) in calls.items():
+        # A call's sizes are timed together, so that a machine's changing pace favours neither.
+        for key, (node, point) in sorted(calls.items()):
             expected, corrections = estimate(node, point, alone), np.ones(3)
             # A call may refuse made-up values, or find no memory: then its estimate stands.
             with suppress(Exception):

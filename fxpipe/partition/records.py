@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-VERSION = 2  # Raise it when the format, the way of timing or the roofline changes.
+VERSION = 3  # Raise it when the format, the way of timing or the roofline changes.
 
 Record = tuple[float, float, float, float]
 

@@ -7,11 +7,11 @@ step.
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from fxpipe import layers
 from fxpipe import torch_internals as internals
+from fxpipe.layers import cpu
 
 ALL = slice(None)
 
@@ -41,7 +41,7 @@ class Gradient:
         if earlier is not None and earlier.is_sparse:
             earlier = None
         if self._parts:  # slices do not overlap, so all stages on its device can share one tensor
-            self.total = torch.empty_like(weight) if earlier is None else earlier
+            self.total = cpu.empty_like(weight) if earlier is None else earlier
             for rows, leaf in self._parts:
                 if leaf.device == weight.device and earlier is None:
                     layers.reserve(leaf, self.total[rows])
@@ -77,7 +77,7 @@ class Gradient:
 
     def add(self, rows: slice, grad: Tensor) -> None:
         """Adds what another process has computed."""
-        total = torch.zeros_like(self.weight) if self.total is None else self.total
+        total = cpu.empty_like(self.weight).zero_() if self.total is None else self.total
         self.total = total.to_dense()
         (self.total if rows == ALL else self.total[rows]).add_(grad.to(total.device))
 

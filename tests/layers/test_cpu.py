@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fxpipe import layers
-from fxpipe.layers import cpu
+from fxpipe.layers import cpu, winograd
 from fxpipe.randomness import StepSeed
 from tests.compare import assert_close, check_call, check_step, split, square
 
@@ -108,6 +108,45 @@ def test_convolutions(window, order, turn):
         options = conv.stride, conv.padding, conv.dilation, conv.groups
         square(layers.convolution(x, conv.weight, conv.bias, *options)).backward()
     assert_close(tuple(source.grad for source in sources), expected)
+
+
+def test_winograds_gradients(monkeypatch):
+    sizes = st.integers(3, 11)
+
+    @settings(max_examples=60, derandomize=True, deadline=None, database=None)
+    @given(
+        st.tuples(st.integers(1, 3), st.just(3), sizes, sizes),
+        st.tuples(st.integers(0, 1), st.integers(0, 1)),
+        st.sampled_from([2, 4]),
+        st.sampled_from([1, 1500, 2**21]),
+        st.sampled_from([torch.contiguous_format, torch.channels_last]),
+    )
+    def check(shape, padding, side, block, order):
+        monkeypatch.setattr(winograd, "tile_side", lambda grad, weight: side)
+        monkeypatch.setattr(winograd, "_BLOCK", block)
+        conv = nn.Conv2d(3, 5, 3, padding=padding).double().to(memory_format=order)
+        x = torch.randn(shape).double().to(memory_format=order).requires_grad_()
+        sources = [x, *conv.parameters()]
+        expected = torch.autograd.grad(square(conv(x)), sources)
+        square(layers.convolution(x, conv.weight, conv.bias, 1, padding, 1, 1)).backward()
+        assert_close(tuple(source.grad for source in sources), expected)
+        assert conv.weight.grad.stride() == conv.weight.stride()
+
+    with layers.taking(layers.Turn(StepSeed(), torch.device("cpu"))):
+        check()
+
+
+@pytest.mark.parametrize("dtype", RIVALS, ids=str)
+def test_wide_convolutions_in_a_pipeline(dtype, rivals_win, monkeypatch):
+    monkeypatch.setattr(cpu, "beats", lambda *kernels, rounds: True)
+    monkeypatch.setattr(winograd, "_is_faster", winograd._is_faster.__wrapped__)
+    monkeypatch.setattr(cpu, "_HUGE", 1)
+    blocks = (nn.Conv2d(128, 128, 3, padding=1), nn.SiLU(), nn.Conv2d(128, 128, 3))
+    model, x = nn.Sequential(*blocks), torch.randn(4, 128, 13, 13)
+    pipe, twin = split(model, ranks=2, loss_fn=square, microbatches=2, schedule="zb-h1")
+    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        for _ in range(2):
+            check_step(pipe, twin, x, tolerance=TOLERANCE[dtype])
 
 
 def test_the_switch_leaves_torch_its_defaults(rivals_win, monkeypatch):
