@@ -25,6 +25,7 @@ _MARGIN = 1.25  # by which a kernel must beat the default, so that noise does no
 _BLOCK = 2**21  # elements of a matrix that are widened at a time, and then stay in the cache
 _FEW_ROWS = 4  # below this, widening a weight takes longer than applying it
 _HUGE = 2**22  # bytes
+_LARGEST_KEPT = 31 * 2**20
 _ALIGNMENT = 64
 _lock = threading.RLock()
 
@@ -53,11 +54,17 @@ def chosen(contest: Callable[..., T], *args: Any) -> T | None:
         return contest(*args)
 
 
-def beats(rival: Callable[[], Any], default: Callable[[], Any], rounds: int) -> bool:
+def warm_allocator() -> None:
+    """Until glibc has freed one large block, it returns each to the system, and times show that."""
+    torch.empty(_LARGEST_KEPT, dtype=torch.uint8, device="cpu")
+
+
+def gain(rival: Callable[[], Any], default: Callable[[], Any], rounds: int) -> float:
+    warm_allocator()
     with torch.autocast("cpu", enabled=False):
         times = [(_seconds(rival), _seconds(default)) for _ in range(rounds)]
     ours, theirs = map(min, zip(*times, strict=True))
-    return ours * _MARGIN < theirs
+    return theirs / max(ours, 1e-9)
 
 
 def empty_like(like: Tensor) -> Tensor:
@@ -139,7 +146,8 @@ def _fastest(dtype: torch.dtype) -> Product | None:
     else:
         return None
     x, weight = (torch.ones(rows, 512, dtype=dtype, device="cpu") for rows in (192, 512))
-    return rival if beats(lambda: rival(x, weight.t()), lambda: x @ weight.t(), rounds=5) else None
+    found = gain(lambda: rival(x, weight.t()), lambda: x @ weight.t(), rounds=5)
+    return rival if found > _MARGIN else None
 
 
 def _seconds(work: Callable[[], Any]) -> float:

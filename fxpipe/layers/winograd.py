@@ -83,11 +83,12 @@ def _is_faster() -> bool:
     ones = partial(torch.ones, dtype=torch.float32, device="cpu")
     x, weight = ones(2, 256, 24, 24), ones(256, 256, 3, 3)
     options = None, (1, 1), (1, 1), (1, 1), False, (0, 0), 1, (True, True, False)
-    return cpu.beats(
+    gain = cpu.gain(
         lambda: (input_gradient(x, x, weight, 4), weight_gradient(x, x, 4)),
         lambda: torch.ops.aten.convolution_backward(x, x, weight, *options),
-        rounds=4,
+        rounds=3,
     )
+    return gain > 1
 
 
 def _blocks(result: Tensor, side: int, channels: int) -> Iterator[tuple[slice, slice]]:

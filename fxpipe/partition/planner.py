@@ -35,7 +35,8 @@ __all__ = ["Pins", "Planner"]
 # The least gain to be believed on real hardware: from measured costs, and for a step that is too
 # short to be worth measuring.
 _TOLERANCE, _ROUGH_TOLERANCE = 0.02, 0.15
-_UNSEEN = 0.17  # of a memory limit: kernels' workspace, message buffers and the traces themselves
+# Shares of a memory limit for kernels' workspace, message buffers and the traces themselves.
+_UNSEEN = (0.17, 0.12, 0.08, 0.04)
 
 
 class Planner:
@@ -186,10 +187,10 @@ class Planner:
         return replace(plan, stages=tuple(stages), split_axes=placement.split_axes)
 
     def _fit(self, request: Request) -> Plan:
-        """On real hardware a limit keeps room, if it can, for what the estimate does not see."""
-        if self.cluster.present and request.memory_limit is not None:
+        """On real hardware a limit keeps what room it can for what the estimate does not see."""
+        for spare in _UNSEEN if self.cluster.present and request.memory_limit is not None else ():
             with suppress(DoesNotFit):
-                return search(replace(request, spare=_UNSEEN, advises=False))
+                return search(replace(request, spare=spare, advises=False))
         return search(request)
 
 

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxpipe import layers
+from fxpipe.layers import cpu
 from fxpipe.layers.choice import substitute
 from fxpipe.partition.roofline import op_of
 from fxpipe.randomness import StepSeed, reseeded
@@ -74,21 +75,26 @@ class _Bench:
         torch.get_num_threads()  # lets torch initialise this thread before its count is set
         torch.set_num_threads(self.threads)
         torch.autograd.set_multithreading_enabled(False)
-        if self.device.type != "cpu":
+        if self.device.type == "cpu":
+            cpu.warm_allocator()
+        else:
             torch.accelerator.set_device_index(self.device)
 
     def time(self, node: Node, point: Point) -> np.ndarray:
         call = _Call(node, point, self.device, lambda meta: self._tensor(meta, point))
+        timed = partial(self._timed, cold=layer_weight(node) is not None)
         with reseeded(self.device, 0) if op_of(node).random else nullcontext():
             runs = [call.passes(self._timed)]
             if self.device.type != "cpu" or runs[0].sum() < _LONG:
-                runs = [call.passes(self._timed)]
+                runs = [call.passes(timed)]
                 while len(runs) < _MOST_RUNS and np.sum(runs) < _ENOUGH:
-                    runs.append(call.passes(self._timed))
-        return np.median(runs, axis=0)
+                    runs.append(call.passes(timed))
+        return np.min(runs, axis=0)  # whatever disturbs a run makes it longer
 
-    def _timed(self, work: Callable[[], None]) -> float:
+    def _timed(self, work: Callable[[], None], cold: bool = False) -> float:
         if self.device.type == "cpu":
+            if cold:  # In a stage, other layers push a weight out of the cache between its uses.
+                self._ballast.sum()
             # One thread's own clock is not disturbed by whatever else the machine is doing.
             clock = time.thread_time if self.threads == 1 else time.perf_counter
             began = clock()

@@ -138,7 +138,7 @@ def test_winograds_gradients(monkeypatch):
 
 @pytest.mark.parametrize("dtype", RIVALS, ids=str)
 def test_wide_convolutions_in_a_pipeline(dtype, rivals_win, monkeypatch):
-    monkeypatch.setattr(cpu, "beats", lambda *kernels, rounds: True)
+    monkeypatch.setattr(cpu, "gain", lambda *kernels, rounds: 2)
     monkeypatch.setattr(winograd, "_is_faster", winograd._is_faster.__wrapped__)
     monkeypatch.setattr(cpu, "_HUGE", 1)
     blocks = (nn.Conv2d(128, 128, 3, padding=1), nn.SiLU(), nn.Conv2d(128, 128, 3))
