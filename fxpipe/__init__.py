@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fxpipe.partition.hardware import Cluster, Device, Link
     from fxpipe.partition.plan import Plan
     from fxpipe.runtime.pipeline import Pipeline
-    from fxpipe.scaler import GradScaler
+    from fxpipe.runtime.scaler import GradScaler
     from fxpipe.storage.stored import Weights
 
 __all__ = [
@@ -39,7 +39,7 @@ _HOMES = {
     "Options": "options",
     "RankFailure": "comm",
     **dict.fromkeys(("LayerSpec", "TiedLayerSpec"), "layer_list"),
-    "GradScaler": "scaler",
+    "GradScaler": "runtime.scaler",
     "Weights": "storage.stored",
     "Plan": "partition.plan",
     "Pipeline": "runtime.pipeline",

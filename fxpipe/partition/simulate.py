@@ -56,13 +56,6 @@ class StageCost(NamedTuple):
         return self.has_backward * (self.input_bytes + (0 if recompute else self.saved_bytes))
 
 
-class Event(NamedTuple):
-    action: Action
-    start: float
-    end: float
-    nbytes: int  # the most that the rank holds meanwhile
-
-
 @dataclass(frozen=True)
 class Timeline:
     schedule: Schedule
@@ -78,10 +71,6 @@ class Timeline:
         """The share of the step for which the average rank is idle."""
         capacity = self.step_seconds * len(self.busy_seconds)
         return max(0.0, 1 - sum(self.busy_seconds) / capacity) if capacity else 0.0
-
-    def events(self, rank: int) -> list[Event]:
-        log = self.log[rank]
-        return list(map(Event, self.schedule[rank], log[::3], log[1::3], map(int, log[2::3])))
 
 
 def simulate(stages: Sequence[StageCost], schedule: Schedule) -> Timeline:

@@ -23,7 +23,7 @@ from fxpipe.partition.plan import Plan
 from fxpipe.randomness import StepSeed
 from fxpipe.runtime.compiled import Compiled
 from fxpipe.runtime.crew import Crew
-from fxpipe.runtime.distributed.replicas import one_row, with_two_rows
+from fxpipe.runtime.distributed.branches import trace_shard, with_two_rows
 from fxpipe.runtime.planning import Planning, Variant, explaining
 from fxpipe.runtime.step import Step
 from fxpipe.standalone import ShapeError
@@ -51,7 +51,8 @@ class Engine:
         """The first time, plans and moves each weight to the device of its stage."""
         if not self._placed:
             decide = partial(self.crew.decide, "places the weights")
-            self.place(self.planning.place(self._traceable(inputs), seed, for_loss, decide))
+            traceable = with_two_rows(inputs) if self.crew.replicas else inputs
+            self.place(self.planning.place(traceable, seed, for_loss, decide))
             self.latest = inputs.detached()
 
     def place(self, plan: Plan) -> None:
@@ -86,8 +87,8 @@ class Engine:
     def _call(self, inputs: Inputs, loss_scale: Any, seed: StepSeed) -> Any:
         planning, for_loss = self.planning, loss_scale is not None
         self.prepare(inputs, seed, for_loss)
-        traceable = self._traceable(inputs)
-        trace, point = planning.trace(traceable, seed, for_loss)
+        get, replicas = partial(planning.trace, seed=seed, for_loss=for_loss), self.crew.replicas
+        trace, point = trace_shard(replicas, inputs, seed, get) if replicas else get(inputs)
         if isinstance(trace, Untraced):
             plan = planning.plan_untraced(trace)
             self._adopt(self.crew.settle(lambda: None, plan, lambda: plan), trace.reason)
@@ -100,15 +101,13 @@ class Engine:
         else:
             if for_loss:
                 _check_loss(trace.loss and value(trace.loss), planning.loss_fn)
-            if traceable is not inputs:
-                point = one_row(trace, point)
             step = self._step(planning.variant(trace, for_loss), point, seed, not for_loss)
+            chosen = step.plan.microbatches > 1 or planning.planner.pins.microbatches
+            if step.shard and not chosen:
+                step.shard.check_rows_apart()
             result = self._call_traced(step, inputs, loss_scale)
         self.latest = inputs.detached()
         return result
-
-    def _traceable(self, inputs: Inputs) -> Inputs:
-        return with_two_rows(inputs) if self.crew.replicas else inputs
 
     def _call_traced(self, step: Step, inputs: Inputs, loss_scale: Any) -> Any:
         program, trace, for_loss = step.program, step.trace, loss_scale is not None

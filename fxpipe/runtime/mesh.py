@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from fxpipe.partition.parallelism import check_sizes
+
 PIPELINE, DATA, TENSOR = AXES = "pp", "dp", "tp"
 _SPELLINGS = {
     **dict.fromkeys(("pp", "pipe", "pipeline", "pipeline_parallel"), PIPELINE),
@@ -58,10 +60,8 @@ def grid_of_sizes(
     processes: int, pipeline: int | None, data: int | None, tensor: int | None
 ) -> np.ndarray:
     """The pipeline takes the ranks that are left; if its size is given, the replicas do."""
+    check_sizes(pipeline, data, tensor)
     sizes = {"pipeline_parallel": pipeline, "data_parallel": data, "tensor_parallel": tensor}
-    for name, size in sizes.items():
-        if size is not None and (type(size) is not int or size < 1):
-            raise ValueError(f"{name}={size!r}: give a whole number, 1 or more.")
     product = math.prod(size or 1 for size in sizes.values())
     rest = max(processes // product, 1)
     shape = pipeline or rest, data or (rest if pipeline else 1), tensor or 1

@@ -21,8 +21,8 @@ from fxpipe.runtime.engine import Engine
 from fxpipe.runtime.generating import generate
 from fxpipe.runtime.mesh import DATA
 from fxpipe.runtime.recorder import record
+from fxpipe.runtime.scaler import current_scale
 from fxpipe.runtime.verify import Report, verify
-from fxpipe.scaler import current_scale
 from fxpipe.storage.checkpoint import Run
 from fxpipe.tracer import Inputs
 

@@ -17,7 +17,7 @@ from fxpipe.randomness import StepSeed
 from fxpipe.runtime.batches import Microbatches
 from fxpipe.runtime.compiled import Compiled
 from fxpipe.runtime.crew import Crew
-from fxpipe.runtime.distributed.replicas import Shard
+from fxpipe.runtime.distributed.replicas import BatchShard
 from fxpipe.runtime.stages import Stages
 from fxpipe.runtime.supply import Supply
 from fxpipe.tracer.graph import value
@@ -35,7 +35,7 @@ class Step:
         self.program, self.trace = compiled.program, compiled.program.trace
         self.batches = Microbatches.even(self.program, point, plan.microbatches)
         self.total, self.own_seed = self.batches.total, seed
-        self.shard = shard = crew.replicas and Shard(crew.replicas, compiled, point)
+        self.shard = shard = crew.replicas and BatchShard(crew.replicas, compiled, point)
         if shard:
             self.total, self.own_seed = shard.batches.total, seed.for_replica(shard.index)
             self.batches.first_row = shard.first_row

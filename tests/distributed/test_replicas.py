@@ -194,7 +194,40 @@ def lengths_and_counts():
     model = Net()
     model.head = Layer(lambda layer, y: y.mean() if y.mean().isfinite() else y.sum())
     with pytest.raises(ValueError, match=r"head .*cannot be weighed"):
-        spread(model, data_parallel=2)[0].train_step(rows())
+        spread(model, data_parallel=2, microbatches=1)[0].train_step(rows())
+
+
+BRANCHES = [
+    lambda net, x: net.plain(x / 10 if (x > 5).any() else x),
+    lambda net, x: net.plain(x / 10 if (x > 0).sum() > 40 else x),  # in neither shard alone
+    lambda net, x: net.plain(x / 10 if len(x) > 5 else x),
+]
+
+
+def branches():
+    for body in BRANCHES:
+        pipe, twin = spread(Net(body), data_parallel=2, loss_fn=square)
+        x = rows().abs()
+        x[0, 0] = 6
+        for batch, first in ((x, 3), (x, 5), (-x[1:], 2)):
+            check(pipe, twin, [batch], first, square)
+
+    pipe, _ = spread(Net(BRANCHES[0]), data_parallel=2, loss_fn=square)
+    with pytest.raises(ValueError, match=r"test_replicas\.py:\d+.* another branch on each"):
+        pipe.train_step(rows("cpu", 2, 3 + pipe.data_rank) + 9 * pipe.data_rank)
+
+
+def rows_that_mix_early():
+    branching = Layer(lambda layer, y: y / 2 if y.abs().sum() > 12 else y)
+    for layer in (branching, Layer(lambda layer, y: y - y.mean(0))):
+        model = Net()
+        model.blocks[1] = layer
+        with pytest.raises(ValueError, match=r"blocks\.1 .*replicas would change the result"):
+            spread(copy.deepcopy(model), data_parallel=2, loss_fn=square)[0].train_step(rows())
+    pipe, twin = spread(model, data_parallel=2, loss_fn=square, microbatches=1)
+    halves = rows().split(3)
+    expected = square(torch.cat([twin(half) for half in halves]))
+    assert_close(pipe.train_step(halves[pipe.data_rank]), expected)
 
 
 def weight_read_outside():
@@ -233,6 +266,8 @@ def sharded_habits():
         awkward_losses,
         padded_language_model,
         lengths_and_counts,
+        branches,
+        rows_that_mix_early,
         weight_read_outside,
         deferred_and_sparse,
         sharded_habits,

@@ -32,7 +32,7 @@ def test_a_timeline_worked_by_hand():
         StageCost(1, 3, 1, 1, input_bytes=1, saved_bytes=20, scratch_bytes=5),
     ]
     timeline = simulate(stages, GENERATORS["1f1b"]((0, 1), 2))
-    assert [(e.start, e.end) for e in timeline.events(1)] == [
+    assert list(zip(timeline.log[1][::3], timeline.log[1][1::3], strict=True)) == [
         (1.75, 4.75),
         (4.75, 6.75),
         (6.75, 9.75),

@@ -130,8 +130,9 @@ class Processes(Crew):
             opening()
             self._opened = time.monotonic()
             self._port = self._connect()
-            if self.replicas:
-                self.group(DATA)
+            for axis in (DATA, TENSOR):  # now, as making a group takes every process of the job
+                if self.mesh.size(axis) > 1:
+                    self.group(axis)
             yield
             self._port.flush()
             closing()

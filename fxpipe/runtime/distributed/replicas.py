@@ -10,9 +10,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
@@ -23,9 +25,10 @@ from fxpipe.runtime.distributed.agreement import digest
 from fxpipe.runtime.distributed.averaging import Averaging
 from fxpipe.runtime.mesh import DATA
 from fxpipe.runtime.supply import Supply
-from fxpipe.tracer import Feed, Inputs, Program, Trace
+from fxpipe.tracer import Feed, Program
 from fxpipe.tracer.graph import info, is_noisy, reachable, value, where
 from fxpipe.tracer.layouts import MEAN, SHARED, SUM, Rows
+from fxpipe.tracer.program import has_effects
 from fxpipe.tracer.sizes import Point, numel
 
 if TYPE_CHECKING:
@@ -56,32 +59,12 @@ class Replicas:
         return self.crew.world.gather_tensors(what, tensors, self.team, self.crew.device)
 
 
-def with_two_rows(inputs: Inputs) -> Inputs:
-    """A batch of one row is traced with fixed sizes, which hides how it adds to other rows."""
-    first = next((tensor for tensor in inputs.tensors if tensor.dim()), None)
-    if first is None or len(first) != 1:
-        return inputs
-    doubled = {id(t): torch.cat([t, t]) if t.shape[:1] == (1,) else t for t in inputs.tensors}
-    return replace(inputs, tensors=[doubled[id(t)] for t in inputs.tensors], given=None)
-
-
-def one_row(trace: Trace, point: Point) -> Point:
-    """The true sizes of a call that was traced `with_two_rows`."""
-    symbol = trace.batching.symbol
-    if symbol is None or point[symbol.name] != 2:
-        raise ValueError(
-            "This replica's first input has one row, and its batch axis cannot be told from that. "
-            "Give each replica two rows or more."
-        )
-    return trace.sizes.vary(point, {symbol.name: 1})
-
-
-class Run(NamedTuple):
+class Stretch(NamedTuple):
     segment: Segment
     everywhere: bool  # on the rows of all replicas, and not on this one's
 
 
-class Shard:
+class BatchShard:
     """One replica's share of one batch."""
 
     def __init__(self, replicas: Replicas, compiled: Compiled, point: Point) -> None:
@@ -96,9 +79,9 @@ class Shard:
         rows = replicas.gather("counts its rows", point[symbol.name])
         self.point = program.trace.sizes.vary(point, {symbol.name: sum(rows)})
         self.batches = Microbatches(program, self.point, rows)
-        if Shard not in compiled.notes:
-            compiled.notes[Shard] = _Scopes(program)
-        self._scopes: _Scopes = compiled.notes[Shard]
+        if BatchShard not in compiled.notes:
+            compiled.notes[BatchShard] = _Scopes(program)
+        self._scopes: _Scopes = compiled.notes[BatchShard]
         self._joined: dict[Node, tuple[Tensor, Tensor]] = {}
 
     def check_shared(self, values: Mapping[Node, Tensor]) -> None:
@@ -112,7 +95,17 @@ class Shard:
                     "their axis in batch_axes."
                 )
 
-    def runs(self, segment: Segment) -> list[Run]:
+    def check_rows_apart(self) -> None:
+        """Batch norm is let through, since each replica's statistics are what DDP gives too."""
+        program = self._compiled.program
+        if program.obstacle and (node := self._scopes.mixing):
+            raise ValueError(
+                f"{where(info(node).module, info(node).line)} mixes the rows of the batch inside a "
+                "stage, so replicas would change the result. Leave data_parallel out, or pass "
+                "microbatches=N to let each micro-batch stand for the batch there."
+            )
+
+    def runs(self, segment: Segment) -> list[Stretch]:
         return self._scopes.runs(segment)
 
     def view(self, node: Node, tensor: Tensor, everywhere: bool) -> Tensor:
@@ -175,7 +168,7 @@ class _Scopes:
     """Which nodes outside the stages run on all rows."""
 
     def __init__(self, program: Program) -> None:
-        self._program, self._runs = program, dict[Segment, list[Run]]()
+        self._program, self._runs = program, dict[Segment, list[Stretch]]()
         groups = {info(node).group for node in program.prologue if self._needs_all_rows(node)}
         self.everywhere = {n for n in program.prologue if info(n).group in groups} | {*program.tail}
         layouts = program.batching.layouts
@@ -184,6 +177,13 @@ class _Scopes:
         self.shared_inputs = [
             n for n in program.trace.placeholders if n in read and layouts.get(n) is SHARED
         ]
+
+    @cached_property
+    def mixing(self) -> Node | None:
+        """The first node of the stages that needs all rows, outside the modules that keep state."""
+        body, middle = self._program.body, set(self._program.batching.middle)
+        stateful = {info(n).module for n in body if has_effects(n) or n.target is F.batch_norm}
+        return next((n for n in body if n in middle and info(n).module not in stateful), None)
 
     def _needs_all_rows(self, node: Node) -> bool:
         batching = self._program.batching
@@ -194,7 +194,7 @@ class _Scopes:
         shared_noise = is_noisy(node) and not batching.has_rows(node)
         return verdict.mixes or verdict.counts_rows or numbered or shared_noise
 
-    def runs(self, segment: Segment) -> list[Run]:
+    def runs(self, segment: Segment) -> list[Stretch]:
         """A run ends where the scope changes, or where one of its totals is read."""
         if segment not in self._runs:
             layouts, pieces = self._program.batching.layouts, list[list[Node]]()
@@ -209,7 +209,9 @@ class _Scopes:
             read = {*segment.outputs, *(node for part in parts for node in part.reads)}
             for part in parts:
                 part.outputs = [node for node in part.nodes if node in read]
-            self._runs[segment] = [Run(part, part.nodes[0] in self.everywhere) for part in parts]
+            self._runs[segment] = [
+                Stretch(part, part.nodes[0] in self.everywhere) for part in parts
+            ]
         return self._runs[segment]
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fxpipe import torch_internals as internals
 from fxpipe.comm.world import World
-from fxpipe.storage.shards import Shard
+from fxpipe.runtime.distributed.dtensors import local
 
 
 class GradScaler(torch.amp.GradScaler):
@@ -34,8 +34,8 @@ class GradScaler(torch.amp.GradScaler):
     ) -> dict[torch.device, Tensor]:
         """Every check goes through here, that of a fused optimizer too."""
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        local: Any = SimpleNamespace(param_groups=[{"params": list(map(_local, parameters))}])
-        found = super()._unscale_grads_(local, inv_scale, found_inf, allow_fp16)
+        ours: Any = SimpleNamespace(param_groups=[{"params": list(map(_local, parameters))}])
+        found = super()._unscale_grads_(ours, inv_scale, found_inf, allow_fp16)
         world = World.current()
         if world is None and not found_inf.is_cpu:  # `update` would not wait for a copy to the CPU
             return found
@@ -57,7 +57,7 @@ def _local(parameter: Tensor) -> Tensor:
     """Has this rank's part of the gradient. One call cannot take DTensors and plain tensors."""
     if parameter.grad is None or not internals.is_dtensor(parameter.grad):
         return parameter
-    grad = Shard.of(parameter.grad).values
+    grad = local(parameter.grad.detach())
     holder = grad.detach()
     holder.grad = grad
     return holder
