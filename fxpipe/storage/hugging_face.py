@@ -40,7 +40,8 @@ def adapter_initialisers(
     model: nn.Module, paths: Container[str]
 ) -> Iterator[tuple[tuple[str, str], Callable[[], Any]]]:
     """Those of the LoRA layers at these paths, each with its path and its adapter."""
-    configs = next(filter(None, (getattr(m, "peft_config", None) for m in model.modules())), {})
+    found = (getattr(module, "peft_config", None) for module in model.modules())
+    configs: Any = next(filter(None, found), {})
     for path, layer in _lora_layers(model):
         for adapter in (*layer.lora_A, *layer.lora_embedding_A) if path in paths else ():
             style = getattr(configs.get(adapter), "init_lora_weights", True)

@@ -73,7 +73,8 @@ def _initialisers(
 ) -> Iterator[tuple[tuple[str, int], Callable[[], Any]]]:
     """In a constructor's order: children first, torch's defaults, and then the model's own."""
     seen.add(module)
-    names = initialiser_names(type(module))
+    kind: type = type(module)
+    names = initialiser_names(kind)
     if "_init_weights" in names:
         inherited = module._init_weights
     for name, child in module.named_children():
