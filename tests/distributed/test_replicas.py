@@ -178,6 +178,11 @@ def padded_language_model():
         assert_close(pipe.train_step(**ours), expected)
         assert_same_state(pipe, twin)
 
+    twin(**batch).loss.backward()
+    own = {key: t[4:, :7] if pipe.data_rank else t[:4] for key, t in batch.items()}  # less padding
+    pipe.train_step(**own)
+    assert_same_state(pipe, twin)
+
 
 def lengths_and_counts():
     pipe, twin = spread(Net(), data_parallel=2, loss_fn=square)

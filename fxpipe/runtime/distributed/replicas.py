@@ -115,7 +115,7 @@ class BatchShard:
         if node in self._scopes.everywhere:
             if everywhere or not isinstance(layout, Rows):
                 return tensor
-            feed = Feed(node, replace(layout, numbered=False))
+            feed = Feed(node, replace(layout, numbered=node in self._scopes.row_indices))
             return self.batches.split({feed: tensor})[feed][self.index]
         if layout in (SUM, MEAN) or (everywhere and isinstance(layout, Rows)):
             if node not in self._joined or self._joined[node][0] is not tensor:
@@ -169,6 +169,7 @@ class _Scopes:
 
     def __init__(self, program: Program) -> None:
         self._program, self._runs = program, dict[Segment, list[Stretch]]()
+        self.row_indices = set(filter(self._only_picks_rows, program.prologue))
         groups = {info(node).group for node in program.prologue if self._needs_all_rows(node)}
         self.everywhere = {n for n in program.prologue if info(n).group in groups} | {*program.tail}
         layouts = program.batching.layouts
@@ -185,11 +186,27 @@ class _Scopes:
         stateful = {info(n).module for n in body if has_effects(n) or n.target is F.batch_norm}
         return next((n for n in body if n in middle and info(n).module not in stateful), None)
 
+    def _only_picks_rows(self, node: Node) -> bool:
+        """As the numbers in `mask[arange(batch), ...]` do. Counted from the replica's first row
+        they need no other replica's mask, which may have another length."""
+        layouts = self._program.batching.layouts
+
+        def picks(user: Node) -> bool:
+            if user.target is not Tensor.__getitem__ or not info(user).free:
+                return False
+            source, index = user.args
+            first, *rest = index if isinstance(index, tuple) and index else [index]
+            return first is node and node not in rest and layouts.get(source) == Rows(0)  # type: ignore[arg-type]
+
+        numbered = isinstance(layout := layouts.get(node), Rows) and layout.numbered
+        return numbered and node not in self._program.results and all(map(picks, node.users))
+
     def _needs_all_rows(self, node: Node) -> bool:
         batching = self._program.batching
         if (verdict := batching.verdicts.get(node)) is None:
             return False
-        layouts = (*verdict.outputs, *(batching.layouts.get(n) for n in node.all_input_nodes))
+        sources = (n for n in node.all_input_nodes if n not in self.row_indices)
+        layouts = (*verdict.outputs, *map(batching.layouts.get, sources))
         numbered = any(isinstance(layout, Rows) and layout.numbered for layout in layouts)
         shared_noise = is_noisy(node) and not batching.has_rows(node)
         return verdict.mixes or verdict.counts_rows or numbered or shared_noise
