@@ -128,7 +128,7 @@ def _hire(model: nn.Module, options: Options) -> tuple[Crew, Cluster]:
     """A process for each rank under a launcher, and otherwise a thread."""
     processes = launched()
     if processes > 1 and options.backend != "in-process":
-        backend, grid = options.backend or "torch.distributed", _grid(processes, options)
+        backend, grid = options.backend or "processes", _grid(processes, options)
         crew = Processes(model, options.loss_fn, options.devices, grid, options.timeout, backend)
         return crew, crew.cluster
     grid_of_sizes(1, None, *options.sizes[1:])

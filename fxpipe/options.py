@@ -45,7 +45,7 @@ class Options:
 
     compile: bool = False  # run each stage through torch.compile
     timeout: float = 600.0  # seconds for which a rank waits on a silent peer
-    backend: str | None = None  # "in-process", or "torch.distributed" under torchrun
+    backend: str | None = None  # "in-process", or "processes" under torchrun
     copy_at_cuts: bool = False  # copy what crosses a cut even within one device
 
     @classmethod

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.suite import sides
-from benchmarks.suite.team import Team, race
+from benchmarks.suite.team import Runner, Side, Team, race
 from benchmarks.suite.workload import Layer, Workload
 
 SCHEDULES = ("GPipe", "1F1B", "interleaved", "ZB-V")
@@ -34,6 +34,20 @@ def chain(modules: list[nn.Module], batch: Tensor) -> Workload:
     return Workload(model, *batches, loss_fn, layers, (batch,), target, share)
 
 
+def _alone(work: Workload, laps: int) -> Side:
+    """The last rank's layers with no runtime and no messages, while the other core is busy too."""
+
+    def step() -> None:
+        for x, target in zip(
+            *(t.chunk(MICROBATCHES) for t in (*work.state, work.target)), strict=True
+        ):
+            for lap, layer in enumerate(work.layers[:laps]):
+                [y] = layer.function(x.detach().requires_grad_())
+                work.share(y, target).backward() if lap == 0 else y.backward(target)
+
+    return Side(lambda: Runner(step), sides.RANKS)
+
+
 def measure(name: str, rounds: int) -> dict[str, Any]:
     schedule = sides.SCHEDULES[name]
     stages = schedule.laps * sides.RANKS
@@ -41,8 +55,10 @@ def measure(name: str, rounds: int) -> dict[str, Any]:
     work, cuts = chain(layers, torch.randn(2 * MICROBATCHES, WIDTH)), range(1, stages)
     pins = dict(microbatches=MICROBATCHES, schedule=schedule.like, split_at=list(map(str, cuts)))
     entries = {
+        "layers": _alone(work, schedule.laps),
         "peer": sides.peer(work, sides.Setting(name, MICROBATCHES, cuts)),
         "fxpipe": sides.fxpipe(work, **pins),
+        "gloo": sides.fxpipe(work, backend="gloo", **pins),
         "one process": sides.fxpipe(work, ranks=1, **pins),
     }
     with ExitStack() as stack:

@@ -163,10 +163,11 @@ def _overhead(results: Results) -> str:
     for name in overhead.SCHEDULES:
         if row := results.get("overhead", name):
             times = (_spread(side["seconds"], 1e6, 0) for side in row["sides"].values())
-            shares = (f"{_ratio(row, side, 'peer'):.0%}" for side in ("fxpipe", "one process"))
-            lines.append([name, *times, *shares])
-    headers = ["µs per action", "Peer", "fxpipe", "One process"]
-    return _table([*headers, "fxpipe / peer", "One process / peer"], lines)
+            layers, peer, ours, *_ = (median(side["seconds"]) for side in row["sides"].values())
+            shares = ours / peer, (ours - layers) / (peer - layers)
+            lines.append([name, *times, *(f"{share:.0%}" for share in shares)])
+    headers = ["µs per action", "Layers alone", "Peer", "fxpipe", "Over gloo", "One process"]
+    return _table([*headers, "fxpipe / peer", "Less the layers"], lines)
 
 
 def _by_side(rows: Rows, labels: Mapping[str, str], cell: Callable[..., str]) -> list[list[str]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fxpipe import kernels
+from fxpipe.comm import buffers
 from fxpipe.comm.backend import Endpoint, Manifest, Message, Receipt
 from fxpipe.comm.groups import FOREVER, device_group, host_group, sever, span
 from fxpipe.comm.pool import Pool
@@ -52,7 +52,8 @@ class TorchDistributed:
     def send(self, peer: int, tensors: Sequence[Tensor | None], manifest: Manifest) -> None:
         self._serial += 1
         sends, missing = self._sends[peer], [tensor is None for tensor in tensors]
-        payload = self._pack(tensors, manifest, missing if self._on_host and any(missing) else [])
+        appended = missing if self._on_host and any(missing) else []
+        payload = buffers.pack(tensors, manifest, self._pool, appended)
         work = self._lanes[peer > self._rank].send([payload], peer, 0)
         sends.append(_Send(work, payload, self._serial))
         if manifest.optional and not self._on_host:
@@ -92,11 +93,7 @@ class TorchDistributed:
         # The peer posted its receives for our earlier sends before it sent this.
         self._retire(peer, before=serial)
         arrived = buffer if self._pool.device == self._device else buffer.to(self._device)
-        message: Message = [*_places(arrived, manifest)]
-        for index, missing in enumerate(flags):
-            if missing:
-                message[index] = None
-        return message
+        return buffers.unpack(arrived, manifest, flags)
 
     def flush(self, timeout: float) -> None:
         self._patience = span(timeout)
@@ -119,47 +116,3 @@ class TorchDistributed:
             work.wait(self._patience)
         else:  # only the stream waits; given a timeout, the host would too
             work.wait()
-
-    def _pack(self, tensors: Sequence[Any], manifest: Manifest, flags: list[bool]) -> Tensor:
-        """Neither gloo nor NCCL checks what it is given, so this does."""
-        layout, ready = manifest.layout, True
-        for tensor, (shape, strides, dtype) in zip(tensors, layout.specs, strict=True):
-            if tensor is not None and (tensor.shape != shape or tensor.dtype != dtype):
-                raise ValueError(
-                    f"A tensor of {list(tensor.shape)} and {tensor.dtype} is to be sent where "
-                    f"{list(shape)} and {dtype} was traced. Cut elsewhere, with split_at."
-                )
-            ready = ready and tensor is not None and _lies_as(tensor, strides)
-        first = tensors[0]
-        if ready and len(tensors) == 1 and first.device == self._pool.device and manifest.nbytes:
-            if self._on_host and first.is_contiguous():  # gloo does not mind the dtype
-                return first
-            return first.detach().as_strided((first.numel(),), (1,)).view(torch.uint8)
-        buffer = self._pool.take(layout.nbytes + len(flags))
-        if ready and kernels.Layout.of(tensors) == layout:
-            kernels.pack(tensors, out=buffer)
-        else:
-            for place, tensor in zip(_places(buffer, manifest), tensors, strict=True):
-                if tensor is not None:
-                    place.copy_(tensor.detach().to_dense())
-        buffer = buffer[: manifest.nbytes + len(flags)]
-        if flags:
-            buffer.numpy()[-len(flags) :] = flags
-        return buffer
-
-
-def _places(buffer: Tensor, manifest: Manifest) -> Iterator[Tensor]:
-    """The tensors in a buffer. To autograd they are unrelated, as they were for the sender."""
-    storage, device, layout = buffer.untyped_storage(), buffer.device, manifest.layout
-    for (shape, strides, dtype), offset in zip(layout.specs, layout.offsets, strict=True):
-        place = torch.empty(0, dtype=dtype, device=device)
-        yield place.set_(storage, offset // dtype.itemsize, shape, strides)
-
-
-def _lies_as(tensor: Tensor, strides: Sequence[int]) -> bool:
-    if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
-        return False
-    found = tensor.stride()
-    return found == strides or all(
-        size == 1 or a == b for size, a, b in zip(tensor.shape, found, strides, strict=True)
-    )

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 FOREVER = timedelta(days=365)
-_CONNECT = timedelta(seconds=120)  # every rank has been seen by then; each wait has its own limit
+CONNECT = timedelta(seconds=120)  # every rank has been seen by then; each wait has its own limit
 _UNUSED_TAG = 1 << 20
 # Read when a group is made. On losing a peer, torch would wait a minute and then end the process.
 _NCCL = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"}
@@ -23,7 +23,7 @@ _NCCL = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_M
 def host_group(store: Any, name: str, rank: int, size: int) -> Any:
     """A gloo group that torch's registry does not know, so only its members take part."""
     with _polite_threads():
-        return dist.ProcessGroupGloo(dist.PrefixStore(name, store), rank, size, _CONNECT)  # type: ignore[attr-defined]
+        return dist.ProcessGroupGloo(dist.PrefixStore(name, store), rank, size, CONNECT)  # type: ignore[attr-defined]
 
 
 def device_group(transport: str, teams: Sequence[Sequence[int]]) -> Any:

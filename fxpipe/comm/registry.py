@@ -8,11 +8,13 @@ from functools import partial
 from fxpipe.comm.backend import Backend, Endpoint
 from fxpipe.comm.distributed import TorchDistributed
 from fxpipe.comm.in_process import InProcess
+from fxpipe.comm.sockets import shortest_way
 
 Factory = Callable[[Endpoint], Backend]
 
 BACKENDS: dict[str, Factory] = {
     "in-process": InProcess,
+    "processes": shortest_way,
     "torch.distributed": TorchDistributed,
     "gloo": partial(TorchDistributed, transport="gloo"),
     "nccl": partial(TorchDistributed, transport="nccl"),

@@ -18,11 +18,11 @@ import torch.distributed as dist
 from fxpipe import torch_internals as internals
 from fxpipe.comm import objects
 from fxpipe.comm.backend import Endpoint
-from fxpipe.comm.distributed import TorchDistributed
 from fxpipe.comm.faults import Inquiry, Lifeline, RankFailure, Status, interrupt
 from fxpipe.comm.groups import device_group, host_group, sever, span
 from fxpipe.comm.port import Operator, Port
-from fxpipe.comm.registry import Factory, find_backend
+from fxpipe.comm.registry import find_backend
+from fxpipe.comm.sockets import shortest_way
 
 T = TypeVar("T")
 PATIENCE = 600.0  # seconds, at least, for work that happens once: starting, tracing, planning
@@ -187,17 +187,14 @@ class World:
         first = self.rank == (ranks[0] if ranks else 0)
         return self.each(what, make if first else lambda: None, ranks)[0]  # type: ignore[return-value]
 
-    def port(
-        self, backend: str | Factory, devices: tuple[torch.device, ...], own_devices: bool
-    ) -> Port:
+    def port(self, backend: str, devices: tuple[torch.device, ...], own_devices: bool) -> Port:
         """All ranks must ask for a new one together."""
         session = self._live
         if (key := (backend, devices)) not in session.ports:
             name = f"port/{len(session.ports)}"
             store = dist.PrefixStore(name, session.store)
             endpoint = Endpoint(self.rank, devices, store, f"{session.epoch}/{name}", own_devices)
-            make = find_backend(backend) if isinstance(backend, str) else backend
-            session.ports[key] = Port(make(endpoint), self.operator)
+            session.ports[key] = Port(find_backend(backend)(endpoint), self.operator)
         return session.ports[key]
 
     def group(self, teams: tuple[tuple[int, ...], ...], transport: str) -> Any:
@@ -263,7 +260,7 @@ class _Session:
         self.store = dist.PrefixStore(f"fxpipe/{attempt}/{epoch}", internals.default_store())
         self._meet(timeout, describe)
         endpoint = Endpoint(rank, (_HOST,) * size, self.store, "control")
-        self.control = Port(TorchDistributed(endpoint), world.operator)
+        self.control = Port(shortest_way(endpoint), world.operator)
         self.ports: dict[Any, Port] = {}
         self.groups: dict[Any, Any] = {}
         self._inquiry: Inquiry | None = None

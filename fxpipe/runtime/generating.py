@@ -14,7 +14,6 @@ from fxpipe.generation.courier import Courier
 from fxpipe.generation.devices import across_devices
 from fxpipe.generation.parts import find_parts, readers
 from fxpipe.generation.processes import across_processes
-from fxpipe.generation.sockets import shortest_way
 from fxpipe.randomness import StepSeed
 from fxpipe.runtime.distributed.processes import Processes
 from fxpipe.runtime.engine import Engine
@@ -63,8 +62,6 @@ def _run(engine: Engine, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _courier(crew: Processes) -> Courier:
     port, hosts, on_cpu = crew._port, crew.cluster.hosts, crew.device.type == "cpu"
-    if on_cpu and crew._backend_name == "torch.distributed":  # the default
-        port = crew.world.port(shortest_way, (crew.device,) * crew.world.size, own_devices=False)
     cores = Cores(hosts.count(hosts[crew.rank]) if on_cpu else 1)
     return Courier(crew.world, port, crew.peers, crew.device, cores)
 

@@ -119,7 +119,7 @@ def test_a_wait_ends_at_its_timeout(pair):
 def test_abort_releases_a_wait(pair):
     receipt = pair[0].receive(1, MANIFEST)
     threading.Timer(0.05, pair[0].abort).start()
-    with pytest.raises((RuntimeError, Aborted)):
+    with pytest.raises((RuntimeError, OSError, Aborted)):
         receipt(3600)
 
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from fxpipe.comm import Endpoint, Manifest, TorchDistributed
 from fxpipe.comm.backend import contiguous
-from fxpipe.generation.sockets import Sockets, shortest_way
+from fxpipe.comm.sockets import Sockets, shortest_way
 
 
 def connect(count):
@@ -24,14 +24,19 @@ def test_messages_arrive_whole_and_no_wait_is_endless():
     base = torch.randn(4, 6)
     message = [base.t(), base[:0], base.bfloat16(), base.sum(), base > 0, torch.randn(2**22)]
     manifest = Manifest.of("test", tuple(contiguous(t.shape, t.dtype) for t in message))
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(last.send, 0, message, manifest)
+    for _ in range(3):  # more than the socket holds
+        last.send(0, message, manifest)
+    for _ in range(3):
         torch.testing.assert_close(first.receive(2, manifest)(60), message, rtol=0, atol=0)
+    last.flush(60)
     with pytest.raises(TimeoutError):
-        first.receive(2, manifest)(0.01)
+        first.receive(1, manifest)(0.01)
+    first.send(2, message, manifest)
     last.abort()
     with pytest.raises(ConnectionError):
         first.receive(2, manifest)(3600)
+    with pytest.raises(ConnectionError):
+        first.flush(3600)
 
 
 def test_ranks_that_cannot_all_reach_each_other_use_gloo(monkeypatch):
