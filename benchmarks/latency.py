@@ -29,7 +29,9 @@ def main(folder):
         make_plan(model, example_kwargs=batch)
     with timing("Trace and plan, with the costs on disk"):
         pipe = auto_pipeline(model, example_kwargs=batch)
-    pipe.train_step(**batch)
+    for what in ("The first train_step", "The second"):
+        with timing(what):
+            pipe.train_step(**batch)
     for what in ("train_step at a new size, 6 x 40", "The same size again"):
         with timing(what):
             pipe.train_step(**other)
