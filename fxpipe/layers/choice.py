@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from fxpipe.layers import cpu, noise, weighted, windows
+from fxpipe.layers import cpu, noise, weighted, windows, winograd
 from fxpipe.layers.widening import widened
 from fxpipe.tracer.graph import info, value
 from fxpipe.tracer.weights import deferrable_weight, embedding_weight, layer_weight
@@ -36,6 +36,8 @@ def substitute(node: Node, device: torch.device, shared: bool = False) -> Substi
     dtype = value(node).dtype
     if embedding_weight(node):
         return Substitute(weighted.embedding)
+    if on_cpu and (weight := deferrable_weight(node)):
+        winograd.suits(value(weight).shape)  # now, and not while a step or the planner is timed
     if deferrable_weight(node) or (on_cpu and layer_weight(node) and cpu.route_for(dtype)):
         return Substitute(_WEIGHTED.get(node.target, windows.convolution))
     if on_cpu and about.op.random and node.target in _NOISY and dtype.is_floating_point:

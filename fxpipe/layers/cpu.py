@@ -74,7 +74,7 @@ def empty_like(like: Tensor) -> Tensor:
     memory = np.empty(like.nbytes + _ALIGNMENT, np.uint8)
     aligned = memory[-memory.ctypes.data % _ALIGNMENT :][: like.nbytes]
     storage = torch.from_numpy(aligned).untyped_storage()
-    return like.new_empty(0).set_(storage, 0, like.shape)
+    return like.new_empty(0).set_(storage, 0, like.shape, like.stride())
 
 
 def widens(dtype: torch.dtype) -> bool:

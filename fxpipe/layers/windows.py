@@ -48,18 +48,24 @@ class Window:
             return torch.convolution(*wide, *self.options()).to(x.dtype)
 
     def input_gradient(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        if side := self._tile_side(grad, weight):
+        if self._tiles(grad, weight):
             grad, weight = cpu.widen(grad, weight)
-            return winograd.input_gradient(grad, x, weight, side)
-        is_pointwise = weight.shape[2:] == self.stride == (1, 1) and not any(self.padding)
-        if is_pointwise and self._unfolds(x, weight) and x[0, 0].numel() <= _MOST_PIXELS:
-            return cpu.channels_first(cpu.product(cpu.channels_last(grad), weight.flatten(1)))
-        return self._torchs(grad, x, weight, wanted=0)
+            return winograd.input_gradient(grad, x, weight)
+        is_pointwise = weight.shape[2:] == (1, 1) and not any(self.padding)
+        skips = x.shape[2:] != grad.shape[2:]
+        is_slow = skips or x.shape[2:].numel() <= _MOST_PIXELS
+        if not (is_pointwise and is_slow and self._unfolds(x, weight)):
+            return self._torchs(grad, x, weight, wanted=0)
+        found = cpu.channels_first(cpu.product(cpu.channels_last(grad), weight.flatten(1)))
+        if skips:
+            read, found = found, torch.zeros_like(x)
+            found[:, :, :: self.stride[0], :: self.stride[1]] = read
+        return found
 
     def __call__(self, weight: Tensor, x: Tensor, grad: Tensor) -> None:
-        if side := self._tile_side(grad, weight):
+        if self._tiles(grad, weight):
             grad, x = cpu.widen(grad, x)
-            accumulate(weight, winograd.weight_gradient(grad, x, side))
+            accumulate(weight, winograd.weight_gradient(grad, x))
         elif self._unfolds(x, weight):
             rows, columns = self.padding
             windows = F.pad(x, (columns, columns, rows, rows)) if rows or columns else x
@@ -83,10 +89,10 @@ class Window:
         small = 0 < x.numel() * weight[0, 0].numel() <= _MOST_UNFOLDED
         return small and self._is_plain(x) and weight.is_contiguous()
 
-    def _tile_side(self, grad: Tensor, weight: Tensor) -> int:
+    def _tiles(self, grad: Tensor, weight: Tensor) -> bool:
         fits = self._is_plain(grad) and self.stride == (1, 1) and max(self.padding) <= 1
-        exact = grad.dtype not in cpu.HALVES or (fits and cpu.widens(grad.dtype))
-        return winograd.tile_side(grad, weight) if fits and exact else 0
+        fits = fits and (grad.dtype not in cpu.HALVES or cpu.widens(grad.dtype))
+        return fits and winograd.pays(grad, weight)
 
 
 class _Convolution(torch.autograd.Function):

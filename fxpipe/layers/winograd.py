@@ -12,9 +12,10 @@ forward pass it would tip values over a ReLU's edge, so that stays torch's own.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
-from typing import NamedTuple
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,8 +23,8 @@ from torch import Tensor
 
 from fxpipe.layers import cpu
 
-# For each side of a tile, where the polynomials are evaluated, besides at infinity.
-_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+_POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # where the polynomials are evaluated, besides at infinity
+_SIDE, _REACH = 4, 6  # of a tile of results, and of the pixels that it reads
 _LEAST_CHANNELS = 128
 _LEAST_TILES = 48  # with fewer, transforming the weight takes as long as is saved
 _BLOCK = 2**21  # elements of a transformed tensor that exist at a time
@@ -35,46 +36,38 @@ class _Transforms(NamedTuple):
     pixels: Tensor  # B'
 
 
-def tile_side(grad: Tensor, weight: Tensor) -> int:
-    """The side of the tiles to use, or 0 if the plain sum is as fast."""
-    if weight.shape[2:] != (3, 3) or min(weight.shape[:2]) < _LEAST_CHANNELS:
-        return 0
+def suits(weight: Sequence[Any]) -> bool:
+    """Given a weight's shape. The first time that matters, the kernels are timed."""
+    fits = tuple(weight[2:]) == (3, 3) and min(weight[:2]) >= _LEAST_CHANNELS
+    return bool(fits and cpu.chosen(_is_faster))
+
+
+def pays(grad: Tensor, weight: Tensor) -> bool:
     images, _, height, width = grad.shape
-    fits = (s for s in (4, 2) if images * (height // s) * (width // s) >= _LEAST_TILES)
-    side = next(fits, 0)
-    return side if side and cpu.chosen(_is_faster) else 0
+    return images * (height // _SIDE) * (width // _SIDE) >= _LEAST_TILES and suits(weight.shape)
 
 
-def input_gradient(grad: Tensor, x: Tensor, weight: Tensor, side: int) -> Tensor:
+def input_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """It is the convolution of `grad` with the weight turned around."""
-    results, weights, pixels = _transforms(side, grad.dtype)
-    found = torch.empty_like(x, dtype=grad.dtype)
+    results, weights, pixels = _transforms(grad.dtype)
     kernels = (weights.flip(1) @ weight.reshape(-1, 9).t()).view(-1, *weight.shape[:2])
-    margins = [(new - old + 2) // 2 for new, old in zip(found.shape, grad.shape, strict=True)][2:]
-    for images, rows in _blocks(found, side, max(weight.shape[:2])):
-        part = found[images, :, rows]
-        tiles = _tiles(grad[images], part, (margins[0] - rows.start, margins[1]), side, side + 2)
+    found = torch.empty_like(x, dtype=grad.dtype)
+    for part, tiles in _blocks(found, grad):
         products = _transformed(pixels, tiles) @ kernels
-        squares = (results.t() @ products.flatten(1)).view(side, side, *tiles.shape[2:5], -1)
+        squares = (results.t() @ products.flatten(1)).view(_SIDE, _SIDE, *tiles.shape[2:5], -1)
         joined = squares.permute(2, 3, 0, 4, 1, 5).flatten(3, 4).flatten(1, 2)
         joined = joined[:, : part.shape[2], : part.shape[3]]
         part.copy_(joined.movedim(-1, 1) if part.stride(1) == 1 else cpu.channels_first(joined))
     return found
 
 
-def weight_gradient(grad: Tensor, x: Tensor, side: int) -> Tensor:
-    results, weights, pixels = _transforms(side, grad.dtype)
-    margins = [(new - old + 2) // 2 for new, old in zip(grad.shape, x.shape, strict=True)][2:]
-    total = None
-    for images, rows in _blocks(grad, side, max(grad.shape[1], x.shape[1])):
-        part = grad[images, :, rows]
-        tiles = _tiles(x[images], part, (margins[0] - rows.start, margins[1]), side, side + 2)
-        pair = (
-            _transformed(results, _tiles(part, part, (0, 0), side, side)).mT,
-            _transformed(pixels, tiles),
-        )
-        total = torch.bmm(*pair) if total is None else total.baddbmm_(*pair)
-    assert total is not None
+def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    results, weights, pixels = _transforms(grad.dtype)
+    total, fresh = grad.new_empty(_REACH**2, grad.shape[1], x.shape[1]), True
+    for part, tiles in _blocks(grad, x):
+        left = _transformed(results, _tiles(part, part, 0, 0, _SIDE))
+        total.baddbmm_(left.mT, _transformed(pixels, tiles), beta=0 if fresh else 1)
+        fresh = False
     return (weights.t() @ total.flatten(1)).view(3, 3, *total.shape[1:]).permute(2, 3, 0, 1)
 
 
@@ -84,30 +77,32 @@ def _is_faster() -> bool:
     x, weight = ones(2, 256, 24, 24), ones(256, 256, 3, 3)
     options = None, (1, 1), (1, 1), (1, 1), False, (0, 0), 1, (True, True, False)
     gain = cpu.gain(
-        lambda: (input_gradient(x, x, weight, 4), weight_gradient(x, x, 4)),
+        lambda: (input_gradient(x, x, weight), weight_gradient(x, x)),
         lambda: torch.ops.aten.convolution_backward(x, x, weight, *options),
         rounds=3,
     )
     return gain > 1
 
 
-def _blocks(result: Tensor, side: int, channels: int) -> Iterator[tuple[slice, slice]]:
-    """Several images at a time, or some rows of one."""
-    images, _, height, width = result.shape
-    rows = max(_BLOCK // (channels * -(-width // side) * (side + 2) ** 2), 1) * side
+def _blocks(result: Tensor, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Several images of a convolution's result, or some rows of one, with their tiles of `x`."""
+    images, channels, height, width = result.shape
+    top, left = (height - x.shape[2]) // 2 + 1, (width - x.shape[3]) // 2 + 1
+    per_row = max(channels, x.shape[1]) * -(-width // _SIDE) * _REACH**2
+    rows = max(_BLOCK // per_row, 1) * _SIDE
     step = max(rows // height, 1)
-    for first in range(0, images, step):
-        for top in range(0, height, rows):
-            yield slice(first, first + step), slice(top, top + rows)
+    for first, row in product(range(0, images, step), range(0, height, rows)):
+        part = result[first : first + step, :, row : row + rows]
+        yield part, _tiles(x[first : first + step], part, top - row, left, _REACH)
 
 
-def _tiles(x: Tensor, result: Tensor, margins: tuple[int, int], side: int, reach: int) -> Tensor:
-    """[reach, reach, image, down, across, channel]: what each tile of `result` reads of `x`."""
-    (top, left), sizes = margins, (n + -n % side + reach - side for n in result.shape[2:])
-    canvas = x.new_zeros(len(x), *sizes, x.shape[1])
-    x = cpu.channels_last(x[:, :, max(-top, 0) : canvas.shape[1] - top])
+def _tiles(x: Tensor, result: Tensor, top: int, left: int, reach: int) -> Tensor:
+    """[reach, reach, image, down, across, channel], with `x` laid on zeros at `top` and `left`."""
+    height, width = (n + -n % _SIDE + reach - _SIDE for n in result.shape[2:])
+    canvas = x.new_zeros(len(x), height, width, x.shape[1])
+    x = cpu.channels_last(x[:, :, max(-top, 0) : height - top])
     canvas[:, max(top, 0) :, left:][:, : x.shape[1], : x.shape[2]] = x
-    return canvas.unfold(1, reach, side).unfold(2, reach, side).permute(4, 5, 0, 1, 2, 3)
+    return canvas.unfold(1, reach, _SIDE).unfold(2, reach, _SIDE).permute(4, 5, 0, 1, 2, 3)
 
 
 def _transformed(matrix: Tensor, tiles: Tensor) -> Tensor:
@@ -116,11 +111,11 @@ def _transformed(matrix: Tensor, tiles: Tensor) -> Tensor:
 
 
 @cache
-def _transforms(side: int, dtype: torch.dtype) -> _Transforms:
+def _transforms(dtype: torch.dtype) -> _Transforms:
     def values(terms: int) -> np.ndarray:
         """Evaluates a polynomial at the points. At infinity only its last term counts."""
-        return np.vstack([np.vander(_POINTS[side], terms, increasing=True), np.eye(terms)[-1]])
+        return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
 
-    matrices = values(side), values(3), np.linalg.inv(values(side + 2)).T
+    matrices = values(_SIDE), values(3), np.linalg.inv(values(_REACH)).T
     with torch.inference_mode(False):
         return _Transforms(*(torch.from_numpy(np.kron(m, m)).to(dtype) for m in matrices))

@@ -117,12 +117,11 @@ def test_winograds_gradients(monkeypatch):
     @given(
         st.tuples(st.integers(1, 3), st.just(3), sizes, sizes),
         st.tuples(st.integers(0, 1), st.integers(0, 1)),
-        st.sampled_from([2, 4]),
         st.sampled_from([1, 1500, 2**21]),
         st.sampled_from([torch.contiguous_format, torch.channels_last]),
     )
-    def check(shape, padding, side, block, order):
-        monkeypatch.setattr(winograd, "tile_side", lambda grad, weight: side)
+    def check(shape, padding, block, order):
+        monkeypatch.setattr(winograd, "pays", lambda grad, weight: True)
         monkeypatch.setattr(winograd, "_BLOCK", block)
         conv = nn.Conv2d(3, 5, 3, padding=padding).double().to(memory_format=order)
         x = torch.randn(shape).double().to(memory_format=order).requires_grad_()
@@ -142,7 +141,7 @@ def test_wide_convolutions_in_a_pipeline(dtype, rivals_win, monkeypatch):
     monkeypatch.setattr(winograd, "_is_faster", winograd._is_faster.__wrapped__)
     monkeypatch.setattr(cpu, "_HUGE", 1)
     blocks = (nn.Conv2d(128, 128, 3, padding=1), nn.SiLU(), nn.Conv2d(128, 128, 3))
-    model, x = nn.Sequential(*blocks), torch.randn(4, 128, 13, 13)
+    model, x = nn.Sequential(*blocks), torch.randn(4, 128, 23, 23)
     pipe, twin = split(model, ranks=2, loss_fn=square, microbatches=2, schedule="zb-h1")
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
         for _ in range(2):
