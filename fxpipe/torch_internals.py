@@ -25,7 +25,7 @@ from torch.fx.experimental.symbolic_shapes import (
 from torch.optim.optimizer import _foreach_supported_types as optimizer_foreach_types
 from torch.utils._device import _device_constructors as factories
 from torch.utils._foreach_utils import _foreach_supported_types as foreach_types
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
@@ -124,6 +124,13 @@ def checkpoint_region() -> object | None:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     inside = hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
     return hooks[0] if inside else None
+
+
+def interceptors() -> list[Any]:
+    """The dispatch modes and saved-tensor hooks in force, other than torch's own."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False) or ()
+    found = (*_get_current_dispatch_mode_stack(), *hooks)
+    return [each for each in found if not getattr(each, "__module__", "").startswith("torch.")]
 
 
 def inside_functorch() -> bool:

@@ -31,9 +31,7 @@ def export(folder: Path, package: Package) -> Path:
         )
 
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(
-        dir=folder
-    ) as scratch:  # a failure leaves the folder as it was
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:  # so that a failure changes nothing
         draft = Path(scratch)
         for name, text in package.sources.items():
             (draft / name).write_text(text, encoding="utf-8")

@@ -19,18 +19,8 @@ RESERVED = {
     *("self", "torch", "F", "math", "device", "device_of", "checkpoint", "layers", "seeded"),
     *("compilable", "anchor"),
     *("Stage", "Weight", "assemble", "restore", "find", "expect", "check_shape", "total_batch"),
-    *(
-        "args",
-        "kwargs",
-        "given",
-        "bind",
-        "optional",
-        "Model",
-        "Package",
-        "load",
-        "rebuild",
-        "expect_tensor",
-    ),
+    *("args", "kwargs", "given", "bind", "optional", "expect_tensor"),
+    *("Model", "Package", "load", "rebuild"),
     *dir(builtins),
 }
 _PLAINER = {
@@ -58,7 +48,7 @@ class Names:
         self.shared = {node: self._take(to_name(str(node.target))) for node in trace.placeholders}
         self.symbols: dict[sympy.Symbol, str] = {}
         for symbol in sizes.independent:
-            index, axis = next(p for s, p in sizes.axes.items() if sizes.resolved[s] == symbol)
+            index, axis = sizes.places(symbol)[0]
             name = f"{self.shared[trace.placeholders[index]]}_size{axis}"
             if symbol == trace.batching.symbol:
                 name = "batch_size" if "batch" in self.taken else "batch"

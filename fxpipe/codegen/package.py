@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from fxpipe.codegen import segments, syntax
 from fxpipe.codegen.names import Names
 from fxpipe.codegen.objects import Objects
 from fxpipe.codegen.segments import Segment
-from fxpipe.codegen.syntax import Unspellable
+from fxpipe.codegen.syntax import Unspellable, docstring
 from fxpipe.codegen.writer import Writer
 from fxpipe.partition.plan import Plan
 from fxpipe.tracer import Inputs, Program
@@ -69,6 +68,7 @@ class Package:
         self._model, self._inputs, self._plan = model, inputs, plan
         self._tensors = dict(model.named_parameters()) | dict(model.named_buffers())
         self._objects = Objects({id(tensor): name for name, tensor in self._tensors.items()})
+        self._modules: dict[str, str] = {}  # the class in each file
         self._passed: list[str] = []  # opaque modules that the caller of `load` must supply
         self._rebuilt: dict[str, str] = {}  # the others, as code
         self._aliases: dict[str, str] = {}  # a tied weight's other names, within opaque modules
@@ -103,7 +103,7 @@ class Package:
         self._modules = {file: segment.name for file, segment in files.items()}
         calls = []
         for (file, segment), summary in zip(files.items(), summaries, strict=True):
-            source = Writer(segment, names, self._external, None).write(_docstring(summary))
+            source = Writer(segment, names, self._external, None).write(docstring(summary))
             self.sources[f"{file}.py"] = self._file(
                 f"{segment.name} of {self._title}.", source.text
             )
@@ -114,12 +114,11 @@ class Package:
         return self._model_code(lines)
 
     def _write_untraced(self) -> str:
-        self._modules = {}
         for index, stage in enumerate(self._plan.stages):
             declared = (
                 Writer.declaration(n, self._tensors[n]) for n in (*stage.parameters, *stage.buffers)
             )
-            lines = [f"class Stage{index}(Stage):", f'    """{_docstring(stage.modules)}"""', ""]
+            lines = [f"class Stage{index}(Stage):", f'    """{docstring(stage.modules)}"""', ""]
             lines += ["    WEIGHTS = {", *(line for some in declared for line in some), "    }", ""]
             summary = f"The weights of stage {index}. The model's own forward computes with them."
             self.sources[f"stage_{index}.py"] = self._file(summary, "\n".join(lines))
@@ -129,7 +128,7 @@ class Package:
 
     @property
     def _title(self) -> str:
-        return _docstring(type(self._model).__name__)
+        return docstring(type(self._model).__name__)
 
     def _external(self, item: Any) -> str:
         try:
@@ -183,7 +182,7 @@ class Package:
                     yield f"expect({code} {test} {expected}, {f'{describe(path)} is {expected}'!r})"
         sizes, tensors = trace.sizes, [names.shared[node] for node in trace.placeholders]
         for symbol, name in names.symbols.items():
-            index, axis = next(p for s, p in sizes.axes.items() if sizes.resolved[s] == symbol)
+            index, axis = sizes.places(symbol)[0]
             yield f"{name} = {tensors[index]}.shape[{axis}]"
         for tensor, node in zip(tensors, trace.placeholders, strict=True):
             shape = names.shape(value(node).shape)
@@ -250,7 +249,7 @@ class Package:
 
     def _introduction(self) -> str:
         mode = "training" if self._model.training else "evaluation"
-        table = _docstring(str(self._plan), keep_lines=True)
+        table = "\n".join(map(docstring, str(self._plan).split("\n")))
         return f"{self._title} in {mode} mode, as stages. `load()` returns it.\n\n{table}\n"
 
     def _write_weights(self) -> None:
@@ -262,32 +261,18 @@ class Package:
 
     def _file(self, summary: str, code: str, local_imports: bool = True) -> str:
         """A source file, with just the imports that its code uses."""
-        bare = re.sub(
-            r'""".*?"""|\'(?:[^\'\\\n]|\\.)*\'|"(?:[^"\\\n]|\\.)*"|#[^\n]*',
-            "",
-            code,
-            flags=re.DOTALL,
-        )
-        words = set(re.findall(r"(?<![\w.])[A-Za-z_]\w*", bare))
+        words = syntax.words(code)
         text = "".join(line for word, line in _IMPORTS.items() if word in words) + "\n"
-        offered = {
-            "functions": [name for name, _ in self._objects.classes.values()],
-            "opaque": ["rebuild"] * ("class Model(" in code),
-            **{
-                file: [name]
-                for file, name in getattr(self, "_modules", {}).items()
-                if "class Model(" in code
-            },
-            "support": sorted(_HELPERS),
-        }
+        offered = {"functions": [name for name, _ in self._objects.classes.values()]}
+        if "class Model(" in code:
+            offered["opaque"] = ["rebuild"]
+            offered |= {file: [name] for file, name in self._modules.items()}
+        offered["support"] = sorted(_HELPERS)
         for module, names in offered.items() if local_imports else ():
-            if used := [name for name in names if name in words]:
-                line = f"from .{module} import {', '.join(used)}"
-                line = (
-                    line
-                    if len(line) <= syntax.WIDTH
-                    else f"from .{module} import ({', '.join(used)})"
-                )
+            if used := ", ".join(name for name in names if name in words):
+                line = f"from .{module} import {used}"
+                if len(line) > syntax.WIDTH:
+                    line = f"from .{module} import ({used})"
                 text += "\n".join(syntax.wrapped(line, 0)) + "\n"
         return f'"""{summary}"""\n\n{text.strip()}\n\n\n{code}'
 
@@ -299,11 +284,3 @@ def _lengths(spec: Spec, path: Path) -> Iterator[tuple[Path, int]]:
         yield path, sum(not isinstance(step, Attribute) for step in parts)
     for step, part in parts.items():
         yield from _lengths(part, (*path, step))
-
-
-def _docstring(text: str, keep_lines: bool = False) -> str:
-    """Text from the user, safe between triple quotes."""
-    escaped = text.replace("\\", "\\\\").replace('"', '\\"')
-    return "".join(
-        c if c.isprintable() or (keep_lines and c == "\n") else repr(c)[1:-1] for c in escaped
-    )

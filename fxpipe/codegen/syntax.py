@@ -29,6 +29,7 @@ _INFIX = {
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
 }
 _PREFIX = {"neg": "-", "invert": "~"}
+_TEXT = re.compile(r'""".*?"""|\'(?:[^\'\\\n]|\\.)*\'|"(?:[^"\\\n]|\\.)*"|#[^\n]*', re.DOTALL)
 _ATOM = re.compile(r"[\w.\[\]']+")
 
 
@@ -47,8 +48,17 @@ def to_name(text: str) -> str:
     return name if is_name(name) else f"v_{name}"
 
 
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def comment(text: str) -> str:
-    return "# " + "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return f"# {_printable(text)}"
+
+
+def docstring(text: str) -> str:
+    """One line that is safe between triple quotes."""
+    return _printable(text.replace("\\", "\\\\").replace('"', '\\"'))
 
 
 def member(owner: str, dotted: str) -> str:
@@ -217,6 +227,11 @@ def without_defaults(func: Any, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
         if key != "_stacklevel"
         and not (type(item) is type(defaults.get(key, ...)) and item == defaults[key])
     }
+
+
+def words(code: str) -> set[str]:
+    """The names that code mentions outside its strings and comments, other than attributes."""
+    return set(re.findall(r"(?<![\w.])[A-Za-z_]\w*", _TEXT.sub("", code)))
 
 
 def wrapped(line: str, indent: int, width: int = WIDTH) -> list[str]:

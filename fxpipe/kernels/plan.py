@@ -52,7 +52,7 @@ Grads = Sequence[Tensor | None]
 Backward = Callable[[Sequence[Any], Sequence[Grads]], Grads]
 
 
-class Plan:
+class Dispatch:
     """Runs jobs on their inputs, laid end to end, and gives each job's outputs.
 
     `backward` takes some of the jobs and the gradients of each one's outputs, and gives the

@@ -8,7 +8,7 @@ from itertools import accumulate, chain, compress
 import torch
 from torch import Tensor
 
-from .plan import Grads, Job, Plan, spans
+from .plan import Dispatch, Grads, Job, spans
 from .signature import CACHE_SIZE, Ints, Signature, Source, signature_of
 from .table import Copy, Region
 
@@ -181,19 +181,19 @@ class _Concat(Job):
 @lru_cache(CACHE_SIZE)
 def _plan_split(
     signature: Signature, axes: Ints, sizes: tuple[Ints, ...], dtypes: Dtypes
-) -> tuple[list[_Split], Plan]:
+) -> tuple[list[_Split], Dispatch]:
     dtypes = dtypes or [None] * len(axes)
     _check_lengths(tensors=signature.sources, axes=axes, sizes=sizes, dtypes=dtypes)
     jobs = list(map(_Split.of, signature.sources, axes, sizes, dtypes))
-    return jobs, Plan(jobs, _Split.backward)
+    return jobs, Dispatch(jobs, _Split.backward)
 
 
 @lru_cache(CACHE_SIZE)
-def _plan_concat(signature: Signature, lengths: Ints, axes: Ints, dtypes: Dtypes) -> Plan:
+def _plan_concat(signature: Signature, lengths: Ints, axes: Ints, dtypes: Dtypes) -> Dispatch:
     dtypes = dtypes or [None] * len(axes)
     _check_lengths(groups=lengths, axes=axes, dtypes=dtypes)
     groups = [signature.sources[span] for span in spans(lengths)]
-    return Plan(list(map(_Concat.of, groups, axes, dtypes)), _Concat.backward)
+    return Dispatch(list(map(_Concat.of, groups, axes, dtypes)), _Concat.backward)
 
 
 def _check_lengths(**arguments: Sequence[object]) -> None:

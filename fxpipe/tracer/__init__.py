@@ -1,4 +1,13 @@
-"""A model becomes a `torch.fx` graph with shapes, batch axes and module paths."""
+"""A model becomes a `torch.fx` graph with shapes, batch axes and module paths.
+
+cache, trace, attempt          keep traces, and try again until one holds
+recorder, builder, ops         turn the running model's torch calls into nodes
+state, cells, monitor          watch its Python for effects, and for what a trace assumes
+opaque, survey, probe          learn about a module that has to run as it is
+rows, rules, independence      find the batch axis, and where rows meet
+tokens, demand, masks          find the tokens that no result needs
+program                        sorts the nodes into prologue, body and tail
+"""
 
 from fxpipe.tracer.cache import Traces
 from fxpipe.tracer.inputs import Inputs

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass, field
 
-from fxpipe.tracer.cells import Cell, Slot
+from fxpipe.tracer.cells import Address, Cell
 from fxpipe.tracer.structure import Path
 
 _PATIENCE = 2  # short-lived traces that one cause may end before it is no longer traced
@@ -23,8 +23,8 @@ class Advice:
     found_axis: tuple[str, int] | None = None  # the input axis along which rows stayed apart
     varying: set[tuple[int, int]] = field(default_factory=set)  # input axes seen at several sizes
     numbers: set[Path] = field(default_factory=set)  # Python arguments seen with several values
-    variables: dict[Slot, Cell] = field(default_factory=dict)  # numbers that the user has changed
-    volatile: dict[Slot, Cell] = field(default_factory=dict)  # state that no trace can follow
+    variables: dict[Address, Cell] = field(default_factory=dict)  # numbers that the user changed
+    volatile: dict[Address, Cell] = field(default_factory=dict)  # state that no trace can follow
     no_guards: set[str] = field(default_factory=set)  # modules whose value guards keep failing
     irregular: set[str] = field(default_factory=set)  # opaque modules with unforeseen shapes
     _strikes: Counter[Hashable] = field(default_factory=Counter)
@@ -34,16 +34,16 @@ class Advice:
         self._strikes[cause] += calls < _SHORT_LIFE
         return self._strikes[cause] >= _PATIENCE * leniency
 
-    def note_changes(self, changes: Mapping[Slot, Cell], calls: int) -> None:
-        for slot, cell in changes.items():
-            holder, key = slot
+    def note_changes(self, changes: Mapping[Address, Cell], calls: int) -> None:
+        for address, cell in changes.items():
+            holder, key = address
             # A flag has few values, and so soon has a trace for each.
             is_flag = cell.by_key and isinstance(cell.read().get(key), (bool, type(None)))
-            cause = slot if cell.by_key else holder
+            cause = address if cell.by_key else holder
             if is_flag or not cell.may_be_volatile or not self.exhausted(cause, calls):
                 continue
             is_number = cell.by_key and type(cell.read().get(key)) in (int, float)
-            (self.variables if is_number else self.volatile)[slot] = cell
+            (self.variables if is_number else self.volatile)[address] = cell
 
     def distrust_variables(self, calls: int) -> None:
         """A trace has pinned one of its numbers down, as `range(n)` does."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -14,67 +15,22 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from fxpipe import torch_internals as internals
-from fxpipe.colocate import Colocate
-from fxpipe.randomness import StepSeed
 from fxpipe.tracer.builder import Handle
-from fxpipe.tracer.cells import Poison, Slot
+from fxpipe.tracer.cells import Address, Poison
 from fxpipe.tracer.graph import LOSS, ROOT, Untraceable, ancestors, is_noisy, where
-from fxpipe.tracer.inputs import Inputs
 from fxpipe.tracer.monitor import line_of
 from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.ops import Fakes, dense_meta
-from fxpipe.tracer.probe import Prober, Trial
-from fxpipe.tracer.recorder import Recorder
+from fxpipe.tracer.probe import Prober
+from fxpipe.tracer.recorder import LongLoop, Recorder
 from fxpipe.tracer.sizes import Size, expression
-from fxpipe.tracer.state import State
 from fxpipe.tracer.structure import Constant, Spec, fingerprint, flatten, paths
+from fxpipe.tracer.subject import Subject
 from fxpipe.tracer.survey import Finding
 from fxpipe.tracer.values import Values
 
 _PINS_THE_BATCH = "uses the batch size as a Python number"
-_LARGE = 0.5  # a module with more of the parameters than this would leave nothing to split
-
-
-@dataclass
-class Subject:
-    """A model and one call to it."""
-
-    model: nn.Module
-    loss_fn: Callable[..., Any] | None
-    inputs: Inputs
-    device: torch.device  # that the fake tensors claim, and that probes run on
-    home: torch.device  # that the user had the model on
-    seed: StepSeed
-    grad: bool  # whether the call computes gradients
-    loss_only: bool  # whether the rest of the output goes unread
-    for_export: bool
-
-    def __post_init__(self) -> None:
-        self.modules = dict(self.model.named_modules())
-        self.weights = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
-        self.names = {id(tensor): name for name, tensor in self.weights.items()}
-        self._large: dict[str, bool] = {ROOT: True, LOSS: False}
-        self._size = sum(p.numel() for p in self.model.parameters())
-
-    def rehearse(self) -> None:
-        """Runs the model for real and undoes it, so that a mistake raises before anything moves."""
-        args, kwargs, extra = self.inputs.copied().call()
-
-        def step() -> None:
-            output = self.model(*args, **kwargs)
-            if self.loss_fn:
-                self.loss_fn(output, *extra)
-
-        prober = Prober(State.around(self.model, self.loss_fn), self.device)
-        with prober.state.sandbox(), Colocate():
-            prober.run(step, ((), {}), Trial({}, {}, self.device))
-
-    def is_large(self, path: str) -> bool:
-        if path not in self._large:
-            below = (child.parameters() for child in self.modules[path].children())
-            size = sum({id(p): p.numel() for some in below for p in some}.values())
-            self._large[path] = size > _LARGE * self._size
-        return self._large[path]
+MOST_CALLS = 1024  # that one run of a module makes itself, not counting its submodules' own
 
 
 @dataclass
@@ -82,14 +38,14 @@ class Lessons:
     """What the attempts so far have found out."""
 
     opaque: dict[str, str] = field(default_factory=dict)  # module path -> why
-    volatile: set[Slot] = field(default_factory=set)  # state that differs from step to step
-    suspects: set[Slot] = field(default_factory=set)  # state that some traced module writes
+    volatile: set[Address] = field(default_factory=set)  # state that differs from step to step
+    suspects: set[Address] = field(default_factory=set)  # state that some traced module writes
     needs_logits: bool = False  # the loss reads them elsewhere too, so a head must stay whole
     irregular: Collection[str] = ()  # opaque modules whose shapes belied their probes
-    variables: Collection[Slot] = ()  # numbers that the graph takes as they come
-    probed: set[Any] = field(
-        default_factory=set
-    )  # functions that fake tensors run only at one size
+    variables: Collection[Address] = ()  # numbers that the graph takes as they come
+    loops: set[type] = field(default_factory=set)  # classes of modules that make too many calls
+    unrolls: bool = False  # those cannot be opaque, so they are traced however long it takes
+    probed: set[Any] = field(default_factory=set)  # functions with no form for symbolic sizes
     findings: dict[Any, Finding] = field(default_factory=dict)
 
 
@@ -105,7 +61,7 @@ class Attempt:
         self.recorder.fuses = not subject.for_export
         self.recorder.probed, self._probed = lessons.probed, len(lessons.probed)
         self.learnt = False  # if so, part of this run was made on wrong assumptions
-        self.changes: set[Slot] = set()
+        self.changes: set[Address] = set()
         self.left_tensors = False  # among those changes
         self.healed = self.cached_noise = False
         self.placeholders: list[Node] = []
@@ -116,12 +72,15 @@ class Attempt:
         """`symbolic(input, axis)` says which sizes the graph should generalise over."""
         try:
             self._run(symbolic)
-            self.left_tensors = any(self._holds_tensors(slot) for slot in self.changes)
+            self.left_tensors = any(self._holds_tensors(address) for address in self.changes)
+        except LongLoop as loop:  # It has pinned its length, at which a probe would be as slow.
+            self.lessons.loops.add(type(self.subject.modules[loop.args[0]]))
+            self.learnt = True
         finally:
             self._heal()
 
-    def _holds_tensors(self, slot: Slot) -> bool:
-        leaves, _ = flatten(self.state.cells[slot[0]].read().get(slot[1]))
+    def _holds_tensors(self, address: Address) -> bool:
+        leaves, _ = flatten(self.state.cells[address[0]].read().get(address[1]))
         return any(isinstance(leaf, (Handle, torch.SymInt)) for leaf in leaves)
 
     def _heal(self) -> None:
@@ -205,22 +164,34 @@ class Attempt:
 
     def enter(self, path: str, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Stands in for every module's `__call__`."""
-        recorder, outer = self.recorder, (self.recorder.module, self.recorder.may_select)
+        recorder = self.recorder
         call = partial(internals.call_with_hooks, callee) if path != LOSS else callee
         if not recorder.is_recording():
             return call(*args, **kwargs)
         if path not in self.lessons.opaque:
             self._check_suspects()
-            recorder.module = path
-            recorder.may_select = path == LOSS or self.subject.is_large(path)
             try:
-                return self._noted(path, self._trace(path, callee, partial(call, *args, **kwargs)))
+                with self._inside(path, type(callee)):
+                    result = self._trace(path, callee, partial(call, *args, **kwargs))
+                    return self._noted(path, result)
             except (Untraceable, Exception) as error:
                 self._give_up_on(path, error)
-            finally:
-                recorder.module, recorder.may_select = outer
         with recorder.aside():
             return self._noted(path, self._call_opaque(path, callee, args, kwargs))
+
+    @contextmanager
+    def _inside(self, path: str, kind: type) -> Iterator[None]:
+        recorder, is_needed = self.recorder, path == LOSS or self.subject.is_large(path)
+        limited = not (is_needed or self.lessons.unrolls)
+        if limited and kind in self.lessons.loops:
+            raise Untraceable(f"makes over {MOST_CALLS} calls in a loop")
+        outer = recorder.module, recorder.may_select, recorder.calls_left - 1
+        recorder.module, recorder.may_select = path, is_needed
+        recorder.calls_left = MOST_CALLS if limited else math.inf
+        try:
+            yield
+        finally:
+            recorder.module, recorder.may_select, recorder.calls_left = outer
 
     def _noted(self, path: str, result: Any) -> Any:
         with self.recorder.aside():
@@ -273,15 +244,18 @@ class Attempt:
         opaque = Opaque(path, callee, spec, reason, subject.names, subject.home)
         arguments, operands, originals = recorder.convert(opaque, (leaves, opaque.parameters), {})
         key = path, spec, recorder.signature(arguments, operands)
+        (tensors, parameters), _ = arguments
+        kind = opaque.kind(), spec, recorder.signature((tensors, [*parameters.values()]), operands)
         try:
-            finding = recorder.probe(key, opaque, arguments, [o.node for o in operands])
+            nodes = [operand.node for operand in operands]
+            finding = recorder.probe(key, opaque, arguments, nodes, kind[0] and kind)
         except (Untraceable, Exception) as error:
             cause = error if isinstance(error, Untraceable) else _explain(error)
             raise _moreover(reason, cause.reason, cause.error) from None
         if finding.keeps_graph and not (subject.loss_only or subject.for_export):
             # The caller may add that tensor to the loss, and a stage's graph is its own.
             raise _moreover(reason, "keeps a tensor that has a gradient")
-        if fresh := finding.slots - self.lessons.volatile:
+        if fresh := finding.changes - self.lessons.volatile:
             self.lessons.volatile |= fresh
             self.learnt = True
             self.state.poison(fresh)

@@ -22,7 +22,7 @@ from fxpipe.tracer.graph import (
     Line,
     Meta,
     Op,
-    Route,
+    SealedPath,
     Untraceable,
     Weights,
     info,
@@ -220,7 +220,9 @@ class Builder:
         if single:
             return [node]
         outputs = zip(leaf_paths(op.result), op.outputs, strict=True)
-        picks = [self._add(pick, (node, Route(path)), {}, call, meta) for path, meta in outputs]
+        picks = [
+            self._add(pick, (node, SealedPath(path)), {}, call, meta) for path, meta in outputs
+        ]
         for picked in picks:
             info(picked).group = node
         return picks

@@ -14,12 +14,12 @@ from torch.fx import Node
 from fxpipe.absent import has_values
 from fxpipe.randomness import StepSeed
 from fxpipe.tracer.advice import Advice
-from fxpipe.tracer.attempt import Subject
 from fxpipe.tracer.axes import check_stated
 from fxpipe.tracer.graph import current_context, info, listing, value
 from fxpipe.tracer.inputs import Inputs
 from fxpipe.tracer.sizes import Point, evaluate
 from fxpipe.tracer.structure import identity
+from fxpipe.tracer.subject import Subject
 from fxpipe.tracer.trace import Trace, Untraced, trace
 from fxpipe.tracer.values import Values
 
@@ -69,12 +69,8 @@ class Traces:
         purpose = setting, identity(loss_fn), loss_only, for_export, inputs.kinds
         general = inputs if for_export else inputs.generalised(self._advice.numbers)
         for entry in self._entries:
-            point = (
-                self._check(entry, general, seed)
-                if entry.key == (general.spec, general.twins, purpose)
-                else None
-            )
-            if point is not None:
+            alike = entry.key == (general.spec, general.twins, purpose)
+            if alike and (point := self._check(entry, general, seed)) is not None:
                 entry.calls += 1
                 self._entries.sort(key=lambda other: other is not entry)
                 return entry.trace, point
@@ -86,14 +82,8 @@ class Traces:
         general = inputs if for_export else inputs.generalised(self._advice.numbers)
         made = hopeless or self._trace(general, loss_fn, seed, loss_only, for_export)
         shapes = [tensor.shape for tensor in inputs.tensors if not tensor.is_nested]
-        entry = _Entry(
-            made,
-            (general.spec, general.twins, purpose),
-            mode,
-            inputs.constants,
-            shapes,
-            _facts(made),
-        )
+        key = general.spec, general.twins, purpose
+        entry = _Entry(made, key, mode, inputs.constants, shapes, _facts(made))
         self._entries = [entry, *self._entries[: CAPACITY - 1]]
         return made, made.sizes.hints if isinstance(made, Trace) else {}
 
@@ -103,9 +93,8 @@ class Traces:
         if symbol is None or made.batching.middle:
             return False
         tensors = list(inputs.tensors)
-        for size, (index, axis) in sizes.axes.items():
-            if sizes.resolved[size] == symbol:
-                tensors[index] = tensors[index].narrow(axis, 0, 1)
+        for index, axis in sizes.places(symbol):
+            tensors[index] = tensors[index].narrow(axis, 0, 1)
         try:
             other = self._retrace(made, replace(inputs, tensors=tensors, given=None))
         except Exception:

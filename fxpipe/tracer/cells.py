@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import random
+from itertools import repeat
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,7 +14,7 @@ from fxpipe.tracer.graph import Untraceable
 from fxpipe.tracer.structure import Sealed, contents, identity
 
 Contents = dict[Any, Any]
-Slot = tuple[int, Any]  # (id of the container, key)
+Address = tuple[int, Any]  # (id of the container, key)
 MISSING: Any = object()
 
 
@@ -26,7 +27,7 @@ class Cell:
         self.holder = holder
 
     def read(self) -> Contents:
-        return dict(self.holder)
+        return dict(self.holder) if self.holder else {}  # most are a module's empty tables
 
     @property
     def may_be_volatile(self) -> bool:
@@ -47,7 +48,7 @@ class Namespace(Cell):
     by_key = True
 
 
-class Names(Namespace):
+class Mentioned(Namespace):
     """The entries of a class or a Python module that running code mentions."""
 
     def __init__(self, holder: Any) -> None:
@@ -115,7 +116,7 @@ class Array(Cell):
             self.holder.flat = np.frombuffer(values, self.holder.dtype)
 
 
-class Generator(Cell):
+class RandomSource(Cell):
     """A source of random numbers. Others draw from it too, so it is never guarded."""
 
     def read(self) -> Contents:
@@ -156,9 +157,15 @@ def _same(old: Any, new: Any) -> bool:
     return Poison not in (type(old), type(new)) and identity(old) == identity(new)
 
 
+def is_untouched(old: Contents, new: Contents) -> bool:
+    """Whether each key has the very object that it had."""
+    found = map(new.get, old, repeat(MISSING))
+    return len(old) == len(new) and all(map(operator.is_, old.values(), found))
+
+
 def differences(old: Contents, new: Contents) -> list[Any]:
-    if len(old) == len(new) and all(map(operator.is_, old.values(), new.values())):
-        return [] if old.keys() == new.keys() else list(old.keys() ^ new.keys())
+    if is_untouched(old, new):
+        return []
     return [key for key in old | new if not _same(old.get(key, MISSING), new.get(key, MISSING))]
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from fxpipe import torch_internals as internals
 from fxpipe.tracer import masks, rules
-from fxpipe.tracer.graph import Op, Slot, Step, leaves_of
+from fxpipe.tracer.graph import Op, Slot, Step
 from fxpipe.tracer.masks import Reason, sized
 from fxpipe.tracer.sizes import Dim, Sizes, numel
 
@@ -56,8 +56,7 @@ class Shapes:
     """Compares sizes by evaluating them at two points."""
 
     def __init__(self, sizes: Sizes) -> None:
-        stretched = {s.name: sizes.hints[s.name] * (2 + i) for i, s in enumerate(sizes.independent)}
-        self._points = sizes.hints, sizes.vary(sizes.hints, stretched)
+        self._points = sizes.hints, sizes.stretched
         self._known: dict[tuple[Dim, ...], tuple[Any, ...]] = {}
 
     def size(self, *dims: Dim) -> tuple[Any, ...]:
@@ -107,7 +106,8 @@ class Walk:
         if name in RESHAPES and "dtype" not in given:
             return [self._reshaped(step.inputs[0], result, need)]
         if name in ("permute", "transpose", "t"):
-            return self._permuted(step, need)
+            axes = tuple(step.axis_order[axis] for axis in need.axes)
+            return [replace(need, axes=axes)] if list(axes) == sorted(axes) else None
         if name == "cat" and len(step.inputs) == 1:  # as an empty cache is filled
             return [need]
         if name in _COPIES or name == "expand" or rules.is_elementwise(step):
@@ -119,8 +119,7 @@ class Walk:
         if name in _NORMS and need.axes[-1] < rank - len(given["normalized_shape"]):
             return [need] + [None] * (len(step.inputs) - 1)
         if name in _ALONG_AXES and rank:
-            named = leaves_of([given.get("dim"), given.get("dims")], int)
-            tokens = slice(need.axes[-1] + 1)
+            named, tokens = step.named_axes, slice(need.axes[-1] + 1)
             alike = (self._shapes.equal(s.shape[tokens], result.shape[tokens]) for s in step.inputs)
             if named and min(axis % rank for axis in named) > need.axes[-1] and all(alike):
                 return [need] * len(step.inputs)
@@ -133,16 +132,6 @@ class Walk:
             return replace(need, axes=axes)
         self.tokenwise &= all(size == 1 for size in sizes)
         return None
-
-    def _permuted(self, step: Step, need: Some) -> list[Need] | None:
-        given, order = step.arguments, list(range(len(step.inputs[0].shape)))
-        if step.name == "permute":
-            order = [order[axis] for axis in given["dims"]]
-        else:
-            first, second = given.get("dim0", 0), given.get("dim1", -1)
-            order[first], order[second] = order[second], order[first]
-        axes = tuple(order[axis] for axis in need.axes)
-        return [replace(need, axes=axes)] if list(axes) == sorted(axes) else None
 
     def _reshaped(self, source: Slot, result: Slot, need: Some) -> Need:
         """Each run of token axes must begin and end where axes of the source do."""

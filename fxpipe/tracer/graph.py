@@ -13,7 +13,7 @@ so the graph's edges alone say what must run before what, and a cut can fall bet
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -53,6 +53,16 @@ class Meta:
     dtype: torch.dtype
     requires_grad: bool
 
+    @classmethod
+    def dense(
+        cls, shape: Sequence[Dim], order: Sequence[int], dtype: torch.dtype, requires_grad: bool
+    ) -> Meta:
+        """Without gaps, with its axes in this `order` from outermost to innermost."""
+        stride, step = [1] * len(shape), 1
+        for axis in reversed(order):
+            stride[axis], step = step, step * shape[axis]
+        return cls(tuple(shape), tuple(stride), dtype, requires_grad)
+
     def nbytes(self, point: Point) -> int:
         return numel(self.shape, point) * self.dtype.itemsize
 
@@ -76,8 +86,28 @@ class Step(NamedTuple):
 
     @property
     def name(self) -> str:
-        """`add` for `aten.add_.Tensor`."""
-        return self.op.overloadpacket.__name__.strip("_")
+        return op_name(self.op)
+
+    @property
+    def named_axes(self) -> list[int]:
+        """The axes that it is told to work along, as they were given."""
+        keys = ("dim", "dims", "dimension", "dim1", "dim2")
+        return leaves_of([self.arguments.get(key) for key in keys], int)
+
+    @property
+    def axis_order(self) -> list[int]:
+        """For `permute`, `transpose` and `t`: the input's axis at each place of the result."""
+        given, order = self.arguments, list(range(len(self.inputs[0].shape)))
+        if self.name == "permute":
+            return [order[axis] for axis in given["dims"]]
+        first, second = given.get("dim0", 0), given.get("dim1", -1)
+        order[first], order[second] = order[second], order[first]
+        return order
+
+
+def op_name(op: Any) -> str:
+    """`add` for `aten.add_.Tensor`."""
+    return op.overloadpacket.__name__.strip("_")
 
 
 @dataclass(eq=False)
@@ -179,7 +209,7 @@ def written(target: Tensor, write: Any) -> Tensor:
     return target
 
 
-def pick(result: Any, path: Route) -> Tensor:
+def pick(result: Any, path: SealedPath) -> Tensor:
     return follow(result, path.steps)
 
 
@@ -191,7 +221,7 @@ def run(node: Node, args: Any, kwargs: Any, device: torch.device, instead: Any =
 
 
 @dataclass(frozen=True)
-class Route:
+class SealedPath:
     """A path as a node's argument, sealed so that fx does not look inside."""
 
     steps: Path

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import product
+from itertools import accumulate, product
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from fxpipe.tracer.probe import Prober, Trial, shrunk
 from fxpipe.tracer.sizes import Point, evaluate
 
 _LEAST_ROWS = 4
+_MOST_GRADIENTS = 2**26  # elements of stand-ins, whose gradients take their full room
 # (scale, shift) of the first row, then of the others. A statistic of the batch comes out very
 # differently for the first row alone, and like rows crowd into one expert.
 _CONTRASTS = [
@@ -31,8 +32,11 @@ _CONTRASTS = [
 
 def independent_outputs(
     node: Node, operands: Sequence[Layout], outputs: Sequence[Layout], batch: Batch, prober: Prober
-) -> list[bool]:
-    """For each output, whether it and its gradients are the same when computed in parts."""
+) -> list[bool] | None:
+    """For each output, whether it and its gradients are the same when computed in parts.
+
+    None if the call as a whole needs every row.
+    """
     sizes, name = batch.sizes, batch.symbol.name
     small = shrunk(info(node).operands, sizes.independent, sizes.hints)
     rows = max(small.get(name, sizes.hints[name]), _LEAST_ROWS)
@@ -46,7 +50,7 @@ def independent_outputs(
                 return test.run(sizes.vary(sizes.hints, changes), sizes.vary)
         except (Exception, Untraceable):
             continue
-    return [False] * len(outputs)
+    return None
 
 
 class _Test:
@@ -65,7 +69,7 @@ class _Test:
         self.noisy = graph.is_noisy(node)
         self.apart = [True] * len(outputs)
 
-    def run(self, point: Point, vary: Any) -> list[bool]:
+    def run(self, point: Point, vary: Any) -> list[bool] | None:
         rows, compared = point[self.symbol], False
         parts = [(0, 1), (1, rows)]
         for seed, contrast in enumerate(_CONTRASTS):
@@ -76,23 +80,39 @@ class _Test:
             whole = self._call(inputs, point)
             pieces = [
                 self._call(
-                    {n: take(t, self.operands[n], point, rows, *part) for n, t in inputs.items()},
+                    {n: _take(t, self.operands[n], point, rows, *part) for n, t in inputs.items()},
                     vary(point, {self.symbol: part[1] - part[0]}),
                 )
                 for part in parts
             ]
             if whole.reads - {torch.bool} or (whole.reads and self._branch_matters(inputs, whole)):
-                return [False] * len(self.outputs)
+                return None
+            if not self._writes_agree(whole, pieces, parts):
+                return None
+            # Noise that rows share is drawn again for each part. In a traced call, that is seen to.
+            if graph.is_probed(self.node) and sum(p.draws for p in pieces) > whole.draws:
+                return None
             for index, layout in enumerate(self.outputs):
                 expected = whole.outputs[index]
                 compared |= bool(expected.isfinite().any())
                 for part, piece in zip(parts, pieces, strict=True):
-                    mine = take(expected, layout, point, rows, *part)
+                    mine = _take(expected, layout, point, rows, *part)
                     self.apart[index] &= _close(mine, piece.outputs[index])
             agree = seed > 0 or self._gradients_agree(inputs, whole, pieces, parts)
-            if not agree or not any(self.apart):
-                return [False] * len(self.outputs)
+            if not agree or (self.apart and not any(self.apart)):
+                return None
         return [ok and compared for ok in self.apart]
+
+    def _writes_agree(self, whole: Trial, pieces: list[Trial], parts: Any) -> bool:
+        point, rows = whole.point, whole.point[self.symbol]
+        return all(
+            _close(
+                _take(written, self.operands[node], point, rows, *part),
+                piece.writes.get(node, piece.inputs[node]),
+            )
+            for node, written in whole.writes.items()
+            for part, piece in zip(parts, pieces, strict=True)
+        )
 
     def _branch_matters(self, inputs: dict[Node, Tensor], usual: Trial) -> bool:
         """A branch on the batch is harmless if the other way only raises, or changes nothing."""
@@ -134,7 +154,10 @@ class _Test:
         """A custom backward pass, or a hook on it, can mix rows that the forward pass did not."""
         point, rows = whole.point, whole.point[self.symbol]
         trained = [tensor for tensor in inputs.values() if tensor.requires_grad]
-        sources = [tensor for tensor in trained if tensor not in self.prober.stand_ins] or trained
+        trained.sort(key=Tensor.numel)
+        costs = accumulate(t.numel() * (t in self.prober.stand_ins) for t in trained)
+        sources = [t for t, cost in zip(trained, costs, strict=True) if cost <= _MOST_GRADIENTS]
+        sources += [t for t in trained[len(sources) :] if t not in self.prober.stand_ins]
         chosen = [i for i, out in enumerate(whole.outputs) if self.apart[i] and out.requires_grad]
         if not sources or not chosen:
             return True
@@ -144,7 +167,7 @@ class _Test:
             a, b = (torch.randn(output.shape, generator=generator).to(output) for _ in "ab")
             seeds.append(a)
             # A result without rows gets a part of its gradient from each micro-batch.
-            divided = [take(a, layout, point, rows, *part) for part in parts]
+            divided = [_take(a, layout, point, rows, *part) for part in parts]
             shares += divided if isinstance(layout, Rows) else [b, a - b]
 
         def gradients(trials: Sequence[Trial], seeds: list[Tensor]) -> Trial:
@@ -159,7 +182,7 @@ class _Test:
         expected, found = gradients([whole], seeds), gradients(pieces, shares)
         floor = 0.01 * max(_norm(grad) for grad in expected.outputs)  # a tiny one is all rounding
         pairs = zip(expected.outputs, found.outputs, strict=True)
-        return not (expected.effects or expected.slots) and all(
+        return not (expected.effects or expected.changes) and all(
             _close(*pair, floor) for pair in pairs
         )
 
@@ -168,7 +191,7 @@ def _blocks(tensor: Tensor, layout: Rows, point: Point, rows: int) -> Tensor:
     return tensor.unflatten(layout.axis, (round(evaluate(layout.outer, point)), rows, -1))
 
 
-def take(tensor: Tensor, layout: Layout, point: Point, rows: int, start: int, stop: int) -> Tensor:
+def _take(tensor: Tensor, layout: Layout, point: Point, rows: int, start: int, stop: int) -> Tensor:
     if not isinstance(layout, Rows):
         return tensor
     blocks = _blocks(tensor, layout, point, rows).narrow(layout.axis + 1, start, stop - start)

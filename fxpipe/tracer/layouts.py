@@ -41,8 +41,7 @@ class Batch:
 
     def __init__(self, sizes: Sizes, symbol: sympy.Symbol) -> None:
         self.sizes, self.symbol = sizes, symbol
-        stretched = {s.name: sizes.hints[s.name] * (2 + i) for i, s in enumerate(sizes.independent)}
-        self._points = [sizes.hints, sizes.vary(sizes.hints, stretched)]
+        self._points = sizes.hints, sizes.stretched
         self._counts = [(n, sizes.vary(sizes.hints, {symbol.name: n})) for n in (2, 3, 64, 1001)]
         self._known: dict[Dim, bool | None] = {}
 

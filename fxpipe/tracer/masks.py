@@ -67,9 +67,8 @@ def _attended(mask: Tensor, bars: bool) -> Tensor:
     if mask.dtype != torch.bool:
         return ~(mask < mask.amax(-1, keepdim=True) - HIDDEN).all(1)
     allowed = ~mask if bars else mask
-    return (allowed | ~allowed.any(-1, keepdim=True)).any(
-        1
-    )  # barred from all, it may take the mean
+    # A query that is barred from every key may take their mean.
+    return (allowed | ~allowed.any(-1, keepdim=True)).any(1)
 
 
 def earlier(queries: Tensor, shape: tuple[int, int]) -> Tensor:

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from fxpipe import torch_internals as internals
+from fxpipe.tracer.builder import Handle
 from fxpipe.tracer.graph import Line, Untraceable
 from fxpipe.tracer.state import State, is_user_code
 
@@ -57,7 +58,33 @@ def _careful_next(iterator: Any, *default: Any) -> Any:
     return next(iterator, *default)
 
 
-_STAND_INS = {"len": _symbolic_len, "isinstance": _symbolic_isinstance, "next": _careful_next}
+class _ActsAsType(type):
+    def __instancecheck__(cls, item: Any) -> bool:
+        return isinstance(item, type)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(kind, type)
+
+    def __getitem__(cls, item: Any) -> Any:
+        return type[item]
+
+
+class _RealType(type, metaclass=_ActsAsType):
+    """Gives the class that a traced tensor or size will have when the step runs."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1:
+            return type.__new__(type if cls is _RealType else cls, *args, **kwargs)
+        kind = type(args[0])
+        return torch.Tensor if kind is Handle else type(_PLAIN[kind]) if kind in _PLAIN else kind
+
+
+_STAND_INS = {
+    "len": _symbolic_len,
+    "isinstance": _symbolic_isinstance,
+    "next": _careful_next,
+    "type": _RealType,
+}
 
 
 class Monitor:
@@ -123,7 +150,9 @@ class Monitor:
             return
         if is_user_code(file) and code.co_name != "<module>" and "__spec__" in namespace:
             self.state.watch_code(code.replace(co_names=_own_names(code)), namespace)
-        for name in _STAND_INS.keys() & code.co_names - namespace.keys():
+        # A library may well ask for a type in order to tell that it is being traced.
+        names = _STAND_INS.keys() - (() if is_user_code(file) else ["type"])
+        for name in names.intersection(code.co_names) - namespace.keys():
             namespace[name] = _STAND_INS[name]  # as `torch.fx.wrap` does; each acts as the builtin
             self._patched.append((namespace, name))
 

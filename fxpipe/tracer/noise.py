@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fxpipe import torch_internals as internals
+from fxpipe.tracer.graph import op_name
 from fxpipe.tracer.ops import bind, is_random
 
 _CONSTANTS = {"bernoulli": 1, "rand": 0.5, "uniform": 0.5, "randn": 0.5, "normal": 0.5}
@@ -15,7 +16,7 @@ class Silence(internals.TorchDispatchMode):
         arguments = bind(op, args, kwargs or {})
         if not is_random(op, arguments):
             return op(*args, **(kwargs or {}))
-        name = op.overloadpacket.__name__.removesuffix("_like").strip("_")
+        name = op_name(op).removesuffix("_like")
         if name == "native_dropout":  # keeps everything, scaled as its backward pass will scale it
             kept = arguments["input"]
             return kept / max(1 - arguments["p"], 1e-9), kept.new_ones(kept.shape, dtype=bool)

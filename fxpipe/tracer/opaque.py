@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -50,6 +50,18 @@ class Opaque:
                     self.parameters[names[id(parameter)]] = parameter
                     self._slots.append((parameters, key, names[id(parameter)]))
 
+    def kind(self) -> Hashable:
+        """Equal for modules that differ at most in their tensors and in whole numbers, such as
+        their place in a stack."""
+        if not isinstance(self.callee, nn.Module):
+            return None
+        settings = [
+            (path, type(module), {k: v for k, v in vars(module).items() if _is_setting(k, v)})
+            for path, module in self.callee.named_modules()
+        ]
+        ends = paths(flatten(settings)[1])
+        return tuple((path, _class_if_module(end)) for path, end in ends)
+
     def __call__(self, leaves: Sequence[Any], parameters: Mapping[str, Tensor]) -> Any:
         """The call as a probe makes it. Its arguments are copies, so it may not change them."""
         call = build(self.arguments, leaves)
@@ -83,3 +95,13 @@ class Opaque:
                 stack.callback(table.__setitem__, key, table[key])
                 table[key] = parameters[name]
             yield
+
+
+def _class_if_module(end: Spec) -> Hashable:
+    """A module that is kept in a plain container belongs to one owner, as a submodule does."""
+    is_module = isinstance(end, Constant) and issubclass(type(end.value), nn.Module)
+    return type(end.value) if is_module else end  # type: ignore[union-attr]
+
+
+def _is_setting(name: str, item: Any) -> bool:
+    return name not in ("_modules", internals.CALL_OVERRIDE) and type(item) is not int

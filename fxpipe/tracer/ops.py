@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fxpipe import torch_internals as internals
-from fxpipe.tracer.graph import Here, Meta, Op, Slot, Step, leaves_of, map_leaves
+from fxpipe.tracer.graph import Here, Meta, Op, Slot, Step, Untraceable, leaves_of, map_leaves
 from fxpipe.tracer.sizes import Size, Symbols, expression
 from fxpipe.tracer.structure import SYMBOLIC, flatten
 
@@ -50,10 +50,7 @@ def meta_of(tensor: Tensor) -> Meta:
 
 def dense_meta(shape: Sequence[Any], like: Tensor, requires_grad: bool) -> Meta:
     """A tensor without gaps whose axes lie in memory as those of `like` do."""
-    stride, step = [1] * len(shape), 1
-    for axis in reversed(memory_order(like)):
-        stride[axis], step = step, step * shape[axis]
-    return Meta(tuple(shape), tuple(stride), like.dtype, requires_grad)
+    return Meta.dense(shape, memory_order(like), like.dtype, requires_grad)
 
 
 def memory_order(tensor: Tensor) -> tuple[int, ...]:
@@ -69,7 +66,7 @@ def _slot(tensor: Tensor) -> Slot:
     return Slot(internals.tensor_id(tensor), tuple(map(expression, tensor.shape)), tensor.dtype)
 
 
-class Log(internals.TorchDispatchMode):
+class _StepLog(internals.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[Step] = []
@@ -78,9 +75,11 @@ class Log(internals.TorchDispatchMode):
         self._alive: list[Any] = []  # ids are addresses, so nothing may be freed
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        if outputs := leaves_of(result, Tensor):
-            arguments = bind(op, args, kwargs or {})
+        result, arguments = op(*args, **(kwargs or {})), bind(op, args, kwargs or {})
+        outputs = leaves_of(result, Tensor)
+        if not outputs and written_by(op, arguments):  # rules follow tensors by a step's results
+            raise Untraceable(f"calls {op}, which writes in place and returns nothing")
+        if outputs:
             self.written.update(map(internals.storage_id, written_by(op, arguments)))
             _match_masks(arguments)
             self.random |= is_random(op, arguments)
@@ -99,10 +98,8 @@ class Log(internals.TorchDispatchMode):
 
 def _match_masks(arguments: dict[str, Any]) -> None:
     """Fake tensors do not check that a mask fits what it indexes, and so would not learn it."""
-    axis = 0
-    for index in (
-        arguments["indices"] if isinstance(arguments.get("indices"), (list, tuple)) else ()
-    ):
+    axis, indices = 0, arguments.get("indices")
+    for index in indices if isinstance(indices, (list, tuple)) else ():
         is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
         for offset, size in enumerate(index.shape if is_mask else ()):
             internals.assume(size == arguments["self"].shape[axis + offset])
@@ -139,7 +136,7 @@ class Fakes:
             fakes = [self._fresh(meta) for meta in operands]
             args, kwargs = map_leaves(lambda leaf: self._fill(leaf, fakes), arguments)
             keep = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: fakes[0])
-            with keep, Log() as log:
+            with keep, _StepLog() as log:
                 result = func(*args, **kwargs)
 
         leaves, spec = flatten(result)

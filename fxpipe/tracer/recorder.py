@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -57,6 +58,11 @@ class ValueGuard:
     value: Any
 
 
+class LongLoop(BaseException):
+    """The running module makes so many calls, as a scan over tokens does, that recording each would
+    take longer than it could save."""
+
+
 class Recorder(TorchFunctionMode):
     def __init__(
         self,
@@ -73,6 +79,7 @@ class Recorder(TorchFunctionMode):
         self.guards: list[ValueGuard] = []
         self.module = ROOT
         self.may_select = True  # whether a shape may depend on parameters here
+        self.calls_left = math.inf  # before the running module is taken to loop
         self.no_guards: Container[str] = ()  # modules whose guards have failed too often
         self.shards = False  # whether other replicas have more rows of the batch
         self.split: Container[str] = ()  # weights that tensor ranks divide
@@ -80,6 +87,7 @@ class Recorder(TorchFunctionMode):
         self.fuses = False  # whether to replace functions that the model spells out
         self.busy = False
         self._findings = findings
+        self._interceptors = internals.interceptors()  # the caller's, which are not the model's
         self._regions: dict[object, int] = {}
         self._reentrant: object | None = None
         self.heads: list[Head] | None = None  # those broken into slices; None if none may be
@@ -250,13 +258,12 @@ class Recorder(TorchFunctionMode):
         """Records a call, and returns what the model should see."""
         arguments, operands, originals = self.convert(func, args, kwargs)
         nodes = [self.builder.node(operand) for operand in operands]
-        index = {operand: i for i, operand in enumerate(operands)}
         key = func, self.signature(arguments, operands)
         if probe:
             op = self.probe(key, func, arguments, nodes).op
         elif (op := self.fakes.known.get(key)) is None:  # type: ignore[assignment]
             was_symbolic = self.symbols.leading_is_free
-            op, result = self._observe(func, arguments, index, nodes)
+            op, result = self._observe(func, arguments, operands, nodes)
             if was_symbolic and not self.symbols.leading_is_free and op.outputs and not op.aliases:
                 self.probed.add(func)  # it has no symbolic form, and the next attempt will know
             if not op.outputs and not op.writes:
@@ -275,14 +282,19 @@ class Recorder(TorchFunctionMode):
         return _freeze(arguments, index), metas, self._context()[:2]
 
     def finish(self, call: Call, originals: list[Tensor]) -> Any:
+        self.calls_left -= 1
+        if self.calls_left < 0:
+            raise LongLoop(self.module)
         given = dict(zip(call.operands, originals, strict=True))
         results = self.builder.record(call)
         handles = [given[t] if t in given else self.builder.handle(t) for t in results]
         return build(call.op.result, handles)
 
     def _observe(
-        self, func: Any, arguments: Any, index: dict[Tracked, int], nodes: list[Node]
+        self, func: Any, arguments: Any, operands: tuple[Tracked, ...], nodes: list[Node]
     ) -> tuple[Op, Any]:
+        index = {operand: i for i, operand in enumerate(operands)}
+
         def abstract(leaf: Any) -> Any:
             if isinstance(leaf, Size):
                 return self.symbols.symbolic(leaf.expr)
@@ -292,11 +304,15 @@ class Recorder(TorchFunctionMode):
         self.symbols.check_complexity(dim for meta in op.outputs for dim in meta.shape)
         return op, result
 
-    def probe(self, key: Any, func: Callable[..., Any], arguments: Any, nodes: Any) -> Finding:
-        key = key, *(self.symbols.resolve(d) for node in nodes for d in value(node).shape)
-        if key not in self._findings:
+    def probe(
+        self, key: Any, func: Callable[..., Any], arguments: Any, nodes: Any, kind: Any = None
+    ) -> Finding:
+        """Calls with one `key` behave alike. Those of one `kind` may turn out to."""
+        dims = tuple(self.symbols.resolve(dim) for node in nodes for dim in value(node).shape)
+        if (key := (key, dims)) not in self._findings:
             linked = map_leaves(lambda a: a.node if isinstance(a, Tracked) else a, arguments)
-            self._findings[key] = Survey(func, linked, nodes, self.prober, self.symbols).run()
+            survey = Survey(func, linked, nodes, self.prober, self.symbols)
+            self._findings[key] = survey.run(self._findings, kind and (kind, dims))
         self._findings[key].impose(self.symbols)
         return self._findings[key]
 
@@ -325,7 +341,7 @@ class Recorder(TorchFunctionMode):
             return leaf.item() if isinstance(leaf, np.generic) else leaf
 
         args, kwargs = map_leaves(convert, (args, kwargs))
-        makes_tensor = not operands and _is_factory(func)
+        makes_tensor = not operands and func in internals.factories()
         if makes_tensor or kwargs.get("device") is not None:
             kwargs["device"] = Here.DEVICE
         return (args, kwargs), tuple(operands), list(operands.values())
@@ -337,6 +353,8 @@ class Recorder(TorchFunctionMode):
         return Call(func, arguments, operands, op, self._context(), module, current_line())
 
     def _context(self) -> Context:
+        if any(each not in self._interceptors for each in internals.interceptors()):
+            raise Untraceable("sets a dispatch mode or saved-tensor hooks")
         region = self._reentrant or internals.checkpoint_region()
         number = None if region is None else self._regions.setdefault(region, len(self._regions))
         return current_context(self.device, number)
@@ -377,10 +395,6 @@ def _selects(op: Op, operands: list[Node]) -> bool:
 def _must_stay(func: Any) -> bool:
     """These do nothing to a fake tensor, but a real one may be laid out differently."""
     return func is Tensor.contiguous
-
-
-def _is_factory(func: Any) -> bool:
-    return func in internals.factories()
 
 
 def _freeze(item: Any, index: dict[Tracked, int]) -> Any:

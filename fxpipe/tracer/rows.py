@@ -209,9 +209,9 @@ class _Analysis:
         apart = independent_outputs(
             node, guessed.operands, guessed.outputs, self.batch, self.prober
         )
-        if all(apart):
+        if apart is not None and all(apart):
             return guessed
-        if is_opaque and any(apart):
+        if is_opaque and apart and any(apart):
             return replace(
                 guessed, mixed_outputs=frozenset(i for i, ok in enumerate(apart) if not ok)
             )

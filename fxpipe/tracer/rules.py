@@ -13,7 +13,7 @@ from typing import Any
 import sympy
 import torch
 
-from fxpipe.tracer.graph import Slot, Step, leaves_of
+from fxpipe.tracer.graph import Slot, Step
 from fxpipe.tracer.layouts import MEAN, SHARED, SUM, Batch, Layout, Mixes, Rows
 from fxpipe.tracer.sizes import Dim
 
@@ -49,8 +49,7 @@ class Site:
     def named_axes(self) -> set[int]:
         """The axes of the first input that the step works along; naming none means all."""
         rank = max(len(self.step.inputs[0].shape), 1)
-        named = [self[key] for key in ("dim", "dims", "dimension", "dim1", "dim2")]
-        return {axis % rank for axis in leaves_of(named, int)} or set(range(rank))
+        return {axis % rank for axis in self.step.named_axes} or set(range(rank))
 
     def carry(self, keep_numbers: bool = False) -> list[Layout]:
         """The rows pass through as they are. Every input with rows must hold them alike."""

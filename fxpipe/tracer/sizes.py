@@ -214,6 +214,16 @@ class Sizes:
         found = (dim for dim in self.resolved.values() if dim in self.axes)
         return list(dict.fromkeys(found))
 
+    @property
+    def stretched(self) -> Point:
+        """A second point, at which sizes that were equal by chance differ."""
+        factors = enumerate(self.independent, start=2)
+        return self.vary(self.hints, {s.name: self.hints[s.name] * n for n, s in factors})
+
+    def places(self, symbol: Dim) -> list[tuple[int, int]]:
+        """Each (input, axis) that has this size."""
+        return [place for size, place in self.axes.items() if self.resolved[size] == symbol]
+
     def resolve(self, dim: Dim) -> Dim:
         return dim.xreplace(self.resolved) if isinstance(dim, sympy.Basic) else dim
 

@@ -1,42 +1,81 @@
-"""Lets a probe pass through huge weights that have no values here, such as stacks of experts."""
+"""Weights for a probe that take next to no memory or time, however large they are.
+
+Element [i, j, ...] of a stand-in is `noise[(i + j + ...) % period]`, so it repeats along every axis
+of every view. A product with it is therefore computed, exactly, from one small corner.
+"""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
-HUGE = 2**24  # elements
-_PERIOD = 1_000_003  # of the noise; a prime, so that no two rows are alike
-_FEW = 8  # features that a product reads, and elements between overlapping matrices
-_PRODUCTS = ("mm", "_grouped_mm")
+from fxpipe.absent import has_values
+from fxpipe.tracer.graph import op_name
+
+LARGE, HUGE = 2**18, 2**24  # elements, above which a weight without values, or any, is replaced
+_PERIOD = 127  # a prime, so that no usual width is a multiple
+_CORNER = _PERIOD + 1  # some kernels need aligned rows
+
+aten = torch.ops.aten
+
+
+def is_replaced(weight: Tensor) -> bool:
+    """A parameter may take any values in training, so its present ones prove no more than noise."""
+    is_matrix = isinstance(weight, nn.Parameter) and weight.is_floating_point() and weight.dim() > 1
+    return is_matrix and weight.numel() > (HUGE if has_values(weight) else LARGE)
 
 
 class StandIns:
     def __init__(self) -> None:
-        self._made: dict[Any, Tensor] = {}
+        self._storages: set[StorageWeakRef] = set()
 
-    def get(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
-        """Noise for a stack of matrices, if it is huge. They overlap, so they take one's room."""
-        if len(shape) != 3 or math.prod(shape) <= HUGE or not dtype.is_floating_point:
-            return None
-        if (key := (*shape, dtype)) not in self._made:
-            count, rows, columns = shape
-            noise = torch.randn(_PERIOD, generator=torch.Generator().manual_seed(0), device="cpu")
-            repeats = (count * _FEW + rows * columns) // _PERIOD + 1
-            flat = (noise * _FEW**-0.5).to(dtype).repeat(repeats)
-            self._made[key] = flat.as_strided(shape, (_FEW, columns, 1))
-        return self._made[key]
+    def make(
+        self, shape: Sequence[int], dtype: torch.dtype, seed: int, device: torch.device
+    ) -> Tensor:
+        noise = torch.randn(_PERIOD, generator=torch.Generator().manual_seed(seed), device="cpu")
+        line = (noise * max(shape) ** -0.5).repeat(sum(shape) // _PERIOD + 1)
+        return self._known(line.to(device, dtype)).as_strided(shape, [1] * len(shape))
 
-    def __contains__(self, tensor: Tensor) -> bool:
-        places = {made.untyped_storage().data_ptr() for made in self._made.values()}
-        return tensor.layout == torch.strided and tensor.untyped_storage().data_ptr() in places
+    def __contains__(self, tensor: Any) -> bool:
+        is_dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided
+        return is_dense and StorageWeakRef(tensor.untyped_storage()) in self._storages
 
-    def lighten(self, op: Any, args: Sequence[Any]) -> Sequence[Any]:
-        """A product reads only a few features, as if the rest of the stand-in were zero."""
-        if not self._made or op.overloadpacket.__name__ not in _PRODUCTS or args[1] not in self:
-            return args
-        return args[0][..., :_FEW], args[1][..., :_FEW, :], *args[2:]
+    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """An ATen call, by a short cut if it reads a stand-in and there is one."""
+        if not self._storages or not any(map(self.__contains__, args)):
+            return op(*args, **kwargs)
+        name, first = op_name(op), args[0]
+        if op is aten.view.default:  # as the weight's own strides would have allowed
+            return first.reshape(args[1])
+        if name == "to_copy":
+            length = first.untyped_storage().nbytes() // first.itemsize
+            line = self._known(op(first.as_strided([length], [1], 0), **kwargs))
+            return line.as_strided(first.shape, first.stride(), first.storage_offset())
+        if op in (aten.addmm.default, aten.baddbmm.default) and not kwargs:
+            product = aten.mm if name == "addmm" else aten.bmm
+            return first + self.call(product.default, args[1:], {})
+        is_plain = op in (aten.mm.default, aten.bmm.default)
+        if (is_plain or (name == "grouped_mm" and args[1].dim() == 3)) and args[1] in self:
+            return _product(op, *args, **kwargs)
+        if is_plain:
+            return _product(op, args[1].mT, first.mT).mT.contiguous()
+        return op(*args, **kwargs)
+
+    def _known(self, tensor: Tensor) -> Tensor:
+        self._storages.add(StorageWeakRef(tensor.untyped_storage()))
+        return tensor
+
+
+def _product(op: Any, data: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Adds up the features that meet equal weights, and repeats the results that are equal."""
+    periods = F.pad(data, (0, -data.shape[-1] % _PERIOD)).unflatten(-1, (-1, _PERIOD))
+    folded = F.pad(periods.sum(-2), (0, _CORNER - _PERIOD)).contiguous()
+    corner = weight[..., :_PERIOD, :_PERIOD]
+    corner = F.pad(corner, (0, _CORNER - corner.shape[-1], 0, _CORNER - corner.shape[-2]))
+    columns = torch.arange(weight.shape[-1], device=data.device) % _PERIOD
+    return op(folded, corner.contiguous(), *args, **kwargs).index_select(-1, columns)

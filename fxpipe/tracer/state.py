@@ -28,18 +28,19 @@ from torch import Tensor, nn
 from fxpipe import torch_internals as internals
 from fxpipe.tracer.cells import (
     MISSING,
+    Address,
     Array,
     Cell,
     Contents,
-    Generator,
     Items,
-    Names,
+    Mentioned,
     Namespace,
     Poison,
-    Slot,
+    RandomSource,
     Slots,
     Variable,
     differences,
+    is_untouched,
 )
 from fxpipe.tracer.structure import PLAIN, PLAIN_TORCH, SYMBOLIC
 
@@ -66,7 +67,7 @@ class State:
         self.cells: dict[int, Cell] = {}
         self.initial: dict[int, Contents] = {}
         self._seen: dict[int, Any] = {}
-        self._real: dict[Slot, Any] = {}
+        self._real: dict[Address, Any] = {}
         self._classes: list[type] = []
         for root in roots:
             self.watch(root)
@@ -76,7 +77,7 @@ class State:
         """Also watches what any model can reach: the global generators and hooks."""
         state = cls(*roots, *internals.GLOBAL_HOOKS)
         for source in (random, np.random):
-            state._add(Generator(source))
+            state._add(RandomSource(source))
         return state
 
     def holds(self, item: Any) -> bool:
@@ -97,8 +98,8 @@ class State:
         """Watches the globals and class attributes that a function about to run may use."""
         holders: list[Any] = [namespace, *self._classes]
         for holder in holders:
-            cell = self.cells.get(id(holder)) or self._add(Names(holder))
-            if not isinstance(cell, Names):
+            cell = self.cells.get(id(holder)) or self._add(Mentioned(holder))
+            if not isinstance(cell, Mentioned):
                 continue
             fresh = set(code.co_names) - cell.names
             cell.names |= fresh
@@ -117,7 +118,7 @@ class State:
     def _open(self, item: Any) -> Iterable[Any]:
         """Starts to watch `item`, and returns what it refers to."""
         if isinstance(item, _GENERATORS):
-            cell: Cell = Generator(item)
+            cell: Cell = RandomSource(item)
         elif isinstance(item, np.ndarray) and not item.dtype.hasobject:
             cell = Array(item)
         elif isinstance(item, dict):
@@ -147,46 +148,48 @@ class State:
     def snapshot(self) -> dict[int, Contents]:
         return {key: cell.read() for key, cell in self.cells.items()}
 
-    def _before(self, key: int, snapshot: Mapping[int, Contents]) -> Contents:
-        """What was first seen after a snapshot counts as having been there all along."""
-        old = snapshot.get(key, self.initial[key])
-        return self.initial[key] | old if isinstance(self.cells[key], Names) else old
+    def _touched(
+        self, snapshot: Mapping[int, Contents], keys: Iterable[int]
+    ) -> Iterator[tuple[int, Contents, Contents]]:
+        """The cells that hold other objects than they did, with their old and new contents."""
+        for key in keys:
+            cell = self.cells[key]
+            old, new = snapshot.get(key, self.initial[key]), cell.read()
+            if type(cell) is Mentioned:  # what was first seen since has been there all along
+                old = self.initial[key] | old
+            if (old or new) and not is_untouched(old, new):
+                yield key, old, new
 
-    def changes(self, snapshot: Mapping[int, Contents], among: Any = None) -> set[Slot]:
-        found: set[Slot] = set()
-        for key in self.cells if among is None else among:
-            changed = differences(self._before(key, snapshot), self.cells[key].read())
-            found.update((key, name) for name in changed)
-        return found
+    def changes(self, snapshot: Mapping[int, Contents], among: Any = None) -> set[Address]:
+        touched = self._touched(snapshot, self.cells if among is None else among)
+        return {(key, name) for key, old, new in touched for name in differences(old, new)}
 
     def restore(self, snapshot: Mapping[int, Contents]) -> None:
-        for key, cell in self.cells.items():
-            old, new = self._before(key, snapshot), cell.read()
-            if len(old) != len(new) or not all(new.get(k, MISSING) is v for k, v in old.items()):
-                cell.write(old)
+        for key, old, _ in self._touched(snapshot, self.cells):
+            self.cells[key].write(old)
 
-    def adopt(self, slot: Slot, cell: Cell) -> None:
-        """Watches a slot that an earlier trace came upon."""
-        key, name = slot
+    def adopt(self, address: Address, cell: Cell) -> None:
+        """Watches an address that an earlier trace came upon."""
+        key, name = address
         mine = self.cells.get(key) or self._add(type(cell)(cell.holder))
-        if isinstance(mine, Names):
+        if isinstance(mine, Mentioned):
             mine.names.add(name)
             self.initial[key] = mine.read()
 
-    def poison(self, slots: Iterable[Slot]) -> None:
-        for key, name in slots:
+    def poison(self, addresses: Iterable[Address]) -> None:
+        for key, name in addresses:
             cell = self.cells[key]
-            if not isinstance(cell, (Generator, Array)) and not isinstance(cell.holder, set):
+            if not isinstance(cell, (RandomSource, Array)) and not isinstance(cell.holder, set):
                 contents = cell.read()
                 for entry in [name] if cell.by_key else [*contents, name]:
                     if type(old := contents.get(entry, MISSING)) is not Poison:
                         contents[entry] = Poison(old, entry if cell.by_key else "a collection")
                 cell.write(contents)
 
-    def substitute(self, slot: Slot, symbolic: Any) -> None:
+    def substitute(self, address: Address, symbolic: Any) -> None:
         """Stands a symbolic number in for a real one, until `cure`."""
-        key, name = slot
-        self._real[slot] = (contents := self.cells[key].read())[name]
+        key, name = address
+        self._real[address] = (contents := self.cells[key].read())[name]
         self.cells[key].write(contents | {name: symbolic})
 
     def cure(self) -> None:
@@ -208,39 +211,40 @@ class State:
         finally:
             self.restore(outside)
 
-    def describe(self, slot: Slot) -> str:
-        cell = self.cells[slot[0]]
-        if isinstance(cell, Generator):
+    def describe(self, address: Address) -> str:
+        cell, name = self.cells[address[0]], address[1]
+        if isinstance(cell, RandomSource):
             return "draws random numbers in Python"
-        return f"writes {slot[1]!r}" if cell.by_key else f"changes a {type(cell.holder).__name__}"
+        return f"writes {name!r}" if cell.by_key else f"changes a {type(cell.holder).__name__}"
 
 
 class Guard:
     """Says whether the watched state is still what it was when this was made."""
 
-    def __init__(self, state: State, volatile: set[Slot]) -> None:
+    def __init__(self, state: State, volatile: set[Address]) -> None:
         self._volatile = volatile
         loose = {key for key, _ in volatile}
-        drawn = (cell for key, cell in state.cells.items() if key in loose)
-        self.generators = [cell for cell in drawn if isinstance(cell, Generator)]  # of opaque calls
+        drawn = (cell for key, cell in state.cells.items() if key in loose)  # by opaque calls
+        self.generators = [cell for cell in drawn if isinstance(cell, RandomSource)]
         self._cells = {
             key: (cell, cell.read())
             for key, cell in state.cells.items()
-            if not isinstance(cell, Generator) and (cell.by_key or key not in loose)
+            if not isinstance(cell, RandomSource) and (cell.by_key or key not in loose)
         }
         # Most cells are plain dictionaries, which can be compared together at C speed.
         plain = {k for k, (c, _) in self._cells.items() if type(c) in (Cell, Namespace)} - loose
         self._dicts = [self._cells[key][0].holder for key in plain]
         self._lengths = list(map(len, self._dicts))
-        self._values = list(self._current())
+        self._entries = list(self._current())
         self._rest = self._cells.keys() - plain
 
     def _current(self) -> Iterator[Any]:
-        return chain.from_iterable(map(dict.values, filter(None, self._dicts)))
+        filled = list(filter(None, self._dicts))
+        return chain.from_iterable(chain(map(dict.keys, filled), map(dict.values, filled)))
 
-    def changes(self) -> Iterator[tuple[Slot, Cell]]:
+    def changes(self) -> Iterator[tuple[Address, Cell]]:
         untouched = list(map(len, self._dicts)) == self._lengths and all(
-            map(operator.is_, self._current(), self._values)
+            map(operator.is_, self._current(), self._entries)
         )
         for key in self._rest if untouched else self._cells:
             cell, old = self._cells[key]

@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import hashlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import islice, product
 from typing import Any
 
 import sympy
 import torch
 from torch.fx import Node
 
-from fxpipe.tracer.cells import Slot
-from fxpipe.tracer.graph import Op, Untraceable, current_context, leaves_of, value
+from fxpipe.tracer.cells import Address
+from fxpipe.tracer.graph import Op, Slot, Untraceable, current_context, leaves_of, value
 from fxpipe.tracer.ops import dense_meta
 from fxpipe.tracer.probe import Prober, Trial, shrunk
 from fxpipe.tracer.sizes import Dim, Point, Size, Symbols, evaluate, symbols
 from fxpipe.tracer.structure import Constant, flatten, paths
 
-Group = tuple[sympy.Symbol, ...]  # sizes that the call needs to be equal
+Tied = tuple[sympy.Symbol, ...]  # sizes that the call needs to be equal
 
 
 @dataclass(frozen=True)
 class Finding:
     op: Op
-    groups: Sequence[Group]  # the sizes that it was seen to generalise over
+    groups: Sequence[Tied]  # the sizes that it was seen to generalise over
     fixed: Sequence[sympy.Symbol]  # and the others
-    slots: set[Slot]  # Python state that it writes
+    changes: set[Address]  # Python state that it writes
     keeps_graph: bool  # whether it stores a tensor that can be back-propagated from
 
     def impose(self, sizes: Symbols) -> None:
@@ -55,9 +56,15 @@ class Survey:
         self.trials: list[Trial] = []
         self.free = [symbol for symbol in sizes.axes if symbol in symbols(self.given)]
 
-    def run(self) -> Finding:
+    def run(self, known: dict[Any, Finding], kind: Hashable = None) -> Finding:
+        """Calls of one `kind` whose first trials agree to the bit share a finding, as the blocks of
+        a deep model do. Rows are then tested once, too, since they share its `Op`."""
         with self.prober.state.sandbox():
             first = self._first_trial()
+            is_plain = kind is not None and not (first.changes or first.effects)
+            twins = (kind, _digest(first)) if is_plain else None
+            if twins in known:
+                return known[twins]
             base = {symbol.name: first.point[symbol.name] for symbol in self.free}
             again = self._trial(base, seed=1000)
             if _form(first) != _form(again):
@@ -69,20 +76,27 @@ class Survey:
         # A cache that the first run fills is no lasting effect, and neither is a tensor that every
         # run stores alike, such as a normalised weight.
         effects = again.effects or not all(
-            _is_same_tensor(first.slots.get(slot), trial.slots.get(slot))
-            for slot in again.slots
+            _is_same_tensor(first.changes.get(address), trial.changes.get(address))
+            for address in again.changes
             for trial in self.trials
         )
         op = replace(_summarise([typical, first, again], shapes, self.operands), effects=effects)
         op.shares = tuple(self._sharing(op))
-        kept = flatten([*again.slots.values()])[0] if effects else ()
+        op.saved = _saved(op, [trial for trial in self.trials if trial.device == self.device])
+        kept = flatten([*again.changes.values()])[0] if effects else ()
         keeps_graph = any(tensor.requires_grad for tensor in kept)
-        return Finding(op, groups, fixed, {*first.slots, *again.slots}, keeps_graph)
+        finding = Finding(op, groups, fixed, {*first.changes, *again.changes}, keeps_graph)
+        if twins and not effects and not finding.changes:
+            known[twins] = finding
+        return finding
 
     def _first_trial(self) -> Trial:
         """Finds the device and the sizes at which the call runs, preferring the cheapest."""
         small = shrunk(self.operands, self.free, self.sizes.point({}))
-        *options, last = product(self.prober.devices, [small, {}] if small else [{}])
+        few_rows = dict(islice(small.items(), 1))
+        choices = [small | dict.fromkeys(few_rows, 2), small, few_rows, {}]
+        distinct = [sizes for i, sizes in enumerate(choices) if sizes not in choices[:i]]
+        *options, last = product(self.prober.devices, distinct)
         for device, sizes in options:
             self.device = device
             if trial := self._try(sizes):
@@ -98,23 +112,26 @@ class Survey:
             if seen or ((op.effects or op.random) and alike and node.op != "get_attr"):
                 yield i, j
 
-    def _generalise(self, trial: Trial, base: Point) -> tuple[list[Group], list[Any], Any]:
+    def _generalise(self, trial: Trial, base: Point) -> tuple[list[Tied], list[Any], Any]:
         """Over every size if possible; else over the first alone; else over none."""
         if not any(_form(trial)[1]):  # only scalars, as from a loss
             return [], [], _form(trial)[1]
+        hints = self.sizes.hints
         for wanted in (self.free, self.free[:1], []):
+            real = {s.name: hints[s.name] for s in self.free if s not in wanted}
+            if not real.items() <= base.items():
+                base = {**base, **real}
+                trial = self._trial(base)
             varied = dict(self._variations(trial, base, wanted))
             fixed = [s for s in self.free if not any(s in group for group in varied)]
             shapes = _fit_shapes([trial, *varied.values()], self.given, [g[0] for g in varied])
-            if shapes is not None and all(base[s.name] == self.sizes.hints[s.name] for s in fixed):
+            if shapes is not None and all(base[s.name] == hints[s.name] for s in fixed):
                 return list(varied), fixed, shapes
-            base = {symbol.name: self.sizes.hints[symbol.name] for symbol in self.free}
-            trial = self._trial(base)
         raise AssertionError("one run always explains itself")
 
     def _variations(
         self, trial: Trial, base: Point, wanted: Sequence[sympy.Symbol]
-    ) -> Iterator[tuple[Group, Trial]]:
+    ) -> Iterator[tuple[Tied, Trial]]:
         """Changes one size at a time, with those of equal length if it cannot change alone."""
         hints, axes, left = self.sizes.hints, self.sizes.axes, list(self.free)
         for symbol in (symbol for symbol in wanted if symbol in left):
@@ -152,6 +169,23 @@ class Survey:
         with contextlib.suppress(Exception):
             return self._trial(changes)
         return None
+
+
+def _digest(trial: Trial) -> Hashable:
+    values = hashlib.sha256()
+    for tensor in trial.outputs:
+        dense = tensor.detach().to_dense().cpu().clone(memory_format=torch.contiguous_format)
+        values.update(dense.flatten().view(torch.uint8).numpy().tobytes())
+    return trial.steps, repr(_form(trial)), values.digest()
+
+
+def _saved(op: Op, trials: list[Trial]) -> tuple[Slot, ...]:
+    """The bytes that a call keeps inside, which are taken to grow as its first result does."""
+    seen = sorted((t.outputs[0].numel(), t.kept_bytes) for t in trials if t.outputs)
+    if not op.outputs or seen[0][0] == seen[-1][0]:
+        return ()
+    each = (seen[-1][1] - seen[0][1]) // (seen[-1][0] - seen[0][0])
+    return (Slot(-1, (*op.outputs[0].shape, each), torch.uint8),) if each > 0 else ()
 
 
 def _is_same_tensor(a: Any, b: Any) -> bool:

@@ -82,13 +82,13 @@ def find_needed(graph: Graph, results: Collection[Node], batching: Batching) -> 
     weights = filter(None, map(layer_weight, nodes))
     if not any(map(_is_large_matrix, weights)):
         return Needed()
-    analysis = _Analysis(batching, results)
+    analysis = _Search(batching, results)
     for node in reversed(nodes):
         analysis.visit(node)
     return analysis.pack(nodes)
 
 
-class _Analysis:
+class _Search:
     def __init__(self, batching: Batching, results: Collection[Node]) -> None:
         self._batching, self._shapes = batching, Shapes(batching.sizes)
         self._needs: dict[Node, Need] = dict.fromkeys(results)
@@ -176,7 +176,7 @@ class _Analysis:
         own = some(keys, (0, 2)) if self._shapes.equal(keys[2:3], shapes[1][2:3]) else None
         if of_queries and own and own.axes == of_queries.axes:
             reasons = of_queries.reasons
-        if barring:
+        if barring and not given.get("is_causal"):  # under both, barred keys may be all that show
             reasons = _through_mask(reasons, *barring, tokens)
         elif given.get("is_causal") and given.get("attn_mask") is None:
             spread = (r for r in reasons if r.func is not masks.earlier)

@@ -12,9 +12,9 @@ from torch import nn
 from torch.fx import Graph, Node
 
 from fxpipe.tracer.advice import Advice
-from fxpipe.tracer.attempt import Attempt, Lessons, Subject, intercepting
+from fxpipe.tracer.attempt import Attempt, Lessons, intercepting
 from fxpipe.tracer.axes import Axes, row_axes
-from fxpipe.tracer.cells import Cell, Generator
+from fxpipe.tracer.cells import Cell, RandomSource
 from fxpipe.tracer.graph import (
     ROOT,
     Context,
@@ -36,6 +36,7 @@ from fxpipe.tracer.rows import Batching, choose_batching
 from fxpipe.tracer.sizes import Size, Sizes, Symbols, TooTangled
 from fxpipe.tracer.state import Guard, State
 from fxpipe.tracer.structure import Spec
+from fxpipe.tracer.subject import Subject
 from fxpipe.tracer.tokens import Needed, find_needed
 from fxpipe.tracer.values import Values
 
@@ -109,12 +110,18 @@ class _Tracing:
     ) -> None:
         self.subject, self.advice, self.symbolic, self.limited = subject, advice, symbolic, limited
         self.variables = {
-            slot: cell
-            for slot, cell in advice.variables.items()
-            if type(cell.read().get(slot[1])) in (int, float)
+            address: cell
+            for address, cell in advice.variables.items()
+            if type(cell.read().get(address[1])) in (int, float)
         }
-        self.lessons = Lessons(
-            volatile=set(advice.volatile), irregular=advice.irregular, variables=[*self.variables]
+        self.lessons = self._first_lessons()
+
+    def _first_lessons(self, unrolls: bool = False) -> Lessons:
+        return Lessons(
+            volatile=set(self.advice.volatile),
+            irregular=self.advice.irregular,
+            variables=[*self.variables],
+            unrolls=unrolls,
         )
 
     def run(self) -> Trace:
@@ -155,9 +162,8 @@ class _Tracing:
         if symbol is not None and needed.largest(point) > _MOST_MEASURED:
             rows = [point[symbol.name] * quarter // 4 for quarter in (1, 3)]
             point = sizes.vary(point, {symbol.name: len(rows)})
-            for size, (index, axis) in sizes.axes.items():
-                if sizes.resolved[size] == symbol:
-                    tensors[index] = tensors[index].movedim(axis, 0)[rows].movedim(0, axis)
+            for index, axis in sizes.places(symbol):
+                tensors[index] = tensors[index].movedim(axis, 0)[rows].movedim(0, axis)
         if needed.masks and needed.largest(point) <= _MOST_MEASURED:
             values = Values(attempt.recorder.builder.weights, point, subject.device, subject.seed)
             for node, tensor in zip(attempt.placeholders, tensors, strict=True):
@@ -175,8 +181,8 @@ class _Tracing:
         subject = self.subject
         passed = subject.inputs.constants.values()
         state = State.around(subject.model, subject.loss_fn, *passed)
-        for slot, cell in (self.advice.volatile | self.variables).items():
-            state.adopt(slot, cell)
+        for address, cell in (self.advice.volatile | self.variables).items():
+            state.adopt(address, cell)
         return state
 
     def _attempt(self, prober: Prober, fakes: Fakes | None = None) -> Attempt:
@@ -192,7 +198,14 @@ class _Tracing:
     def _converge(self, state: State) -> Attempt:
         prober, cold = Prober(state, self.subject.device), True
         for _ in range(_MOST_ATTEMPTS):
-            attempt = self._attempt(prober)
+            try:
+                attempt = self._attempt(prober)
+            except Untraceable:
+                if self.lessons.unrolls or not self.lessons.loops:
+                    raise
+                self.lessons = self._first_lessons(unrolls=True)
+                state.restore(state.initial)
+                continue
             if attempt.cached_noise and cold:  # it is drawn once, and a constant from now on
                 cold = False
             elif not attempt.learnt:
@@ -210,12 +223,12 @@ class _Tracing:
 
     def _settle(self, first: Attempt) -> Attempt | None:
         """A write that happens once, as a library sets itself up, is made and not traced."""
-        draws = any(isinstance(first.state.cells[key], Generator) for key, _ in first.changes)
+        draws = any(isinstance(first.state.cells[key], RandomSource) for key, _ in first.changes)
         if draws or first.left_tensors or self.lessons.suspects:
             return None
         state = self._watch()
-        for slot in self.lessons.volatile:
-            state.adopt(slot, first.state.cells[slot[0]])
+        for address in self.lessons.volatile:
+            state.adopt(address, first.state.cells[address[0]])
         # The first attempt's symbols make the second quick, but what they have learnt since can
         # itself change the graph.
         for fakes in (first.recorder.fakes, None):

@@ -41,14 +41,14 @@ class Pair(nn.Module):
 def test_a_block_reduces_twice_in_each_pass(device):
     moves = check_ranks(Transformer().to(device), PLAN, *tokens(device))
     # The embedding and the head add one each, and biases are added on one rank.
-    assert moves == {"partial to whole": 5, "whole to shared": 5, "whole to partial": 4}
+    assert moves == {"partial to whole": 5, "whole to copied": 5, "whole to partial": 4}
 
 
 @pytest.mark.parametrize(("size", "lengths"), [(2, (8, 5)), (2, (7,)), (3, (4, 2)), (4, (2, 2))])
 def test_sequences_need_not_divide(size, lengths, device):
     model = Transformer(depth=1, heads=2 * size, groups=size, tied=False).to(device)
     moves = check_ranks(model, PLAN, *tokens(device, lengths), size=size, sequence=True)
-    assert (moves["partial to split"], moves["split to shared"]) == (3, 3)
+    assert (moves["partial to split"], moves["split to copied"]) == (3, 3)
     assert not moves["partial to whole"] + moves["split to whole"]
 
 
@@ -62,7 +62,7 @@ def test_eager_attention_stays_split():
     ids, labels = tokens(lengths=(5, 3))
     model = llama(num_hidden_layers=1, attn_implementation="eager")
     moves = check_ranks(model, None, input_ids=ids, labels=labels, attention_mask=labels >= 0)
-    assert moves == {"partial to whole": 3, "whole to shared": 3}
+    assert moves == {"partial to whole": 3, "whole to copied": 3}
 
 
 def overwrite(pair, h):
@@ -109,7 +109,7 @@ BETWEEN = {  # and whether the ranks have to gather for it
 def test_only_calls_across_the_split_gather(name, device):
     between, gathers = BETWEEN[name]
     moves = check_ranks(Pair(between).to(device), PAIR, rows(device, 3, 5), loss_fn=square)
-    assert bool(moves["split to whole"] + moves["split to shared"]) == gathers
+    assert bool(moves["split to whole"] + moves["split to copied"]) == gathers
 
 
 AFTER = {

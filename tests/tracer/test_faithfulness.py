@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from fxpipe import auto_pipeline
@@ -79,7 +81,42 @@ def asserts(layer, x):
     return x
 
 
+def adds_to_a_list(layer, x):
+    torch._foreach_add_([x := x * 1], 1.0)
+    return x
+
+
+@torch.library.custom_op("tests::centre_", mutates_args=["x"])
+def centre_(x: torch.Tensor) -> None:
+    x.sub_(x.mean(0))
+
+
+def centres_a_copy(layer, x):
+    centre_(copy := x.detach().clone())
+    return x + copy
+
+
+class Rounding(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        return result.round(decimals=1) if op is torch.ops.aten.sin.default else result
+
+
+def within(context):
+    def body(layer, x):
+        with context():
+            return x.sin()
+
+    return body
+
+
 ROW_WISE = {
+    "a write that returns nothing": adds_to_a_list,
+    "a dispatch mode": within(Rounding),
+    "saved-tensor hooks": within(lambda: saved_tensors_hooks(torch.round, torch.clone)),
+    "type of a tensor and a size": lambda layer, x: (
+        x * 2 if (type(x), type(len(x))) == (torch.Tensor, int) and isinstance(int, type) else x
+    ),
     "custom function": lambda layer, x: Reverse.apply(x),
     "custom function bound early": lambda layer, x: reverse(x),
     "no_grad block": no_grad_gate,
@@ -109,6 +146,10 @@ ROW_WISE = {
     "isinstance on a size": lambda layer, x: x * (2 if isinstance(x.shape[0], int) else 3),
 }
 MIXING = {
+    "a custom operator's write": centres_a_copy,
+    "noise that rows share, in an opaque call": lambda layer, x: (
+        x * (1 + 0 * torch.rand(())) + 0 * x[:, 0].tolist()[0]
+    ),
     "centring": lambda layer, x: x - x.mean(0),
     "roll": lambda layer, x: x + x.roll(1, 0),
     "flip": lambda layer, x: x + x.flip(0),
@@ -149,6 +190,29 @@ def test_mixing_code_gets_one_microbatch_and_is_named(name, device):
     assert any(
         note.startswith("One micro-batch") and "blocks.1" in note for note in pipe.plan.notes
     )
+
+
+class Overwrites(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+
+    def forward(self, x):
+        x.data_ptr()  # makes it opaque
+        x.sub_(self.change(x.detach()))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_rows_may_meet_in_what_an_opaque_call_writes(axis, device):
+    def body(net, x):
+        net.overwrite(x := net.blocks[0](x) * 1)
+        return net.plain(x)
+
+    model = Net(body)
+    model.overwrite = Overwrites(lambda x: x.mean(axis, keepdim=True))
+    pipe, twin = split(model, device, loss_fn=square)
+    check_step(pipe, twin, rows(device))
+    assert any("overwrite" in n and "mixes" in n for n in pipe.plan.notes) == (axis == 0)
 
 
 def test_a_cut_just_before_a_write_in_place(device):

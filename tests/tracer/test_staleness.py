@@ -45,6 +45,16 @@ def test_a_branch_on_a_size_a_flag_or_an_input(device):
     assert pipe.traces == 4 and pipe.plan.microbatches == 2
 
 
+def test_a_key_that_is_renamed(device):
+    model = Net(lambda net, x: net.plain(x) * net.scales.get("old", 1))
+    model.scales = {"old": 2}
+    pipe, twin = split(model, device, loss_fn=square)
+    check_step(pipe, twin, rows(device))
+    for scales in (model.scales, twin.scales):
+        scales["new"] = scales.pop("old")
+    check_step(pipe, twin, rows(device))
+
+
 def test_a_branch_in_the_root_takes_either_path(device):
     def body(net, x):
         x = net.blocks[0](x)

@@ -43,7 +43,7 @@ _TYPED_LIKE: dict[Any, int] = {
 
 
 @dataclass(frozen=True, eq=False)
-class Choice:
+class Arrangement:
     operands: tuple[Placement | None, ...]  # None: however it lies, since its values go unread
     slots: Mapping[int, Placement]  # of the tensors in the call that are not whole
 
@@ -54,21 +54,23 @@ class Choice:
 class Chooser:
     def __init__(self, algebra: Algebra, weights: Collection[Node]) -> None:
         self._algebra, self._weights = algebra, weights
-        self._known: dict[Any, Choice] = {}
+        self._known: dict[Any, Arrangement] = {}
 
-    def choose(self, node: Node, given: Sequence[Placement]) -> Choice:
+    def choose(self, node: Node, given: Sequence[Placement]) -> Arrangement:
         key = op_of(node), *given, *(operand in self._weights for operand in info(node).operands)
         if key not in self._known:
             self._known[key] = self._decide(node, given)
         return self._known[key]
 
-    def _decide(self, node: Node, given: Sequence[Placement]) -> Choice:
+    def _decide(self, node: Node, given: Sequence[Placement]) -> Arrangement:
         op = op_of(node)
         unread = 1 if node.target in SHAPED_LIKE else _TYPED_LIKE.get(node.target)
         read = [WHOLE if i == unread else placement for i, placement in enumerate(given)]
 
-        def choice(operands: Sequence[Placement], slots: Mapping[int, Placement]) -> Choice:
-            return Choice(tuple(None if i == unread else p for i, p in enumerate(operands)), slots)
+        def choice(operands: Sequence[Placement], slots: Mapping[int, Placement]) -> Arrangement:
+            return Arrangement(
+                tuple(None if i == unread else p for i, p in enumerate(operands)), slots
+            )
 
         if node.target is F.scaled_dot_product_attention:
             with contextlib.suppress(Stuck):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxpipe.partition.tensor.splits import PARTIAL, SHARED, WHOLE, Placement, Split
+from fxpipe.partition.tensor.splits import COPIED, PARTIAL, WHOLE, Placement, Split
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Exchange(Collective):
 
     def reverse(self) -> tuple[Placement, Placement]:
         """The move that the gradient makes."""
-        of_gradient: dict[Placement, Placement] = {SHARED: PARTIAL, PARTIAL: WHOLE}
+        of_gradient: dict[Placement, Placement] = {COPIED: PARTIAL, PARTIAL: WHOLE}
         return of_gradient.get(self.target, self.target), of_gradient.get(self.source, self.source)
 
     def move(self, x: Tensor, sizes: tuple[int, int], backward: bool) -> Tensor:

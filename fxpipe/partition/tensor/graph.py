@@ -10,8 +10,8 @@ import sympy
 from torch.fx import Graph, Node, map_arg
 
 from fxpipe.partition.tensor.collectives import Exchange, Team
-from fxpipe.partition.tensor.shapes import Shapes
-from fxpipe.partition.tensor.splits import SHARED, WHOLE, Placement, Split
+from fxpipe.partition.tensor.shapes import LocalShapes
+from fxpipe.partition.tensor.splits import COPIED, WHOLE, Placement, Split
 from fxpipe.tracer import layouts
 from fxpipe.tracer.graph import Meta, Op, info, pick, value
 from fxpipe.tracer.layouts import Layout
@@ -22,7 +22,7 @@ from fxpipe.tracer.sizes import Dim, Size, depends_on_data
 class LocalGraph:
     """Its methods take nodes of the model's graph, and return nodes of this one."""
 
-    def __init__(self, batching: Batching, team: Team, shapes: Shapes) -> None:
+    def __init__(self, batching: Batching, team: Team, shapes: LocalShapes) -> None:
         self.graph, self._whole, self._team, self._shapes = Graph(), batching, team, shapes
         self.batching = replace(batching, layouts={}, verdicts={}, weights=set(), middle=[])
         self.nodes: dict[Node, Node] = {}  # the latest that stands for each
@@ -62,7 +62,7 @@ class LocalGraph:
     def fetch(self, node: Node, wanted: Placement, reader: Node) -> Node:
         """`node` as `reader` wants it. Readers that want the same share one exchange."""
         about, placement = info(reader), self.placements[node]
-        if wanted is SHARED and not (about.context.grad and value(node).requires_grad):
+        if wanted is COPIED and not (about.context.grad and value(node).requires_grad):
             wanted = WHOLE
         if wanted == placement:
             return self.nodes[node]
@@ -71,7 +71,7 @@ class LocalGraph:
         key = node, wanted, about.context, layout, group and reader
         if key not in self._moved:
             source = self.nodes[node]
-            if isinstance(placement, Split) and wanted not in (WHOLE, SHARED):
+            if isinstance(placement, Split) and wanted not in (WHOLE, COPIED):
                 source, placement = self.fetch(node, WHOLE, reader), WHOLE
             self._moved[key] = self._exchange(node, source, placement, wanted, reader, layout)
         return self._moved[key]
@@ -128,7 +128,7 @@ class LocalGraph:
         split = next((p for p in (old, new) if isinstance(p, Split)), None)
         exchange = Exchange(self._team, old, new, self._shapes.order(value(node)))
         sizes = (split.outer, split.count) if split else ()
-        result, copies = self._shapes.meta(value(node), new), (old, new) != (WHOLE, SHARED)
+        result, copies = self._shapes.meta(value(node), new), (old, new) != (WHOLE, COPIED)
         moved = self.add(exchange, {source: layout}, sizes, result, beside, copies)
         self._note(node, moved, new, layout)
         return moved

@@ -23,11 +23,11 @@ from torch.fx import Node
 
 from fxpipe import torch_internals as internals
 from fxpipe.partition.roofline import op_of
-from fxpipe.partition.tensor.choices import SHAPED_LIKE, Choice, Chooser
+from fxpipe.partition.tensor.choices import SHAPED_LIKE, Arrangement, Chooser
 from fxpipe.partition.tensor.collectives import CrossEntropy, OwnRows, Team
 from fxpipe.partition.tensor.graph import LocalGraph, argument
-from fxpipe.partition.tensor.shapes import Shapes
-from fxpipe.partition.tensor.splits import PARTIAL, SHARED, WHOLE, Algebra, Placement, Split
+from fxpipe.partition.tensor.shapes import LocalShapes
+from fxpipe.partition.tensor.splits import COPIED, PARTIAL, WHOLE, Algebra, Placement, Split
 from fxpipe.tracer import Trace
 from fxpipe.tracer.graph import Op, Weights, info, pick, value, where, writable, written
 from fxpipe.tracer.layouts import Rows
@@ -71,12 +71,12 @@ class _Localiser:
     def __init__(self, trace: Trace, axes: Mapping[str, int], team: Team, sequence: bool) -> None:
         self.trace, self.axes, self.team, self.sequence = trace, axes, team, sequence
         self.algebra = Algebra(trace.sizes, team.size)
-        self.shapes = Shapes(self.algebra)
+        self.shapes = LocalShapes(self.algebra)
         # A trace without a batch axis has not marked its weights.
         parameters = {n for n in trace.graph.nodes if n.op == "get_attr" and not info(n).free}
         self.chooser = Chooser(self.algebra, trace.batching.weights | parameters)
         self.local = LocalGraph(trace.batching, team, self.shapes)
-        self._choices: dict[Node, Choice] = {}
+        self._choices: dict[Node, Arrangement] = {}
         self._ops: dict[Any, Op] = {}
 
     def run(self) -> Trace:
@@ -160,13 +160,13 @@ class _Localiser:
         operands = {n: self.local.fetch(n, WHOLE, node) for n in node.all_input_nodes}
         self.local.copy(node, operands, WHOLE)
 
-    def _add_call(self, node: Node, choice: Choice) -> None:
+    def _add_call(self, node: Node, choice: Arrangement) -> None:
         local, about, op = self.local, info(node), op_of(node)
         operands = {}
         for operand, wanted in zip(about.operands, choice.operands, strict=True):
             if wanted is not None:
                 shared = wanted is WHOLE and choice.slots
-                operands[operand] = local.fetch(operand, SHARED if shared else wanted, node)
+                operands[operand] = local.fetch(operand, COPIED if shared else wanted, node)
             elif node.target not in SHAPED_LIKE:
                 operands[operand] = local.nodes[operand]
         placement = choice.result(op, 0) if about.value else WHOLE

@@ -17,7 +17,7 @@ from fxpipe.tracer.sizes import Dim, evaluate
 from fxpipe.tracer.structure import flatten
 
 
-class Shapes:
+class LocalShapes:
     """Repeated blocks get the same objects, so the planner still prices each kind of call once."""
 
     def __init__(self, algebra: Algebra) -> None:
@@ -75,10 +75,7 @@ class Shapes:
         if not isinstance(placement, Split):
             return meta
         shape = self.shape(meta.shape, placement)
-        stride, step = [1] * len(shape), 1
-        for axis in reversed(self.order(meta)):
-            stride[axis], step = step, step * shape[axis]
-        return replace(meta, shape=shape, stride=tuple(stride))
+        return Meta.dense(shape, self.order(meta), meta.dtype, meta.requires_grad)
 
 
 def _mover(kind: Any, source: Meta, result: Meta, copies: bool) -> Op:

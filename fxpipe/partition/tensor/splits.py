@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import sympy
 import torch
 
-from fxpipe.tracer.graph import Op, Slot, Step, leaves_of
+from fxpipe.tracer.graph import Op, Slot, Step
 from fxpipe.tracer.sizes import Dim, Sizes, depends_on_data
 
 
@@ -32,11 +32,11 @@ class Split:
 
 class Unsplit(enum.Enum):
     WHOLE = "every rank has the value, and its gradient"
-    SHARED = "every rank has the value, and a term of its gradient"
+    COPIED = "every rank has the value, and a term of its gradient"
     PARTIAL = "every rank has a term of the value, and its gradient"
 
 
-WHOLE, SHARED, PARTIAL = Unsplit.WHOLE, Unsplit.SHARED, Unsplit.PARTIAL
+WHOLE, COPIED, PARTIAL = Unsplit.WHOLE, Unsplit.COPIED, Unsplit.PARTIAL
 Placement = Split | Unsplit
 
 
@@ -159,12 +159,8 @@ def _elementwise(site: Site) -> Placement:
 
 @rule("t transpose permute")
 def _transpose(site: Site) -> Placement:
-    (slot, split), given = site.first(), site.step.arguments
-    order = list(given.get("dims") or range(rank := len(slot.shape)))
-    if site.step.name != "permute":
-        a, b = given.get("dim0", 0), given.get("dim1", rank - 1)
-        order[a], order[b] = order[b], order[a]
-    return replace(split, axis=[axis % len(order) for axis in order].index(split.axis))
+    _, split = site.first()
+    return replace(split, axis=site.step.axis_order.index(split.axis))
 
 
 @rule("view unsafe_view reshape_alias squeeze unsqueeze view_as_real view_as_complex")
@@ -194,7 +190,7 @@ def _along_other_axes(site: Site) -> Placement:
     given, rank, new_rank = step.arguments, len(slot.shape), len(step.outputs[0].shape)
     if any(site.at(other) != split for other in step.inputs):
         raise Stuck
-    named = {a % max(rank, new_rank) for a in leaves_of([given.get("dim"), given.get("dims")], int)}
+    named = {a % max(rank, new_rank) for a in step.named_axes}
     if step.name == "stack":
         return replace(split, axis=split.axis + (min(named) <= split.axis))
     everything = step.name == "slice" and (given["start"] or 0, given["step"]) == (0, 1)
