@@ -97,10 +97,10 @@ class Opaque:
             yield
 
 
-def _class_if_module(end: Spec) -> Hashable:
+def _class_if_module(end: Spec) -> Any:
     """A module that is kept in a plain container belongs to one owner, as a submodule does."""
-    is_module = isinstance(end, Constant) and issubclass(type(end.value), nn.Module)
-    return type(end.value) if is_module else end  # type: ignore[union-attr]
+    kind = type(end.value) if isinstance(end, Constant) else Tensor
+    return kind if issubclass(kind, nn.Module) else end
 
 
 def _is_setting(name: str, item: Any) -> bool:
