@@ -11,6 +11,7 @@ from fxpipe.partition.chain import Edge, Weight
 from fxpipe.partition.roofline import data_of, has_backward, is_attention, op_of, total_bytes
 from fxpipe.tracer import Program
 from fxpipe.tracer.graph import Meta, Slot, info, value, writable, written
+from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.sizes import Point
 from fxpipe.tracer.weights import deferrable_weight
 
@@ -138,6 +139,7 @@ def _kept_by(node: Node, whole: bool) -> Iterator[Node | Slot]:
         yield from (n for n in about.operands if info(n).context.checkpoint != region)
     elif whole and has_backward(node):
         yield from (*about.operands, *_results(node))
+        yield from op.saved if isinstance(node.target, Opaque) else ()  # as its probe measured
     else:
         named = dict(zip(op.output_ids, _results(node), strict=False))
         named.update(zip(op.operand_ids, about.operands, strict=False))
