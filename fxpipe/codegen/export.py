@@ -12,13 +12,13 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fxpipe.codegen.package import Package
+from fxpipe.codegen.package import PackageSource
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
 
 
-def export(folder: Path, package: Package) -> Path:
+def export(folder: Path, package: PackageSource) -> Path:
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"{folder} is a file. Export to a folder.")
     earlier = _untouched_files(folder)

@@ -50,7 +50,7 @@ _PASS_THE_MODEL = """
     """
 
 
-class Package:
+class PackageSource:
     def __init__(
         self,
         model: nn.Module,

@@ -22,7 +22,7 @@ import torch
 
 from fxpipe.comm.backend import Aborted
 from fxpipe.comm.groups import FOREVER, host_group, sever, span
-from fxpipe.comm.port import Silence
+from fxpipe.comm.port import PeerTimeout
 
 ROLL_CALL = 2.0  # seconds within which every living rank says what it was doing
 
@@ -56,7 +56,7 @@ class Status:
 
     @classmethod
     def of(cls, error: BaseException, awaits: int | None, timeout: float) -> Status:
-        if isinstance(error, Silence):
+        if isinstance(error, PeerTimeout):
             return cls(awaits, timeout=timeout)
         if isinstance(error, Aborted):
             return cls(awaits, lost=str(error))

@@ -15,7 +15,7 @@ from fxpipe.comm.backend import Aborted, Backend, Manifest, Message
 from fxpipe.comm.log import Log
 
 
-class Silence(TimeoutError):
+class PeerTimeout(TimeoutError):
     """A peer did not answer in time."""
 
 
@@ -40,7 +40,7 @@ class Operator:
         except (RuntimeError, OSError) as error:
             if perf_counter() - began < 0.99 * self.timeout:
                 raise Aborted(f"Rank {self.rank} lost touch with rank {peer}: {error}") from error
-            raise Silence(
+            raise PeerTimeout(
                 f"Rank {self.rank} heard nothing from rank {peer} for {self.timeout:g} s. If a "
                 "step can take that long, pass a larger timeout."
             ) from None

@@ -19,7 +19,7 @@ from torch.fx import Node
 
 from fxpipe.layers import _private, choice, cpu, noise, tokens, weighted, windows
 from fxpipe.layers.choice import Substitute
-from fxpipe.layers.gradients import Gradient, Share, submit
+from fxpipe.layers.gradients import GradientRule, Share, submit
 from fxpipe.layers.turn import current, seeded
 from fxpipe.layers.widening import widened
 from fxpipe.tracer.graph import info, leaves_of, value
@@ -147,7 +147,7 @@ def handover(node: Node) -> tuple[str, Handover] | None:
 
 
 # Compiled code goes on to reuse its buffers, so whatever has to wait is copied.
-def _submit(gradient: Gradient, weight: Tensor, x: Tensor, grad: Tensor) -> None:
+def _submit(gradient: GradientRule, weight: Tensor, x: Tensor, grad: Tensor) -> None:
     x, grad = (t.to(grad.dtype, copy=current().postponed is not None) for t in (x, grad))
     if weight.dim() == 2:
         x, grad = weighted.as_matrix(x), weighted.as_matrix(grad)

@@ -17,7 +17,7 @@ from fxpipe.layers import cpu
 from fxpipe.layers.turn import current
 
 
-class Gradient(Protocol):
+class GradientRule(Protocol):
     """Adds to a weight's gradient, given a layer's input and its output's gradient."""
 
     def __call__(self, weight: Tensor, x: Tensor, grad: Tensor) -> None: ...
@@ -28,7 +28,7 @@ class Share:
     """One micro-batch's part of one weight's gradient, not yet computed."""
 
     weight: Tensor
-    gradient: Gradient
+    gradient: GradientRule
     x: Tensor
     grad: Tensor
 

@@ -22,7 +22,7 @@ _MOST_PIXELS = 64
 
 @dataclass(frozen=True)
 class Window:
-    """A convolution's options. Called, it is the `Gradient` of the convolution's weight."""
+    """A convolution's options. Called, it is the `GradientRule` of the convolution's weight."""
 
     stride: tuple[int, ...]
     padding: tuple[int, ...]

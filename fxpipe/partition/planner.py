@@ -23,7 +23,7 @@ from fxpipe.partition.request import Request
 from fxpipe.partition.search import search
 from fxpipe.partition.tensor.collectives import Team
 from fxpipe.partition.tensor.localise import localise, unsplittable
-from fxpipe.partition.tensor.styles import Sharding, TensorPlan, read_plan
+from fxpipe.partition.tensor.styles import TensorPlan, WeightSplits, read_plan
 from fxpipe.partition.weights import chain_of_modules
 from fxpipe.tracer import Program, Trace, Untraced
 from fxpipe.tracer.graph import info
@@ -59,7 +59,7 @@ class Planner:
         self._profiles = {device: Profile(device, cluster) for device in cluster.devices}
         self.parallelism = pins.parallelism(parallelism)
         size = self.parallelism.tensor
-        self._sharding, self._team = Sharding(size), team or Team(size, 0)
+        self._sharding, self._team = WeightSplits(size), team or Team(size, 0)
         if size > 1 and not pins.plan:
             self._sharding = read_plan(model, tp_plan, size)
             if self._sharding.sequence:

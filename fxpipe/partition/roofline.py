@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from fxpipe.partition.hardware import Device
-from fxpipe.tracer.graph import Meta, Op, Slot, Step, info, value
+from fxpipe.tracer.graph import Meta, Op, Slot, Step, attention_arguments, info, value
 from fxpipe.tracer.sizes import Point, evaluate, numel
 from fxpipe.tracer.weights import deferrable_weight, embedding_weight
 
@@ -137,9 +137,7 @@ def _guessed_kernels(node: Node, point: Point) -> Iterator[Kernel]:
 
 
 def _attention(node: Node, point: Point) -> Kernel:
-    names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-    given: dict[str, Any] = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
-    result = value(node)
+    given, result = attention_arguments(node), value(node)
     flops = _attention_flops(result, value(given["key"]), given.get("is_causal"), point)
     return Kernel(flops, total_bytes(data_of(node), point), result.dtype)
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxpipe.codegen.export import export
-from fxpipe.codegen.package import Package
+from fxpipe.codegen.package import PackageSource
 from fxpipe.colocate import Colocate
 from fxpipe.comm import RankFailure
 from fxpipe.partition.plan import Plan
@@ -169,13 +169,13 @@ class Engine:
             trace, point = planning.traces.get(inputs, None, StepSeed(), for_export=True)
             if isinstance(trace, Untraced):
                 plan = planning.plan_untraced(trace)
-                return export(folder, Package(planning.model, inputs, None, (), plan))
+                return export(folder, PackageSource(planning.model, inputs, None, (), plan))
             variant = planning.variant(trace, for_loss=False)
             plan = planning.describe(variant, point)
             cuts = planning.planner.cuts(plan, variant.costs.names)
             any_batch = planning.traces.holds_for_one_row(trace, inputs)
             any_mode = planning.traces.holds_in_other_mode(trace, inputs)
-            package = Package(
+            package = PackageSource(
                 planning.model, inputs, variant.program, cuts, plan, any_batch, any_mode
             )
             return export(folder, package)

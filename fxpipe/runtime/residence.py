@@ -14,7 +14,7 @@ from fxpipe.partition.plan import Plan
 from fxpipe.runtime.optimizers import bring_state_along
 
 if TYPE_CHECKING:
-    from fxpipe.runtime.distributed.sharding import Sharding
+    from fxpipe.runtime.distributed.sharding import ShardedWeights
 
 
 class Residence:
@@ -24,7 +24,7 @@ class Residence:
         self.model, self.devices = model, devices
         self.owners: dict[str, int] = {}  # the rank of each parameter and buffer, once placed
         self.stage_ranks: Sequence[int] = ()
-        self.sharding: Sharding | None = None
+        self.sharding: ShardedWeights | None = None
 
     def place(self, plan: Plan) -> None:
         """Each tensor stays the same object, so an optimizer that holds it stays valid."""

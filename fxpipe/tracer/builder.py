@@ -23,8 +23,8 @@ from fxpipe.tracer.graph import (
     Meta,
     Op,
     SealedPath,
+    TracedWeights,
     Untraceable,
-    Weights,
     info,
     map_leaves,
     pick,
@@ -94,7 +94,7 @@ class Call:
 class Builder:
     def __init__(self, weights: Mapping[str, Tensor], ambient: Context) -> None:
         self.graph = Graph()
-        self.weights = Weights()
+        self.weights = TracedWeights()
         self.calls: list[Node] = []
         self._names = {id(tensor): name for name, tensor in weights.items()}
         self._ambient = ambient

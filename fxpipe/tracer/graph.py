@@ -128,7 +128,7 @@ class Op:
     effects: bool = False  # does something besides computing its result
 
 
-class Weights(dict[str, Tensor]):
+class TracedWeights(dict[str, Tensor]):
     """The parameters, buffers and loose tensors that a graph reads, and slices of them, by name."""
 
     def __init__(self) -> None:
@@ -295,3 +295,8 @@ def where(module: str, line: Line | None) -> str:
     """A place in the user's model, for messages."""
     name = {ROOT: "the model's own forward", LOSS: "loss_fn"}.get(module, module)
     return f"{name} ({line})" if line else name
+
+
+def attention_arguments(node: Node) -> dict[str, Any]:
+    names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+    return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)

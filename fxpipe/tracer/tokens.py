@@ -24,6 +24,7 @@ from fxpipe.tracer.graph import (
     Context,
     Info,
     Meta,
+    attention_arguments,
     concrete,
     info,
     leaves_of,
@@ -39,7 +40,6 @@ from fxpipe.tracer.sizes import Point, depends_on_data, numel
 from fxpipe.tracer.weights import layer_weight
 
 LEAST_WEIGHT = 2**16  # elements; packing for a smaller layer costs about what it saves
-_ATTENTION = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _MOVES = {"clone", "to_copy", "index", "unsafe_view"}
 _KEEPS_ORDER = RESHAPES | {"alias", "clone", "slice"}
 
@@ -164,8 +164,8 @@ class _Search:
         return some(shape, range(count), Reason.of(masks.differs, gate, 0, spread))
 
     def _attention(self, node: Node, need: Need) -> list[tuple[Node, Need]]:
-        given: dict[str, Any] = dict(zip(_ATTENTION, node.args, strict=False)) | dict(node.kwargs)
-        query, key, values = (given[name] for name in _ATTENTION[:3])
+        given = attention_arguments(node)
+        query, key, values = (given[name] for name in ("query", "key", "value"))
         shapes = [value(each).shape for each in (node, query, key, values)]
         if any(len(s) != 4 or not self._shapes.equal(s[:1], shapes[0][:1]) for s in shapes):
             return []

@@ -18,8 +18,8 @@ from fxpipe.tracer.cells import Cell, RandomSource
 from fxpipe.tracer.graph import (
     ROOT,
     Context,
+    TracedWeights,
     Untraceable,
-    Weights,
     current_context,
     info,
     listing,
@@ -51,7 +51,7 @@ class Trace:
     context: Context  # that the model was called in
     inputs: Spec
     placeholders: list[Node]
-    weights: Weights
+    weights: TracedWeights
     output: Spec
     results: list[Node | Size]  # the leaves of the output
     loss: Node | None

@@ -29,7 +29,7 @@ from fxpipe.partition.tensor.graph import LocalGraph, argument
 from fxpipe.partition.tensor.shapes import LocalShapes
 from fxpipe.partition.tensor.splits import COPIED, PARTIAL, WHOLE, Algebra, Placement, Split
 from fxpipe.tracer import Trace
-from fxpipe.tracer.graph import Op, Weights, info, pick, value, where, writable, written
+from fxpipe.tracer.graph import Op, TracedWeights, info, pick, value, where, writable, written
 from fxpipe.tracer.layouts import Rows
 from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.rows import output_index
@@ -39,10 +39,10 @@ from fxpipe.tracer.tokens import Needed
 _SERIALS = 2**32  # between two ranks' numbers for the same random operation
 
 
-class LocalWeights(Weights):
+class LocalWeights(TracedWeights):
     """A parameter that is a DTensor is read as its local part, through which its gradient flows."""
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: TracedWeights) -> None:
         self.update(weights)
         self.parts = weights.parts
 

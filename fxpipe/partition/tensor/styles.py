@@ -37,7 +37,7 @@ class NothingToSplit(ValueError):
 
 
 @dataclass
-class Sharding:
+class WeightSplits:
     size: int
     axes: dict[str, int] = field(default_factory=dict)  # of each split parameter, by its name
     sequence: bool = False  # whether the plan itself asks for sequence parallelism
@@ -74,7 +74,7 @@ def has_own_plan(model: nn.Module) -> bool:
     return bool(_own_plan(model))
 
 
-def read_plan(model: nn.Module, plan: TensorPlan, size: int) -> Sharding:
+def read_plan(model: nn.Module, plan: TensorPlan, size: int) -> WeightSplits:
     """The user's plan must make sense throughout. A model's own may cover other variants too."""
     own = plan is None or plan == "auto"
     styles = _own_plan(model) if own else plan
@@ -89,7 +89,7 @@ def read_plan(model: nn.Module, plan: TensorPlan, size: int) -> Sharding:
     parameters = {id(parameter): name for name, parameter in model.named_parameters()}
     members: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
     members.update(model.named_parameters(remove_duplicate=False))
-    sharding = Sharding(size)
+    sharding = WeightSplits(size)
     for pattern, style in styles.items():
         kind, paths = _kind(style), _matches(str(pattern), members)
         if not own:
@@ -114,7 +114,7 @@ def _weight_of(layer: Any) -> Any:
 
 
 def _split(
-    sharding: Sharding, layer: Any, kind: Any, name: str, weight: Any, names: Mapping[int, str]
+    sharding: WeightSplits, layer: Any, kind: Any, name: str, weight: Any, names: Mapping[int, str]
 ) -> None:
     # These keep their weights as [in, out]. `nf` marks the linear layers that are called Conv1D.
     transposed = isinstance(layer, nn.Embedding) or hasattr(layer, "nf")

@@ -17,7 +17,7 @@ from fxpipe.comm.backend import contiguous
 from fxpipe.partition.plan import Plan
 from fxpipe.runtime.distributed.clipping import clip_grad_norm_
 from fxpipe.runtime.distributed.dtensors import distributed_like, full
-from fxpipe.runtime.distributed.sharding import Sharding
+from fxpipe.runtime.distributed.sharding import ShardedWeights
 from fxpipe.runtime.distributed.tensor import split_weights
 from fxpipe.runtime.parcels import Parcel
 from fxpipe.runtime.residence import Residence
@@ -53,7 +53,7 @@ class SpreadResidence(Residence):
                 split_weights(self._crew, own, plan.split_axes)
         super().place(plan)
         if plan.fsdp and self._crew.replicas:
-            self.sharding = Sharding(self.model, self._crew)
+            self.sharding = ShardedWeights(self.model, self._crew)
 
     def holders(self, name: str) -> Sequence[int]:
         placed = name in self._parameters and name in self.owners

@@ -18,13 +18,13 @@ from torch import Tensor, nn
 from fxpipe import absent
 from fxpipe.runtime.distributed.dtensors import local
 from fxpipe.runtime.mesh import DATA
-from fxpipe.tracer.graph import Weights
+from fxpipe.tracer.graph import TracedWeights
 
 if TYPE_CHECKING:
     from fxpipe.runtime.distributed.processes import Processes
 
 
-class Sharding:
+class ShardedWeights:
     def __init__(self, model: nn.Module, crew: Processes) -> None:
         from torch.distributed.fsdp import fully_shard
 
@@ -41,7 +41,7 @@ class Sharding:
             self._holders.append(fully_shard(holder, mesh=mesh, reshard_after_forward=False))
             absent.replace(model, dict(zip(parameters.values(), holder.held, strict=True)))
 
-    def open(self, weights: Weights, changed: Collection[str]) -> Weights:
+    def open(self, weights: TracedWeights, changed: Collection[str]) -> TracedWeights:
         """The weights of one step, gathered."""
         if name := min(self.names.intersection(changed), default=None):
             raise ValueError(
