@@ -6,8 +6,9 @@ from argparse import Namespace
 from pathlib import Path
 
 from fxpipe.cli.formats import Answer
-from fxpipe.cli.job import Job, notes_say
+from fxpipe.cli.job import Job
 from fxpipe.cli.terminal import Progress
+from fxpipe.cli.wording import heading, notes_say, verdict
 from fxpipe.partition.plan import Plan
 
 
@@ -15,7 +16,7 @@ def plan(options: Namespace, progress: Progress) -> str:
     job = Job(options, progress, runs=False, trains=not options.inference)
     with job.working("Tracing and planning"):
         best, *others = job.layouts() if options.recommend else [job.plan()]
-    return _deliver(Answer(best, job.heading(), job.verdict(best, others)), options)
+    return _deliver(Answer(best, heading(job), verdict(job, best, others)), options)
 
 
 def show(options: Namespace, progress: Progress) -> str:
@@ -34,9 +35,9 @@ def verify(options: Namespace, progress: Progress) -> str:
             job.pins["microbatches"] = 2
             pipe = job.pipeline()
     with job.working("Running it split and unsplit"):
-        table = pipe.plan
+        planned = pipe.plan
         report = pipe.verify(*job.workload.args, **job.workload.kwargs)
-    return Answer(table, job.heading(), [str(report)]).render("table")
+    return Answer(planned, heading(job), [str(report)]).render("table")
 
 
 def export(options: Namespace, progress: Progress) -> str:
@@ -54,7 +55,7 @@ def export(options: Namespace, progress: Progress) -> str:
     with job.working("Writing the stages"):
         pipe.export(folder)
     done = f"Wrote {len(pipe.plan.stages)} stages to {folder}. Import it, and call its load()."
-    return Answer(pipe.plan, job.heading(), [done]).render("table")
+    return Answer(pipe.plan, heading(job), [done]).render("table")
 
 
 def _deliver(answer: Answer, options: Namespace) -> str:

@@ -17,7 +17,7 @@ from torch import nn
 
 from fxpipe.cli import vision
 from fxpipe.cli.batches import TEXT_TASKS, classes_for, with_batch
-from fxpipe.cli.workload import Order, Workload, library
+from fxpipe.cli.workload import Order, Workload, require
 from fxpipe.partition.files import parse_json
 
 
@@ -38,7 +38,7 @@ def load(name: str, order: Order) -> Workload:
     if isinstance(settings, dict) and "pretrained_cfg" in settings and "architecture" in settings:
         return vision.from_timm(f"{'local-dir' if os.path.isdir(home) else 'hf-hub'}:{home}", order)
 
-    transformers = library("transformers", name)
+    transformers = require("transformers", name)
     transformers.logging.disable_progress_bar()
     config = _config(transformers, name, settings, order.settings)
     kind, notes = _model_class(transformers, config), []

@@ -1,10 +1,10 @@
-"""From a command's options to calls of the library, and from their results to words."""
+"""From a command's options to calls of the library."""
 
 from __future__ import annotations
 
 import math
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
@@ -14,17 +14,16 @@ import torch
 from fxpipe.api import auto_pipeline, make_plan, recommend
 from fxpipe.cli import models
 from fxpipe.cli.terminal import Progress, Refusal, explain
-from fxpipe.cli.workload import Order, dtype_of
-from fxpipe.partition.hardware import Cluster, parse_bytes, resolve_cluster
+from fxpipe.cli.workload import Order
+from fxpipe.partition.hardware import parse_bytes, resolve_cluster
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.report import DoesNotFit
 from fxpipe.partition.schedules import canonical_name
-from fxpipe.partition.table import format_bytes, format_count, format_seconds
 from fxpipe.runtime.pipeline import Pipeline
 from fxpipe.runtime.verify import Mismatch
-from fxpipe.tracer import Inputs
 
-_LAYOUT = ("data_parallel", "tensor_parallel", "pipeline_parallel", "fsdp", "sequence_parallel")
+_SIZES = ("data_parallel", "tensor_parallel", "pipeline_parallel")
+_LAYOUT = (*_SIZES, "fsdp", "sequence_parallel")
 _PINS = ("microbatches", "schedule", "split_at", "memory_limit", "recompute", "optimizer_slots")
 
 
@@ -43,7 +42,7 @@ class Job:
         if options.plan:
             self.pins["plan"] = Plan.load(options.plan)
             devices = devices or len(self.pins["plan"].peak_bytes)
-        sizes = [self.pins.get(name, 1) for name in _LAYOUT[:3]]
+        sizes = [self.pins.get(name, 1) for name in _SIZES]
         self.cluster = resolve_cluster(
             devices or (math.prod(sizes) if "pipeline_parallel" in self.pins else None)
         )
@@ -81,6 +80,14 @@ class Job:
         if options.inference:
             self.workload.model.requires_grad_(False)
 
+    @property
+    def hardware(self) -> str:
+        """As people write it: 4xA100+4xH100."""
+        runs = groupby(device.name for device in self.cluster.devices)
+        return "+".join(
+            f"{count}x{name}" if (count := len(list(run))) > 1 else name for name, run in runs
+        )
+
     def plan(self) -> Plan:
         return make_plan(**self._call(), devices=self.cluster, **self.pins)
 
@@ -107,61 +114,24 @@ class Job:
             reason = str(error).removeprefix("No plan fits in memory. ")
             if self.options.command == "plan" and not self.compares and len(self.cluster) > 1:
                 reason += " --recommend tries other layouts."
-            raise Refusal(f"Does not fit on {_hardware(self.cluster)}. {reason}") from error
+            raise Refusal(f"Does not fit on {self.hardware}. {reason}") from error
         except Mismatch as error:
             raise Refusal(str(error)) from error
         except (ValueError, OSError):
             raise
         except Exception as error:
-            context = f"{self.options.model} failed on {self._batch()}."
+            context = f"{self.options.model} failed on {self.workload.shapes()}."
             raise ValueError(" ".join([context, *self.workload.notes, explain(error)])) from error
-
-    def heading(self) -> list[str]:
-        model, options = self.workload.model, self.options
-        size = format_count(sum(parameter.numel() for parameter in model.parameters()))
-        dtype = str(dtype_of(model)).removeprefix("torch.")
-        share = f", in each of {self.replicas} replicas" * (self.replicas > 1)
-        return [
-            f"{options.model}: {type(model).__name__} from {self.workload.library}, {size} "
-            f"parameters in {dtype}{f', autocast to {options.autocast}' * bool(options.autocast)}.",
-            f"{'Training' if self.trains else 'Inference'} on {self._batch()}{share}.",
-            *self.workload.notes,
-        ]
-
-    def verdict(self, plan: Plan, others: Sequence[Plan]) -> list[str]:
-        peaks, workload = plan.peak_bytes, self.workload
-        if notes_say(plan, "count only the weights"):
-            return [
-                f"The weights and their state fit on {_hardware(self.cluster)}. The model could "
-                "not be traced, so its activations and its speed are unknown."
-            ]
-        fit = f"Fits on {_hardware(self.cluster)}"
-        if plan.forecast:
-            peak, limit = max(
-                zip(peaks, plan.forecast.limits, strict=True), key=lambda p: p[0] / p[1]
-            )
-            fit += f": the fullest rank holds {format_bytes(peak)} of its {format_bytes(limit)}"
-        amount, unit = (workload.tokens, "tokens") if workload.tokens else (workload.rows, "rows")
-        lines = [f"{fit}."]
-        if amount and plan.step_seconds:
-            speed = format_count(amount * self.replicas / plan.step_seconds)
-            lines.append(f"Predicted speed: {speed} {unit}/s.")
-        if self.compares:
-            lines += [
-                f"Fastest: {_layout(plan)}.",
-                *(f"Next: {_layout(other)}." for other in others),
-            ]
-        return lines
 
     def _replicas(self) -> int:
         """As under torchrun, they take the devices that a pipeline of a given size leaves."""
         pins, devices = self.pins, len(self.cluster)
-        data, tensor, pipeline = (pins.get(name) for name in _LAYOUT[:3])
+        data, tensor, pipeline = (pins.get(name) for name in _SIZES)
         if pipeline and not data:
             data = pins["data_parallel"] = max(devices // (pipeline * (tensor or 1)), 1)
         product = (data or 1) * (tensor or 1) * (pipeline or 1)
         if devices % product or (pipeline and product != devices):
-            given = " x ".join(f"{name}={pins[name]}" for name in _LAYOUT[:3] if name in pins)
+            given = " x ".join(f"{name}={pins[name]}" for name in _SIZES if name in pins)
             raise ValueError(
                 f"{given} does not divide up {devices} devices. Change one or the other."
             )
@@ -180,27 +150,3 @@ class Job:
             "example_kwargs": workload.kwargs,
             "loss_fn": workload.loss_fn,
         }
-
-    def _batch(self) -> str:
-        workload = self.workload
-        inputs = Inputs.of(workload.model.forward, workload.args, workload.kwargs)
-        shapes = zip(inputs.names, inputs.tensors, strict=True)
-        return ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in shapes) or "no input"
-
-
-def _layout(plan: Plan) -> str:
-    return (
-        f"{plan.parallelism} x {plan.pipeline_parallel} pipeline, "
-        f"{format_seconds(plan.step_seconds)} a step in {format_bytes(max(plan.peak_bytes))}"
-    )
-
-
-def notes_say(plan: Plan, words: str) -> bool:
-    return any(words in note for note in plan.notes)
-
-
-def _hardware(cluster: Cluster) -> str:
-    runs = groupby(device.name for device in cluster.devices)
-    return "+".join(
-        f"{count}x{name}" if (count := len(list(run))) > 1 else name for name, run in runs
-    )

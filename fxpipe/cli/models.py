@@ -9,7 +9,7 @@ import re
 from fxpipe.cli import hugging_face, python_file, vision
 from fxpipe.cli.workload import Order, Workload
 
-_LIBRARIES = {
+_LOADERS = {
     "hf": hugging_face.load,
     "timm": vision.from_timm,
     "torchvision": vision.from_torchvision,
@@ -18,8 +18,8 @@ _LIBRARIES = {
 
 def load(name: str, order: Order) -> Workload:
     prefix, _, rest = name.partition(":")
-    if prefix in _LIBRARIES and rest:
-        return _LIBRARIES[prefix](rest, order)
+    if prefix in _LOADERS and rest:
+        return _LOADERS[prefix](rest, order)
     if match := re.fullmatch(r"(.+\.py)(?::(.*))?", name):
         return python_file.load(os.path.expanduser(match[1]), match[2], order)
     if not re.fullmatch(r"\w+(\.[\w-]+)?", name) or _is_local(name):
@@ -29,7 +29,7 @@ def load(name: str, order: Order) -> Workload:
     architecture = name.partition(".")[0]
     for library in installed:
         if vision.knows(library, name):
-            return _LIBRARIES[library](name, order)
+            return _LOADERS[library](name, order)
     try:
         return hugging_face.load(name, order)
     except hugging_face.Missing as error:

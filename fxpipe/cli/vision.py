@@ -10,17 +10,17 @@ from typing import Any
 
 from torch import nn
 
-from fxpipe.cli.workload import Order, Workload, described, library
+from fxpipe.cli.workload import Order, Workload, described, require
 
 LIBRARIES = ("torchvision", "timm")  # The first to know a name has it.
 _FRAMES = 16  # of a video
 
 
-def knows(name_of_library: str, name: str) -> bool:
+def knows(library: str, name: str) -> bool:
     architecture, _, tag = name.partition(".")
-    if architecture not in _architectures(name_of_library):
+    if architecture not in _architectures(library):
         return False
-    return name_of_library == "timm" or not tag or tag.upper() in _weights(architecture)
+    return library == "timm" or not tag or tag.upper() in _weights(architecture)
 
 
 def suggestion(architecture: str, libraries: Iterable[str]) -> str:
@@ -30,7 +30,7 @@ def suggestion(architecture: str, libraries: Iterable[str]) -> str:
 
 
 def from_timm(name: str, order: Order) -> Workload:
-    timm = library("timm", name)
+    timm = require("timm", name)
     name = f"hf-hub:{name}" if "/" in name and ":" not in name else name
     if ":" not in name:
         _check_known("timm", name)
@@ -44,7 +44,7 @@ def from_timm(name: str, order: Order) -> Workload:
 
 
 def from_torchvision(name: str, order: Order) -> Workload:
-    models = library("torchvision", name).models
+    models = require("torchvision", name).models
     _check_known("torchvision", name)
     architecture, _, tag = name.partition(".")
     builder, weights = models.get_model_builder(architecture), _weights(architecture)
@@ -85,16 +85,16 @@ def _workload(
     return workload
 
 
-def _check_known(name_of_library: str, name: str) -> None:
-    if not knows(name_of_library, name):
-        hint = suggestion(name.partition(".")[0], [name_of_library])
-        raise ValueError(f"{name_of_library} has no model {name!r}. {hint}")
+def _check_known(library: str, name: str) -> None:
+    if not knows(library, name):
+        hint = suggestion(name.partition(".")[0], [library])
+        raise ValueError(f"{library} has no model {name!r}. {hint}")
 
 
-def _architectures(name_of_library: str) -> list[str]:
-    return library(name_of_library, "This model").models.list_models()
+def _architectures(library: str) -> list[str]:
+    return require(library, "This model").models.list_models()
 
 
 def _weights(architecture: str) -> dict[str, Any]:
-    models = library("torchvision", architecture).models
+    models = require("torchvision", architecture).models
     return dict(models.get_model_weights(architecture).__members__)

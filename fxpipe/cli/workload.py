@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from fxpipe.cli.arguments import Input
+from fxpipe.tracer import Inputs
 from fxpipe.tracer.attempt import default_loss
 from fxpipe.tracer.structure import flatten
 
@@ -75,7 +76,7 @@ class Order:
 @dataclass
 class Workload:
     model: nn.Module
-    library: str
+    source: str  # the library or the file that made it
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)  # with `target`, if the loss takes one
     loss_fn: Callable[..., Tensor] | None = None
@@ -83,10 +84,15 @@ class Workload:
     rows: int | None = None  # where they are known
     tokens: int | None = None  # in the batch
 
+    def shapes(self) -> str:
+        inputs = Inputs.of(self.model.forward, self.args, self.kwargs)
+        named = zip(inputs.names, inputs.tensors, strict=True)
+        return ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in named) or "no input"
 
-def described(model: nn.Module, library: str, order: Order) -> Workload:
+
+def described(model: nn.Module, source: str, order: Order) -> Workload:
     """The model with the inputs that `--input` describes."""
-    workload = Workload(model, library, loss_fn=any_loss, rows=order.rows)
+    workload = Workload(model, source, loss_fn=any_loss, rows=order.rows)
     for name, shape, integer in order.inputs:
         tensor = order.integers(2, *shape) if integer else order.floats(model, *shape)
         if name:
@@ -127,7 +133,7 @@ def weightless() -> Iterator[None]:
         yield
 
 
-def library(name: str, wanted_for: str) -> ModuleType:
+def require(name: str, wanted_for: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
