@@ -12,7 +12,6 @@ import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from statistics import median
 from typing import Any
 
 import torch
@@ -35,7 +34,7 @@ from fxpipe.runtime.planning import Planning
 
 MODELS = ("Llama-3-8B", "Gemma-2-2B", "T5-3B")
 RANKS, MICROBATCHES = 8, 32
-STRETCH = 4  # eight ranks' Python takes turns on the cores, which longer sleeps make up for
+STRETCH = 16  # eight ranks' Python takes turns on the cores, which longer sleeps make up for
 _SCHEDULES = [name for name in sides.SCHEDULES if name != "GPipe"]  # 1F1B takes as long
 
 
@@ -59,9 +58,8 @@ def measure(model: str, rounds: int) -> dict[str, Any]:
     """At the H100's own pace against each schedule of the peer; then slowed, against its best."""
     layouts = apart(lambda: _layouts(model))
     quick = _race(layouts, 1, rounds)
-    best = min(_SCHEDULES, key=lambda name: median(quick[name]["seconds"]))
-    on_paper = min(_SCHEDULES, key=lambda name: layouts[name].seconds)
-    slow = _race({name: layouts[name] for name in (best, on_paper, "fxpipe")}, STRETCH, rounds)
+    best = min(_SCHEDULES, key=lambda name: layouts[name].seconds)
+    slow = _race({name: layouts[name] for name in (best, "fxpipe")}, STRETCH, min(rounds, 2))
     return {"paces": {"1": quick, str(STRETCH): slow}}
 
 
