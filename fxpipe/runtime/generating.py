@@ -61,9 +61,9 @@ def _run(engine: Engine, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _courier(crew: Processes) -> Courier:
-    port, hosts, on_cpu = crew._port, crew.cluster.hosts, crew.device.type == "cpu"
-    cores = Cores(hosts.count(hosts[crew.rank]) if on_cpu else 1)
-    return Courier(crew.world, port, crew.peers, crew.device, cores)
+    hosts = crew.cluster.hosts
+    cores = Cores(hosts.count(hosts[crew.rank]) if crew.device.type == "cpu" else 1)
+    return Courier(crew.world, crew._port, crew.peers, crew.device, cores)
 
 
 def _example(engine: Engine, prompt: Inputs) -> tuple[Inputs, bool]:
