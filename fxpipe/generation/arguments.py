@@ -35,12 +35,12 @@ def convert_output(function: Callable[[Any], Any], output: Any, kind: type = Ten
 
 def shelves(arguments: Iterable[Any]) -> list[MutableMapping[Any, Any]]:
     """The arguments in which a block may leave tensors for later ones, such as shared keys."""
-    return [item for item in arguments if _is_shelf(type(item))]
+    return [item for item in arguments if _is_shelf(type(item))]  # type: ignore[arg-type]
 
 
 def find_cache(arguments: Iterable[Any]) -> Any:
     for item in arguments:
-        if _is_cache(type(item)):
+        if _is_cache(type(item)):  # type: ignore[arg-type]
             return getattr(item, "self_attention_cache", item)
     return None
 
