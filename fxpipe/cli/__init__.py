@@ -5,9 +5,11 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 
 from fxpipe.cli.arguments import parse
-from fxpipe.cli.terminal import Progress, Refusal, complain, hushed, one_line, say
+from fxpipe.cli.terminal import Progress, Refusal, complain, one_line, say
+from fxpipe.hush import hushed
 
 ANSWER_IS_NO, MISTAKE, INTERRUPTED = 1, 2, 130
 
@@ -16,7 +18,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command, and returns the exit status."""
     options = parse(arguments)
     try:
-        with hushed(options.debug), Progress(sys.stderr) as progress:
+        quiet = redirect_stdout if options.debug else hushed
+        with quiet(sys.stderr), Progress(sys.stderr) as progress:
             progress("Starting")
             commands = importlib.import_module("fxpipe.cli.commands")
             answer = getattr(commands, options.command)(options, progress)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 import shutil
@@ -10,9 +9,6 @@ import sys
 import threading
 import time
 import traceback
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Self, TextIO
 
@@ -56,20 +52,6 @@ class Progress:
             width = max(width, len(line))
             print(line.ljust(width), end="\r", file=self._stream, flush=True)
         print(" " * width, end="\r", file=self._stream, flush=True)
-
-
-@contextmanager
-def hushed(debug: bool) -> Iterator[None]:
-    """Keeps what models and their libraries print out of the answer, and drops their warnings."""
-    level = logging.root.manager.disable
-    with redirect_stdout(sys.stderr), warnings.catch_warnings():
-        if not debug:
-            warnings.simplefilter("ignore")
-            logging.disable(logging.ERROR)
-        try:
-            yield
-        finally:
-            logging.disable(level)
 
 
 def say(answer: str) -> None:
