@@ -131,7 +131,12 @@ class Plan:
     def from_dict(cls, data: Any) -> Plan:
         version = data.get("version") if isinstance(data, dict) else None
         if not isinstance(version, int):
-            raise ValueError("This is not a plan: it has no version. Write one with Plan.save.")
+            cause = (
+                "it has no version"
+                if version is None
+                else f"its version, {version!r:.20}, is no integer"
+            )
+            raise ValueError(f"This is not a plan: {cause}. Write one with Plan.save.")
         if version > FORMAT_VERSION:
             raise ValueError(
                 f"This plan has format version {version}, and this fxpipe reads up to "

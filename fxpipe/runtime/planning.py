@@ -97,6 +97,11 @@ class Planning:
     def inputs(self, args: Any, kwargs: Mapping[str, Any], target: Any) -> Inputs:
         """Without a `loss_fn`, a target can only be meant for the model."""
         if target is not None and self.loss_fn is None:
+            if not _takes_target(self.model.forward):
+                raise TypeError(
+                    "Nothing takes the target: the model has no such argument, and there is no "
+                    "loss_fn. Pass one, as in auto_pipeline(model, loss_fn=F.cross_entropy)."
+                )
             kwargs, target = {**kwargs, "target": target}, None
         return Inputs.of(self.model.forward, args, kwargs, target)
 
@@ -204,3 +209,11 @@ def explaining(inputs: Inputs) -> Iterator[None]:
                 "number of rows."
             ) from error
         raise
+
+
+def _takes_target(forward: Callable[..., Any]) -> bool:
+    try:
+        parameters = inspect.signature(forward).parameters.values()
+    except ValueError:  # compiled code has no signature
+        return True
+    return any(p.name == "target" or p.kind is p.VAR_KEYWORD for p in parameters)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +17,7 @@ from fxpipe.absent import is_absent
 from fxpipe.colocate import Colocate
 from fxpipe.randomness import StepSeed
 from fxpipe.runtime.distributed.dtensors import full
+from fxpipe.swapping import swapped_weights
 from fxpipe.tracer import Inputs
 from fxpipe.tracer.attempt import default_loss, main_tensors
 from fxpipe.tracer.graph import ROOT, where
@@ -24,6 +27,10 @@ from fxpipe.tracer.structure import flatten
 
 if TYPE_CHECKING:
     from fxpipe.runtime.engine import Engine
+
+Errors = dict[tuple[str, str], float]  # by the module, and what of it was compared
+_HALVES = (torch.float16, torch.bfloat16)
+_LEEWAY = 4  # times the unsplit model's own rounding error, by which another rounding may differ
 
 
 class Mismatch(AssertionError):
@@ -45,26 +52,36 @@ class Report:
     gradients: int
     buffers: int
     largest_error: float
+    rounding: float | None = None  # the unsplit model's own error, if the match had to allow for it
 
     def __repr__(self) -> str:
-        return (
+        text = (
             f"The pipeline matches the unsplit model in {self.modules} module outputs, "
             f"{self.gradients} gradients and {self.buffers} buffers; the largest relative error is "
             f"{self.largest_error:.2g}."
+        )
+        if self.rounding is None:
+            return text
+        return (
+            f"{text} Half precision explains that: it moves the unsplit model itself by up to "
+            f"{self.rounding:.2g}. It could also hide a fault, so verify in float32 too."
         )
 
 
 @dataclass
 class _Outcome:
+    has_loss: bool  # if so, that is its result
     results: list[Tensor]
     gradients: Mapping[str, Tensor | None]
     buffers: dict[str, Tensor]
+    returns: list[tuple[str, list[Tensor]]]  # of each module's calls, as they ended
 
     @classmethod
-    def of(cls, model: nn.Module, result: Any) -> _Outcome:
+    def of(cls, model: nn.Module, has_loss: bool, result: Any, returns: list[Any]) -> _Outcome:
         gradients = {n: full(p.grad) for n, p in model.named_parameters() if not is_absent(p)}
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-        return cls([tensor.detach() for tensor in flatten(result)[0]], gradients, buffers)
+        results = [tensor.detach() for tensor in flatten(result)[0]]
+        return cls(has_loss, results, gradients, buffers, returns)
 
 
 class _Silent(StepSeed):
@@ -91,32 +108,54 @@ def _compare(engine: Engine, inputs: Inputs) -> Report:
     model, loss_fn = engine.planning.model, engine.planning.loss_fn
     if engine.planning.needs_target and not inputs.call()[2]:
         loss_fn = None
-    returns: list[tuple[str, list[Tensor]]] = []
-    with engine.crew.residence.whole(), _undone(model, loss_fn):
-        output, loss = _run_unsplit(model, loss_fn, inputs.copied(), returns)
-        expected = _Outcome.of(model, output if loss is None else loss)
+    precision = _precision(model)
+    with engine.crew.residence.whole():
+        with _undone(model, loss_fn):
+            expected = _run_unsplit(model, loss_fn, inputs.copied())
+        in_half = precision > torch.finfo(torch.float32).eps
+        rounding = _rounding(model, loss_fn, inputs, expected) if in_half else {}
     with _undone(model, loss_fn):
-        if loss is None:
+        if expected.has_loss:
+            result = engine.call(inputs.copied(), 1.0, _Silent())
+        else:
             result = engine.call(inputs.without_target().copied(), None, _Silent())
             _back_propagate(result)
-        else:
-            result = engine.call(inputs.copied(), 1.0, _Silent())
-        found = _Outcome.of(model, result)
+        found = _Outcome.of(model, expected.has_loss, result, [])
     with _undone(model, loss_fn):
-        traced = engine.module_outputs(inputs.without_target().copied(), _Silent())
+        found.returns = engine.module_outputs(inputs.without_target().copied(), _Silent())
 
-    judge = _Judge(_tolerance(model))
-    judge.modules(returns, traced)
-    for theirs, mine in zip(expected.results, found.results, strict=True):
-        judge.compare(ROOT, "the output" if loss is None else "the loss", theirs, mine)
-    for name, buffer in expected.buffers.items():
-        judge.compare(name.rpartition(".")[0], f"the buffer {name}", buffer, found.buffers[name])
-    judge.gradients(expected.gradients, found.gradients)
+    errors, tolerance = _errors(expected, found), precision**0.5
+    for key, error in errors.items():
+        if not error <= (allowed := max(tolerance, _LEEWAY * rounding.get(key, 0))):
+            raise Mismatch(*key, error, allowed)
+    worst = max(errors.values(), default=0.0)
     gradients = sum(grad is not None for grad in expected.gradients.values())
-    return Report(len(traced), gradients, len(expected.buffers), judge.worst)
+    excuse = max(rounding.values()) if worst > tolerance else None
+    return Report(len(found.returns), gradients, len(expected.buffers), worst, excuse)
 
 
-def _run_unsplit(model: nn.Module, loss_fn: Any, inputs: Inputs, returns: list[Any]) -> Any:
+def _rounding(model: nn.Module, loss_fn: Any, inputs: Inputs, unsplit: _Outcome) -> Errors:
+    """How far half precision takes the unsplit model from its own step in float32."""
+
+    def widen(tensor: Tensor) -> Tensor:
+        if tensor.dtype not in _HALVES:
+            return tensor
+        return tensor.detach().float().requires_grad_(tensor.requires_grad)
+
+    inputs = replace(inputs, tensors=[*map(widen, inputs.tensors)]).copied()
+    with _undone(model, loss_fn), swapped_weights(model, widen), ExitStack() as modes:
+        for kind in {parameter.device.type for parameter in model.parameters()}:
+            modes.enter_context(torch.autocast(kind, enabled=False))
+        try:
+            precise = _run_unsplit(model, loss_fn, inputs)
+        except RuntimeError:  # it runs only in half precision
+            return {}
+    return {key: error for key, error in _errors(precise, unsplit).items() if error < math.inf}
+
+
+def _run_unsplit(model: nn.Module, loss_fn: Any, inputs: Inputs) -> _Outcome:
+    returns: list[Any] = []
+
     def note(path: str, module: nn.Module, args: Any, result: Any) -> None:
         returns.append((path, [tensor.detach().clone() for tensor in main_tensors(result)]))
 
@@ -129,9 +168,9 @@ def _run_unsplit(model: nn.Module, loss_fn: Any, inputs: Inputs, returns: list[A
         loss = loss_fn(output, *target) if loss_fn else default_loss(output)
         if isinstance(loss, Tensor) and loss.requires_grad:
             loss.backward()
-            return output, loss
+            return _Outcome.of(model, True, loss, returns)
         _back_propagate(output)
-    return output, None
+    return _Outcome.of(model, False, output, returns)
 
 
 def _back_propagate(output: Any) -> None:
@@ -140,44 +179,40 @@ def _back_propagate(output: Any) -> None:
         torch.autograd.backward(terms)
 
 
-def _tolerance(model: nn.Module) -> float:
+def _precision(model: nn.Module) -> float:
     dtypes = {p.dtype for p in model.parameters() if p.is_floating_point()} or {torch.float32}
     kinds = {p.device.type for p in model.parameters()}
     dtypes |= {torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
-    return max(torch.finfo(dtype).eps for dtype in dtypes) ** 0.5
+    return max(torch.finfo(dtype).eps for dtype in dtypes)
 
 
-class _Judge:
-    def __init__(self, tolerance: float) -> None:
-        self.tolerance, self.worst = tolerance, 0.0
+def _errors(expected: _Outcome, found: _Outcome) -> Errors:
+    """In the order in which a fault spreads: forwards, and then from the last gradient back."""
+    errors: Errors = {}
 
-    def compare(self, module: str, what: str, expected: Any, found: Any, floor: float = 0) -> None:
-        error = float("inf")
-        if expected is None and found is None:
-            error = 0
-        elif expected is not None and found is not None and expected.shape == found.shape:
-            expected, found = _plain(expected), _plain(found)
-            error = float((expected - found).norm()) / (max(float(expected.norm()), floor) or 1)
-        if not error <= self.tolerance:
-            raise Mismatch(module, what, error, self.tolerance)
-        self.worst = max(self.worst, error)
+    def compare(module: str, what: str, theirs: Any, mine: Any, floor: float = 0) -> None:
+        error = 0 if theirs is None and mine is None else math.inf
+        if theirs is not None and mine is not None and theirs.shape == mine.shape:
+            theirs, mine = _plain(theirs), _plain(mine)
+            error = float((theirs - mine).norm()) / (max(float(theirs.norm()), floor) or 1)
+        errors[module, what] = max(error, errors.get((module, what), 0))
 
-    def modules(self, expected: list[Any], found: list[Any]) -> None:
-        """Both list the calls as they ended; the pipeline's lack those inside opaque modules."""
-        calls: dict[str, list[list[Tensor]]] = {}
-        for path, tensors in expected:
-            calls.setdefault(path, []).append(tensors)
-        for path, tensors in found:
-            for theirs, mine in zip(calls[path].pop(0), tensors, strict=False):
-                self.compare(path, "its output", theirs, mine)
-
-    def gradients(self, expected: Mapping[str, Any], found: Mapping[str, Any]) -> None:
-        """Last layer first, as a wrong gradient spreads backwards. A tiny one is all rounding."""
-        present = [_plain(grad).norm() for grad in expected.values() if grad is not None]
-        floor = 0.1 * float(torch.stack(present).norm()) if present else 0
-        for name in reversed(list(found)):
-            module = name.rpartition(".")[0]
-            self.compare(module, f"the gradient of {name}", expected[name], found[name], floor)
+    calls = defaultdict(list)  # the pipeline's lack those inside opaque modules
+    for path, tensors in expected.returns:
+        calls[path].append(tensors)
+    for path, tensors in found.returns:
+        for pair in zip(calls[path].pop(0) if calls[path] else (), tensors, strict=False):
+            compare(path, "its output", *pair)
+    for pair in zip(expected.results, found.results, strict=True):
+        compare(ROOT, "the loss" if expected.has_loss else "the output", *pair)
+    for name, buffer in expected.buffers.items():
+        compare(name.rpartition(".")[0], f"the buffer {name}", buffer, found.buffers[name])
+    norms = [_plain(grad).norm() for grad in expected.gradients.values() if grad is not None]
+    floor = 0.1 * float(torch.stack(norms).norm()) if norms else 0  # a tiny one is all rounding
+    for name, grad in reversed(list(found.gradients.items())):
+        what = f"the gradient of {name}"
+        compare(name.rpartition(".")[0], what, expected.gradients[name], grad, floor)
+    return errors
 
 
 def _plain(tensor: Tensor) -> Tensor:

@@ -34,6 +34,7 @@ def test_a_plan_survives_json(plan, tmp_path):
     [
         (lambda d: d.update(version=99), "version 99.*Upgrade"),
         (lambda d: d.pop("version"), "not a plan"),
+        (lambda d: d.update(version="2"), "version, '2', is no integer"),
         (lambda d: d.pop("bubble"), "plan.bubble is missing"),
         (lambda d: d["stages"][1].update(rank="one"), r"stages\[1\].rank should be of type int"),
         (lambda d: d["stages"][1].update(rank=7), "disagree about the ranks"),

@@ -63,6 +63,8 @@ def test_inputs_that_disagree_on_the_batch_size(first, device):
 
 
 def test_a_missing_loss_or_target():
+    with pytest.raises(TypeError, match="Nothing takes the target"):
+        split(nn.Sequential(*Net().blocks))[0].train_step(rows(), target=rows())
     with pytest.raises(ValueError, match="loss_fn"):
         auto_pipeline(Net()).train_step(rows())
     with pytest.raises(TypeError, match="target="):
@@ -187,6 +189,22 @@ def test_verify_names_the_first_module_that_differs(device):
     pipe, _ = split(normalising(), device, loss_fn=square, microbatches=2)
     with pytest.raises(Mismatch, match=r"in blocks\.0\.2: its output"):
         pipe.verify(rows(device))
+
+
+def test_verify_allows_for_a_model_that_magnifies_rounding_but_not_for_a_fault(device):
+    """The pipeline rounds a spelt-out GELU once, and the model at every step."""
+
+    def magnify(layer, y):
+        return (200 * (0.5 * y * (1 + torch.erf(y * 0.5**0.5)))).sin()
+
+    model, x = Net(block=lambda: Layer(magnify)).bfloat16(), rows(device).bfloat16()
+    report = split(model, device, loss_fn=square, microbatches=2)[0].verify(x)
+    assert report.largest_error > 0.1 and "verify in float32" in str(report)
+    assert all(parameter.dtype == torch.bfloat16 for parameter in model.parameters())
+
+    pipe, _ = split(normalising().bfloat16(), device, loss_fn=square, microbatches=2)
+    with pytest.raises(Mismatch, match=r"in blocks\.0\.2: its output"):
+        pipe.verify(x)
 
 
 def test_a_whole_step_runs_through_the_triton_kernels():

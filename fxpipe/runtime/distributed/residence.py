@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from copy import copy
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,7 @@ from fxpipe.runtime.distributed.sharding import ShardedWeights
 from fxpipe.runtime.distributed.tensor import split_weights
 from fxpipe.runtime.parcels import Parcel
 from fxpipe.runtime.residence import Residence
+from fxpipe.swapping import swapped_weights
 
 if TYPE_CHECKING:
     from fxpipe.runtime.distributed.processes import Processes
@@ -107,13 +108,7 @@ class SpreadResidence(Residence):
                 stand_ins[id(parameter)] = nn.Parameter(
                     values.to(device or crew.device), parameter.requires_grad
                 )
-        with ExitStack() as stack:
-            for module in self.model.modules():
-                table, _ = internals.weight_tables(module)
-                for key, parameter in table.items():
-                    if id(parameter) in stand_ins:
-                        stack.callback(table.__setitem__, key, parameter)
-                        table[key] = stand_ins[id(parameter)]
+        with swapped_weights(self.model, lambda weight: stand_ins.get(id(weight), weight)):
             yield
 
     @contextmanager
