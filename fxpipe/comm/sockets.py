@@ -48,7 +48,7 @@ def shortest_way(endpoint: Endpoint) -> Backend:
         address, password = f"\0fxpipe-{uuid.uuid4()}".encode(), uuid.uuid4().bytes
         with suppress(OSError):  # a sandbox may refuse
             door.bind(address)
-            door.listen(len(ranks))
+            door.listen(socket.SOMAXCONN)
         addresses, passwords = gather("address", address), gather("password", password)
         reached = False
         with suppress(OSError):
@@ -58,13 +58,25 @@ def shortest_way(endpoint: Endpoint) -> Backend:
                 lines[peer].sendall(password)
             reached = True
         if all(note == b"True" for note in gather("reached", str(reached).encode())):
-            for _ in ranks[rank + 1 :]:
-                line, _ = door.accept()
-                lines[passwords.index(line.recv(len(password), socket.MSG_DONTWAIT))] = line
-            return Sockets(lines)
+            return Sockets(lines | _admit(door, {passwords[p]: p for p in ranks[rank + 1 :]}))
     for line in lines.values():
         line.close()
     return TorchDistributed(endpoint)
+
+
+def _admit(door: socket.socket, expected: dict[bytes, int]) -> dict[int, socket.socket]:
+    """The ranks wait at the door, and have said their passwords. Anyone else is turned away."""
+    lines = {}
+    while expected:
+        line, password = door.accept()[0], b""
+        line.setblocking(False)
+        with suppress(OSError):
+            password = line.recv(max(map(len, expected)))
+        if password in expected:
+            lines[expected.pop(password)] = line
+        else:
+            line.close()
+    return lines
 
 
 class Sockets:

@@ -43,3 +43,23 @@ def test_ranks_that_cannot_all_reach_each_other_use_gloo(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(socket.socket, "listen", lambda *args: None)  # as if on other hosts
     assert all(isinstance(end, TorchDistributed) for end in connect(2))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems fall back to gloo")
+@pytest.mark.parametrize("greeting", [b"", b"x" * 16])
+def test_a_caller_that_is_no_rank_is_turned_away(greeting, monkeypatch):
+    listen, strangers = socket.socket.listen, []
+
+    def listen_and_be_called(door, *args):
+        listen(door, *args)
+        strangers.append(stranger := socket.socket(socket.AF_UNIX))
+        stranger.connect(door.getsockname())
+        stranger.sendall(greeting)
+
+    monkeypatch.setattr(socket.socket, "listen", listen_and_be_called)
+    first, last = connect(2)
+    manifest = Manifest.of("test", (contiguous([3], torch.float32),))
+    first.send(1, [torch.ones(3)], manifest)
+    assert last.receive(0, manifest)(60)[0].equal(torch.ones(3))
+    for stranger in strangers:
+        stranger.close()
