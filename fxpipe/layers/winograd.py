@@ -39,7 +39,9 @@ class _Transforms(NamedTuple):
 def suits(weight: Sequence[Any]) -> bool:
     """Given a weight's shape. The first time that matters, the kernels are timed."""
     fits = tuple(weight[2:]) == (3, 3) and min(weight[:2]) >= _LEAST_CHANNELS
-    return bool(fits and cpu.chosen(_is_faster))
+    # The method would magnify the error of products that torch is allowed to round.
+    is_exact = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+    return bool(fits and is_exact and cpu.chosen(_is_faster))
 
 
 def pays(grad: Tensor, weight: Tensor) -> bool:

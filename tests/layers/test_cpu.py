@@ -148,6 +148,14 @@ def test_wide_convolutions_in_a_pipeline(dtype, rivals_win, monkeypatch):
             check_step(pipe, twin, x, tolerance=TOLERANCE[dtype])
 
 
+def test_winograds_method_needs_products_at_full_precision(monkeypatch):
+    monkeypatch.setattr(winograd, "_is_faster", lambda: True)
+    assert winograd.suits([128, 128, 3, 3])
+    with torch.backends.mkldnn.flags(enabled=True, allow_tf32=None, fp32_precision="bf16"):
+        assert not winograd.suits([128, 128, 3, 3])
+    assert winograd.suits([128, 128, 3, 3])
+
+
 def test_the_switch_leaves_torch_its_defaults(rivals_win, monkeypatch):
     assert cpu.widens(torch.bfloat16)
     monkeypatch.setenv("FXPIPE_CPU_KERNELS", "0")
