@@ -72,7 +72,9 @@ class Planning:
         self.planner = Planner(model, cluster, pins, parallelism, tp_plan, team)
         device = torch.device(cluster.devices[0].name if cluster.present else "cpu")
         shards = self.planner.parallelism.data > 1
-        self._new_traces = partial(Traces, model, device, batch_axes, shards=shards)
+        self._new_traces = partial(
+            Traces, model, device, batch_axes, shards=shards, cuts=pins.split_at
+        )
         self.traces = self._new_traces(self.planner.split_axes)
         self._variants: OrderedDict[tuple[Trace, bool], Variant] = OrderedDict()
         self._untraced: weakref.WeakKeyDictionary[Untraced, Plan] = weakref.WeakKeyDictionary()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Hashable, Mapping
+from collections.abc import Collection, Container, Hashable, Mapping
 from dataclasses import dataclass, field
 
 from fxpipe.tracer.cells import Address, Cell
@@ -20,6 +20,7 @@ class Advice:
     batch_axes: Mapping[str, int | None]
     split: Container[str] = ()  # weights that tensor ranks divide, so that no head slices them
     shards: bool = False  # a call has only some of the batch's rows, and other replicas the rest
+    cuts: Collection[str] = ()  # modules that are to begin stages
     found_axis: tuple[str, int] | None = None  # the input axis along which rows stayed apart
     varying: set[tuple[int, int]] = field(default_factory=set)  # input axes seen at several sizes
     numbers: set[Path] = field(default_factory=set)  # Python arguments seen with several values

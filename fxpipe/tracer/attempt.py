@@ -45,6 +45,7 @@ class Lessons:
     variables: Collection[Address] = ()  # numbers that the graph takes as they come
     loops: set[type] = field(default_factory=set)  # classes of modules that make too many calls
     unrolls: bool = False  # those cannot be opaque, so they are traced however long it takes
+    cuts: Collection[str] = ()  # modules that begin stages, so a loop around one is unrolled too
     probed: set[Any] = field(default_factory=set)  # functions with no form for symbolic sizes
     findings: dict[Any, Finding] = field(default_factory=dict)
 
@@ -182,7 +183,8 @@ class Attempt:
     @contextmanager
     def _inside(self, path: str, kind: type) -> Iterator[None]:
         recorder, is_needed = self.recorder, path == LOSS or self.subject.is_large(path)
-        limited = not (is_needed or self.lessons.unrolls)
+        is_cut = any(name.startswith(f"{path}.") for name in self.lessons.cuts)
+        limited = not (is_needed or is_cut or self.lessons.unrolls)
         if limited and kind in self.lessons.loops:
             raise Untraceable(f"makes over {MOST_CALLS} calls in a loop")
         outer = recorder.module, recorder.may_select, recorder.calls_left - 1

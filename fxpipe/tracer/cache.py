@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass, replace
 from inspect import getattr_static
 from typing import Any
@@ -46,11 +46,12 @@ class Traces:
         batch_axes: Mapping[str, int | None],
         split: Container[str] = (),
         shards: bool = False,
+        cuts: Collection[str] = (),
     ) -> None:
         self.model, self.device = model, device
         self.home = next((p.device for p in model.parameters()), device)
         self.made = 0
-        self._advice = Advice(batch_axes, split, shards)
+        self._advice = Advice(batch_axes, split, shards, cuts)
         self._entries: list[_Entry] = []  # the latest used first
 
     def get(

@@ -50,7 +50,7 @@ class Harness(internals.TorchDispatchMode):
         for tensor in written_by(op, arguments):
             if storage_of(tensor) not in self._own:
                 self.originals.setdefault(id(tensor), (tensor, tensor.clone()))
-        self.steps.append(op)
+        self.steps.append((op, *leaves_of(arguments, (int, float, str))))
         result = self._stand_ins.call(op, args, kwargs)
         if is_random(op, arguments):
             self.random = True

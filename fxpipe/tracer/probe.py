@@ -23,7 +23,7 @@ from fxpipe.tracer.harness import Harness, storage_of
 from fxpipe.tracer.monitor import Monitor
 from fxpipe.tracer.noise import Silence
 from fxpipe.tracer.sizes import Point, depends_on_data, evaluate, numel
-from fxpipe.tracer.stand_ins import StandIns, is_replaced
+from fxpipe.tracer.stand_ins import StandIns
 from fxpipe.tracer.state import State
 from fxpipe.tracer.structure import flatten
 
@@ -47,7 +47,7 @@ class Trial:
     writes: dict[Node, Tensor] = field(default_factory=dict)  # inputs, as the call left them
     draws: int = 0  # random numbers
     aliases: set[tuple[int, Node]] = field(default_factory=set)  # outputs that are views of inputs
-    steps: tuple[Any, ...] = ()  # its ATen operations
+    steps: tuple[Any, ...] = ()  # its ATen operations, each with its options
     kept_bytes: int = 0
 
     @property
@@ -56,11 +56,13 @@ class Trial:
 
 
 class Prober:
-    def __init__(self, state: State, device: torch.device) -> None:
+    def __init__(
+        self, state: State, device: torch.device, stand_ins: StandIns | None = None
+    ) -> None:
         self.state, self.device = state, device
         self.real: Callable[[Node], Tensor | None] = lambda node: None  # a node's true value
         self._made: set[StorageWeakRef] = set()
-        self.stand_ins = StandIns()
+        self.stand_ins = stand_ins or StandIns()
 
     @property
     def devices(self) -> list[torch.device]:
@@ -77,7 +79,7 @@ class Prober:
         meta = value(node)
         shape = [evaluate(dim, point) for dim in meta.shape]
         tensor = self.real(node)
-        if tensor is not None and is_replaced(tensor):
+        if tensor is not None and self.stand_ins.replaces(tensor, device):
             tensor = self.stand_ins.make(shape, meta.dtype, seed, device)
         elif tensor is None or not has_values(tensor):
             tensor = _noise(shape, meta.dtype, seed, node.op == "get_attr")

@@ -24,15 +24,18 @@ _CORNER = _PERIOD + 1  # some kernels need aligned rows
 aten = torch.ops.aten
 
 
-def is_replaced(weight: Tensor) -> bool:
-    """A parameter may take any values in training, so its present ones prove no more than noise."""
-    is_matrix = isinstance(weight, nn.Parameter) and weight.is_floating_point() and weight.dim() > 1
-    return is_matrix and weight.numel() > (HUGE if has_values(weight) else LARGE)
-
-
 class StandIns:
     def __init__(self) -> None:
         self._storages: set[StorageWeakRef] = set()
+        self.suffice = True  # until some code turns out to rely on how a weight lies in memory
+
+    def replaces(self, weight: Tensor, device: torch.device) -> bool:
+        """A parameter may take any values in training, so its own prove no more than noise."""
+        if not (isinstance(weight, nn.Parameter) and weight.is_floating_point()):
+            return False
+        if self.suffice and device.type == "cpu":  # elsewhere, kernels are often given pointers
+            return weight.dim() > 1 and weight.numel() > (HUGE if has_values(weight) else LARGE)
+        return weight.dim() > 2 and weight.numel() > HUGE and not has_values(weight)  # has no room
 
     def make(
         self, shape: Sequence[int], dtype: torch.dtype, seed: int, device: torch.device
@@ -50,8 +53,13 @@ class StandIns:
         if not self._storages or not any(map(self.__contains__, args)):
             return op(*args, **kwargs)
         name, first = op_name(op), args[0]
-        if op is aten.view.default:  # as the weight's own strides would have allowed
-            return first.reshape(args[1])
+        if op.namespace != "aten":
+            return op(*(arg.contiguous() if arg in self else arg for arg in args), **kwargs)
+        if op is aten.view.default or name == "clone":
+            # The weight's own strides may have allowed a view, through which it can be written.
+            result = first.reshape(args[1]) if name == "view" else op(*args, **kwargs)
+            self.suffice &= result in self
+            return result
         if name == "to_copy":
             length = first.untyped_storage().nbytes() // first.itemsize
             line = self._known(op(first.as_strided([length], [1], 0), **kwargs))

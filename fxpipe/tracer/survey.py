@@ -91,6 +91,20 @@ class Survey:
         return finding
 
     def _first_trial(self) -> Trial:
+        """With stand-ins for large weights, unless the call fails on them or copies them."""
+        stand_ins, cpu = self.prober.stand_ins, self.prober.devices[0]
+        weights = (self.prober.real(node) for node in self.operands if node.op == "get_attr")
+        if stand_ins.suffice and any(w is not None and stand_ins.replaces(w, cpu) for w in weights):
+            before = self.prober.state.snapshot()
+            with contextlib.suppress(Exception):
+                trial = self._cheapest_trial()
+                if stand_ins.suffice:
+                    return trial
+            stand_ins.suffice, self.trials = False, []
+            self.prober.state.restore(before)
+        return self._cheapest_trial()
+
+    def _cheapest_trial(self) -> Trial:
         """Finds the device and the sizes at which the call runs, preferring the cheapest."""
         small = shrunk(self.operands, self.free, self.sizes.point({}))
         few_rows = dict(islice(small.items(), 1))

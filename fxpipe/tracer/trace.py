@@ -34,6 +34,7 @@ from fxpipe.tracer.recorder import ValueGuard
 from fxpipe.tracer.repeats import share_repeats
 from fxpipe.tracer.rows import Batching, choose_batching
 from fxpipe.tracer.sizes import Size, Sizes, Symbols, TooTangled
+from fxpipe.tracer.stand_ins import StandIns
 from fxpipe.tracer.state import Guard, State
 from fxpipe.tracer.structure import Spec
 from fxpipe.tracer.subject import Subject
@@ -114,7 +115,7 @@ class _Tracing:
             for address, cell in advice.variables.items()
             if type(cell.read().get(address[1])) in (int, float)
         }
-        self.lessons = self._first_lessons()
+        self.lessons, self.stand_ins = self._first_lessons(), StandIns()
 
     def _first_lessons(self, unrolls: bool = False) -> Lessons:
         return Lessons(
@@ -122,6 +123,7 @@ class _Tracing:
             irregular=self.advice.irregular,
             variables=[*self.variables],
             unrolls=unrolls,
+            cuts=self.advice.cuts,
         )
 
     def run(self) -> Trace:
@@ -196,7 +198,7 @@ class _Tracing:
         return attempt
 
     def _converge(self, state: State) -> Attempt:
-        prober, cold = Prober(state, self.subject.device), True
+        prober, cold = Prober(state, self.subject.device, self.stand_ins), True
         for _ in range(_MOST_ATTEMPTS):
             try:
                 attempt = self._attempt(prober)
@@ -232,7 +234,7 @@ class _Tracing:
         # The first attempt's symbols make the second quick, but what they have learnt since can
         # itself change the graph.
         for fakes in (first.recorder.fakes, None):
-            second = self._attempt(Prober(state, self.subject.device), fakes)
+            second = self._attempt(Prober(state, self.subject.device, self.stand_ins), fakes)
             if second.changes or second.learnt:
                 break
             if listing(first.recorder.builder.graph) == listing(second.recorder.builder.graph):

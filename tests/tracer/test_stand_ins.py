@@ -79,6 +79,57 @@ def test_like_blocks_share_a_probe_unless_they_differ(monkeypatch):
     assert any("mixes" in note for note in plan(7)[0])
 
 
+class Gated(nn.Module):
+    def __init__(self, axis):
+        super().__init__()
+        self.axis, self.gate = axis, nn.Parameter(torch.zeros(WIDTH))
+
+    def forward(self, x):
+        x.data_ptr()  # makes it opaque
+        return x + self.gate * x.softmax(self.axis)
+
+
+def test_blocks_that_start_from_zero_may_still_differ():
+    axes = iter([1, 1, 0, 1])
+    model = Net(block=lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), Gated(next(axes))))
+    pipe, twin = split(model, loss_fn=square)
+    check_step(pipe, twin, rows("cpu"))
+    assert any("blocks.2.1" in note and "mixes" in note for note in pipe.plan.notes)
+
+
+@torch.library.custom_op("tests::read_weight", mutates_args=[])
+def read_weight(weight: torch.Tensor) -> torch.Tensor:
+    return weight.as_strided([weight.numel()], [1]).sum()  # as a kernel that takes a pointer
+
+
+def insists(weight):
+    assert weight.is_contiguous()
+
+
+@pytest.mark.parametrize(
+    ("use", "writes"),
+    [
+        (insists, False),
+        (read_weight, False),
+        (lambda weight: weight.view(-1).mul_(0.9), True),
+        (lambda weight: weight.flatten().mul_(0.9), True),
+    ],
+)
+def test_code_may_rely_on_how_a_large_weight_lies_in_memory(use, writes, monkeypatch, device):
+    def body(layer, x):
+        x.data_ptr()  # makes it opaque
+        use(layer.weight.data)
+        return x
+
+    monkeypatch.setattr(stand_ins, "HUGE", 10)
+    model, count = Net(block=lambda: Layer(body)), None if writes else 2
+    pipe, twin = split(model, device, loss_fn=square, microbatches=count)
+    with torch.no_grad():
+        torch.testing.assert_close(pipe(x := rows(device)), twin(x))
+    assert pipe.plan.microbatches == (count or 1)
+    assert any("own state" in note for note in pipe.plan.notes) == writes
+
+
 def scan(layer, x):
     states = [x[:, 0]]
     for token in x.unbind(1)[1:]:
@@ -92,6 +143,17 @@ def test_a_long_loop_is_not_unrolled(monkeypatch, device):
     check_step(pipe, twin, rows(device, 4, 16))
     check_step(pipe, twin, rows(device, 4, 13))
     assert pipe.traces == 1 and any("in a loop" in note for note in pipe.plan.notes)
+
+
+def test_a_loop_is_unrolled_if_a_cut_lies_in_its_module(monkeypatch):
+    class Scans(nn.Sequential):
+        def forward(self, x):
+            return self[1](scan(self, self[0](x)))
+
+    monkeypatch.setattr(attempt, "MOST_CALLS", 8)
+    model = Net(block=lambda: Scans(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)))
+    pipe, twin = split(model, ranks=2, loss_fn=square, split_at="blocks.1.1")
+    check_step(pipe, twin, rows("cpu", 4, 6))
 
 
 class Remembers(nn.Linear):
