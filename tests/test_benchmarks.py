@@ -44,7 +44,7 @@ def test_a_run_adds_to_earlier_results_and_fills_the_page(tmp_path):
     assert row["key"] == ["training", "float32", "BERT-base"]
     assert [len(row["sides"][side]["seconds"]) for side in sides] == [2, 2, 2]
     lines = [line.replace("|", " ").split() for line in page.read_text().splitlines()]
-    assert ["ViT-base", "1.50x", "1.50x"] in lines
+    assert ["ViT-base", "1.50x", "1.50x"] in (line[:3] for line in lines)
     assert "1.50x" in ElementTree.parse(page.with_suffix(".svg")).getroot().itertext()
 
 
