@@ -182,7 +182,8 @@ def _by_side(rows: Rows, labels: Mapping[str, str], cell: Callable[..., str]) ->
 def _spread(seconds: Sequence[float], scale: float = 1, digits: int = 2) -> str:
     """The median, and half the range as a share of it."""
     middle = median(seconds)
-    return f"{middle * scale:.{digits}f} ±{(max(seconds) - min(seconds)) / 2 / middle:.0%}"
+    spread = f" ±{(max(seconds) - min(seconds)) / 2 / middle:.0%}" if len(seconds) > 1 else ""
+    return f"{middle * scale:.{digits}f}{spread}"
 
 
 def _gain(ratio: float | None) -> str:
