@@ -37,13 +37,15 @@ def chain(modules: list[nn.Module], batch: Tensor) -> Workload:
 def _alone(work: Workload, laps: int) -> Side:
     """The last rank's layers with no runtime and no messages, while the other core is busy too."""
 
+    [batch], last, earlier = work.state, work.layers[-1], work.layers[: laps - 1]
+
     def step() -> None:
         for x, target in zip(
-            *(t.chunk(MICROBATCHES) for t in (*work.state, work.target)), strict=True
+            batch.chunk(MICROBATCHES), work.target.chunk(MICROBATCHES), strict=True
         ):
-            for lap, layer in enumerate(work.layers[:laps]):
-                [y] = layer.function(x.detach().requires_grad_())
-                work.share(y, target).backward() if lap == 0 else y.backward(target)
+            work.share(*last.function(x.detach().requires_grad_()), target).backward()
+            for layer in earlier:
+                layer.function(x.detach().requires_grad_())[0].backward(target)
 
     return Side(lambda: Runner(step), sides.RANKS)
 
