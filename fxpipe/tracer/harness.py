@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from fxpipe import torch_internals as internals
 from fxpipe.tracer.graph import leaves_of, op_name
 from fxpipe.tracer.ops import bind, is_random, written_by
-from fxpipe.tracer.stand_ins import StandIns
+from fxpipe.tracer.stand_ins import StandIns, storage_of
 
 _CHOICES = ("topk", "argmax", "max", "sort", "multinomial")
 _PICKS = ("select", "index", "unbind")
@@ -94,7 +94,3 @@ class Harness(internals.TorchDispatchMode):
     def undo(self) -> None:
         for tensor, original in reversed(self.originals.values()):
             tensor.data.copy_(original)
-
-
-def storage_of(tensor: Tensor) -> StorageWeakRef:
-    return StorageWeakRef(tensor.untyped_storage())

@@ -19,11 +19,11 @@ from fxpipe.hush import hushed
 from fxpipe.randomness import reseeded
 from fxpipe.tracer.cells import Address
 from fxpipe.tracer.graph import concrete, value
-from fxpipe.tracer.harness import Harness, storage_of
+from fxpipe.tracer.harness import Harness
 from fxpipe.tracer.monitor import Monitor
 from fxpipe.tracer.noise import Silence
 from fxpipe.tracer.sizes import Point, depends_on_data, evaluate, numel
-from fxpipe.tracer.stand_ins import StandIns
+from fxpipe.tracer.stand_ins import StandIns, storage_of
 from fxpipe.tracer.state import State
 from fxpipe.tracer.structure import flatten
 

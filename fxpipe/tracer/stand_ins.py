@@ -46,7 +46,7 @@ class StandIns:
 
     def __contains__(self, tensor: Any) -> bool:
         is_dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided
-        return is_dense and StorageWeakRef(tensor.untyped_storage()) in self._storages
+        return is_dense and storage_of(tensor) in self._storages
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """An ATen call, by a short cut if it reads a stand-in and there is one."""
@@ -75,8 +75,12 @@ class StandIns:
         return op(*args, **kwargs)
 
     def _known(self, tensor: Tensor) -> Tensor:
-        self._storages.add(StorageWeakRef(tensor.untyped_storage()))
+        self._storages.add(storage_of(tensor))
         return tensor
+
+
+def storage_of(tensor: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
 
 
 def _product(op: Any, data: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
