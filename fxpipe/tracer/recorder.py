@@ -52,10 +52,15 @@ _MAX_READ = 4096  # elements of a tensor that a guard may compare
 
 @dataclass(frozen=True)
 class ValueGuard:
-    """Python code read `node`, which needs only the inputs, and went on as it would for `value`."""
+    """Python code read `node`, which needs only the inputs, and went on as it would for `value`.
+
+    A `shortcut` is a read that the code leaves out when given a fake tensor. It only chooses how a
+    result is computed, so each replica may decide it from its own rows.
+    """
 
     node: Node
     value: Any
+    shortcut: bool = False
 
 
 class LongLoop(BaseException):
