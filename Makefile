@@ -1,18 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+EXTRA ?= dev
 
 .PHONY: demo test oldest lint benchmark gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/finetune_gpt2.py
 
-test: $(VENV)/.dev
+test: $(VENV)/.$(EXTRA)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto $(TESTS)
 
 # The tests, or just $(TESTS), on the oldest supported torch, in an environment of its own.
 oldest:
-	$(MAKE) test VENV=$(VENV)-oldest PINS='"torch==2.11.*" "torchvision==0.26.*"'
+	$(MAKE) test VENV=$(VENV)-oldest EXTRA=test PINS='"torch==2.11.*" "torchvision==0.26.*"'
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

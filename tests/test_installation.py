@@ -67,6 +67,30 @@ def core_distributions():
                 wanted.append(further)
 
 
+def accepts_torch(version, extras):
+    """Whether the package, with these extras and those that they name, installs on that torch."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    texts = project["dependencies"].copy()
+    for extra in extras:
+        texts += project["optional-dependencies"][extra]
+    for requirement in map(Requirement, texts):
+        if requirement.name == "torch" and version not in requirement.specifier:
+            return False
+        if requirement.name == "fxpipe" and not accepts_torch(version, requirement.extras):
+            return False
+    return True
+
+
+def test_users_and_the_tests_may_keep_the_oldest_torch():
+    assert accepts_torch("2.11.0", ["demo", "onnx", "deepspeed", "test"])
+
+
+@pytest.mark.parametrize("extra", ["dev", "benchmark"])
+def test_developers_get_the_newest_torch(extra):
+    assert accepts_torch("2.16.0", [extra])
+    assert not accepts_torch("2.15.0", [extra])
+
+
 @pytest.fixture
 def environment(tmp_path):
     """The folder of its programs."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .launch import INTERPRETED, Launch, has_kernel
 from .signature import Source, Spec
-from .table import CASTABLE, Copy
+from .table import Copy, can_cast
 
 # Measured on an H100. The kernel pays off from this `torch_cost` on,
 BREAK_EVEN = 2
@@ -101,7 +101,7 @@ def suits_kernel(job: Job) -> bool:
     if not (readable and has_kernel(job.device)):
         return False
     pairs = {(s.spec.dtype, t.spec.dtype) for s, t in job.copies(0, 0) if s.spec.numel}
-    return bool(pairs) and all(a == b or CASTABLE.issuperset((a, b)) for a, b in pairs)
+    return bool(pairs) and all(can_cast(*pair) for pair in pairs)
 
 
 def pays_off(jobs: Sequence[Job]) -> bool:

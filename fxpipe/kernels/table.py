@@ -32,10 +32,18 @@ VECTOR_BYTES = 16  # The widest access that a thread can make.
 BYTES_IN_FLIGHT = 64  # What a thread loads before it stores, to hide the memory's latency...
 MAX_REPEATS = 16  # ...unless that takes more loads than this.
 
-CASTABLE = frozenset(
+_CASTABLE = frozenset(
     {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
     | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 )
+
+
+def can_cast(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether the kernel gives the bits that torch gives for this conversion."""
+    # Torch 2.11 rounds these twice, by way of float32, and torch 2.16 rounds them once.
+    if source == torch.float64 and target in (torch.float16, torch.bfloat16):
+        return False
+    return source == target or {source, target} <= _CASTABLE
 
 
 class Region(NamedTuple):
@@ -47,7 +55,7 @@ class Region(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """Two regions of one shape; their dtypes are equal or both in `CASTABLE`."""
+    """Two regions of one shape; `can_cast` holds for their dtypes."""
 
     source: Region
     target: Region

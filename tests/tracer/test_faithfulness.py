@@ -506,9 +506,11 @@ def test_an_encoder_that_zeroes_its_padding_in_inference(device):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_module_and_an_embedding_bag(device):
+    from torch.jit._script import script  # torch 2.16 no longer exports it as torch.jit.script
+
     def make():  # a deep copy of a scripted module gets no gradients
         torch.manual_seed(0)
-        scripted = torch.jit.script(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()))
+        scripted = script(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()))
         return nn.Sequential(nn.EmbeddingBag(9, WIDTH), scripted, Net()).to(device, torch.float64)
 
     pipe, twin = auto_pipeline(make(), devices=[device] * 3, loss_fn=square, microbatches=2), make()
