@@ -52,6 +52,8 @@ class Device:
     network: Link = Link(25e9, 20e-6)  # to a device in another host
     per_host: int = 8
     asynchronous: bool = True  # Python only queues its work, and goes on meanwhile
+    # Bytes, where they were measured. Devices that differ only in this share their costs.
+    free: int | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         rates = (self.memory, self.bandwidth, self.efficiency, self.per_host, *self.flops.values())
@@ -60,6 +62,11 @@ class Device:
                 f"Device {self.name!r} needs positive sizes and rates, and flops for at least one "
                 f"dtype, such as flops={{'bfloat16': 300e12}}; got {self}."
             )
+
+    @property
+    def available(self) -> int:
+        """The bytes that a plan starts from."""
+        return self.memory if self.free is None else self.free
 
     def seconds(self, flops: Any, nbytes: Any, dtype: str) -> Any:
         """The time of one operation, or of an array of them, on a roofline."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fxpipe.partition.free_memory import with_least_free
 from fxpipe.partition.hardware import Cluster, Device, Link
 
 
@@ -119,4 +120,5 @@ def _ring(device: Device, size: int, stride: int) -> Ring:
 def _weakest(devices: tuple[Device, ...]) -> Device:
     """Devices that work in step go at the slowest one's pace, and fill the smallest one first."""
     slowest = min(devices, key=lambda device: (max(device.flops.values()), device.bandwidth))
-    return replace(slowest, memory=min(device.memory for device in devices))
+    smallest = replace(slowest, memory=min(device.memory for device in devices))
+    return with_least_free(smallest, devices)

@@ -13,6 +13,7 @@ from torch import nn
 
 from fxpipe.partition.blocks import merge_runs
 from fxpipe.partition.costs import Costs
+from fxpipe.partition.free_memory import with_free_memory
 from fxpipe.partition.hardware import Cluster
 from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.pins import Pins, cuts_like
@@ -111,7 +112,7 @@ class Planner:
         return self._search(request, [{info(n).module for n in unit} for unit in costs.units])
 
     def request(self, costs: Costs, point: Point, backward: bool, barrier: bool) -> Request:
-        program, pinned = costs.program, self.pins.request(self.cluster)
+        program, pinned = costs.program, self._pinned()
         joins = backward and not barrier and not program.linear
         return replace(
             pinned,
@@ -143,7 +144,7 @@ class Planner:
             f"between them, because {model.reason}. Times count only the weights."
         )
         request = replace(
-            self.pins.request(self.cluster),
+            self._pinned(),
             chain=lambda count: chain,
             backward=True,
             schedule="fthenb",
@@ -157,6 +158,14 @@ class Planner:
         """The index of each later stage's first unit."""
         index = {name: position for position, name in enumerate(names)}
         return tuple(index.get(stage.start, len(names)) for stage in plan.stages[1:])
+
+    def _pinned(self) -> Request:
+        """Until the weights are placed, free memory is read afresh: the first batch may come long
+        after the pipeline was made. From then on, what the steps allocate is the plan's own."""
+        measured = any(device.free is not None for device in self.cluster.devices)
+        if measured and self.cluster.threaded and self.placement is None:
+            self.cluster = with_free_memory(self.cluster, self.model)
+        return self.pins.request(self.cluster)
 
     def _rows(self, program: Program, point: Point) -> int:
         """Into how many micro-batches the batch may be cut."""

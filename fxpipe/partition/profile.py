@@ -71,7 +71,7 @@ class Profile:
         ]
         if not chosen:
             return
-        place, threads = _stand_in(self.device), self._cluster.threads(self.device)
+        place, threads = self._place(), self._cluster.threads(self.device)
         setting = _setting(place, threads)
         # A record serves for sizes near its own, so a slightly longer batch finds it too.
         keys = [f"{setting} | {_signature(n)} | {round(_size(n, p))}" for n, p in chosen]
@@ -83,6 +83,17 @@ class Profile:
             known = self._known.setdefault(_signature(node), [])
             known[:] = sorted([*known, stored[key]])
 
+    def _place(self) -> torch.device:
+        """Where to time the device. The current one stands in for any of its kind, and for any
+        that another process owns: a correction suits another kind better than none does."""
+        place = torch.device(self.device.name)
+        if place.type == "cpu":
+            return place
+        ours = torch.device(place.type, torch.accelerator.current_device_index())
+        if self._cluster.one_process and product_name(ours) != product_name(place):
+            return place
+        return ours
+
     def _worth_timing(
         self, calls: Mapping[Node, int], batch: Point, samples: Sequence[Point]
     ) -> Iterator[tuple[Node, Point]]:
@@ -90,12 +101,13 @@ class Profile:
             return
         work = _work(calls, batch, self.device)
         least, budget = _SMALL_SHARE * sum(work.values()), _BUDGET
+        room = _ROOM * self.device.available
         matter = [node for node in work if work[node] > least and can_time(node)]
         for point in samples:
             for node in sorted(matter, key=work.__getitem__, reverse=True):
                 seconds = estimate(node, point, self.device).sum()
                 tensors = (*map(value, info(node).operands), *op_of(node).outputs)
-                if seconds < budget and total_bytes(tensors, point) < _ROOM * self.device.memory:
+                if seconds < budget and total_bytes(tensors, point) < room:
                     budget -= seconds
                     yield node, point
 
@@ -142,15 +154,6 @@ def _signature(node: Node) -> str:
     arguments = map_leaves(describe, (node.args, dict(node.kwargs)))
     modes = *info(node).context[:2], deferrable_weight(node) is not None
     return f"{steps} {arguments} {modes}".replace("torch.", "").replace("'", "")
-
-
-def _stand_in(device: Device) -> torch.device:
-    """Where to time a device. Another process may own it, so ours serves if it is the same kind."""
-    place = torch.device(device.name)
-    if place.type == "cpu":
-        return place
-    ours = torch.device(place.type, torch.accelerator.current_device_index())
-    return ours if product_name(ours) == product_name(place) else place
 
 
 def _setting(place: torch.device, threads: int) -> str:

@@ -85,7 +85,7 @@ class Request:
         """The bytes that each rank may hold."""
         if self.memory_limit is not None:
             return (int(parse_bytes(self.memory_limit) * (1 - self.spare)),) * len(self.cluster)
-        return tuple(int(device.memory * (1 - HEADROOM)) for device in self.cluster.devices)
+        return tuple(int(device.available * (1 - HEADROOM)) for device in self.cluster.devices)
 
     def counts(self) -> list[int]:
         """The micro-batch counts worth trying, each about twice the one before."""
