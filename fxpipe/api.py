@@ -13,6 +13,7 @@ from torch import nn
 from fxpipe.comm.world import launched
 from fxpipe.layer_list import LayerList
 from fxpipe.options import Options
+from fxpipe.partition.free_memory import with_free_memory
 from fxpipe.partition.hardware import Cluster, resolve_cluster
 from fxpipe.partition.layer_counts import stage_layers
 from fxpipe.partition.layouts import Wishes, rank_layouts
@@ -78,7 +79,7 @@ def make_plan(
         raise ValueError(
             "make_plan needs a batch to plan for: pass example_args or example_kwargs."
         )
-    cluster, parallelism = _described(chosen)
+    cluster, parallelism = _described(model, chosen)
     planning = _planning(model, cluster, chosen, parallelism)
     inputs, for_loss = example_call(planning, example_args, example_kwargs)
     return planning.place(inputs, StepSeed(), for_loss)
@@ -105,7 +106,7 @@ def recommend(
         if options.get(name) is not None:
             raise ValueError(f"{name} fixes the layout, which is what recommend chooses. Omit it.")
     wishes = Wishes(*chosen.sizes, options.get("fsdp"), options.get("sequence_parallel"), top)
-    cluster = resolve_cluster(chosen.devices)
+    cluster = _as_found(resolve_cluster(chosen.devices), model)
     planning = _planning(model, cluster, chosen)
     inputs, for_loss = example_call(planning, example_args, example_kwargs)
 
@@ -132,7 +133,7 @@ def _hire(model: nn.Module, options: Options) -> tuple[Crew, Cluster]:
         crew = Processes(model, options.loss_fn, options.devices, grid, options.timeout, backend)
         return crew, crew.cluster
     grid_of_sizes(1, None, *options.sizes[1:])
-    cluster = _cluster(options)
+    cluster = _as_found(_cluster(options), model)
     if not cluster.present:
         raise ValueError(
             f"devices={options.devices!r} describes hardware, and cannot run a model. Pass it to "
@@ -155,14 +156,19 @@ def _cluster(options: Options) -> Cluster:
     return resolve_cluster(count if options.devices is None else options.devices)
 
 
-def _described(options: Options) -> tuple[Cluster, Parallelism]:
+def _as_found(cluster: Cluster, model: nn.Module) -> Cluster:
+    """With each device's free memory, except in a job, where other processes own the devices."""
+    return cluster if launched() > 1 else with_free_memory(cluster, model)
+
+
+def _described(model: nn.Module, options: Options) -> tuple[Cluster, Parallelism]:
     """The ranks of one pipeline and the numbers of its copies, out of all the devices."""
     pipeline, data, tensor = options.sizes
     if options.mesh is not None:
         pipeline, data, tensor = grid_of_mesh(options.mesh.size(), options.mesh).shape
     counted = options.devices is None and pipeline
     cluster = resolve_cluster(pipeline) if counted else _cluster(options)
-    return divide(cluster, pipeline, data, tensor)
+    return divide(_as_found(cluster, model), pipeline, data, tensor)
 
 
 def _copies(crew: Crew) -> tuple[Parallelism, Team | None]:

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from fxpipe.comm import Manifest
 from fxpipe.comm.port import Port
 from fxpipe.comm.world import World
+from fxpipe.partition.free_memory import with_free_memory, with_least_free
 from fxpipe.partition.hardware import Cluster, Devices, resolve_cluster
 from fxpipe.partition.plan import Plan
 from fxpipe.randomness import StepSeed
@@ -81,10 +82,12 @@ class Processes(Crew):
         agreement.check_same([device.type for device in devices], "the kind of device")
         self._all_devices = devices
         self.own_devices = self.device.type != "cpu" and len(set(seats)) == len(seats)
-        share = resolve_cluster([self.device] * seats.count(seat), one_process=False).devices[0]
+        sharers = resolve_cluster([self.device] * seats.count(seat), one_process=False)
+        share = with_free_memory(sharers, self.residence.model).devices[0]
         shares, hosts = self.world.gather("describes its device", share), [h for h, _ in seats]
+        copies = ([shares[rank] for rank in ranks.flat] for ranks in self.mesh.grid)
         return Cluster(
-            tuple(shares[peer] for peer in self.peers),
+            tuple(map(with_least_free, (shares[peer] for peer in self.peers), copies)),
             present=True,
             hosts=tuple(hosts.index(hosts[peer]) for peer in self.peers),
             one_process=False,
