@@ -150,7 +150,9 @@ class Planning:
     def is_tight(self, plan: Plan) -> bool:
         """Whether a second copy of the gradients, at most half of a peak, might not fit."""
         limit = self.planner.pins.memory_limit
-        limits = (parse_bytes(limit or device.memory) for device in self.planner.cluster.devices)
+        limits = (
+            parse_bytes(limit) if limit else d.available for d in self.planner.cluster.devices
+        )
         return any(1.5 * peak > room for peak, room in zip(plan.peak_bytes, limits, strict=True))
 
     def plan_untraced(self, model: Untraced) -> Plan:
