@@ -27,6 +27,7 @@ class Advice:
     variables: dict[Address, Cell] = field(default_factory=dict)  # numbers that the user changed
     volatile: dict[Address, Cell] = field(default_factory=dict)  # state that no trace can follow
     no_guards: set[str] = field(default_factory=set)  # modules whose value guards keep failing
+    shortcuts: bool = True  # until those that libraries take have ended too many traces
     irregular: set[str] = field(default_factory=set)  # opaque modules with unforeseen shapes
     _strikes: Counter[Hashable] = field(default_factory=Counter)
 

@@ -6,7 +6,8 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.ops import Fakes, dense_meta
 from fxpipe.tracer.probe import Prober
 from fxpipe.tracer.recorder import LongLoop, Recorder
+from fxpipe.tracer.shortcuts import CallStack
 from fxpipe.tracer.sizes import Size, expression
 from fxpipe.tracer.structure import Constant, Spec, fingerprint, flatten, paths
 from fxpipe.tracer.subject import Subject
@@ -48,6 +50,12 @@ class Lessons:
     cuts: Collection[str] = ()  # modules that begin stages, so a loop around one is unrolled too
     probed: set[Any] = field(default_factory=set)  # functions with no form for symbolic sizes
     findings: dict[Any, Finding] = field(default_factory=dict)
+    declined: Collection[CallStack] | None = None  # checks that are told "fake"; None for all
+
+    def copy(self, **changes: Any) -> Lessons:
+        """For attempts that may be thrown away. Only what probes find is shared with them."""
+        own = {name: copy(item) for name, item in vars(self).items() if name != "findings"}
+        return replace(self, **own | changes)
 
 
 class Attempt:
@@ -60,6 +68,7 @@ class Attempt:
         self.prober, prober.real = prober, self._values.of
         self.recorder.heads = [] if subject.loss_only and not lessons.needs_logits else None
         self.recorder.fuses = not subject.for_export
+        self.recorder.fake_checks.declined = lessons.declined
         self.recorder.probed, self._probed = lessons.probed, len(lessons.probed)
         self.learnt = False  # if so, part of this run was made on wrong assumptions
         self.changes: set[Address] = set()
@@ -79,6 +88,12 @@ class Attempt:
             self.learnt = True
         finally:
             self._heal()
+
+    @property
+    def outputs(self) -> list[Node]:
+        """The tensors that the caller reads."""
+        read = [self.loss] if self.subject.loss_only else self.results
+        return [leaf for leaf in (*read, *self.updates.values()) if isinstance(leaf, Node)]
 
     def _holds_tensors(self, address: Address) -> bool:
         leaves, _ = flatten(self.state.cells[address[0]].read().get(address[1]))

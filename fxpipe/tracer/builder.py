@@ -41,7 +41,7 @@ class Handle(internals.FakeTensor):
     """What the model's code holds in place of a tensor.
 
     It has an identity and nothing more: the recorder answers every question about it. Libraries
-    take it for a fake tensor, and so skip their shortcuts that read values.
+    take it for a fake tensor, and so do not read its values, unless `shortcuts` lets them.
     """
 
     # A fake tensor answers these by itself, out of the recorder's sight.

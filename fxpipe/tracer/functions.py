@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from torch import Tensor
 from torch.autograd import Function
 
 _APPLY = vars(Function)["apply"]
@@ -33,6 +34,8 @@ class Listener(Protocol):
     busy: bool
 
     def apply(self, function: Any, *args: Any, **kwargs: Any) -> Any: ...
+
+    def claims_fake(self, handle: Tensor) -> bool: ...
 
 
 def listener() -> Listener | None:

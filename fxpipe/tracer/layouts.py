@@ -32,6 +32,10 @@ SHARED, SUM, MEAN = Rowless.SHARED, Rowless.SUM, Rowless.MEAN
 Layout = Rows | Rowless
 
 
+def is_numbered(layout: Layout | None) -> bool:
+    return isinstance(layout, Rows) and layout.numbered
+
+
 class Mixes(Exception):
     """A result needs more than one row."""
 

@@ -18,6 +18,7 @@ import torch
 
 from fxpipe import torch_internals as internals
 from fxpipe.tracer.builder import Handle
+from fxpipe.tracer.functions import listener
 from fxpipe.tracer.graph import Line, Untraceable
 from fxpipe.tracer.state import State, is_user_code
 
@@ -45,6 +46,9 @@ def _symbolic_len(item: Any) -> Any:
 
 
 def _symbolic_isinstance(item: Any, kinds: Any) -> bool:
+    if isinstance(item, Handle) and isinstance(item, kinds) and not issubclass(torch.Tensor, kinds):
+        recorder = listener()
+        return recorder is None or recorder.claims_fake(item)
     return isinstance(item, kinds) or (
         type(item) in _PLAIN and isinstance(_PLAIN[type(item)], kinds)
     )
@@ -197,14 +201,26 @@ def _choose(lines: Iterator[tuple[CodeType, int]]) -> Line | None:
     return fallback
 
 
-def current_line() -> Line | None:
-    def stack() -> Iterator[tuple[CodeType, int]]:
-        frame: FrameType | None = sys._getframe(2)
-        while frame:
-            yield frame.f_code, frame.f_lineno
-            frame = frame.f_back
+def _stack() -> Iterator[tuple[CodeType, int]]:
+    frame: FrameType | None = sys._getframe(2)
+    while frame:
+        yield frame.f_code, frame.f_lineno
+        frame = frame.f_back
 
-    return _choose(stack())
+
+def current_line() -> Line | None:
+    return _choose(_stack())
+
+
+def call_stack() -> tuple[Line, ...]:
+    """The lines by which the running module has reached the recorder."""
+    lines: list[Line] = []
+    for code, number in _stack():
+        if not code.co_filename.startswith(_OURS):
+            lines.append(Line(code.co_filename, number, code.co_name))
+        elif lines:
+            break
+    return tuple(reversed(lines))
 
 
 def line_of(traceback: TracebackType | None) -> Line | None:

@@ -37,10 +37,11 @@ from fxpipe.tracer.graph import (
     value,
 )
 from fxpipe.tracer.head import Head
-from fxpipe.tracer.monitor import Monitor, current_line
+from fxpipe.tracer.monitor import Monitor, call_stack, current_line
 from fxpipe.tracer.ops import Fakes, Operand
 from fxpipe.tracer.probe import Prober
 from fxpipe.tracer.rewrites import RESHAPES_IN_PLACE, REWRITES, classification_loss
+from fxpipe.tracer.shortcuts import CallStack, FakeChecks
 from fxpipe.tracer.sizes import Size, depends_on_data, expression
 from fxpipe.tracer.special import DATA, DESCRIBES, PROBED, READS, REFUSED
 from fxpipe.tracer.structure import SYMBOLIC, Constant, build, identity
@@ -82,6 +83,8 @@ class Recorder(TorchFunctionMode):
         self.builder = Builder(weights, current_context(self.device))
         self.monitor = Monitor(prober.state, self._on_effect)
         self.guards: list[ValueGuard] = []
+        self.reads: dict[Node, tuple[str, CallStack]] = {}  # the module and place of each guard
+        self.fake_checks = FakeChecks()
         self.module = ROOT
         self.may_select = True  # whether a shape may depend on parameters here
         self.calls_left = math.inf  # before the running module is taken to loop
@@ -118,6 +121,17 @@ class Recorder(TorchFunctionMode):
 
     def is_recording(self) -> bool:
         return listener() is self
+
+    def claims_fake(self, handle: Tensor) -> bool:
+        """The answer to code that asks whether a tensor is fake."""
+        with self.aside():
+            node = self.builder.node(self.track(handle))
+            if not info(node).free:
+                return True
+            given = (self.prober.real(n) for n in ancestors([node]) if n.op != "call_function")
+            if not all(tensor is not None and has_values(tensor) for tensor in given):
+                return True
+            return self.fake_checks.answer(call_stack(), self.module)
 
     def _on_effect(self, effect: str) -> None:
         raise Untraceable(effect)
@@ -241,6 +255,7 @@ class Recorder(TorchFunctionMode):
             if any(value(each).shape for each in inputs):
                 raise Untraceable("reads a value of the whole batch in Python")
         self.guards.append(ValueGuard(node, answer))
+        self.reads[node] = self.module, call_stack()
         return answer
 
     def _call_with_integers(self, func: Any, args: Any, kwargs: Any) -> Any:

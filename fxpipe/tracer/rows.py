@@ -26,7 +26,7 @@ from fxpipe.tracer.graph import (
     written,
 )
 from fxpipe.tracer.independence import independent_outputs
-from fxpipe.tracer.layouts import MEAN, SHARED, SUM, Batch, Layout, Mixes, Rows
+from fxpipe.tracer.layouts import MEAN, SHARED, SUM, Batch, Layout, Mixes, Rows, is_numbered
 from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.probe import Prober
 from fxpipe.tracer.rules import NoRule, Site
@@ -42,6 +42,7 @@ class Verdict:
     outputs: tuple[Layout, ...]
     mixes: bool = False
     counts_rows: bool = False  # it uses the batch size as a number, which stays the whole batch's
+    reads_row_numbers: bool = False  # as values, and not just to index the batch or to pass them on
     mixed_outputs: frozenset[int] = frozenset()  # where only some of an opaque call's results mix
 
 
@@ -250,15 +251,17 @@ class _Analysis:
         if not layouts.keys() >= set(op.output_ids):
             raise NoRule
         outputs = [layouts[output] for output in op.output_ids]
-        if not info(node).free:
-            # Row numbers are counted afresh in each micro-batch only where they index the batch.
-            numbered = any(layout != _unnumbered(layout) for layout in operands)
-            if numbered and numbers_used - set(op.operand_ids):
-                raise Mixes
-            pairs = zip(op.operand_ids, operands, strict=True)
-            operands = tuple(x if i in numbers_used else _unnumbered(x) for i, x in pairs)
-            outputs = list(map(_unnumbered, outputs))
-        return Verdict(operands, tuple(outputs), counts_rows=as_number)
+        pairs = list(zip(op.operand_ids, operands, strict=True))
+        numbered = {i for i, layout in pairs if is_numbered(layout)}
+        if info(node).free:
+            passes_on = bool(outputs) and all(map(is_numbered, outputs))
+            reads = not (passes_on or numbered <= numbers_used)
+            return Verdict(operands, tuple(outputs), counts_rows=as_number, reads_row_numbers=reads)
+        # Row numbers are counted afresh in each micro-batch only where they index the batch.
+        if numbered and numbers_used - set(op.operand_ids):
+            raise Mixes
+        operands = tuple(x if i in numbers_used else _unnumbered(x) for i, x in pairs)
+        return Verdict(operands, tuple(map(_unnumbered, outputs)), counts_rows=as_number)
 
 
 def _contributing(steps: Sequence[Step], outputs: Iterable[int]) -> list[Step]:

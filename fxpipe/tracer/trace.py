@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -33,6 +33,7 @@ from fxpipe.tracer.probe import Prober
 from fxpipe.tracer.recorder import ValueGuard
 from fxpipe.tracer.repeats import share_repeats
 from fxpipe.tracer.rows import Batching, choose_batching
+from fxpipe.tracer.shortcuts import CallStack, is_as_general, joins, with_most_shortcuts
 from fxpipe.tracer.sizes import Size, Sizes, Symbols, TooTangled
 from fxpipe.tracer.stand_ins import StandIns
 from fxpipe.tracer.state import Guard, State
@@ -130,7 +131,8 @@ class _Tracing:
         with intercepting(self.subject.modules, self._enter):
             state = self._watch()
             try:
-                attempt, batching = self._second_opinion(*self._analysed(state))
+                attempt, batching = self._second_opinion(*self._analysed(self._converge(state)))
+                attempt, batching = self._take_shortcuts(attempt, batching)
             except BaseException:
                 state.restore(state.initial)
                 raise
@@ -156,9 +158,7 @@ class _Tracing:
         )
 
     def _needed(self, attempt: Attempt, batching: Batching) -> Needed:
-        read = [attempt.loss] if self.subject.loss_only else attempt.results
-        results = [leaf for leaf in (*read, *attempt.updates.values()) if isinstance(leaf, Node)]
-        needed = find_needed(attempt.recorder.builder.graph, results, batching)
+        needed = find_needed(attempt.recorder.builder.graph, attempt.outputs, batching)
         subject, sizes, symbol = self.subject, batching.sizes, batching.symbol
         point, tensors = sizes.hints, list(subject.inputs.tensors)
         if symbol is not None and needed.largest(point) > _MOST_MEASURED:
@@ -242,8 +242,8 @@ class _Tracing:
         state.restore(state.initial)
         return None
 
-    def _analysed(self, state: State) -> tuple[Attempt, Batching]:
-        attempt, advice = self._converge(state), self.advice
+    def _analysed(self, attempt: Attempt) -> tuple[Attempt, Batching]:
+        advice = self.advice
         rows = row_axes(self.subject.inputs, advice.batch_axes) if advice.shards else ()
         graph, sizes = attempt.recorder.builder.graph, attempt.recorder.symbols.finish(rows)
         hoist_upkeep(graph)
@@ -271,12 +271,57 @@ class _Tracing:
                 lessons, opaque=lessons.opaque | reasons, volatile=set(lessons.volatile)
             )
             with contextlib.suppress(Untraceable):
-                again = self._analysed(attempt.state)
+                again = self._analysed(self._converge(attempt.state))
                 if not again[1].middle:
                     return again
             attempt.state.restore(attempt.state.initial)
         self.lessons = lessons
         return attempt, batching
+
+    def _take_shortcuts(self, general: Attempt, batching: Batching) -> tuple[Attempt, Batching]:
+        """An export keeps the general path, since it cannot trace again for another mask."""
+        checks, lessons, state = general.recorder.fake_checks.asked, self.lessons, general.state
+        if not checks or self.subject.for_export or not self.advice.shortcuts:
+            return general, batching
+
+        def attempt(declined: Collection[CallStack]) -> tuple[Attempt, Batching] | None:
+            self.lessons = lessons.copy(declined=declined)
+            # The known calls make the first attempt quick, but it may pin their sizes for good.
+            fakes = None if declined else general.recorder.fakes
+            with contextlib.suppress(Untraceable, TooTangled):
+                other = self._attempt(Prober(state, self.subject.device, self.stand_ins), fakes)
+                if not (other.learnt or other.changes) and _mark_shortcuts(other, general):
+                    _, its_batching = self._analysed(other)
+                    if self._may_replace(other, its_batching, general, batching):
+                        return other, its_batching
+            state.restore(state.initial)
+            return None
+
+        found = with_most_shortcuts(checks, attempt)
+        self.lessons = lessons
+        return found or (general, batching)
+
+    def _may_replace(self, new: Attempt, batching: Batching, old: Attempt, was: Batching) -> bool:
+        if not is_as_general(batching, was):
+            return False
+        # Another replica may take another shortcut, or none.
+        return not self.advice.shards or joins(batching, new.outputs) == joins(was, old.outputs)
+
+
+def _mark_shortcuts(attempt: Attempt, general: Attempt) -> bool:
+    """Marks the guards that the general trace does without, and says whether all are shortcuts.
+
+    A number, such as a count of tokens, would end the trace at almost every step.
+    """
+    recorder, own_branches = attempt.recorder, set(general.recorder.reads.values())
+    for index, guard in enumerate(recorder.guards):
+        if recorder.reads[guard.node] in own_branches:
+            continue
+        has_asked = info(guard.node).module in recorder.fake_checks.modules
+        if not has_asked or not isinstance(guard.value, bool):
+            return False
+        recorder.guards[index] = replace(guard, shortcut=True)
+    return True
 
 
 def _routes(node: Node) -> bool:
