@@ -1,7 +1,8 @@
 """Random numbers that do not depend on how the work is spread over threads and processes.
 
-Dropout takes no generator, so each random operation reseeds torch's own under a lock, from
-(step, operation, micro-batch). A seeded run then repeats, and recomputation redraws its masks.
+Dropout takes no generator, so each random operation reseeds torch's own, under that device's
+lock, from (step, operation, micro-batch). A seeded run then repeats, and recomputation redraws its
+masks.
 """
 
 from __future__ import annotations
@@ -15,13 +16,10 @@ from typing import Any
 import numpy as np
 import torch
 
-LOCK = threading.RLock()
+CPU = torch.device("cpu")
 
-
-def _generator(device: torch.device) -> torch.Generator:
-    if device.type == "cpu":
-        return torch.default_generator
-    return torch.get_device_module(device).default_generators[device.index or 0]
+_locks: dict[torch.device, Any] = {}
+_thread = threading.local()
 
 
 class StepSeed:
@@ -38,7 +36,7 @@ class StepSeed:
     @classmethod
     def peek(cls) -> int:
         """What the next draw would give."""
-        with LOCK:
+        with lock(CPU):
             state, seed = torch.get_rng_state(), cls.draw()
             torch.set_rng_state(state)
         return seed
@@ -51,18 +49,29 @@ class StepSeed:
         """Another replica has other rows, which need other noise."""
         return _ReplicaSeed(self, index)
 
+    def seeded(self, device: torch.device, *key: int) -> AbstractContextManager[Any]:
+        """Seeds the generators that code on `device` draws from, for the operation `key`."""
+        return reseeded(device, self._derive(*key))
+
     @contextmanager
-    def seeded(self, device: torch.device, *key: int) -> Iterator[None]:
-        with LOCK:
-            if self._seed is None:
-                self._seed = self.draw()
-            self.used = True
-            with reseeded(device, hash((self._seed, *key))):
-                yield
+    def seeded_by(
+        self, reseed: Callable[[int], AbstractContextManager[Any]], *key: int
+    ) -> Iterator[Any]:
+        """Like `seeded`, but leaves the generators to `reseed`, which is given the seed."""
+        with reseed(self._derive(*key)), self.unmanaged() as mode:
+            yield mode
 
     def unmanaged(self) -> AbstractContextManager[Any]:
-        """Surrounds a model that runs in one thread, and so can draw as it likes."""
+        """Surrounds random code that `seeded` does not, such as a model that is not traced."""
         return nullcontext()
+
+    def _derive(self, *key: int) -> int:
+        if self._seed is None:
+            with lock(CPU), drawing_from(torch.default_generator):
+                if self._seed is None:  # another thread may have drawn it meanwhile
+                    self._seed = self.draw()
+        self.used = True
+        return hash((self._seed, *key))
 
 
 class _ReplicaSeed(StepSeed):
@@ -72,19 +81,63 @@ class _ReplicaSeed(StepSeed):
     def seeded(self, device: torch.device, *key: int) -> Any:
         return self._common.seeded(device, *key, self._index)
 
+    def seeded_by(self, reseed: Any, *key: int) -> Any:
+        return self._common.seeded_by(reseed, *key, self._index)
+
 
 @contextmanager
 def reseeded(device: torch.device, seed: int) -> Iterator[None]:
     """Seeds the generators that code on `device` draws from, and puts them back afterwards."""
-    with LOCK:
-        saved = {g: g.get_state() for g in (torch.default_generator, _generator(device))}
-        for generator in saved:
-            generator.manual_seed(seed % 2**63)
+    # Every thread takes an accelerator's lock before the CPU's.
+    on_device = nullcontext() if device.type == "cpu" else reseeded_alone(device, seed)
+    with on_device, reseeded_alone(CPU, seed):
+        yield
+
+
+@contextmanager
+def reseeded_alone(device: torch.device, seed: int) -> Iterator[None]:
+    """Seeds only the device's own generator, and puts it back afterwards."""
+    with borrowed(device) as generator:
+        generator.manual_seed(seed % 2**63)
+        yield
+
+
+@contextmanager
+def borrowed(device: torch.device) -> Iterator[torch.Generator]:
+    """Locks a device's default generator, and puts its state back afterwards."""
+    if device.type == "cpu":
+        device, generator = CPU, torch.default_generator
+        in_use: AbstractContextManager[Any] = drawing_from(generator)
+    else:
+        if device.index is None:
+            device = torch.device(device.type, torch.accelerator.current_device_index())
+        generator = torch.get_device_module(device).default_generators[device.index]
+        in_use = nullcontext()
+    with lock(device), in_use:
+        state = generator.get_state()
         try:
-            yield
+            yield generator
         finally:
-            for generator, state in saved.items():
-                generator.set_state(state)
+            generator.set_state(state)
+
+
+def lock(device: torch.device) -> Any:
+    """The reentrant lock of a device's default generator."""
+    return _locks.get(device) or _locks.setdefault(device, threading.RLock())
+
+
+def thread_generator() -> torch.Generator:
+    """The CPU generator that this thread should draw from; see `layers/generators.py`."""
+    return getattr(_thread, "generator", torch.default_generator)
+
+
+@contextmanager
+def drawing_from(generator: torch.Generator) -> Iterator[None]:
+    outer, _thread.generator = thread_generator(), generator
+    try:
+        yield
+    finally:
+        _thread.generator = outer
 
 
 def get_state(devices: Sequence[torch.device] = ()) -> dict[str, Any]:
@@ -123,7 +176,7 @@ def isolated(*key: object) -> Iterator[None]:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     try:
-        with reseeded(torch.device("cpu"), seed):
+        with reseeded(CPU, seed):
             yield
     finally:
         random.setstate(python)

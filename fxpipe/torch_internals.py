@@ -168,6 +168,16 @@ def drop_storage(tensor: Tensor, message: str) -> None:
     torch._C._set_storage_data_ptr_access_error_msg(storage_id(tensor), message)
 
 
+def uncoalesced_entries(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """A sparse tensor's indices and values. The public methods want them coalesced first."""
+    return sparse._indices(), sparse._values()
+
+
+def set_generator_of_rng_functions(generator: Any) -> None:
+    """Chooses what `torch.get_rng_state`, `set_rng_state` and `manual_seed` act on for the CPU."""
+    torch.random.default_generator = generator
+
+
 def user_counter(tensor: Tensor) -> Callable[[], int]:
     """Counts what refers to a tensor's storage. It is valid while the tensor lives."""
     return partial(torch._C._storage_Use_Count, storage_id(tensor))

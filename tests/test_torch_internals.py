@@ -341,3 +341,18 @@ def test_size_expressions_print_as_the_python_that_made_them(symbols):
 def test_fake_tensors_refuse_to_give_values(symbols):
     with symbols.fake_mode, pytest.raises(internals.DataDependentOutputException):
         torch.ones(2).sum().item()
+
+
+# Random numbers
+
+
+def test_a_checkpoint_saves_and_restores_the_generator_that_we_choose():
+    generator, untouched = torch.Generator().manual_seed(1), torch.get_rng_state()
+    x = leaf()
+    internals.set_generator_of_rng_functions(generator)
+    try:
+        y = checkpoint(lambda x: x * torch.rand(2, generator=generator), x, use_reentrant=False)
+        y.sum().backward()
+    finally:
+        internals.set_generator_of_rng_functions(torch.default_generator)
+    assert torch.equal(x.grad, y) and torch.equal(torch.get_rng_state(), untouched)

@@ -1,6 +1,7 @@
 """What a stage calls in place of some torch functions, for the same result with less work."""
 
-from fxpipe.layers.gradients import Share, add_rows, add_up, reserve
+from fxpipe.layers.embeddings import add_gradients, to_dense
+from fxpipe.layers.gradients import Share, add_up, reserve
 from fxpipe.layers.noise import attention, dropout
 from fxpipe.layers.tokens import Tokens
 from fxpipe.layers.turn import Turn, current, seeded, taking
@@ -12,7 +13,7 @@ __all__ = [
     "Share",
     "Tokens",
     "Turn",
-    "add_rows",
+    "add_gradients",
     "add_up",
     "addmm",
     "attention",
@@ -24,5 +25,6 @@ __all__ = [
     "reserve",
     "seeded",
     "taking",
+    "to_dense",
     "widened",
 ]

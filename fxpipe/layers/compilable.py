@@ -155,7 +155,7 @@ def _submit(gradient: GradientRule, weight: Tensor, x: Tensor, grad: Tensor) -> 
 
 
 def _look_up(padding: Any, weight: Tensor, ids: Tensor, grad: Tensor) -> None:
-    weighted.embedding_gradient(weight, ids.clone(), grad.clone(), padding)
+    weighted.embedding_gradient(weight, ids, grad, padding)
 
 
 def dropout(

@@ -82,23 +82,3 @@ def add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
         total.flatten(1).addmm_(left, right)
     else:
         accumulate(weight, multiply(left, right).view(weight.shape))
-
-
-def add_lookups(weight: Tensor, ids: Tensor, grad: Tensor) -> None:
-    pending = current().rows.setdefault(weight, [])
-    pending.append((ids, grad))
-    # A tied head will have made a dense gradient by the end of the step, so a few rows wait.
-    if weight.grad is not None or 4 * sum(len(ids) for ids, _ in pending) > len(weight):
-        weight.grad = add_rows(weight.grad, weight, pending)
-
-
-def add_rows(total: Tensor | None, weight: Tensor, pending: list[tuple[Tensor, Tensor]]) -> Any:
-    """Adds and empties an embedding's pending gradient, touching only the rows that were read."""
-    while pending:
-        total = cpu.empty_like(weight).zero_() if total is None else total
-        ids, grad = (tensor.to(total.device) for tensor in pending.pop(0))
-        if total.is_cpu:
-            total.index_add_(0, ids, grad)
-        else:  # there, index_add_ adds in an order that differs from run to run
-            total.index_put_((ids,), grad, accumulate=True)
-    return total

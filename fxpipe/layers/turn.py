@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor
 from fxpipe.randomness import StepSeed
 
 if TYPE_CHECKING:
+    from fxpipe.layers.embeddings import EmbeddingGradient
+    from fxpipe.layers.generators import StageGenerators
     from fxpipe.layers.gradients import Share
 
 
@@ -23,10 +26,12 @@ class Turn:
     device: torch.device
     postpones: bool = False  # whether the stage's backward passes come in two parts
     microbatch: int = 0
+    microbatches: int = 1
     postponed: list[Share] | None = None  # None: weight gradients are computed at once
     casts: dict[Any, Tensor] = field(default_factory=dict)  # autocast's copies of the weights
-    rows: dict[Tensor, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)  # of embeddings
+    embeddings: dict[Tensor, EmbeddingGradient] = field(default_factory=dict)  # by table
     handovers: dict[str, Any] = field(default_factory=dict)  # see `compilable.handover`
+    generators: StageGenerators | None = None  # None: no other thread runs a stage meanwhile
 
 
 _thread = threading.local()
@@ -48,4 +53,7 @@ def current() -> Turn:
 def seeded(serial: int, shared: bool = False) -> Any:
     """`shared`: noise with no batch axis is drawn alike for every micro-batch."""
     turn = current()
-    return turn.seed.seeded(turn.device, serial, 0 if shared else turn.microbatch)
+    key = serial, 0 if shared else turn.microbatch
+    if turn.generators is None:
+        return turn.seed.seeded(turn.device, *key)
+    return turn.seed.seeded_by(partial(turn.generators.reseeded, serial), *key)

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxpipe.layers import cpu
-from fxpipe.layers.gradients import Share, add_lookups, add_product, submit
+from fxpipe.layers.embeddings import EmbeddingGradient
+from fxpipe.layers.gradients import Share, add_product, submit
 from fxpipe.layers.turn import current
 
 
@@ -101,7 +102,10 @@ def embedding_gradient(weight: Tensor, ids: Tensor, grad: Tensor, padding: int |
     ids, grad = ids.flatten(), as_matrix(grad)
     if padding is not None:
         grad = grad.masked_fill((ids == padding % len(weight))[:, None], 0)
-    add_lookups(weight, ids, grad)
+    turn = current()
+    if weight not in turn.embeddings:
+        turn.embeddings[weight] = EmbeddingGradient(weight, turn.microbatches)
+    turn.embeddings[weight].add(ids, grad)
 
 
 def embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None, **_: Any) -> Tensor:

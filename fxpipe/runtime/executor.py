@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -10,17 +11,36 @@ from itertools import groupby
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import Node
 
 from fxpipe import layers
 from fxpipe import torch_internals as internals
+from fxpipe.absent import has_values
+from fxpipe.layers.generators import BACKWARD, StageGenerators
 from fxpipe.partition.schedule import Action, Kind
 from fxpipe.runtime.compiled import Wiring
 from fxpipe.runtime.itinerary import Post, Route
 from fxpipe.tracer import Feed
+from fxpipe.tracer.opaque import Opaque
+from fxpipe.tracer.program import has_effects
 
 Arrivals = list[tuple[Any, Any]]  # nodes, each with its value or its gradient
+
+
+class _StageFacts:
+    """What the executor works out about a stage once, and keeps from step to step."""
+
+    def __init__(self, wiring: Wiring, device: torch.device) -> None:
+        nodes = wiring.segment.nodes
+        self.generators = StageGenerators(nodes, device)
+        self.stateful_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        for node in filter(has_effects, nodes):
+            if isinstance(node.target, Opaque) and isinstance(node.target.callee, nn.Module):
+                self.stateful_modules.update(node.target.callee.modules())
+
+
+_facts: weakref.WeakKeyDictionary[Wiring, _StageFacts] = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -40,6 +60,25 @@ class StageRun:
     _inputs: dict[int, dict[Any, Tensor]] = field(default_factory=dict)
     _outputs: dict[int, dict[Node, Tensor]] = field(default_factory=dict)
     _postponed: dict[int, list[layers.Share]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.wiring not in _facts:
+            _facts[self.wiring] = _StageFacts(self.wiring, self.turn.device)
+        self._facts = _facts[self.wiring]
+        self.turn.microbatches = len(self.sizes)
+
+    def run_beside_other_threads(self) -> None:
+        self.turn.generators = self._facts.generators
+
+    def may_free(self) -> Iterator[Tensor]:
+        """The caller's tensors that this stage's actions might free: the seeds, and whatever an
+        opaque module can replace. Feeds and stand-ins stay with the stage until the step ends."""
+        yield from self.seeds.values()
+        for module in self._facts.stateful_modules:
+            parameters, buffers = internals.weight_tables(module)
+            for item in (*parameters.values(), *buffers.values(), *vars(module).values()):
+                if isinstance(item, Tensor) and not item.is_cpu and has_values(item):
+                    yield item.detach()  # which keeps the memory if `item.data` is assigned to
 
     def receive(self, kind: Kind, microbatch: int, post: Post) -> Arrivals:
         arrivals: Arrivals = []
@@ -89,9 +128,11 @@ class StageRun:
         del outputs, grads[:]
 
         shares = self._postponed.setdefault(microbatch, []) if postpone else None
-        turn = self.turn
-        noise = turn.seed.seeded(turn.device, -1) if wiring.rewinds_noise else nullcontext()
-        with self._taking(microbatch, shares), noise:
+        may_redraw = self._facts.generators.may_redraw
+        with (
+            self._taking(microbatch, shares),
+            layers.seeded(BACKWARD) if may_redraw else nullcontext(),
+        ):
             if roots:
                 tensors, seeds = zip(*roots, strict=True)
                 internals.back_propagate(tensors, seeds, retain)
@@ -113,7 +154,7 @@ class StageRun:
         return layers.taking(self.turn)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Pass:
     """One run through a schedule."""
 
@@ -122,6 +163,14 @@ class Pass:
     retain: bool = False  # and perhaps another one after that
     finished: Callable[[int], None] | None = None  # is told when a stage has done its last action
     first_forward: Callable[[int], AbstractContextManager[Any]] | None = None  # surrounds it
+
+    def __post_init__(self) -> None:
+        if len({stage.wiring.rank for stage in self.stages.values()}) > 1:
+            for stage in self.stages.values():
+                stage.run_beside_other_threads()
+        # Freed memory is reused at once on the stream that allocated it, whatever other streams
+        # have queued. The caller's streams wait for the workers' only when the pass ends.
+        self._held = [tensor for stage in self.stages.values() for tensor in stage.may_free()]
 
 
 Watch = Callable[[Action, int], AbstractContextManager[Any]]

@@ -67,19 +67,17 @@ class Gradient:
         for _, leaf in self._whole:
             grad, leaf.grad = leaf.grad, None
             if grad is not None and grad is not total:
-                grad = grad.to(self.weight.device)
-                if total is not None and total.is_sparse:
-                    total, grad = grad, total
-                total = grad if total is None else total.add_(grad)
+                total = layers.add_gradients(total, grad.to(self.weight.device))
         for turn, leaf in self._whole:
-            total = layers.add_rows(total, self.weight, turn.rows.pop(leaf, []))
+            if lookups := turn.embeddings.pop(leaf, None):
+                total = lookups.add_to(total, self.weight)
         self.total = total
 
     def add(self, rows: slice, grad: Tensor) -> None:
         """Adds what another process has computed."""
         total = cpu.empty_like(self.weight).zero_() if self.total is None else self.total
-        self.total = total.to_dense()
-        (self.total if rows == ALL else self.total[rows]).add_(grad.to(total.device))
+        self.total = layers.to_dense(total)
+        layers.add_gradients(self.total if rows == ALL else self.total[rows], grad.to(total.device))
 
     def finish(self) -> Tensor | None:
         """What is left for autograd to add to `.grad`."""
