@@ -22,14 +22,23 @@ def on(device, value, dtype=None):
     return build(spec, [t.to(device, dtype if t.is_floating_point() else None) for t in tensors])
 
 
+def devices_like(device, ranks):
+    """A device of the same kind for each rank. Ranks share one only if there are too few."""
+    device = torch.device(device)
+    if device.type == "cpu":
+        return ["cpu"] * ranks
+    first, count = device.index or 0, torch.accelerator.device_count()
+    return [f"{device.type}:{(first + rank) % count}" for rank in range(ranks)]
+
+
 def split(model, device="cpu", ranks=3, **options):
-    """A pipeline that copies at its cuts, and the unsplit twin of its model."""
-    twin = copy.deepcopy(model.to(device))
-    return auto_pipeline(model, devices=[device] * ranks, copy_at_cuts=True, **options), twin
+    """A pipeline that copies at its cuts, and the unsplit twin of its model, on `device`."""
+    twin, devices = copy.deepcopy(model.to(device)), devices_like(device, ranks)
+    return auto_pipeline(model, devices=devices, copy_at_cuts=True, **options), twin
 
 
 def spread(model, device="cpu", **options):
-    """The same on one rank of a job of several processes."""
+    """The same on one rank of a job of several processes, where `device` is this rank's own."""
     twin = copy.deepcopy(model.to(device))
     return auto_pipeline(model, devices=[device] * launched(), **options), twin
 

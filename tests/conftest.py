@@ -1,13 +1,43 @@
+import os
+
 import pytest
 import torch
 
-ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
-DEVICES = ["cpu"] + ([f"{ACCELERATOR.type}:0"] if ACCELERATOR else [])
+from tests import simulated
+from tests.simulated.build import why_unavailable
 
 
-@pytest.fixture(params=DEVICES)
+def pytest_addoption(parser):
+    parser.addoption("--whole-zoo", action="store_true", help="run all of the zoo across processes")
+    parser.addoption(
+        "--simulated",
+        action="store_true",
+        help="run the tests that take `device`, and only those, on the simulated accelerators",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "not_simulated(reason): left out by --simulated")
+    if config.getoption("simulated") and not why_unavailable():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # torch has one accelerator at a time
+        simulated.install()
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `device` runs on the CPU and on the first accelerator, if there is one."""
+    chosen = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+    if "device" not in metafunc.fixturenames or "device" in chosen:
+        return
+    if metafunc.config.getoption("simulated"):
+        devices = simulated.DEVICES[:1]
+    else:
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        devices = ["cpu", f"{accelerator.type}:0"] if accelerator else ["cpu"]
+    metafunc.parametrize("device", devices, indirect=True)
+
+
+@pytest.fixture
 def device(request):
-    """Every kind of device present."""
     return request.param
 
 
@@ -19,14 +49,37 @@ def repeatable(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("FXPIPE_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
 
 
-def pytest_addoption(parser):
-    parser.addoption("--whole-zoo", action="store_true", help="run all of the zoo across processes")
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On the simulated devices, a test fails if a detector fires."""
+    if not simulated.installed():
+        return (yield)
+    with simulated.checked():
+        return (yield)
 
 
-def pytest_collection_modifyitems(items):
-    """Marks whatever runs on an accelerator, for `pytest -m gpu`."""
-    for item in items:
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("simulated"):
+        _keep_simulated(config, items)
+        return
+    for item in items:  # for `pytest -m gpu`
         needs_one = any(mark.kwargs.get("reason") == "needs a GPU" for mark in item.iter_markers())
-        if needs_one or parameters.get("device", "cpu") != "cpu":
+        if needs_one or _device_of(item) != "cpu":
             item.add_marker(pytest.mark.gpu)
+
+
+def _keep_simulated(config, items):
+    kept, dropped = [], []
+    for item in items:
+        fits = _device_of(item) in simulated.DEVICES
+        (kept if fits and not item.get_closest_marker("not_simulated") else dropped).append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
+    if reason := why_unavailable():
+        for item in items:
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def _device_of(item):
+    return item.callspec.params.get("device", "cpu") if hasattr(item, "callspec") else "cpu"

@@ -3,7 +3,8 @@
     def test_something():
         on_ranks(2, check, "an argument")     # `check` is a function at a test module's top level
 
-A function runs on every rank, from the same seed; `on_ranks` returns what each returned.
+A function runs on every rank, from the same seed; `on_ranks` returns what each returned. An
+argument that names the first accelerator, as the `device` fixture does, arrives as the rank's own.
 """
 
 import atexit
@@ -13,10 +14,16 @@ import os
 import socket
 import traceback
 import warnings
+from contextlib import nullcontext
 from multiprocessing.connection import wait
 
+import pytest
 import torch
 import torch.distributed as dist
+
+from tests import simulated as simulation
+from tests.compare import devices_like
+from tests.simulated.build import build, why_unavailable
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["fxpipe.api", "tests.compare"])
@@ -34,9 +41,18 @@ def rank():
 
 
 class Ranks:
-    """Started as torchrun would start them. With `hosted`, the store is outside them, as there."""
+    """Started as torchrun would start them. With `hosted`, the store is outside them, as there.
 
-    def __init__(self, size, hosted=True, **environment):
+    They have the simulated devices if this process does, or if `simulated` says so.
+    """
+
+    def __init__(self, size, hosted=True, simulated=False, **environment):
+        simulated = simulated or simulation.installed()
+        if simulated:
+            if reason := why_unavailable():
+                pytest.skip(reason)
+            build()
+            environment["CUDA_VISIBLE_DEVICES"] = ""  # torch has one accelerator at a time
         self.store = hosted and dist.TCPStore(
             "127.0.0.1", 0, is_master=True, wait_for_workers=False
         )
@@ -49,7 +65,8 @@ class Ranks:
             settings = shared | dict(RANK=index, LOCAL_RANK=index)
             settings = {name: str(item).format(rank=index) for name, item in settings.items()}
             self.pipes.append(ours)
-            self.processes.append(_CONTEXT.Process(target=_serve, args=(theirs, settings)))
+            arguments = theirs, settings, simulated
+            self.processes.append(_CONTEXT.Process(target=_serve, args=arguments))
             self.processes[-1].start()
             theirs.close()
 
@@ -87,21 +104,28 @@ class Ranks:
 
 
 def on_ranks(size, function, *args, **kwargs):
-    if size not in _pools:
-        _pools[size] = Ranks(size)
-        atexit.register(_pools[size].close)
+    return pooled(size, simulation.installed(), function, args, kwargs)
+
+
+def pooled(size, simulated, function, args, kwargs):
+    key = size, simulated
+    if key not in _pools:
+        _pools[key] = Ranks(size, simulated=simulated)
+        atexit.register(_pools[key].close)
     try:
-        return _pools[size].run(function, *args, **kwargs)
+        return _pools[key].run(function, *args, **kwargs)
     except BaseException:
-        _pools.pop(size).close()  # they may be out of step
+        _pools.pop(key).close()  # they may be out of step
         raise
 
 
-def _serve(pipe, settings):
+def _serve(pipe, settings, simulated):
     os.environ.update(settings)
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
     warnings.filterwarnings("ignore", "fxpipe runs one micro-batch")
+    if simulated:
+        simulation.install()
     while True:
         try:
             module, name, args, kwargs, cache = pipe.recv()
@@ -110,7 +134,19 @@ def _serve(pipe, settings):
         try:
             os.environ.update({"FXPIPE_CACHE": cache} if cache else {})
             function = getattr(importlib.import_module(module), name)
+            args = [_localized(argument) for argument in args]
+            kwargs = {key: _localized(argument) for key, argument in kwargs.items()}
             torch.manual_seed(0)
-            pipe.send((None, function(*args, **kwargs)))
+            with simulation.checked() if simulated else nullcontext():
+                result = function(*args, **kwargs)
+            pipe.send((None, result))
         except BaseException:
             pipe.send((traceback.format_exc(), None))
+
+
+def _localized(argument):
+    if isinstance(argument, str) and argument.endswith(":0"):
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        if accelerator and argument == f"{accelerator.type}:0":
+            return devices_like(argument, rank() + 1)[rank()]
+    return argument
