@@ -25,16 +25,31 @@ class Segment:
 
     def __post_init__(self) -> None:
         own = set(self.nodes)
-        sources = [(n, s) for n in self.nodes for s in n.all_input_nodes if s not in own]
-        taken = (self.source(node, source) for node, source in sources if source.op != "get_attr")
+        self.recipes = self._recipes()
+        readers = [*self.nodes, *(node for part in self.recipes.values() for node in part.nodes)]
+        computed = set(readers)
+        read = (self.source(node, operand) for node in readers for operand in node.all_input_nodes)
+        sources = [source for source in dict.fromkeys(read) if source not in computed]
+        weights = [s for s in sources if isinstance(s, Node) and s.op == "get_attr"]
+        taken = [s for s in sources if isinstance(s, Feed) or s.op != "get_attr"]
         packed = self.program.packed if self.divided else {}
         self.packed = {node: packed[node] for node in self.nodes if node in packed}
         self.masks = list(dict.fromkeys(map(self.program.mask, self.packed)))
-        self.inputs = [*dict.fromkeys(taken), *self.masks]
+        self.inputs = [*taken, *self.masks]
         self.feeds = [source for source in self.inputs if isinstance(source, Feed)]
-        self.weights = list(dict.fromkeys(str(s.target) for _, s in sources if s.op == "get_attr"))
+        self.weights = list(dict.fromkeys(str(node.target) for node in weights))
         self.opaque = {n.target.path: n.target for n in self.nodes if isinstance(n.target, Opaque)}
         self.stores = {str(info(n).stores) for n in own if n.target is written and info(n).stores}
+
+    def _recipes(self) -> dict[Node, Segment]:
+        """For each value that a stage rematerializes, the segment that computes it."""
+        program = self.program
+        readers = [node for node in self.nodes if self.divided and not info(node).free]
+        values = dict.fromkeys(value for node in readers for value in program.rematerialized(node))
+        return {
+            node: Segment(self.name, program.recipes[node].nodes, program, True, outputs=[node])
+            for node in values
+        }
 
     def source(self, node: Node, operand: Node) -> Node | Feed:
         return self.program.source(node, operand) if self.divided else operand
@@ -78,10 +93,12 @@ def for_pipeline(program: Program, cuts: Sequence[int]) -> Segments:
 
 
 def for_export(program: Program, cuts: Sequence[int]) -> Segments:
-    """The whole batch goes through at once, so the tail is simply the end of the last stage."""
+    """The whole batch goes through at once, so the tail is simply the end of the last stage,
+    and nothing is rematerialized."""
     parts = _stage_nodes(program, cuts)
     parts[-1] += program.tail
-    needed = ancestors(guard.node for guard in program.trace.guards) | set(program.prologue)
+    needed = ancestors([*(guard.node for guard in program.trace.guards), *program.recipes])
+    needed.update(program.prologue)
     prologue = sorted(node for node in needed if node.op == "call_function")
     stages = [Segment(f"Stage{index}", nodes, program) for index, nodes in enumerate(parts)]
     return Segments(Segment("Prologue", prologue, program), stages, Segment("Tail", [], program))

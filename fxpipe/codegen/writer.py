@@ -81,6 +81,8 @@ class Writer:
         self._position = {node: index for index, node in enumerate(segment.nodes)}
         self._guards = {guard.node: guard.value for guard in self.trace.guards}
         self._exported = {_owner(node) for node in segment.outputs}
+        self._builders: dict[Node, str] = {}  # the functions that rematerialize values
+        self._built: set[Node] = set()  # the values that the function being written has from them
         self._module: str | None = None
         self._node: Node
 
@@ -93,6 +95,8 @@ class Writer:
         maker = "compilable" if self._compilable else "layers"
         for name in (self._variables[mask] for mask in segment.masks):
             self._body.append((8, f"{name} = {maker}.Tokens({name}, device)", "", None))
+        for node, recipe in segment.recipes.items():
+            self._write_builder(node, recipe)
         for region, nodes in groupby(segment.nodes, lambda node: info(node).context.checkpoint):
             if region is None or not self.trace.context.grad:
                 self._write_nodes(list(nodes), 8)
@@ -146,19 +150,50 @@ class Writer:
         kind = kind if isinstance(tensor, nn.Parameter) else ", 'buffer'"
         return syntax.wrapped(f"{name!r}: Weight({tuple(tensor.shape)}, {tensor.dtype}{kind}),", 8)
 
+    def _write_builder(self, node: Node, recipe: Segment) -> None:
+        """A function of its own, so that its temporaries are freed when it returns."""
+        name = fresh("rematerialize", self._holders.keys() | self.names.taken)
+        self._builders[node], self._holders[name] = name, len(self.segment.nodes)
+        writer = Writer(recipe, self.names, self._external, self.device, self._compilable)
+        writer._variables.update(self._variables)
+        writer._holders.update(dict.fromkeys(self._holders, len(recipe.nodes)))
+        writer._write_nodes(recipe.nodes, 12)
+        self._body += [(8, f"def {name}():", "", None), *writer._body]
+        self._body += [(12, f"return {writer._variables[node]}", "", None), (8, "", "", None)]
+
+    def _rematerialize(self, reader: Node, indent: int) -> None:
+        """Calls the builders of those operands that are not at hand."""
+        operands = self.segment.program.rematerialized(reader) if self._builders else []
+        for node in operands:
+            if node not in self._built:
+                self._built.add(node)
+                busy = _Busy(self._holders, self._position[reader] - 1, self.names.taken)
+                name = self._variables[node] = fresh("rematerialized", busy)
+                self._holders[name] = self._last_read(node)
+                call = f"{name} = {self._builders[node]}()"
+                self._body.append((indent, call, self._shape(node), node))
+
     def _write_checkpoint(self, nodes: list[Node]) -> None:
-        """The region runs again in the backward pass, so it takes what it reads as arguments."""
+        """The region runs again in the backward pass, so it takes what it reads as arguments.
+
+        It rematerializes values for itself, or they would be kept until then.
+        """
         inside, last = set(nodes), self._position[nodes[-1]]
         sources = (
             self.segment.source(n, s) for n in nodes for s in n.all_input_nodes if s not in inside
         )
         given = [s for s in dict.fromkeys(sources) if isinstance(s, Feed) or s.op != "get_attr"]
+        given = [source for source in given if source not in self._builders]
         taken = list(dict.fromkeys(self._variables[source] for source in given))
         kept = [node for node in nodes if self._last_read(node) > last]
         name = fresh("recomputed", self._holders.keys() | self.names.taken)
         self._holders[name] = last
         self._body += [(8, "", "", None), (8, f"def {name}({', '.join(taken)}):", "", None)]
+        outside = {node: self._variables[node] for node in self._built}
+        self._built = set()
         self._write_nodes(nodes, 12)
+        self._variables.update(outside)
+        self._built = set(outside)
         results = self._tuple(kept)
         options = ["use_reentrant=False"] + ["preserve_rng_state=False"] * self.live
         rerun = f"checkpoint({', '.join([name, *taken, *options])})"
@@ -172,6 +207,7 @@ class Writer:
                 modes.append("torch.enable_grad()" if grad else "torch.no_grad()")
             start = len(self._body)
             for node in run:
+                self._rematerialize(node, indent + 4 * bool(modes))
                 self._write_node(node, indent + 4 * bool(modes))
             if modes and len(self._body) > start:
                 self._body.insert(start, (indent, f"with {', '.join(modes)}:", "", None))

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
+import torch
 from torch.fx import Node
 
 from fxpipe.partition.chain import Edge, Weight
 from fxpipe.partition.roofline import data_of, has_backward, is_attention, op_of, total_bytes
 from fxpipe.tracer import Program
-from fxpipe.tracer.graph import Meta, Slot, info, value, writable, written
+from fxpipe.tracer.graph import Meta, Slot, attention_arguments, info, value, writable, written
 from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.sizes import Point
 from fxpipe.tracer.weights import deferrable_weight
@@ -47,6 +48,7 @@ class Memory:
             for node in self._calls
             for tensors in _working_sets(node, node in self._whole)
         ]
+        moments += self._rematerializing()
         working = ((i, tensor) for i, (_, tensors) in enumerate(moments) for tensor in tensors)
         self._working = Tally(working, len(moments))
         self._working_units = np.array([unit for unit, _ in moments], int)
@@ -78,6 +80,12 @@ class Memory:
         np.maximum.at(most, self._working_units, self._working.nbytes(point))
         return most
 
+    def _rematerializing(self) -> Iterator[tuple[int, Sequence[Meta | Slot]]]:
+        """A recipe's temporaries, at each unit that may be the first of its stage to need it."""
+        for result, recipe in self._program.recipes.items():
+            tensors = [value(n) for n in recipe.nodes if info(n).value and _storage_of(n) is n]
+            yield from ((unit, tensors) for unit in self._readers(result))
+
     def _saved(self) -> Iterator[tuple[int, Meta | Slot]]:
         """What the backward pass keeps. Memory that several nodes keep counts once."""
         for node in self._calls:
@@ -103,14 +111,28 @@ class Memory:
         program, last = self._program, max(self._units - 1, 0)
         given: dict[Node, set[int]] = {}
         for node in (*program.trace.placeholders, *program.prologue):
-            if readers := self._readers(node):  # inputs, and masks made from them
+            if readers := self._readers(node):  # inputs, and what is made from them
                 given.setdefault(_storage_of(node), {0}).update(readers)
+        for result, recipe in program.recipes.items():
+            for node in recipe.inputs:
+                given.setdefault(_storage_of(node), {0}).update(self._readers(result))
+        # A stage keeps one copy for each micro-batch in flight, which is all of them at most.
+        for node in self._calls:
+            for kept in self._saved_rematerialized(node):
+                given.setdefault(_storage_of(kept), set()).add(self._unit_of[node])
         yield from ((info(n).value, units) for n, units in given.items() if n.op != "get_attr")
         for node in program.joined:
             yield value(node), {self._unit_of[node], last}  # the micro-batches' pieces
             yield value(node), {last}  # and their joined copy
         yield from ((info(n).value, {last}) for n in program.tail if _storage_of(n) is n)
         yield from ((_cast_weight(node), {self._unit_of[node]}) for node in self._calls)
+
+    def _saved_rematerialized(self, node: Node) -> list[Node]:
+        """A checkpointed region keeps none, since it rematerializes them for itself."""
+        operands = self._program.rematerialized(node)
+        if not operands or info(node).context.checkpoint is not None:
+            return []
+        return [item for item in _kept_by(node, node in self._whole) if item in operands]
 
     def _readers(self, node: Node) -> set[int]:
         return {self._unit_of[user] for user in node.users if user in self._unit_of}
@@ -120,7 +142,7 @@ def _working_sets(node: Node, whole: bool) -> Iterator[Sequence[Meta | Slot]]:
     """Tensors that a call needs at the same moment, or whose gradients its backward pass does."""
     about, steps = info(node), () if whole else op_of(node).steps or ()
     if about.base is None:
-        yield data_of(node)
+        yield [*data_of(node), *_additive_mask(node).values()]
         if any(step.name == "convolution" for step in steps):
             # Its kernels copy data and weight to another layout, and the weight's gradient back.
             yield 2 * data_of(node) + 3 * [value(n) for n in about.operands if n.op == "get_attr"]
@@ -138,13 +160,22 @@ def _kept_by(node: Node, whole: bool) -> Iterator[Node | Slot]:
     if region is not None:  # It runs again, from what enters the region.
         yield from (n for n in about.operands if info(n).context.checkpoint != region)
     elif whole and has_backward(node):
-        yield from (*about.operands, *_results(node))
+        copies = _additive_mask(node)
+        yield from (copies.get(tensor, tensor) for tensor in (*about.operands, *_results(node)))
         yield from op.saved if isinstance(node.target, Opaque) else ()  # as its probe measured
     else:
         named = dict(zip(op.output_ids, _results(node), strict=False))
         named.update(zip(op.operand_ids, about.operands, strict=False))
         cast = _cast_weight(node)
         yield from (named.get(slot.id, slot) for slot in op.saved if slot is not cast)
+
+
+def _additive_mask(node: Node) -> dict[Node, Slot]:
+    """Attention's boolean mask, if it has one, with the copy that its kernel reads in its place."""
+    mask = attention_arguments(node).get("attn_mask") if is_attention(node) else None
+    if mask is None or value(mask).dtype != torch.bool:
+        return {}
+    return {mask: Slot(0, value(mask).shape, value(node).dtype)}
 
 
 def _cast_weight(node: Node) -> Slot | None:

@@ -11,7 +11,8 @@ program                        sorts the nodes into prologue, body and tail
 
 from fxpipe.tracer.cache import Traces
 from fxpipe.tracer.inputs import Inputs
-from fxpipe.tracer.program import Feed, Program
+from fxpipe.tracer.layouts import Feed
+from fxpipe.tracer.program import Program
 from fxpipe.tracer.trace import Trace, Untraced
 
 __all__ = ["Feed", "Inputs", "Program", "Trace", "Traces", "Untraced"]

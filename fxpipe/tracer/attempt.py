@@ -18,14 +18,24 @@ from torch.fx import Node
 from fxpipe import torch_internals as internals
 from fxpipe.tracer.builder import Handle
 from fxpipe.tracer.cells import Address, Poison
-from fxpipe.tracer.graph import LOSS, ROOT, Untraceable, ancestors, is_noisy, where
+from fxpipe.tracer.graph import (
+    LOSS,
+    ROOT,
+    Untraceable,
+    ancestors,
+    info,
+    inputs_of,
+    is_noisy,
+    value,
+    where,
+)
 from fxpipe.tracer.monitor import line_of
 from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.ops import Fakes, dense_meta
-from fxpipe.tracer.probe import Prober
+from fxpipe.tracer.probe import CHEAP, Prober, resize
 from fxpipe.tracer.recorder import LongLoop, Recorder
 from fxpipe.tracer.shortcuts import CallStack
-from fxpipe.tracer.sizes import Size, expression
+from fxpipe.tracer.sizes import Point, Size, depends_on_data, evaluate, expression, numel
 from fxpipe.tracer.structure import Constant, Spec, fingerprint, flatten, paths
 from fxpipe.tracer.subject import Subject
 from fxpipe.tracer.survey import Finding
@@ -66,6 +76,7 @@ class Attempt:
             self.recorder.builder.weights, self.recorder.symbols.hints, subject.device, subject.seed
         )
         self.prober, prober.real = prober, self._values.of
+        prober.resized = self._resized
         self.recorder.heads = [] if subject.loss_only and not lessons.needs_logits else None
         self.recorder.fuses = not subject.for_export
         self.recorder.fake_checks.declined = lessons.declined
@@ -94,6 +105,30 @@ class Attempt:
         """The tensors that the caller reads."""
         read = [self.loss] if self.subject.loss_only else self.results
         return [leaf for leaf in (*read, *self.updates.values()) if isinstance(leaf, Node)]
+
+    def _outgrows_inputs(self, node: Node) -> bool:
+        """Whether a value follows from the inputs alone and is far larger, as a dense mask is."""
+        shape, hints = value(node).shape, self.recorder.symbols.hints
+        if node.op != "call_function" or not info(node).free or depends_on_data(shape):
+            return False
+        given = sum(numel(value(source).shape, hints) for source in inputs_of(node))
+        return numel(shape, hints) > given + CHEAP
+
+    def _resized(self, node: Node, point: Point) -> Tensor | None:
+        """A large value at a probe's sizes, without computing it at the real ones.
+
+        It follows from resized inputs, on the CPU, where a bad index does no harm.
+        """
+        if not self._outgrows_inputs(node):
+            return None
+        weights, cpu = self.recorder.builder.weights, torch.device("cpu")
+        values = Values(weights, point, cpu, self.subject.seed)
+        with suppress(Exception):
+            for source in inputs_of(node):
+                lengths = [evaluate(dim, point) for dim in value(source).shape]
+                values.known[source] = resize(self._values.known[source], lengths)
+            return values.of(node)
+        return None
 
     def _holds_tensors(self, address: Address) -> bool:
         leaves, _ = flatten(self.state.cells[address[0]].read().get(address[1]))

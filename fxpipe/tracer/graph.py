@@ -277,6 +277,11 @@ def ancestors(nodes: Iterable[Node]) -> set[Node]:
     return reachable(nodes, lambda node: node.all_input_nodes)
 
 
+def inputs_of(node: Node) -> list[Node]:
+    """The model's inputs that a node is computed from."""
+    return [source for source in ancestors([node]) if source.op == "placeholder"]
+
+
 def descendants(nodes: Iterable[Node]) -> set[Node]:
     return reachable(nodes, lambda node: node.users)
 

@@ -13,9 +13,9 @@ from torch.fx import Node
 
 from fxpipe.tracer import graph
 from fxpipe.tracer.graph import Untraceable, info
-from fxpipe.tracer.layouts import Batch, Layout, Rows
+from fxpipe.tracer.layouts import Batch, Layout, Rows, take_rows, unflatten_rows
 from fxpipe.tracer.probe import Prober, Trial, shrunk
-from fxpipe.tracer.sizes import Point, evaluate
+from fxpipe.tracer.sizes import Point
 
 _LEAST_ROWS = 4
 _MOST_GRADIENTS = 2**26  # elements of stand-ins, whose gradients take their full room
@@ -80,7 +80,10 @@ class _Test:
             whole = self._call(inputs, point)
             pieces = [
                 self._call(
-                    {n: _take(t, self.operands[n], point, rows, *part) for n, t in inputs.items()},
+                    {
+                        n: take_rows(t, self.operands[n], point, rows, *part)
+                        for n, t in inputs.items()
+                    },
                     vary(point, {self.symbol: part[1] - part[0]}),
                 )
                 for part in parts
@@ -96,7 +99,7 @@ class _Test:
                 expected = whole.outputs[index]
                 compared |= bool(expected.isfinite().any())
                 for part, piece in zip(parts, pieces, strict=True):
-                    mine = _take(expected, layout, point, rows, *part)
+                    mine = take_rows(expected, layout, point, rows, *part)
                     self.apart[index] &= _close(mine, piece.outputs[index])
             agree = seed > 0 or self._gradients_agree(inputs, whole, pieces, parts)
             if not agree or (self.apart and not any(self.apart)):
@@ -107,7 +110,7 @@ class _Test:
         point, rows = whole.point, whole.point[self.symbol]
         return all(
             _close(
-                _take(written, self.operands[node], point, rows, *part),
+                take_rows(written, self.operands[node], point, rows, *part),
                 piece.writes.get(node, piece.inputs[node]),
             )
             for node, written in whole.writes.items()
@@ -127,7 +130,7 @@ class _Test:
     def _sample(self, node: Node, point: Point, seed: int, contrast: Any) -> Tensor:
         tensor, layout = self.prober.sample(node, point, seed, self.device), self.operands[node]
         if isinstance(layout, Rows) and tensor.is_floating_point() and not info(node).free:
-            blocks = _blocks(tensor.data, layout, point, point[self.symbol])
+            blocks = unflatten_rows(tensor.data, layout, point, point[self.symbol])
             for block, (scale, shift) in zip(
                 blocks.tensor_split([1], layout.axis + 1), contrast, strict=True
             ):
@@ -167,7 +170,7 @@ class _Test:
             a, b = (torch.randn(output.shape, generator=generator).to(output) for _ in "ab")
             seeds.append(a)
             # A result without rows gets a part of its gradient from each micro-batch.
-            divided = [_take(a, layout, point, rows, *part) for part in parts]
+            divided = [take_rows(a, layout, point, rows, *part) for part in parts]
             shares += divided if isinstance(layout, Rows) else [b, a - b]
 
         def gradients(trials: Sequence[Trial], seeds: list[Tensor]) -> Trial:
@@ -185,17 +188,6 @@ class _Test:
         return not (expected.effects or expected.changes) and all(
             _close(*pair, floor) for pair in pairs
         )
-
-
-def _blocks(tensor: Tensor, layout: Rows, point: Point, rows: int) -> Tensor:
-    return tensor.unflatten(layout.axis, (round(evaluate(layout.outer, point)), rows, -1))
-
-
-def _take(tensor: Tensor, layout: Layout, point: Point, rows: int, start: int, stop: int) -> Tensor:
-    if not isinstance(layout, Rows):
-        return tensor
-    blocks = _blocks(tensor, layout, point, rows).narrow(layout.axis + 1, start, stop - start)
-    return blocks.flatten(layout.axis, layout.axis + 2)
 
 
 def _norm(tensor: Tensor) -> float:

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import sympy
+from torch import Tensor
+from torch.fx import Node
 
 from fxpipe.tracer.graph import leaves_of
-from fxpipe.tracer.sizes import Dim, Size, Sizes, depends_on_data, evaluate
+from fxpipe.tracer.sizes import Dim, Point, Size, Sizes, depends_on_data, evaluate
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,29 @@ class Rowless(enum.Enum):
 
 SHARED, SUM, MEAN = Rowless.SHARED, Rowless.SUM, Rowless.MEAN
 Layout = Rows | Rowless
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A value of the prologue, cut as the body needs it."""
+
+    node: Node
+    layout: Layout
+    on_host: bool = False  # Python reads it, and should not have to wait for a device
+
+
+def unflatten_rows(tensor: Tensor, layout: Rows, point: Point, rows: int) -> Tensor:
+    """A view with the axes [outer, batch, inner] in place of the one that holds the rows."""
+    return tensor.unflatten(layout.axis, (round(evaluate(layout.outer, point)), rows, -1))
+
+
+def take_rows(
+    tensor: Tensor, layout: Layout, point: Point, rows: int, start: int, stop: int
+) -> Tensor:
+    if not isinstance(layout, Rows):
+        return tensor
+    part = unflatten_rows(tensor, layout, point, rows).narrow(layout.axis + 1, start, stop - start)
+    return part.flatten(layout.axis, layout.axis + 2)
 
 
 def is_numbered(layout: Layout | None) -> bool:

@@ -61,6 +61,7 @@ class Prober:
     ) -> None:
         self.state, self.device = state, device
         self.real: Callable[[Node], Tensor | None] = lambda node: None  # a node's true value
+        self.resized: Callable[[Node, Point], Tensor | None] = lambda node, point: None
         self._made: set[StorageWeakRef] = set()
         self.stand_ins = stand_ins or StandIns()
 
@@ -78,16 +79,14 @@ class Prober:
         """The true value where it needs no parameter, since indices must be valid; else noise."""
         meta = value(node)
         shape = [evaluate(dim, point) for dim in meta.shape]
-        tensor = self.real(node)
+        tensor = self.resized(node, point)
+        tensor = self.real(node) if tensor is None else tensor
         if tensor is not None and self.stand_ins.replaces(tensor, device):
             tensor = self.stand_ins.make(shape, meta.dtype, seed, device)
         elif tensor is None or not has_values(tensor):
             tensor = _noise(shape, meta.dtype, seed, node.op == "get_attr")
         elif not depends_on_data(meta.shape):
-            tensor = tensor.detach()
-            for axis, (have, want) in enumerate(zip(tensor.shape, shape, strict=True)):
-                if have != want:
-                    tensor = tensor.index_select(axis, torch.arange(want).to(tensor.device) % have)
+            tensor = resize(tensor, shape)
         tensor = tensor.detach().to(device)
         if node.op == "get_attr":
             return nn.Parameter(tensor, meta.requires_grad)
@@ -128,6 +127,15 @@ class Prober:
         trial.random, trial.reads, trial.draws = harness.random, harness.reads, harness.draws
         trial.steps, trial.kept_bytes = tuple(harness.steps), harness.kept_bytes(trial.outputs)
         return trial
+
+
+def resize(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Cuts each axis short, or repeats it."""
+    tensor = tensor.detach()
+    for axis, (have, want) in enumerate(zip(tensor.shape, shape, strict=True)):
+        if have != want:
+            tensor = tensor.index_select(axis, torch.arange(want).to(tensor.device) % have)
+    return tensor
 
 
 def _noise(shape: list[int], dtype: torch.dtype, seed: int, is_weight: bool) -> Tensor:

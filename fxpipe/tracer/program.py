@@ -1,25 +1,26 @@
 """Sorts a trace's nodes into what runs before the pipeline, in it, and after it.
 
-    prologue   needs no parameter: masks, positions, token counts      once, on the whole batch
+    prologue   needs no parameter: positions, padding, token counts    once, on the whole batch
     body       treats rows one by one, or adds them up                 once per micro-batch
     tail       needs the whole batch: the loss's division, statistics  once, on the joined results
 
 Since counts come from the prologue and the division happens in the tail, a mean is exact however
-the rows fall into micro-batches.
+the rows fall into micro-batches. The prologue leaves its largest values, such as dense attention
+masks, for the stages to rematerialize.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 from torch.fx import Node
 
 from fxpipe.tracer.graph import Op, ancestors, descendants, info, value, writable, written
-from fxpipe.tracer.layouts import MEAN, SHARED, Layout, Rows
+from fxpipe.tracer.layouts import MEAN, SHARED, Feed, Layout, Rows
 from fxpipe.tracer.opaque import Opaque
+from fxpipe.tracer.rematerialization import Recipe, Rematerialization
 from fxpipe.tracer.sizes import depends_on_data, numel
 from fxpipe.tracer.trace import Trace
 
@@ -27,15 +28,6 @@ _LINEAR = {
     *("add", "sub", "rsub", "neg", "sum", "mean", "stack", "cat", "select", "slice", "expand"),
     *("view", "squeeze", "unsqueeze", "to_copy", "clone", "copy", "detach", "alias", "unbind"),
 }
-
-
-@dataclass(frozen=True)
-class Feed:
-    """A value of the prologue, cut as the body needs it."""
-
-    node: Node
-    layout: Layout
-    on_host: bool = False  # Python reads it, and should not have to wait for a device
 
 
 class Program:
@@ -51,7 +43,6 @@ class Program:
         }
         live |= {node for node in nodes if info(node).group in whole}
         calls = [node for node in nodes if node in live and node.op == "call_function"]
-        self.prologue = [node for node in calls if info(node).free]
         rest = [node for node in calls if not info(node).free]
         tail = self._find_tail(rest)
         self.body = [node for node in rest if node not in tail]
@@ -59,8 +50,26 @@ class Program:
         known = trace.needed.packed if set(self.results) == trace.needed.results else {}
         self.packed = {node: known[node] for node in self.body if node in known}
         masks = ancestors(packing.mask for packing in self.packed.values())
-        self.prologue += [node for node in trace.needed.masks if node in masks]
+        self._rematerialization = Rematerialization(trace.graph, self.batching)
+        self.recipes = self._find_recipes()
+        free = [node for node in calls if info(node).free]
+        self.prologue = self._find_prologue(free + [n for n in trace.needed.masks if n in masks])
         self.obstacle = self.batching.obstacle(live)
+
+    def _find_recipes(self) -> dict[Node, Recipe]:
+        """For each value that the body reads and that is rematerialized."""
+        read = dict.fromkeys(operand for node in self.body for operand in self.rematerialized(node))
+        return {node: self._rematerialization.recipe(node) for node in read}
+
+    def _find_prologue(self, free: list[Node]) -> list[Node]:
+        """Leaves out the large values, unless something needs them for the whole batch."""
+        whole = [node for node in free if node not in self._rematerialization.nodes]
+        whole += [node for recipe in self.recipes.values() for node in recipe.inputs]
+        whole += [operand for node in self.tail for operand in node.all_input_nodes]
+        sources = (self.source(node, n) for node in self.body for n in node.all_input_nodes)
+        whole += [source.node for source in sources if isinstance(source, Feed)]
+        needed = ancestors(node for node in (*whole, *self.results) if info(node).free)
+        return [node for node in free if node in needed]
 
     def _find_tail(self, nodes: list[Node]) -> set[Node]:
         batching, live = self.batching, set(nodes)
@@ -87,14 +96,12 @@ class Program:
         return {node for node in nodes if info(node).group in groups}
 
     def source(self, node: Node, operand: Node) -> Node | Feed:
-        """What a node of the body reads for one of its operands."""
-        if operand.op == "get_attr" or not info(operand).free:
-            return operand
-        verdict = self.batching.verdicts.get(node)
-        if verdict is None:
-            return Feed(operand, SHARED)
-        operands = info(node).operands or node.all_input_nodes[:1]
-        return Feed(operand, verdict.operands[list(operands).index(operand)])
+        """What a node of the body, or of a recipe, reads for one of its operands."""
+        return self._rematerialization.source(node, operand)
+
+    def rematerialized(self, node: Node) -> list[Node]:
+        """The operands of a node of the body that its stage computes from their recipes."""
+        return self._rematerialization.read_by(node)
 
     def mask(self, node: Node) -> Feed:
         """Says which tokens a packed node runs on."""

@@ -104,8 +104,11 @@ class Recorder(TorchFunctionMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with listening(self), self, self.monitor.installed():
-            yield
+        try:
+            with listening(self), self, self.monitor.installed():
+                yield
+        finally:
+            self._regions.clear()  # each holds the handles that it was passed
 
     @contextmanager
     def aside(self) -> Iterator[None]:

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from fxpipe.tracer import masks
+from fxpipe.tracer.chunks import InChunks
 from fxpipe.tracer.demand import RESHAPES, Need, Shapes, Some, Walk, either, some
 from fxpipe.tracer.graph import (
     Context,
@@ -35,6 +36,7 @@ from fxpipe.tracer.graph import (
 )
 from fxpipe.tracer.layouts import SHARED, Layout, Rows
 from fxpipe.tracer.masks import Reason, sized
+from fxpipe.tracer.rematerialization import Rematerialization
 from fxpipe.tracer.rows import Batching, output_index
 from fxpipe.tracer.sizes import Point, depends_on_data, numel
 from fxpipe.tracer.weights import layer_weight
@@ -74,6 +76,7 @@ class Needed:
     def largest(self, point: Point) -> int:
         """The most elements in a tensor that a mask is computed from."""
         sources = {source for mask in self.masks for source in mask.all_input_nodes}
+        sources |= {mask.target.mask for mask in self.masks if isinstance(mask.target, InChunks)}
         return max((numel(value(source).shape, point) for source in sources), default=0)
 
 
@@ -82,14 +85,17 @@ def find_needed(graph: Graph, results: Collection[Node], batching: Batching) -> 
     weights = filter(None, map(layer_weight, nodes))
     if not any(map(_is_large_matrix, weights)):
         return Needed()
-    analysis = _Search(batching, results)
+    analysis = _Search(batching, results, Rematerialization(graph, batching))
     for node in reversed(nodes):
         analysis.visit(node)
     return analysis.pack(nodes)
 
 
 class _Search:
-    def __init__(self, batching: Batching, results: Collection[Node]) -> None:
+    def __init__(
+        self, batching: Batching, results: Collection[Node], large: Rematerialization
+    ) -> None:
+        self._large = large
         self._batching, self._shapes = batching, Shapes(batching.sizes)
         self._needs: dict[Node, Need] = dict.fromkeys(results)
         self._picked: dict[Node, dict[int, Need]] = {}
@@ -249,6 +255,9 @@ class _Search:
         func, args = (why.func, why.args) if is_one else (masks.union, sorted(why, key=repr))  # type: ignore[union-attr,arg-type]
         nested = (frozenset, Reason)
         args = tuple(self._mask(a, count, context) if isinstance(a, nested) else a for a in args)
+        if func in (masks.visible, masks.reached):
+            func = InChunks(func, args[0], self._large, self._batching)
+            args = func.arguments(), *args[1:]
         node = self._masks[why] = self._graph.create_node(
             "call_function", func, args, name="tokens"
         )
