@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from tests.simulated import device_module, recurrent, report, transport
+from tests.simulated import device_module, recurrent, report, sparse, transport
 from tests.simulated.build import TORCH, native
 
 DEVICES = [f"sim:{index}" for index in range(device_module.device_count())]
@@ -31,6 +31,7 @@ def install():
     torch._register_device_module("sim", device_module)
     _copy_autocast_policies()
     recurrent.register()
+    sparse.register()
     transport.register()
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         native().set_own_device(own_device().index)

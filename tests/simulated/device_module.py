@@ -28,6 +28,10 @@ def is_initialized():
     return True
 
 
+def _lazy_init():
+    """Some of `torch.accelerator` does nothing until torch has called this."""
+
+
 def _is_in_bad_fork():
     return False
 

@@ -47,6 +47,18 @@ def test_layers_that_torch_dispatches_by_device_match_the_cpu(layer):
 
 
 @in_simulation
+def test_sparse_gradients_match_the_cpu():
+    twin, ids = nn.Embedding(6, 3, sparse=True), torch.tensor([1, 4, 1])
+    model = copy.deepcopy(twin).to("sim:1")
+    for _ in range(2):
+        model(ids.to("sim:1")).square().sum().backward()
+        twin(ids).square().sum().backward()
+    assert model.weight.grad.is_sparse and model.weight.grad.device == model.weight.device
+    assert_same_state(model, twin)
+    assert_close(model.weight.to_sparse(1).to_dense(), twin.weight)
+
+
+@in_simulation
 def test_attention_is_fused():
     x = torch.randn(2, 2, 5, 8)
     q = x.to("sim:1").requires_grad_()

@@ -38,6 +38,7 @@ Tensor view_like(const Tensor& like, c10::Storage storage, c10::DispatchKeySet k
 }
 
 Tensor to_device(Tensor result, int device) {
+  if (result.is_sparse()) return result.to(c10::Device(kType, device));
   if (result.storage().use_count() > 1) result = result.clone();
   const c10::Storage& memory = result.storage();
   c10::Storage storage({}, memory.nbytes(), adopt(memory, device), c10::GetAllocator(kType), true);
@@ -123,7 +124,8 @@ class Call {
     if (auto size = schema_.argumentIndexWithName("output_size"); size && name_ == "repeat_interleave") {
       return arguments_[*size].isNone();
     }
-    static const std::set<std::string> untagged = {"_unique", "unique_dim_consecutive", "nonzero", "masked_select"};
+    static const std::set<std::string> untagged = {"_unique", "unique_dim_consecutive", "nonzero", "masked_select",
+                                                   "_to_sparse"};
     return op_.hasTag(at::Tag::dynamic_output_shape) || op_.hasTag(at::Tag::data_dependent_output) ||
            untagged.count(name_);
   }
@@ -213,7 +215,9 @@ class Call {
     }
     for (size_t i = 0; i < results.size(); i++) {
       if (schema_.returns()[i].alias_info()) continue;
-      for (const Tensor& tensor : tensors_in(results[i])) found.push_back(use_of(tensor, true));
+      for (const Tensor& tensor : tensors_in(results[i])) {
+        if (!tensor.is_sparse()) found.push_back(use_of(tensor, true));
+      }
     }
     return found;
   }
