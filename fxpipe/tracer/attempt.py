@@ -23,7 +23,6 @@ from fxpipe.tracer.graph import (
     ROOT,
     Untraceable,
     ancestors,
-    info,
     inputs_of,
     is_noisy,
     value,
@@ -32,10 +31,11 @@ from fxpipe.tracer.graph import (
 from fxpipe.tracer.monitor import line_of
 from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.ops import Fakes, dense_meta
-from fxpipe.tracer.probe import CHEAP, Prober, resize
+from fxpipe.tracer.probe import Prober, resize
 from fxpipe.tracer.recorder import LongLoop, Recorder
+from fxpipe.tracer.rematerialization import outgrows_inputs
 from fxpipe.tracer.shortcuts import CallStack
-from fxpipe.tracer.sizes import Point, Size, depends_on_data, evaluate, expression, numel
+from fxpipe.tracer.sizes import Point, Size, evaluate, expression
 from fxpipe.tracer.structure import Constant, Spec, fingerprint, flatten, paths
 from fxpipe.tracer.subject import Subject
 from fxpipe.tracer.survey import Finding
@@ -106,20 +106,12 @@ class Attempt:
         read = [self.loss] if self.subject.loss_only else self.results
         return [leaf for leaf in (*read, *self.updates.values()) if isinstance(leaf, Node)]
 
-    def _outgrows_inputs(self, node: Node) -> bool:
-        """Whether a value follows from the inputs alone and is far larger, as a dense mask is."""
-        shape, hints = value(node).shape, self.recorder.symbols.hints
-        if node.op != "call_function" or not info(node).free or depends_on_data(shape):
-            return False
-        given = sum(numel(value(source).shape, hints) for source in inputs_of(node))
-        return numel(shape, hints) > given + CHEAP
-
     def _resized(self, node: Node, point: Point) -> Tensor | None:
         """A large value at a probe's sizes, without computing it at the real ones.
 
         It follows from resized inputs, on the CPU, where a bad index does no harm.
         """
-        if not self._outgrows_inputs(node):
+        if not outgrows_inputs(node, self.recorder.symbols.hints):
             return None
         weights, cpu = self.recorder.builder.weights, torch.device("cpu")
         values = Values(weights, point, cpu, self.subject.seed)

@@ -126,6 +126,7 @@ class Op:
     saved: tuple[Slot, ...] = ()  # kept for the backward pass; an id is its storage's first slot
     random: bool = False
     effects: bool = False  # does something besides computing its result
+    needs_accelerator: bool = False  # its probes ran there, since it failed on the CPU
 
 
 class TracedWeights(dict[str, Tensor]):

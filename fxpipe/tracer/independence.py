@@ -43,6 +43,8 @@ def independent_outputs(
     options = {**small, name: rows}, {name: min(rows, 2 * _LEAST_ROWS)}
     # An ATen operation that fails on the CPU was given bad data.
     devices = prober.devices if graph.is_probed(node) else prober.devices[:1]
+    if (op := info(node).op) and op.needs_accelerator:
+        devices = [prober.device]
     for device, changes in product(devices, options):
         try:
             with prober.state.sandbox():

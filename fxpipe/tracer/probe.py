@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,6 +62,8 @@ class Prober:
         self.state, self.device = state, device
         self.real: Callable[[Node], Tensor | None] = lambda node: None  # a node's true value
         self.resized: Callable[[Node, Point], Tensor | None] = lambda node, point: None
+        # For each kind of call that needs the accelerator: that, and which of a survey's sizes.
+        self.settings: dict[Hashable, tuple[torch.device, int]] = {}
         self._made: set[StorageWeakRef] = set()
         self.stand_ins = stand_ins or StandIns()
 
@@ -105,7 +107,8 @@ class Prober:
         monitor = Monitor(self.state, lambda effect: setattr(trial, "effects", True))
         try:
             noise = Silence() if quiet else contextlib.nullcontext()
-            with hushed(), reseeded(self.device, 0), harness, noise, monitor.installed():
+            current = _made_current(trial.device)  # some kernels launch there, wherever the data is
+            with current, hushed(), reseeded(self.device, 0), harness, noise, monitor.installed():
                 trial.result = call(*args, **kwargs)
             changed = {internals.storage_id(tensor) for tensor, _ in harness.originals.values()}
             mine = {internals.storage_id(t): n for n, t in tensors.items()}
@@ -127,6 +130,12 @@ class Prober:
         trial.random, trial.reads, trial.draws = harness.random, harness.reads, harness.draws
         trial.steps, trial.kept_bytes = tuple(harness.steps), harness.kept_bytes(trial.outputs)
         return trial
+
+
+def _made_current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if device.type == "cpu":
+        return contextlib.nullcontext()
+    return torch.accelerator.device_index(device.index)
 
 
 def resize(tensor: Tensor, shape: Sequence[int]) -> Tensor:

@@ -40,6 +40,7 @@ from fxpipe.tracer.head import Head
 from fxpipe.tracer.monitor import Monitor, call_stack, current_line
 from fxpipe.tracer.ops import Fakes, Operand
 from fxpipe.tracer.probe import Prober
+from fxpipe.tracer.rematerialization import outgrows_inputs
 from fxpipe.tracer.rewrites import RESHAPES_IN_PLACE, REWRITES, classification_loss
 from fxpipe.tracer.shortcuts import CallStack, FakeChecks
 from fxpipe.tracer.sizes import Size, depends_on_data, expression
@@ -129,7 +130,7 @@ class Recorder(TorchFunctionMode):
         """The answer to code that asks whether a tensor is fake."""
         with self.aside():
             node = self.builder.node(self.track(handle))
-            if not info(node).free:
+            if not info(node).free or outgrows_inputs(node, self.symbols.hints):
                 return True
             given = (self.prober.real(n) for n in ancestors([node]) if n.op != "call_function")
             if not all(tensor is not None and has_values(tensor) for tensor in given):

@@ -31,11 +31,23 @@ from fxpipe.tracer.graph import (
     written,
 )
 from fxpipe.tracer.layouts import SHARED, Feed, Layout, Rows, is_numbered, take_rows
+from fxpipe.tracer.probe import CHEAP
 from fxpipe.tracer.rows import Batching
-from fxpipe.tracer.sizes import Point, evaluate, numel, symbols
+from fxpipe.tracer.sizes import Point, depends_on_data, evaluate, numel, symbols
 
 _LONG = 2**16  # a trace serves any length, so sizes are judged at a long one
 _GROWTH = 256  # rotary tables grow by a head's width at most, and masks by the length
+_MARGIN = 16  # the same at the sizes that are traced, which may be short
+
+
+def outgrows_inputs(node: Node, point: Point) -> bool:
+    """A rough test for a large value, for use while tracing, when the rows are not yet known."""
+    shape = value(node).shape
+    if node.op != "call_function" or not info(node).free or depends_on_data(shape):
+        return False
+    inputs = node.graph.find_nodes(op="placeholder")
+    given = max((numel(value(source).shape, point) for source in inputs), default=0)
+    return numel(shape, point) > max(_MARGIN * given, CHEAP)
 
 
 class Rematerialization:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, product
@@ -15,6 +16,7 @@ from torch.fx import Node
 
 from fxpipe.tracer.cells import Address
 from fxpipe.tracer.graph import Op, Slot, Untraceable, current_context, leaves_of, value
+from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.ops import dense_meta
 from fxpipe.tracer.probe import Prober, Trial, shrunk
 from fxpipe.tracer.sizes import Dim, Point, Size, Symbols, evaluate, symbols
@@ -81,6 +83,7 @@ class Survey:
             for trial in self.trials
         )
         op = replace(_summarise([typical, first, again], shapes, self.operands), effects=effects)
+        op.needs_accelerator = self.device.type != "cpu"
         op.shares = tuple(self._sharing(op))
         op.saved = _saved(op, [trial for trial in self.trials if trial.device == self.device])
         kept = flatten([*again.changes.values()])[0] if effects else ()
@@ -105,18 +108,33 @@ class Survey:
         return self._cheapest_trial()
 
     def _cheapest_trial(self) -> Trial:
-        """Finds the device and the sizes at which the call runs, preferring the cheapest."""
+        """Finds the smallest sizes at which the call runs, on the CPU or else on the accelerator.
+
+        If a call of its kind has needed the accelerator, what served that one is tried first.
+        """
         small = shrunk(self.operands, self.free, self.sizes.point({}))
         few_rows = dict(islice(small.items(), 1))
         choices = [small | dict.fromkeys(few_rows, 2), small, few_rows, {}]
-        distinct = [sizes for i, sizes in enumerate(choices) if sizes not in choices[:i]]
-        *options, last = product(self.prober.devices, distinct)
-        for device, sizes in options:
-            self.device = device
-            if trial := self._try(sizes):
-                return trial
-        self.device, sizes = last
-        return self._trial(sizes)
+        distinct = [i for i, sizes in enumerate(choices) if sizes not in choices[:i]]
+        *options, last = ((device, i) for i in distinct for device in self.prober.devices)
+        kind = self.call.kind() if isinstance(self.call, Opaque) else self.call
+        known = self.prober.settings.get(kind)
+        out_of_range = set()  # sizes at which an index would do harm on an accelerator
+        for self.device, choice in dict.fromkeys([known, *options] if known else options):
+            if choice in out_of_range:
+                continue
+            try:
+                trial = self._trial(choices[choice])
+                break
+            except Exception as error:
+                if _is_bad_index(error):
+                    out_of_range.add(choice)
+        else:
+            self.device, choice = last
+            trial = self._trial(choices[choice])
+        if kind and self.device.type != "cpu":
+            self.prober.settings[kind] = self.device, choice
+        return trial
 
     def _sharing(self, op: Op) -> Iterator[tuple[int, int]]:
         """A module that skips itself at random may return its input on a day that no probe saw."""
@@ -183,6 +201,11 @@ class Survey:
         with contextlib.suppress(Exception):
             return self._trial(changes)
         return None
+
+
+def _is_bad_index(error: Exception) -> bool:
+    """Some of torch's kernels raise a `RuntimeError` for one."""
+    return isinstance(error, IndexError) or bool(re.search("out of (bounds|range)", str(error)))
 
 
 def _digest(trial: Trial) -> Hashable:

@@ -20,6 +20,7 @@ from fxpipe.tracer.graph import (
     Context,
     TracedWeights,
     Untraceable,
+    ancestors,
     current_context,
     info,
     listing,
@@ -31,6 +32,7 @@ from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.ops import Fakes
 from fxpipe.tracer.probe import Prober
 from fxpipe.tracer.recorder import ValueGuard
+from fxpipe.tracer.rematerialization import Rematerialization
 from fxpipe.tracer.repeats import share_repeats
 from fxpipe.tracer.rows import Batching, choose_batching
 from fxpipe.tracer.shortcuts import CallStack, is_as_general, joins, with_most_shortcuts
@@ -302,7 +304,9 @@ class _Tracing:
         return found or (general, batching)
 
     def _may_replace(self, new: Attempt, batching: Batching, old: Attempt, was: Batching) -> bool:
-        if not is_as_general(batching, was):
+        reads = ancestors(guard.node for guard in new.recorder.guards if guard.shortcut)
+        large = Rematerialization(new.recorder.builder.graph, batching).nodes
+        if not is_as_general(batching, was) or not large.isdisjoint(reads):
             return False
         # Another replica may take another shortcut, or none.
         return not self.advice.shards or joins(batching, new.outputs) == joins(was, old.outputs)

@@ -165,6 +165,12 @@ def test_inputs_without_values_take_the_shortcuts_that_need_none():
     assert None not in attention_masks(traced(model, **masked))
 
 
+def test_a_large_batch_takes_them_too():
+    with torch.device("meta"):
+        model, ids = checkpointed(), torch.zeros(16, 2**15, dtype=torch.long)
+    assert attention_masks(traced(model, input_ids=ids, labels=ids)) == {None}
+
+
 @pytest.mark.parametrize("kind", ["ones", "right", "no cache", "packed"])
 def test_replicas_take_shortcuts_on_their_own_rows(kind):
     trace = traced(llama(), shards=True, **text(kind))
@@ -218,6 +224,7 @@ HARMFUL = {
     "reads a count": by_count,
     "reads through numpy": lambda x, mask: x if mask.cpu().numpy().all() else x * mask,
     "reads an activation": lambda x, mask: x * mask if x.isfinite().all() else x,
+    "reads a dense mask": lambda x, mask: x if (mask * mask.mT).all() else x * mask,
     "pins the batch size": by_rows,
     "pins the length": by_tokens,
     "mixes rows": lambda x, mask: (x.flip(0) * mask.flip(0)).flip(0),
