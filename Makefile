@@ -3,13 +3,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRA ?= dev
 
-.PHONY: demo test oldest lint benchmark gpu
+.PHONY: demo test oldest lint benchmark gpu gpu-basics
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/finetune_gpt2.py
 
+# On the CPU, and then on simulated accelerators. Status 5 says that none of $(TESTS) runs there.
 test: $(VENV)/.$(EXTRA)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto $(TESTS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --simulated $(TESTS) || test $$? = 5
 
 # The tests, or just $(TESTS), on the oldest supported torch, in an environment of its own.
 oldest:
@@ -23,10 +25,14 @@ lint: $(VENV)/.dev
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.suite
 
-# Installs and downloads nothing: it uses the packages that $(PYTHON) already has.
-gpu:
+# These two install and download nothing: they use the packages that $(PYTHON) already has.
+# The short selection says whether the basics work, on every GPU that it finds.
+gpu-basics:
 	$(PYTHON) -c "import torch; assert torch.accelerator.is_available(), 'There is no GPU here.'"
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n 12 -m gpu --ignore tests/distributed
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n 4 -m gpu -rfEP --show-capture=stdout tests/gpu
+
+gpu: gpu-basics
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n 12 -m gpu --ignore tests/distributed --ignore tests/gpu
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n 4 -m gpu tests/distributed
 	$(PYTHON) -m benchmarks.kernels
 	$(PYTHON) -m benchmarks.one_device
