@@ -16,7 +16,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import FrameType
@@ -30,7 +30,8 @@ from fxpipe import randomness
 from fxpipe import torch_internals as internals
 from fxpipe.randomness import CPU
 from fxpipe.tracer.functions import Apply
-from fxpipe.tracer.graph import info
+from fxpipe.tracer.graph import info, is_noisy
+from fxpipe.tracer.opaque import Opaque
 
 BACKWARD = -1  # takes the place of a random operation's serial number for a whole backward pass
 _TORCHS_OWN = ("aten", "prim", "profiler")  # namespaces whose random operations are tagged as such
@@ -48,17 +49,20 @@ def _runs_noisy_user_code(node: Node) -> bool:
 class StageGenerators:
     """Seeds one stage's random operations, and remembers how its user code draws."""
 
-    def __init__(self, nodes: Iterable[Node], device: torch.device) -> None:
+    def __init__(self, nodes: Sequence[Node], device: torch.device) -> None:
         self._device = device
+        self.draws = any(map(is_noisy, nodes))
+        self._has_opaque = any(isinstance(node.target, Opaque) for node in nodes)
         self._user_code = {info(node).serial for node in nodes if _runs_noisy_user_code(node)}
         self._watched: set[int] = set()
         self._direct: set[int] = set()  # these use the default generator where no stand-in can
         self._saves_state = False
 
-    @property
-    def may_redraw(self) -> bool:
-        """Whether the backward pass may draw, as a checkpoint inside an opaque module does."""
-        return bool(self._user_code)
+    def seeds_backward(self, threads_draw: bool) -> bool:
+        """Whether the backward pass needs a seed. A checkpoint inside an opaque module redraws its
+        noise; and even without noise it sets the CPU's generator, under any thread that draws."""
+        disturbs = threads_draw and self._has_opaque and self._device.type == "cpu"
+        return bool(self._user_code) or disturbs
 
     def reseeded(self, serial: int, seed: int) -> AbstractContextManager[Any]:
         if serial != BACKWARD and serial not in self._user_code:

@@ -65,10 +65,11 @@ class StageRun:
         if self.wiring not in _facts:
             _facts[self.wiring] = _StageFacts(self.wiring, self.turn.device)
         self._facts = _facts[self.wiring]
+        self.generators, self._threads_draw = self._facts.generators, False
         self.turn.microbatches = len(self.sizes)
 
-    def run_beside_other_threads(self) -> None:
-        self.turn.generators = self._facts.generators
+    def run_beside_other_threads(self, threads_draw: bool) -> None:
+        self.turn.generators, self._threads_draw = self.generators, threads_draw
 
     def may_free(self) -> Iterator[Tensor]:
         """The caller's tensors that this stage's actions might free: the seeds, and whatever an
@@ -128,10 +129,10 @@ class StageRun:
         del outputs, grads[:]
 
         shares = self._postponed.setdefault(microbatch, []) if postpone else None
-        may_redraw = self._facts.generators.may_redraw
+        seeded = self.generators.seeds_backward(self._threads_draw)
         with (
             self._taking(microbatch, shares),
-            layers.seeded(BACKWARD) if may_redraw else nullcontext(),
+            layers.seeded(BACKWARD) if seeded else nullcontext(),
         ):
             if roots:
                 tensors, seeds = zip(*roots, strict=True)
@@ -166,8 +167,9 @@ class Pass:
 
     def __post_init__(self) -> None:
         if len({stage.wiring.rank for stage in self.stages.values()}) > 1:
+            threads_draw = any(stage.generators.draws for stage in self.stages.values())
             for stage in self.stages.values():
-                stage.run_beside_other_threads()
+                stage.run_beside_other_threads(threads_draw)
         # Freed memory is reused at once on the stream that allocated it, whatever other streams
         # have queued. The caller's streams wait for the workers' only when the pass ends.
         self._held = [tensor for stage in self.stages.values() for tensor in stage.may_free()]

@@ -119,6 +119,21 @@ def test_a_checkpoint_on_the_default_generator_itself():
     assert_close(outcome(Replayed.apply, ["cpu"] * 2), outcome(drawn_on_the_cpu, ["cpu"] * 2))
 
 
+def test_a_quiet_modules_checkpoint_leaves_alone_the_generator_that_others_draw_from():
+    model, seen = Net(), []
+
+    def recomputed(x):
+        if in_a_stage() and torch.is_grad_enabled():
+            seen.append(randomness.thread_generator())
+        return x.tanh()
+
+    model.blocks[0] = opaque(lambda x: checkpoint(recomputed, x, use_reentrant=True))
+    model.blocks[3] = Layer(lambda _, x: dropout(x))
+    pipe = auto_pipeline(model, devices=["cpu"] * 2, **OPTIONS)
+    pipe.train_step(rows())
+    assert len(seen) == 3 and torch.default_generator not in seen[1:]
+
+
 def test_threads_draw_what_one_thread_would(device):
     devices, model, x = two_devices(device), Net(block=lambda: opaque(dropout)), rows()
     outputs = []

@@ -66,20 +66,18 @@ def test_feeds_results_and_gradients_that_cross_streams(schedule, device):
         check(pipe, twin, rows(device).requires_grad_(), rows(device).requires_grad_())
 
 
-def test_a_buffer_that_an_opaque_module_replaces(device, outlives_the_workers):
+def test_a_tensor_that_an_opaque_module_replaces(device, outlives_the_workers):
     if device == "cpu":
         pytest.skip("the CPU has no streams")
 
     def remember(layer, x):
         x = x + layer.mean
         layer.mean = x.detach().mean(0)
-        layer.calls.append(None)
         return x
 
     def block():
         layer = Layer(remember)
-        layer.register_buffer("mean", torch.zeros(WIDTH, dtype=torch.float64))
-        layer.calls = []
+        layer.mean = torch.zeros(WIDTH, dtype=torch.float64, device=device)
         return layer
 
     pipe, twin = split(Net(block=block), device, ranks=2, loss_fn=square)
