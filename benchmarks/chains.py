@@ -17,10 +17,9 @@ def random_problem(seed: int, units: int, ranks: int) -> tuple[Callable[[int], C
     rng = random.Random(seed)
     link = Link(rng.choice([1e8, 1e9, 1e10]), 1e-4)
     speeds = [rng.choice([1, 1, 1, 2]) for _ in range(ranks)]
-    devices = [
-        Device(f"d{s}", 2**40, {"float32": s}, 1e10, action_overhead=5e-4, link=link, network=link)
-        for s in speeds
-    ]
+    # Like CPUs, they have no communicators, whose buffers would outweigh these small chains.
+    alike = {"action_overhead": 5e-4, "link": link, "network": link, "asynchronous": False}
+    devices = [Device(f"d{s}", 2**40, {"float32": s}, 1e10, **alike) for s in speeds]
     frozen = rng.choice([0, 0, 0, units // 3])
     trains = np.arange(units) >= frozen
     work = np.array([[rng.lognormvariate(-3, 0.7)] for _ in range(units)])

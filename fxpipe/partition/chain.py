@@ -54,6 +54,9 @@ class Chain:
     python_seconds: tuple[float, ...] = (0.0, 0.0, 0.0)  # the interpreter's part, for all units
     serial_seconds: float = 0.0  # per step, while no stage runs
     exchanged_bytes: np.ndarray | None = None  # [unit, (forward, backward)], sent to tensor peers
+    replicated_bytes: int = 0  # of the batch and its results, held by every rank for the step
+    result_gradient_bytes: int = 0  # likewise, if there is a backward pass
+    broadcasters: tuple[int, ...] = ()  # the units whose rank sends something to every other
 
     def __len__(self) -> int:
         return len(self.names)

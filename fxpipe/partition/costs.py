@@ -16,6 +16,7 @@ from fxpipe.partition.hardware import Cluster, Device
 from fxpipe.partition.memory import Memory
 from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.profile import Profile
+from fxpipe.partition.replicated import for_processes
 from fxpipe.partition.timing import Timing
 from fxpipe.partition.weights import describe, list_weights
 from fxpipe.tracer import Program
@@ -66,7 +67,7 @@ class Costs:
         """The costs of the largest micro-batch, with `batch` cut in `count`."""
         point, timing, memory = self._microbatch(batch, count), self._timing, self._memory
         (weights, slices), first = self._weights, self._profiles[self._cluster.devices[0]]
-        return Chain(
+        chain = Chain(
             names=self.names,
             modules=self._modules,
             seconds={d: timing.seconds(profile, point) for d, profile in self._profiles.items()},
@@ -81,6 +82,7 @@ class Costs:
             serial_seconds=timing.serial_seconds(first, batch) + self._bookkeeping(weights),
             exchanged_bytes=timing.exchanged_bytes(first.device, point) if self._split else None,
         )
+        return chain if self._cluster.threaded else for_processes(chain, self.program, batch)
 
     def _microbatch(self, batch: Point, count: int) -> Point:
         batching = self.program.batching

@@ -144,7 +144,8 @@ def _stage_costs(
         seconds = within(prices.seconds[rank]) + links[stage].seconds(prices.crossing[start])
         seconds += links[stage + 1].seconds(prices.crossing[end])
         limit = limits[rank] / ranks.count(rank)
-        inputs = held * prices.crossing[start]
+        shared = prices.replicated / ranks.count(rank)
+        inputs = shared + held * prices.crossing[start]
         if recompute or prices.resident[-1] + held * prices.saved[-1] + inputs.max() > limit:
             room, saved = limit - inputs - within(prices.resident), within(prices.saved)
             again = np.asarray(held * saved > room if recompute is None else recompute)

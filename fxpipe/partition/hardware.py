@@ -11,6 +11,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +101,13 @@ class Cluster:
     def threaded(self) -> bool:
         """Whether the ranks are threads, which share one address space and one interpreter."""
         return self.present and self.one_process
+
+    @cached_property
+    def uses_communicators(self) -> bool:
+        """Whether messages go by NCCL or the like, which needs an accelerator for each process."""
+        seats = set(zip(self.hosts, self.devices, strict=True))
+        shares = self.present and len(seats) < len(self)
+        return not self.threaded and not shares and all(d.asynchronous for d in self.devices)
 
     def threads(self, device: Device) -> int:
         """The CPU threads with which a rank on `device` computes."""

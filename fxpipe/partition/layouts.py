@@ -75,8 +75,9 @@ class _Layout:
 
     @cached_property
     def crowding(self) -> float:
-        """What the weights and their state take of the memory, if they spread perfectly."""
-        return self._space.prices(self.request.counts()[-1]).resident[-1] / sum(self.request.limits)
+        """What lasts all step takes this share of the memory, if the weights spread perfectly."""
+        prices, limits = self._space.prices(self.request.counts()[-1]), self.request.limits
+        return (prices.resident[-1] + len(limits) * prices.replicated) / sum(limits)
 
     @cached_property
     def estimate(self) -> float:

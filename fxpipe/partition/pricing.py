@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 
 from fxpipe.partition.chain import Chain, Weight
+from fxpipe.partition.communicators import communicator_bytes
 from fxpipe.partition.hardware import Cluster
 from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.simulate import Message, StageCost
@@ -42,6 +43,7 @@ class Prices:
         homes = [min(weight.readers) for weight in owned]
         held = [resident_bytes(w, parallelism, optimizer_slots, backward) for w in owned]
         self.resident = self._by_unit(homes, held)
+        self.replicated = chain.replicated_bytes + chain.result_gradient_bytes * backward
         reduced = [w.nbytes * (w.trainable and backward) for w in owned]
         gathered = [w.nbytes * (parallelism.fsdp and not w.is_buffer) for w in owned]
         # An all-reduce moves the gradients twice. FSDP2 moves them once, and the weights once.
@@ -65,7 +67,9 @@ class Prices:
         crossings = list(self._edges.across(stage_of))
         outputs, gradients, sent = self._messages(crossings, ranks)
         received, at_cuts = self._held_at_cuts(crossings, stage_of, ranks)
-        copied, fetch, give_back = self._copies(stage_of, ranks)
+        loans = list(self._weights.across(stage_of))
+        copied, fetch, give_back = self._copies(loans, ranks)
+        overheads = self._rank_overheads(crossings, loans, stage_of, ranks)
         gathering, overlapped, last = self._with_replicas(bounds, ranks)
         stages = []
         for s, (rank, (start, end)) in enumerate(zip(ranks, pairwise(bounds), strict=True)):
@@ -73,6 +77,7 @@ class Prices:
             scratch = self.chain.scratch_bytes[start:end]
             if not self.backward:  # Nothing is saved, so the values in transit are what counts.
                 scratch = scratch + self.crossing[start:end]
+            resident = int(self.resident[end] - self.resident[start]) + copied[s]
             stage = StageCost(
                 rank,
                 forward,
@@ -84,7 +89,7 @@ class Prices:
                 deferred_bytes=int(self.deferred[end] - self.deferred[start]),
                 scratch_bytes=int(scratch.max(initial=0)),
                 sent_bytes=sent[s],
-                resident_bytes=int(self.resident[end] - self.resident[start]) + copied[s],
+                resident_bytes=resident + overheads.pop(rank, 0),  # with the rank's first stage
                 outputs=outputs[s],
                 gradients=gradients[s],
                 fetch=fetch[s] + gathering[rank] + self.chain.serial_seconds,
@@ -93,6 +98,24 @@ class Prices:
             )
             stages.append(stage)
         return stages
+
+    def _rank_overheads(
+        self,
+        crossings: Sequence[Crossing],
+        loans: Sequence[Crossing],
+        stage_of: np.ndarray,
+        ranks: Sequence[int],
+    ) -> dict[int, int]:
+        """The bytes that each rank holds for no stage in particular: the whole batch's tensors,
+        and a communicator for each direction in which it exchanges anything with another."""
+        flows = [(a, b, self.chain.edges[i].differentiable) for i, a, b in crossings]
+        flows += [(a, b, self._lasting[i].trainable) for i, a, b in loans]
+        pairs = {(ranks[a], ranks[b]) for a, b, _ in flows}
+        pairs |= {(ranks[b], ranks[a]) for a, b, trained in flows if trained and self.backward}
+        broadcasting = {ranks[stage_of[unit]] for unit in self.chain.broadcasters}
+        pairs.update(product(broadcasting, range(len(self.cluster))))
+        communicators = communicator_bytes(self.cluster, self.parallelism, pairs)
+        return {rank: self.replicated + nbytes for rank, nbytes in enumerate(communicators)}
 
     def _with_replicas(
         self, bounds: Sequence[int], ranks: Sequence[int]
@@ -163,13 +186,13 @@ class Prices:
         return received, correction if self.backward else [0] * len(ranks)
 
     def _copies(
-        self, stage_of: np.ndarray, ranks: Sequence[int]
+        self, loans: Sequence[Crossing], ranks: Sequence[int]
     ) -> tuple[list[int], list[float], list[float]]:
         """For each stage, what reading other stages' weights costs: bytes, and seconds each way."""
         nbytes, fetch, give_back = [0] * len(ranks), [0.0] * len(ranks), [0.0] * len(ranks)
         sending = [0.0] * len(self.cluster)  # A rank's copies queue on its link.
         first_slice = len(self._lasting) - len(self.chain.slices)
-        for index, owner, reader in self._weights.across(stage_of):
+        for index, owner, reader in loans:
             weight, home, rank = self._lasting[index], ranks[owner], ranks[reader]
             in_reach = self.cluster.shares_memory(home, rank)
             nbytes[reader] += 0 if in_reach else weight.nbytes

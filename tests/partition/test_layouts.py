@@ -20,6 +20,7 @@ WIDTH, DEPTH, TOKENS = 1024, 4, 512
 PLAN = {"*.up": "colwise", "*.down": "rowwise"}
 WEIGHTS = DEPTH * 2 * 4 * WIDTH**2 * 2  # bytes
 ACTIVATION = TOKENS * WIDTH * 2  # bytes per row
+COMMUNICATOR = 576 * 2**20  # bytes, for a data-parallel or tensor-parallel group
 
 
 class Block(nn.Module):
@@ -70,8 +71,8 @@ def test_tensor_ranks_divide_the_weights_and_reduce_the_activations(alone):
 def test_replicas_reduce_once_and_fsdp_divides_what_lasts(alone):
     copies = planned("8xH100", data_parallel=8, microbatches=1)
     sharded = planned("8xH100", data_parallel=8, fsdp=True, microbatches=1)
-    assert copies.peak_bytes == alone.peak_bytes
-    assert alone.peak_bytes[0] - sharded.peak_bytes[0] == (4 - 2 - 4 / 8) * WEIGHTS
+    assert copies.peak_bytes[0] == alone.peak_bytes[0] + COMMUNICATOR
+    assert copies.peak_bytes[0] - sharded.peak_bytes[0] == (4 - 2 - 4 / 8) * WEIGHTS
     for plan in (copies, sharded):
         assert plan.stages[0].replica_bytes == 2 * WEIGHTS * 7 / 8
         wire = plan.stages[0].replica_bytes / CATALOGUE["H100"].link.bandwidth
@@ -110,9 +111,8 @@ def test_the_recommendation_is_the_best_of_all_layouts():
 
 def test_the_recommendation_respects_memory_and_given_sizes():
     assert planned("4xH100", 256, recommend, top=1)[0].data_parallel == 4
-    plans = planned(
-        "4xH100", 256, recommend, memory_limit=(limit := 600 * 2**20), tensor_parallel=2
-    )
+    limit = 600 * 2**20 + 2 * COMMUNICATOR
+    plans = planned("4xH100", 256, recommend, memory_limit=limit, tensor_parallel=2)
     assert plans == sorted(plans, key=lambda plan: plan.step_seconds)
     assert all(plan.tensor_parallel == 2 and max(plan.peak_bytes) <= limit for plan in plans)
     with pytest.raises(DoesNotFit, match=r"No layout of 4 devices fits.*would fit"):

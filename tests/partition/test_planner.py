@@ -206,7 +206,7 @@ def test_memory_counts_the_optimizer_the_inputs_and_the_joined_outputs():
     adam, sgd = peaks(schedule="1f1b"), peaks(schedule="1f1b", optimizer_slots=0)
     assert adam[0] - sgd[0] == 2 * 4 * 4 * (2048 * 2048 + 2048)
     batch = 16 * 16 * MIB
-    assert adam[0] - adam[1] > batch
+    assert min(sgd) > batch
     reduced, joined = peaks(schedule="fthenb"), peaks(schedule="fthenb", loss_fn=None)
     assert joined[1] - reduced[1] > batch
 
