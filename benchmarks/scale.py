@@ -1,6 +1,6 @@
 """Plans for real models on described H100s, from the meta device. Step times are simulated.
 
-python -m benchmarks.scale [speed] [idle]
+python -m benchmarks.scale [speed] [idle] [memory]
 """
 
 from __future__ import annotations
@@ -10,9 +10,12 @@ import resource
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from math import inf
 from multiprocessing import get_context
 from typing import Any
 from unittest.mock import patch
@@ -22,11 +25,12 @@ import transformers as hf
 from tabulate import tabulate
 from torch import Tensor, nn
 
-from fxpipe import make_plan
+from fxpipe import Plan, make_plan
 from fxpipe.partition.chain import Chain
 from fxpipe.partition.hardware import Cluster, resolve_cluster
 from fxpipe.partition.planner import Pins
-from fxpipe.partition.search import even_split
+from fxpipe.partition.report import DoesNotFit
+from fxpipe.partition.search import Request, even_split, search
 from fxpipe.randomness import StepSeed
 from fxpipe.runtime.planning import Planning
 
@@ -148,6 +152,40 @@ def idle(names: list[str]) -> None:
     print(tabulate(rows, ["model", "H100s", "stages", "step, s", "idle", *BASELINES]))
 
 
+def memory(names: list[str]) -> None:
+    """The default plan against the plans that a sweep of `memory_limit` gives."""
+    rows = []
+    for name in names:
+        model = on_meta(MODELS[name])
+        for ranks in (4, 8):
+            cluster = resolve_cluster(f"{ranks}xH100")
+            planning = Planning(model, cluster, Pins(), None, {})
+            inputs = planning.inputs((), batch_for(model, 8 * ranks), None)
+            trace, point = planning.trace(inputs, StepSeed(), for_loss=True)
+            costs = planning.variant(trace, for_loss=True).costs
+            request = planning.planner.request(costs, point, backward=True, barrier=False)
+            default, swept = search(request), list(_sweep_limits(request))
+            fastest = min(swept, key=lambda plan: plan.step_seconds)
+            close = (plan for plan in swept if plan.step_seconds <= 1.01 * fastest.step_seconds)
+            leanest = min(close, key=lambda plan: max(plan.peak_bytes))
+            peaks = (f"{max(plan.peak_bytes) / 2**30:.1f}" for plan in (fastest, leanest, default))
+            loss = default.step_seconds / fastest.step_seconds - 1
+            rows.append([name, ranks, *peaks, f"{loss:.2%}"])
+    headers = ["model", "H100s", "fastest, GiB", "least within 1%", "default", "slower by"]
+    print(tabulate(rows, headers, floatfmt=".1f"))
+
+
+def _sweep_limits(request: Request) -> Iterator[Plan]:
+    """From the default limit down, each 4% below the last peak, until plans are 3% slower."""
+    limit, least = request.limits[0], inf
+    with suppress(DoesNotFit):
+        while True:
+            yield (plan := search(replace(request, memory_limit=limit, advises=False)))
+            limit, least = int(0.96 * max(plan.peak_bytes)), min(least, plan.step_seconds)
+            if plan.step_seconds > 1.03 * least:
+                return
+
+
 def speed() -> None:
     rows = []
     for layers in (8, 80, 800):
@@ -173,12 +211,16 @@ def _times(gains: Iterable[float]) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help="speed or idle; both by default")
+    parser.add_argument("parts", nargs="*", help="speed, idle or memory; all by default")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity_error()
-    parts = {"speed": speed, "idle": partial(idle, options.models)}
+    parts = {
+        "speed": speed,
+        "idle": partial(idle, options.models),
+        "memory": partial(memory, options.models),
+    }
     for name in options.parts or parts:
         if name not in parts:
             parser.error(f"unknown part {name!r}: choose from {', '.join(parts)}")

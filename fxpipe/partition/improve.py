@@ -34,7 +34,7 @@ def climb(trials: Trials, current: Outcome, until: int) -> None:
 def sweep(trials: Trials, until: int) -> None:
     """If a chain is so short that it has few cuts, try them in the order of their lower bounds."""
     space, queue = trials.space, _every_layout(trials)
-    while queue and trials.spent < until and queue[0][0] < trials.best.time_to_beat:
+    while queue and trials.spent < until and queue[0][0] < trials.time_to_beat:
         _, layout = heappop(queue)
         if space.bare(layout) > trials.best.bare or not space.may_fit(layout):
             continue

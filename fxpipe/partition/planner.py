@@ -108,7 +108,10 @@ class Planner:
             costs.measure(point, request.telling_counts())
         if self.cluster.present:
             measured = any(profile.measured for profile in self._profiles.values())
-            request = replace(request, tolerance=_TOLERANCE if measured else _ROUGH_TOLERANCE)
+            if measured:
+                request = replace(request, tolerance=_TOLERANCE)
+            else:  # Such times cannot show what a smaller peak costs, so seek only the reserve.
+                request = replace(request, tolerance=_ROUGH_TOLERANCE, small_peak=1 - _UNSEEN[0])
         return self._search(request, [{info(n).module for n in unit} for unit in costs.units])
 
     def request(self, costs: Costs, point: Point, backward: bool, barrier: bool) -> Request:

@@ -12,6 +12,7 @@ from fxpipe.partition.forecast import forecast
 from fxpipe.partition.hardware import Cluster
 from fxpipe.partition.plan import Plan, Stage
 from fxpipe.partition.pricing import Prices
+from fxpipe.partition.request import HEADROOM
 from fxpipe.partition.schedule import forwards_first, recomputing
 from fxpipe.partition.schedules import GENERATORS, canonical_name, looped, v_shaped
 from fxpipe.partition.simulate import Clock, StageCost, Timeline, simulate
@@ -42,15 +43,20 @@ def even_split(
     return simulate(costs, GENERATORS[name](ranks, microbatches))
 
 
-def write_plan(space: Space, outcome: Outcome) -> Plan:
+def write_plan(space: Space, outcome: Outcome, timeline: Timeline) -> Plan:
     request, choice = space.request, outcome.choice
     chain = space.prices(choice.microbatches).chain
-    blocks, timeline = Blocks(chain.modules), space.timeline(choice)
+    blocks = Blocks(chain.modules)
     even, notes = _best_even_split(space, blocks), list(request.notes)
     if request.backward and request.schedule_name not in ("auto", choice.order.name):
         notes.append(
             f"Schedule {request.schedule_name} applies to train_step. Here the caller starts the "
             "backward pass, so every forward pass comes first."
+        )
+    if request.headroom < HEADROOM:
+        notes.append(
+            f"No plan leaves {HEADROOM:.0%} of the memory free, so this one leaves as little as "
+            f"{request.headroom:.0%}, and may run out."
         )
     if request.joins and request.backward and not forwards_first(timeline.schedule):
         notes.append("The loss mixes rows, so the step includes a forward pass without gradients.")
@@ -100,11 +106,15 @@ def does_not_fit(space: Space, closest: Outcome, enough: int) -> DoesNotFit:
             remedies.append(f"leaving {' and '.join(pinned)} to the planner may help")
         if request.barrier:
             remedies.append("train_step holds fewer activations than a separate backward()")
+    device, occupied = request.cluster.devices[rank], ""
+    if device.free is not None:
+        free, whole = format_bytes(device.free), format_bytes(device.memory)
+        occupied = f"The rank had {free} free of its {whole} on {device.name}. "
     return DoesNotFit(
         f"No plan fits in memory. The closest needs {format_bytes(peaks[rank])} on rank {rank}, "
         f"{format_bytes(closest.overflow)} over its limit of {format_bytes(request.limits[rank])}; "
         f"weights, gradients, optimizer state and the batch take {format_bytes(resident)} of that. "
-        f"{'; '.join(remedies)}."
+        f"{occupied}{'; '.join(remedies)}."
     )
 
 

@@ -38,7 +38,9 @@ class Request:
     cuts: tuple[int, ...] | None = None
     ranks: tuple[int, ...] | None = None  # of each stage; with it, `cuts` are complete
     memory_limit: int | str | None = None  # per rank
-    spare: float = 0.0  # the share of that limit to leave free
+    headroom: float = HEADROOM  # without a limit, the share of the available memory to leave free
+    spare: float = 0.0  # the share of either limit to leave free
+    small_peak: float = 0.0  # up to this share of a limit, a smaller peak is worth no time
     recompute: bool | None = None
     optimizer_slots: int = 2  # state tensors per trainable parameter
     tolerance: float = 0.008  # a more complicated plan must be faster by this share
@@ -84,8 +86,10 @@ class Request:
     def limits(self) -> tuple[int, ...]:
         """The bytes that each rank may hold."""
         if self.memory_limit is not None:
-            return (int(parse_bytes(self.memory_limit) * (1 - self.spare)),) * len(self.cluster)
-        return tuple(int(device.available * (1 - HEADROOM)) for device in self.cluster.devices)
+            whole = [float(parse_bytes(self.memory_limit))] * len(self.cluster)
+        else:
+            whole = [device.available * (1 - self.headroom) for device in self.cluster.devices]
+        return tuple(max(int(nbytes * (1 - self.spare)), 1) for nbytes in whole)
 
     def counts(self) -> list[int]:
         """The micro-batch counts worth trying, each about twice the one before."""

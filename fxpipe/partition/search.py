@@ -7,14 +7,17 @@ as that pays, and then improves the best seeds.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import groupby
+from math import inf
+from operator import le
 
 from fxpipe.partition.cuts import best_cuts
 from fxpipe.partition.improve import climb, sweep
 from fxpipe.partition.levelling import level_ranks
+from fxpipe.partition.peak import smallest_peak
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.report import DoesNotFit, does_not_fit, even_split, write_plan
 from fxpipe.partition.request import Request
@@ -24,39 +27,94 @@ from fxpipe.partition.trials import PROMISING, Trials, effort, score
 __all__ = ["Request", "even_split", "search"]
 
 _STARVED = 0.1  # an idle share that suggests a schedule is short of memory
+_REACH = 1.025  # times a deadline; improving seldom brings a slower seed within it
+_LEAST_HEADROOM = 0.04  # of the available memory, where nothing fits with the usual share
 
 # Effort, in simulated actions.
 _BUDGET = 12_000  # for a short sweep; climbing gets half of it, or enough for _LEAST_TRIALS
+_CHEAP = 500  # for one simulation
 _LEAST_TRIALS = 12
+_REVISIT_TRIALS = 80  # the most for climbing under each of the lower limits
 _AMPLE = 150_000  # the most for seeding widely, for climbing, and for a sweep
 
 
 def search(request: Request) -> Plan:
-    """The fastest plan found that fits in memory and honours the request's pins."""
+    """A plan that fits in memory and honours the request's pins.
+
+    Within a `memory_limit` it is the fastest found. Without one, it has the smallest peak of those
+    within 1% of the fastest.
+    """
     request = replace(request, chain=cache(request.chain))
-    space = Space(request)
-    best = closest = _explore(space)
-    if not best.overflow:
-        return write_plan(space, best)
-    if not request.advises:
-        raise DoesNotFit
-    while best.overflow:  # A limit steers the search, so try one before recommending it.
-        enough = int(max(best.peak_bytes) * 1.01)
-        best = _explore(Space(replace(request, memory_limit=enough)))
-    raise does_not_fit(space, closest, enough)
+    trials = _explore(request)
+    if trials.best.overflow:
+        if not request.advises:
+            raise DoesNotFit
+        trials = _with_less_headroom(trials)
+    if trials.best.overflow:
+        raise does_not_fit(trials.space, trials.simplest(), _limit_that_fits(trials))
+    if request.memory_limit is None:
+        space, outcome = smallest_peak(trials, _revisit)
+    else:
+        space, outcome = trials.space, trials.simplest()
+    return write_plan(trials.space, outcome, space.timeline(outcome.choice))
 
 
-def _explore(space: Space) -> Outcome:
-    trials = Trials(space)
-    seeds = sorted(_seeds(trials), key=score)
-    # Where memory binds, a small change can make a large difference, so look for longer.
-    budget = _AMPLE if trials.tight_ranks(seeds[0]) and space.request.ranks is None else _BUDGET
-    until = trials.spent + min(max(budget // 2, _LEAST_TRIALS * effort(seeds[0].choice)), _AMPLE)
+def _with_less_headroom(failed: Trials) -> Trials:
+    """A near miss of the default limit gets a second search, since it may well run."""
+    request = replace(failed.space.request, headroom=_LEAST_HEADROOM)
+    if all(map(le, failed.best.peak_bytes, request.limits)):
+        second = _explore(request)
+        if not second.best.overflow:
+            return second
+    return failed
+
+
+def _limit_that_fits(trials: Trials) -> int:
+    """A limit steers the search, so each is tried before it is recommended."""
+    while True:
+        enough = int(max(trials.simplest().peak_bytes) * 1.01)
+        trials = _explore(replace(trials.space.request, memory_limit=enough))
+        if not trials.best.overflow:
+            return enough
+
+
+def _explore(request: Request) -> Trials:
+    trials = Trials(Space(request))
+    _improve(trials, sorted(_seeds(trials), key=score))
+    return trials
+
+
+def _revisit(trials: Trials, hints: Sequence[Choice]) -> None:
+    """Searches again, given plans that were good with more memory.
+
+    Less memory makes no layout faster. So unless simulations are cheap, this seeds only the hints'
+    layouts, and the same placements with smaller micro-batches.
+    """
+    if effort(hints[0]) <= _CHEAP:
+        seeds = [*_seeds(trials), *map(trials.fit, hints)]
+        _improve(trials, sorted(seeds, key=score), _REVISIT_TRIALS)
+        return
+    counts, seeds = trials.space.request.counts(), list(map(trials.fit, hints))
+    for count, ranks in dict.fromkeys((hint.microbatches, hint.ranks) for hint in hints):
+        for nearby in counts[counts.index(count) :][:2]:
+            if not trials.hopeless(nearby, len(ranks)):
+                seeds.append(min(_guesses(trials, nearby, ranks), key=score))
+    if trials.best.seconds <= _REACH * trials.deadline:
+        _improve(trials, sorted(seeds, key=score), _REVISIT_TRIALS)
+
+
+def _improve(trials: Trials, seeds: Sequence[Outcome], most_trials: float = inf) -> None:
+    # Look for longer where memory binds, since a small change can then make a large difference,
+    # and where the times are exact enough for small differences to count.
+    binds, exact = trials.tight_ranks(seeds[0]), trials.worthwhile < PROMISING
+    budget = _AMPLE if (binds or exact) and trials.space.request.ranks is None else _BUDGET
+    each = effort(seeds[0].choice)
+    climbing = min(max(budget // 2, _LEAST_TRIALS * each), most_trials * each, _AMPLE)
+    until = trials.spent + int(climbing)
     for seed in seeds:
         climb(trials, seed, until)
     # The last few per cent take most of a sweep's effort, so it stops short if they do not count.
-    sweep(trials, trials.spent + (_AMPLE if trials.worthwhile < PROMISING else budget))
-    return trials.simplest()
+    sweep(trials, trials.spent + (_AMPLE if exact else budget))
 
 
 def _seeds(trials: Trials) -> Iterator[Outcome]:

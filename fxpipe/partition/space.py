@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from math import inf
 from typing import NamedTuple
@@ -74,6 +75,12 @@ class Space:
         self.priced: dict[int, Prices] = {}
         self.stages = cache(self._stages)
         self._actions = cache(self._generate)
+
+    def sparing(self, spare: float) -> Space:
+        """The same plans, with that share of each limit left free. It shares this one's caches."""
+        other = copy.copy(self)
+        other.request = replace(self.request, spare=spare)
+        return other
 
     def prices(self, microbatches: int) -> Prices:
         if microbatches not in self.priced:

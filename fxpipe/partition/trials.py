@@ -18,12 +18,17 @@ score = attrgetter("score")
 
 
 class Trials:
-    def __init__(self, space: Space) -> None:
-        self.space = space
+    def __init__(self, space: Space, deadline: float = inf) -> None:
+        """A plan whose step takes longer than `deadline` is of no use."""
+        self.space, self.deadline = space, deadline
         self.outcomes: dict[Choice, Outcome] = {}
         self.best = Outcome(Choice(0, (), (), Order("")), inf, 1.0, (), overflow=2**63, bare=0)
         self.spent = 0
         self.worthwhile = 1 + space.request.tolerance
+
+    @property
+    def time_to_beat(self) -> float:
+        return min(self.best.time_to_beat, self.deadline)
 
     def evaluate(self, choice: Choice) -> Outcome:
         if choice not in self.outcomes:
@@ -63,26 +68,25 @@ class Trials:
     def hopeless(self, microbatches: int, stages: int) -> bool:
         """Whether even perfect balance would leave such a plan too slow to be chosen."""
         least = self.space.balanced_seconds(microbatches, stages)
-        return least > self.best.time_to_beat * self.worthwhile
+        return least > min(self.best.time_to_beat * self.worthwhile, self.deadline)
 
     def contenders(
         self, rival: Outcome, choice: Choice, cuts: list[tuple[int, ...]]
     ) -> list[tuple[float, Choice]]:
         """`choice` with those of `cuts` that might beat `rival`, by the least time of each."""
         bounds = zip(self.space.least_seconds(choice, cuts), cuts, strict=True)
-        target = rival.time_to_beat
+        target = min(rival.time_to_beat, self.deadline)
         return sorted((least, choice._replace(cuts=c)) for least, c in bounds if least < target)
 
     def simplest(self) -> Outcome:
         """The simplest plan among those about as good as the best."""
-
-        def complexity(outcome: Outcome) -> tuple[float, ...]:
-            count, ranks, _, order, recompute = outcome.choice
-            plainness = self.space.orders(count, ranks).index(order)
-            return len(ranks), len(recompute), count, plainness, outcome.seconds
-
         close = (o for o in self.outcomes.values() if o.within(self.worthwhile, self.best))
-        return min(close, key=complexity)
+        return min(close, key=self.complexity)
+
+    def complexity(self, outcome: Outcome) -> tuple[float, ...]:
+        count, ranks, _, order, recompute = outcome.choice
+        plainness = self.space.orders(count, ranks).index(order)
+        return len(ranks), len(recompute), count, plainness, outcome.seconds
 
 
 def effort(choice: Choice) -> int:

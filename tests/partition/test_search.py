@@ -118,9 +118,9 @@ def test_a_loss_that_mixes_rows_costs_a_forward_pass_unless_forwards_come_first(
     assert forwards_first(search(request(joins=True)).actions)
 
 
-def test_recomputation_is_used_only_where_memory_needs_it():
+def test_within_a_limit_recomputation_is_used_only_where_memory_needs_it():
     free = request(units=12, width=3, schedule="1f1b", microbatches=8, cuts=(6, 10))
-    plan = search(free)
+    plan = search(replace(free, memory_limit="1TB"))
     assert not any(stage.recompute for stage in plan.stages)
     limited = search(replace(free, memory_limit=plan.peak_bytes[0] - 1))
     assert [stage.recompute for stage in limited.stages] == [True, False, False]

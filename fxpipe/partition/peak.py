@@ -1,0 +1,76 @@
+"""Trades the last 1% of a step's time for memory.
+
+The fastest schedule fills whatever memory there is, often to gain next to nothing. So the search is
+repeated under lower limits, to find the lowest that still has a plan within 1% of the fastest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from operator import truediv
+from typing import NamedTuple
+
+from fxpipe.partition.space import Choice, Outcome, Space
+from fxpipe.partition.trials import PROMISING, Trials
+
+_SLACK = 1.01  # times the fastest step
+_SAME_PEAK = 1.02  # Between peaks this close, the simpler plan wins.
+# Each limit to try is one of these shares of the smallest peak so far, until that share fails.
+_STEPS = (0.8, 0.9, 0.96)
+_NEAR_MISS = 1.008  # Searches differ by this much by chance, so a lower limit may yet succeed.
+_HINTS = 8
+
+
+class _Found(NamedTuple):
+    space: Space  # whose limits shape a searched schedule
+    outcome: Outcome
+    fill: float  # the fullest rank's peak, as a share of its real limit
+
+
+def smallest_peak(
+    first: Trials, revisit: Callable[[Trials, Sequence[Choice]], None]
+) -> tuple[Space, Outcome]:
+    """`first` has searched under the real limits, and found a plan that fits."""
+    request = first.space.request
+    found = list(_usable(first, first))
+    failed = request.small_peak  # the highest limit that is not worth another search
+    for step in _STEPS:
+        limit = 1.0
+        while (limit := step * min(limit, _leanest(found).fill)) > failed:
+            trials = Trials(first.space.sparing(1 - limit), _SLACK * _fastest(found))
+            revisit(trials, _hints(found))
+            found += _usable(trials, first)
+            if trials.best.time_to_beat > _NEAR_MISS * trials.deadline:
+                failed = limit
+    deadline = max(_SLACK, first.worthwhile) * _fastest(found)
+    most = _SAME_PEAK * max(_leanest(found).fill, request.small_peak)
+    close = (one for one in found if one.outcome.seconds <= deadline and one.fill <= most)
+    space, outcome, _ = min(close, key=lambda one: first.complexity(one.outcome))
+    return space, outcome
+
+
+def _usable(trials: Trials, first: Trials) -> Iterator[_Found]:
+    """The plans that fit the real limits, whether or not they fit those of `trials`."""
+    for outcome in trials.outcomes.values():
+        fill = max(map(truediv, outcome.peak_bytes, first.space.request.limits))
+        if fill <= 1 and outcome.bare <= first.best.bare:
+            yield _Found(trials.space, outcome, fill)
+
+
+def _hints(found: Sequence[_Found]) -> list[Choice]:
+    """The leanest plan, and the fastest that each search found for each promising layout."""
+    cutoff, fastest = PROMISING * _fastest(found), {}
+    for space, outcome, _ in sorted(found, key=lambda one: one.outcome.seconds):
+        layout = space, outcome.choice.microbatches, outcome.choice.ranks
+        if outcome.seconds <= cutoff and layout not in fastest:
+            fastest[layout] = outcome.choice
+    return [_leanest(found).outcome.choice, *list(fastest.values())[:_HINTS]]
+
+
+def _fastest(found: Sequence[_Found]) -> float:
+    return min(one.outcome.seconds for one in found)
+
+
+def _leanest(found: Sequence[_Found]) -> _Found:
+    deadline = _SLACK * _fastest(found)
+    return min((one for one in found if one.outcome.seconds <= deadline), key=lambda one: one.fill)
