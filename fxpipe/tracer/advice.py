@@ -7,6 +7,8 @@ from collections.abc import Collection, Container, Hashable, Mapping
 from dataclasses import dataclass, field
 
 from fxpipe.tracer.cells import Address, Cell
+from fxpipe.tracer.graph import info
+from fxpipe.tracer.recorder import ValueGuard
 from fxpipe.tracer.structure import Path
 
 _PATIENCE = 2  # short-lived traces that one cause may end before it is no longer traced
@@ -46,6 +48,14 @@ class Advice:
                 continue
             is_number = cell.by_key and type(cell.read().get(key)) in (int, float)
             (self.variables if is_number else self.volatile)[address] = cell
+
+    def note_failed_guard(self, guard: ValueGuard, mode: Hashable, calls: int) -> None:
+        """Shortcuts soon have a trace for each answer, in each `mode` of calling the model."""
+        module = info(guard.node).module
+        if guard.shortcut:
+            self.shortcuts &= not self.exhausted(("shortcuts", mode), calls, leniency=4)
+        elif self.exhausted(module, calls, leniency=3):
+            self.no_guards.add(module)
 
     def distrust_variables(self, calls: int) -> None:
         """A trace has pinned one of its numbers down, as `range(n)` does."""

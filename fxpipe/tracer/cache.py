@@ -17,6 +17,7 @@ from fxpipe.tracer.advice import Advice
 from fxpipe.tracer.axes import check_stated
 from fxpipe.tracer.graph import current_context, info, listing, value
 from fxpipe.tracer.inputs import Inputs
+from fxpipe.tracer.recorder import ValueGuard
 from fxpipe.tracer.sizes import Point, evaluate
 from fxpipe.tracer.structure import identity
 from fxpipe.tracer.subject import Subject
@@ -171,12 +172,12 @@ class Traces:
 
     def _failed_guard(
         self, made: Trace, inputs: Inputs, point: Point, seed: StepSeed
-    ) -> str | None:
-        """The first module that would read another value than it did."""
+    ) -> ValueGuard | None:
+        """The first read that would give another value than it did."""
         values = Values(made.weights, point, self.device, seed)
         values.known.update(zip(made.placeholders, inputs.tensors, strict=True))
         failed = (guard for guard in made.guards if values.of(guard.node) != guard.value)
-        return next((info(guard.node).module for guard in failed), None)
+        return next(failed, None)
 
     def _learn(self, last: _Entry, inputs: Inputs, seed: StepSeed) -> Untraced | None:
         """Finds what ended the last trace of this kind. Returns an `Untraced` if nothing helps."""
@@ -196,9 +197,8 @@ class Traces:
             point = None if changes or last.key[0] != inputs.spec else _bind(made, last, inputs)
             if not changes and point is None and [t.shape for t in inputs.tensors] == last.shapes:
                 advice.distrust_variables(last.calls)
-            module = self._failed_guard(made, inputs, point, seed) if point is not None else None
-            if module is not None and advice.exhausted(module, last.calls, leniency=3):
-                advice.no_guards.add(module)
+            if point is not None and (guard := self._failed_guard(made, inputs, point, seed)):
+                advice.note_failed_guard(guard, last.mode, last.calls)
         return None
 
 

@@ -252,8 +252,9 @@ def test_replicas_decline_a_shortcut_that_leaves_out_a_total():
     assert len(traced(model, shards=True, **gated_batch()).guards) == 1
 
 
-def test_shortcuts_that_keep_changing_are_given_up():
+def test_shortcuts_that_keep_changing_are_given_up_and_a_steady_branch_is_not():
     def by_token(x, mask):
+        assert mask.isfinite().all()
         if is_fake(mask):
             return x * mask
         are_real = [bool(mask[:, place].all()) for place in range(5)]
@@ -265,5 +266,5 @@ def test_shortcuts_that_keep_changing_are_given_up():
         batch = gated_batch()
         batch["mask"][:] = (pattern >> torch.arange(5)[:, None]) % 2
         assert_close(pipe.train_step(**batch), model(**batch))
-    assert pipe.traces < 10
+    assert pipe.traces <= 10
     assert not pipe.plan.notes
