@@ -6,6 +6,12 @@ import torch
 from tests import simulated
 from tests.simulated.build import why_unavailable
 
+# What the simulated devices lack, by the tests that need it.
+UNSUPPORTED = {
+    "test_an_encoder_that_zeroes_its_padding_in_inference": "nested tensors",
+    "test_it_trains_evaluates_saves_and_resumes": "a device that Accelerate knows",
+}
+
 
 def pytest_addoption(parser):
     parser.addoption("--whole-zoo", action="store_true", help="run all of the zoo across processes")
@@ -76,8 +82,10 @@ def _keep_simulated(config, items):
         (kept if fits and not item.get_closest_marker("not_simulated") else dropped).append(item)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept
-    if reason := why_unavailable():
-        for item in items:
+    for item in items:
+        if lacking := UNSUPPORTED.get(item.originalname):
+            item.add_marker(pytest.mark.skip(reason=f"needs {lacking}"))
+        if reason := why_unavailable():
             item.add_marker(pytest.mark.skip(reason=reason))
 
 

@@ -4,7 +4,8 @@
         on_ranks(2, check, "an argument")     # `check` is a function at a test module's top level
 
 A function runs on every rank, from the same seed; `on_ranks` returns what each returned. An
-argument that names the first accelerator, as the `device` fixture does, arrives as the rank's own.
+argument that names the first accelerator, as the `device` fixture does, arrives as the rank's own
+device. So does such an item of a list.
 """
 
 import atexit
@@ -145,6 +146,8 @@ def _serve(pipe, settings, simulated):
 
 
 def _localized(argument):
+    if type(argument) is list:
+        return [_localized(item) for item in argument]
     if isinstance(argument, str) and argument.endswith(":0"):
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         if accelerator and argument == f"{accelerator.type}:0":

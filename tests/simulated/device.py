@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -33,6 +34,7 @@ def install():
     recurrent.register()
     sparse.register()
     transport.register()
+    torch.compile = partial(torch.compile, backend="aot_eager")  # Inductor has no code for them
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         native().set_own_device(own_device().index)
 

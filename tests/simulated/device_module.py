@@ -18,6 +18,7 @@ max_memory_allocated = accelerator.max_memory_allocated
 max_memory_reserved = accelerator.max_memory_reserved
 reset_peak_memory_stats = accelerator.reset_peak_memory_stats
 default_generators = ()  # set by `install`
+_initialized = True  # or `torch.utils.checkpoint` would not save the generators
 
 
 def is_available():

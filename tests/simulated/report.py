@@ -11,6 +11,7 @@ from tests.simulated.build import TORCH, native
 
 _HERE = Path(__file__).parent
 _LIBRARIES = str(TORCH) + "/", str(Path(contextmanager.__code__.co_filename).parent / "contextlib")
+_SHOWN = 20  # different findings in an error message
 _watching = []  # innermost last
 
 
@@ -33,10 +34,15 @@ class Report:
     def kinds(self):
         return {finding.kind for finding in self.findings}
 
-    def check(self):
+    def summary(self):
         lines = [f"{finding} (x{count})" for finding, count in Counter(self.findings).items()]
-        if lines:
-            raise AssertionError("\n".join(["The simulated devices found:", *lines]))
+        if len(lines) > _SHOWN:
+            lines[_SHOWN:] = [f"and {len(lines) - _SHOWN} more"]
+        return lines
+
+    def check(self):
+        if self.findings:
+            raise AssertionError("\n".join(["The simulated devices found:", *self.summary()]))
 
 
 @contextmanager
@@ -59,8 +65,8 @@ def checked():
         try:
             yield report
         except BaseException as error:
-            for finding in set(report.findings):
-                error.add_note(str(finding))
+            for line in report.summary():
+                error.add_note(line)
             raise
     report.check()
 

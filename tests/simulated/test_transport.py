@@ -166,6 +166,23 @@ def test_a_wait_blocks_the_stream_and_the_host_runs_on():
     on_simulated_ranks(2, runs_ahead)
 
 
+def fails_late():
+    with lane() as group, simulated.watch() as report:
+        if rank() == 0:
+            meet()
+            group.send([full(9)], 1, 0).wait()
+        else:
+            group.recv([x := full(0)], 0, 0).wait()
+            x.index_select(0, x.long())
+            meet()
+        torch.sim.synchronize()
+    return report.kinds
+
+
+def test_a_queued_kernels_error_is_reported():
+    assert on_simulated_ranks(2, fails_late) == [set(), {"kernel error"}]
+
+
 def mismatches(first, second, count):
     with lane() as group, simulated.watch() as report:
         name, size = (second, count) if rank() else (first, 4)

@@ -20,7 +20,8 @@ constexpr auto kKey = c10::DispatchKey::AutocastPrivateUse1;
 bool eligible(const c10::IValue& value) {
   if (!value.isTensor() || !value.toTensor().defined()) return false;
   const at::Tensor& tensor = value.toTensor();
-  return tensor.is_privateuseone() && tensor.is_floating_point() && tensor.scalar_type() != at::kDouble;
+  return tensor.is_privateuseone() && tensor.is_floating_point() &&
+         tensor.scalar_type() != at::kDouble;
 }
 
 bool holds_float32(const c10::IValue& value) {
@@ -48,7 +49,8 @@ struct Autocast final : c10::OperatorKernel {
       auto& dtype = arguments[op.schema().argumentIndexWithName("dtype").value()];
       if (eligible(arguments[0]) && dtype.isNone()) dtype = at::kFloat;
     } else {
-      bool wide = policy == "FP32" || (policy == "PROMOTE" && std::ranges::any_of(arguments, holds_float32));
+      bool wide = policy == "FP32" ||
+                  (policy == "PROMOTE" && std::ranges::any_of(arguments, holds_float32));
       auto dtype = wide ? at::kFloat : at::autocast::get_autocast_dtype(kType);
       for (auto& argument : arguments) argument = cast(argument, dtype);
     }
@@ -56,13 +58,16 @@ struct Autocast final : c10::OperatorKernel {
   }
 };
 
-TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) { library.fallback(torch::CppFunction::makeFallthrough()); }
+TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) {
+  library.fallback(torch::CppFunction::makeFallthrough());
+}
 
 }  // namespace
 
 void set_autocast_policy(const std::string& op, const std::string& policy) {
   static auto* library = new torch::Library(torch::Library::IMPL, "aten", kKey, __FILE__, __LINE__);
-  library->impl(op.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Autocast>(policy)));
+  library->impl(op.c_str(),
+                torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Autocast>(policy)));
 }
 
 }  // namespace sim

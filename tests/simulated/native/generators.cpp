@@ -12,7 +12,8 @@ struct Generator final : c10::GeneratorImpl {
   } state;
 
   explicit Generator(int device)
-      : GeneratorImpl(c10::Device(kType, device), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
+      : GeneratorImpl(c10::Device(kType, device),
+                      c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
 
   void set_current_seed(uint64_t seed) override { state = {seed, 0}; }
   uint64_t current_seed() const override { return state.seed; }
@@ -54,8 +55,9 @@ const at::Generator& default_generator(int device) {
 
 // The seed of one kernel's CPU generator, by SplitMix64.
 uint64_t next_seed(const at::Generator& generator) {
-  TORCH_CHECK(generator.device().type() == kType, "Expected a 'sim' device type for generator but found '",
-              generator.device().type(), "'");
+  TORCH_CHECK(generator.device().type() == kType,
+              "Expected a 'sim' device type for generator but found '", generator.device().type(),
+              "'");
   auto* source = generator.get<Generator>();
   std::lock_guard lock(source->mutex_);
   source->state.offset += 4;

@@ -25,19 +25,22 @@ constexpr c10::DispatchKeySet kKeys(DispatchKey::PrivateUse1);
 // Within it, CPU calls are hidden from autograd, autocast and the caller's dispatch modes.
 struct PlainDispatch : c10::impl::ForceDispatchKeyGuard {
   PlainDispatch()
-      : ForceDispatchKeyGuard(c10::default_included_set,
-                              c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView) {}
+      : ForceDispatchKeyGuard(
+            c10::default_included_set,
+            c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView) {}
 };
 
 Tensor view_like(const Tensor& like, c10::Storage storage, c10::DispatchKeySet keys) {
   Tensor view = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, like.dtype());
-  view.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(),
+                                                    like.storage_offset());
   view._set_conj(like.is_conj());
   view._set_neg(like.is_neg());
   return view;
 }
 
 Tensor to_device(Tensor result, int device) {
+  TORCH_CHECK_NOT_IMPLEMENTED(!result.is_nested(), "Nested tensors are not simulated.");
   if (result.is_sparse()) return result.to(c10::Device(kType, device));
   if (result.storage().use_count() > 1) result = result.clone();
   const c10::Storage& memory = result.storage();
@@ -70,7 +73,9 @@ bool is_written(const c10::Argument& parameter) {
 class Call {
  public:
   Call(const OperatorHandle& op, Stack arguments)
-      : op_(op), schema_(op.schema()), name_(schema_.name().substr(schema_.name().find("::") + 2)),
+      : op_(op),
+        schema_(op.schema()),
+        name_(schema_.name().substr(schema_.name().find("::") + 2)),
         arguments_(std::move(arguments)) {
     find_device();
     if (auto index = schema_.argumentIndexWithName("generator")) {
@@ -100,15 +105,19 @@ class Call {
       const c10::Argument& parameter = schema_.arguments()[i];
       if (arguments_[i].isDevice()) found = arguments_[i].toDevice();
       for (const Tensor& tensor : tensors_in(arguments_[i])) {
-        bool is_index = arguments_[i].isOptionalTensorList() || parameter.name().ends_with("lengths");
-        if (tensor.is_cpu() && (is_index || (tensor.dim() == 0 && !is_written(parameter)))) continue;
-        TORCH_CHECK(!found || *found == tensor.device(),
-                    "Expected all tensors to be on the same device, but found at least two devices, ",
-                    *found, " and ", tensor.device(), "! (when checking the arguments of ", name_, ")");
+        bool is_index =
+            arguments_[i].isOptionalTensorList() || parameter.name().ends_with("lengths");
+        if (tensor.is_cpu() && (is_index || (tensor.dim() == 0 && !is_written(parameter))))
+          continue;
+        TORCH_CHECK(
+            !found || *found == tensor.device(),
+            "Expected all tensors to be on the same device, but found at least two devices, ",
+            *found, " and ", tensor.device(), "! (when checking the arguments of ", name_, ")");
         found = tensor.device();
       }
     }
-    TORCH_CHECK(found && found->is_privateuseone(), name_, " got indices on a device for a CPU tensor");
+    TORCH_CHECK(found && found->is_privateuseone(), name_,
+                " got indices on a device for a CPU tensor");
     device_ = found->has_index() ? found->index() : current_device();
   }
 
@@ -116,18 +125,24 @@ class Call {
   bool waits_for_device() const {
     if (arguments_.size() > 1 && arguments_[1].isOptionalTensorList()) {
       auto indices = tensors_in(arguments_[1]);
-      auto is_mask = [](const Tensor& index) { return index.dtype() == at::kBool || index.dtype() == at::kByte; };
-      bool puts_a_number = name_ != "index" && arguments_[2].toTensor().is_cpu() && !arguments_[3].toBool();
-      if (puts_a_number && indices.size() == 1 && is_mask(indices[0])) return false;  // a masked_fill_
-      return std::ranges::any_of(indices, [&](const Tensor& index) { return index.is_cpu() || is_mask(index); });
+      auto is_mask = [](const Tensor& index) {
+        return index.dtype() == at::kBool || index.dtype() == at::kByte;
+      };
+      bool puts_a_number =
+          name_ != "index" && arguments_[2].toTensor().is_cpu() && !arguments_[3].toBool();
+      if (puts_a_number && indices.size() == 1 && is_mask(indices[0]))
+        return false;  // a masked_fill_
+      return std::ranges::any_of(
+          indices, [&](const Tensor& index) { return index.is_cpu() || is_mask(index); });
     }
-    if (auto size = schema_.argumentIndexWithName("output_size"); size && name_ == "repeat_interleave") {
+    if (auto size = schema_.argumentIndexWithName("output_size");
+        size && name_ == "repeat_interleave") {
       return arguments_[*size].isNone();
     }
-    static const std::set<std::string> untagged = {"_unique", "unique_dim_consecutive", "nonzero", "masked_select",
-                                                   "_to_sparse"};
-    return op_.hasTag(at::Tag::dynamic_output_shape) || op_.hasTag(at::Tag::data_dependent_output) ||
-           untagged.count(name_);
+    static const std::set<std::string> untagged = {"_unique", "unique_dim_consecutive", "nonzero",
+                                                   "masked_select", "_to_sparse"};
+    return op_.hasTag(at::Tag::dynamic_output_shape) ||
+           op_.hasTag(at::Tag::data_dependent_output) || untagged.count(name_);
   }
 
   // Queues the kernel behind a transfer. Its results get their shapes from a run on dummy values.
@@ -136,7 +151,8 @@ class Call {
       Stack given = host_arguments([&](const Tensor& tensor) {
         size_t nbytes = use_of(tensor, false).end;
         c10::Storage memory({}, nbytes, c10::GetAllocator(c10::kCPU), true);
-        Tensor stand_in = view_like(tensor, std::move(memory), c10::DispatchKeySet(DispatchKey::CPU));
+        Tensor stand_in =
+            view_like(tensor, std::move(memory), c10::DispatchKeySet(DispatchKey::CPU));
         return stand_in.fill_(dummy);
       });
       Stack results = given;
@@ -148,15 +164,16 @@ class Call {
       results = device_results(given, results);
       std::vector<Tensor> outputs = tensors_in(results);
       for (Tensor& output : outputs) output = on_host(output);
-      launch(name_, stream, uses(results), [op = op_, stack = host_arguments(on_host), outputs]() mutable {
-        PlainDispatch plain;
-        c10::InferenceMode any_tensor_may_be_written;
-        op.callBoxed(stack);
-        std::vector<Tensor> computed = tensors_in(stack);
-        for (size_t i = 0; i < outputs.size(); i++) {
-          if (!computed[i].is_alias_of(outputs[i])) outputs[i].copy_(computed[i]);
-        }
-      });
+      launch(name_, stream, uses(results),
+             [op = op_, stack = host_arguments(on_host), outputs]() mutable {
+               PlainDispatch plain;
+               c10::InferenceMode any_tensor_may_be_written;
+               op.callBoxed(stack);
+               std::vector<Tensor> computed = tensors_in(stack);
+               for (size_t i = 0; i < outputs.size(); i++) {
+                 if (!computed[i].is_alias_of(outputs[i])) outputs[i].copy_(computed[i]);
+               }
+             });
       return results;
     }
     return std::nullopt;
@@ -165,13 +182,18 @@ class Call {
   Stack host_arguments(const std::function<Tensor(const Tensor&)>& convert) const {
     Stack stack;
     for (const IValue& argument : arguments_) {
-      stack.push_back(argument.isDevice() ? c10::Device(c10::kCPU) : map_tensors(argument, [&](const Tensor& tensor) {
-        if (!tensor.is_cpu()) return convert(tensor);
-        // A launch takes the values of its CPU arguments with it.
-        return tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor : tensor.clone();
-      }));
+      stack.push_back(argument.isDevice()
+                          ? c10::Device(c10::kCPU)
+                          : map_tensors(argument, [&](const Tensor& tensor) {
+                              if (!tensor.is_cpu()) return convert(tensor);
+                              // A launch takes the values of its CPU arguments with it.
+                              return tensor.unsafeGetTensorImpl()->is_wrapped_number()
+                                         ? tensor
+                                         : tensor.clone();
+                            }));
     }
-    if (seed_) stack[*schema_.argumentIndexWithName("generator")] = at::detail::createCPUGenerator(*seed_);
+    if (seed_)
+      stack[*schema_.argumentIndexWithName("generator")] = at::detail::createCPUGenerator(*seed_);
     return stack;
   }
 
@@ -185,7 +207,8 @@ class Call {
     for (size_t i = 0; i < results.size(); i++) {
       const c10::AliasInfo* alias = schema_.returns()[i].alias_info();
       if (!alias) {
-        results[i] = map_tensors(results[i], [&](const Tensor& result) { return to_device(result, device_); });
+        results[i] = map_tensors(results[i],
+                                 [&](const Tensor& result) { return to_device(result, device_); });
         continue;
       }
       for (size_t k = 0; k < arguments_.size(); k++) {
@@ -203,7 +226,8 @@ class Call {
       ours.storage().set_data_ptr_noswap(adopt(memory, device_));
       ours.storage().set_nbytes(memory.nbytes());
     }
-    ours.unsafeGetTensorImpl()->set_sizes_and_strides(theirs.sizes(), theirs.strides(), theirs.storage_offset());
+    ours.unsafeGetTensorImpl()->set_sizes_and_strides(theirs.sizes(), theirs.strides(),
+                                                      theirs.storage_offset());
   }
 
   std::vector<Use> uses(const Stack& results) const {
@@ -238,7 +262,8 @@ void compute(const OperatorHandle& op, Stack* stack) {
 
 // For views and the like, whose CPU kernels change only a tensor's description.
 void describe_only(const OperatorHandle& op, Stack* stack) {
-  c10::DeviceGuard guard(torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensor().device());
+  c10::DeviceGuard guard(
+      torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensor().device());
   op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), stack);
 }
 
@@ -274,21 +299,25 @@ Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
 }
 
 Tensor empty(c10::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
-             std::optional<at::Device> device, std::optional<bool> pin, std::optional<at::MemoryFormat> format) {
+             std::optional<at::Device> device, std::optional<bool> pin,
+             std::optional<at::MemoryFormat> format) {
   TORCH_CHECK(!pin.value_or(false), "Only dense CPU tensors can be pinned");
   c10::OptionalDeviceGuard guard(device);
-  return at::detail::empty_generic(size, c10::GetAllocator(kType), kKeys, c10::dtype_or_default(dtype), format);
+  return at::detail::empty_generic(size, c10::GetAllocator(kType), kKeys,
+                                   c10::dtype_or_default(dtype), format);
 }
 
-Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, std::optional<at::ScalarType> dtype,
-                     std::optional<at::Layout>, std::optional<at::Device> device, std::optional<bool> pin) {
+Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride,
+                     std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
+                     std::optional<at::Device> device, std::optional<bool> pin) {
   TORCH_CHECK(!pin.value_or(false), "Only dense CPU tensors can be pinned");
   c10::OptionalDeviceGuard guard(device);
   return at::detail::empty_strided_generic(size, stride, c10::GetAllocator(kType), kKeys,
                                            c10::dtype_or_default(dtype));
 }
 
-const Tensor& resize(const Tensor& self, c10::IntArrayRef size, std::optional<at::MemoryFormat> format) {
+const Tensor& resize(const Tensor& self, c10::IntArrayRef size,
+                     std::optional<at::MemoryFormat> format) {
   if (self.sizes() != size) self.unsafeGetTensorImpl()->set_sizes_contiguous(size);
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
   size_t nbytes = use_of(self, true).end;
@@ -326,8 +355,9 @@ Use use_of(const Tensor& tensor, bool writes) {
 
 Tensor on_host(const Tensor& tensor) {
   c10::Storage memory = tensor.is_cpu() ? tensor.storage() : host_memory(tensor.storage());
-  TORCH_CHECK(use_of(tensor, false).end <= memory.nbytes(), "Illegal memory access: a tensor of shape ",
-              tensor.sizes(), " on ", tensor.device(), " has a storage of ", memory.nbytes(), " bytes");
+  TORCH_CHECK(use_of(tensor, false).end <= memory.nbytes(),
+              "Illegal memory access: a tensor of shape ", tensor.sizes(), " on ", tensor.device(),
+              " has a storage of ", memory.nbytes(), " bytes");
   return view_like(tensor, std::move(memory), c10::DispatchKeySet(DispatchKey::CPU));
 }
 
@@ -336,7 +366,8 @@ void resize_storage(const c10::Storage& storage, size_t nbytes) {
   c10::DeviceGuard guard(storage.device());
   c10::Storage resized({}, nbytes, c10::GetAllocator(kType), true);
   if (size_t kept = std::min(nbytes, storage.nbytes())) {
-    launch("resize_", current_stream(current_device()), {{storage, 0, kept, false}, {resized, 0, kept, true}},
+    launch("resize_", current_stream(current_device()),
+           {{storage, 0, kept, false}, {resized, 0, kept, true}},
            [to = host_memory(resized), from = host_memory(storage), kept] {
              std::memcpy(to.mutable_data(), from.data(), kept);
            });
@@ -347,8 +378,10 @@ void resize_storage(const c10::Storage& storage, size_t nbytes) {
 
 void install_kernels() {
   using torch::CppFunction;
-  new_library("_", DispatchKey::PrivateUse1).fallback(CppFunction::makeFromBoxedFunction<compute>());
-  new_library("aten", DispatchKey::AutogradPrivateUse1).impl("_has_compatible_shallow_copy_type", can_swap_data);
+  new_library("_", DispatchKey::PrivateUse1)
+      .fallback(CppFunction::makeFromBoxedFunction<compute>());
+  new_library("aten", DispatchKey::AutogradPrivateUse1)
+      .impl("_has_compatible_shallow_copy_type", can_swap_data);
 
   torch::Library& aten = new_library("aten", DispatchKey::PrivateUse1);
   aten.impl("_has_compatible_shallow_copy_type", can_swap_data);
@@ -360,13 +393,16 @@ void install_kernels() {
   aten.impl("resize_", resize);
   aten.impl("set_", set_empty);
   aten.impl("_fused_sdp_choice", at::native::_fused_sdp_choice_cpp);
-  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(at::native::_fused_sdp_choice_cpp);
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(
+      at::native::_fused_sdp_choice_cpp);
 
-  // Torch's default kernels would come before the fallback. They are slower, or missing (convolution).
+  // Torch's default kernels would come before the fallback. They are slower, or missing
+  // (convolution).
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     auto op = dispatcher.findSchema(name);
-    if (!op || !name.name.starts_with("aten::") || op->hasKernelForDispatchKey(DispatchKey::PrivateUse1) ||
+    if (!op || !name.name.starts_with("aten::") ||
+        op->hasKernelForDispatchKey(DispatchKey::PrivateUse1) ||
         op->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)) {
       continue;
     }
@@ -377,8 +413,9 @@ void install_kernels() {
     bool is_view = !returns.empty() && returns[0].alias_info() && !is_written(returns[0]);
     bool describes = is_view || name.name == "aten::set_" || name.name == "aten::is_set_to" ||
                      op->hasTag(at::Tag::inplace_view);
-    aten.impl(c10::toString(name).c_str(), describes ? CppFunction::makeFromBoxedFunction<describe_only>()
-                                                     : CppFunction::makeFromBoxedFunction<compute>());
+    aten.impl(c10::toString(name).c_str(), describes
+                                               ? CppFunction::makeFromBoxedFunction<describe_only>()
+                                               : CppFunction::makeFromBoxedFunction<compute>());
   }
 }
 

@@ -8,7 +8,8 @@
 
 namespace sim {
 
-// A CPU tensor that shares a device tensor's bytes, and keeps them alive without holding its storage.
+// A CPU tensor that shares a device tensor's bytes, and keeps them alive without holding its
+// storage.
 at::Tensor on_host(const at::Tensor& tensor);
 Use use_of(const at::Tensor& tensor, bool writes);
 void resize_storage(const c10::Storage& storage, size_t nbytes);

@@ -21,7 +21,9 @@ struct Access {
   size_t begin, end;
   bool writes;
 
-  bool precedes(const Clock& clock) const { return clock[stream] >= tick || host_has_seen(stream, tick); }
+  bool precedes(const Clock& clock) const {
+    return clock[stream] >= tick || host_has_seen(stream, tick);
+  }
 };
 using LastAccesses = std::map<StreamIndex, Access>;
 
@@ -50,7 +52,8 @@ struct DeviceMemory {
 
   int64_t free() const { return total - taken - stats.reserved_bytes[0].current; }
   void empty_cache() {
-    for (auto& [stream, pool] : pools) stats.reserved_bytes[0].decrease(std::exchange(pool.cached, 0));
+    for (auto& [stream, pool] : pools)
+      stats.reserved_bytes[0].decrease(std::exchange(pool.cached, 0));
   }
 };
 DeviceMemory* const devices = new DeviceMemory[kDevices];
@@ -68,8 +71,9 @@ std::unique_ptr<Block> reserve(size_t nbytes, int index) {
   if (size - pool.cached > device.free()) device.empty_cache();
   if (size > 0 && size - pool.cached > device.free()) {
     device.stats.num_ooms++;
-    TORCH_CHECK_WITH(OutOfMemoryError, false, "sim:", index, " is out of memory. Tried to allocate ",
-                     size, " bytes, with ", device.free(), " of ", device.total, " free.");
+    TORCH_CHECK_WITH(OutOfMemoryError, false, "sim:", index,
+                     " is out of memory. Tried to allocate ", size, " bytes, with ", device.free(),
+                     " of ", device.total, " free.");
   }
   int64_t reused = std::min(size, pool.cached);
   pool.cached -= reused;
@@ -116,7 +120,8 @@ void check_reuse(Block& block, const Access& access, const Clock& clock, Finding
   for (const auto& [stream, old] : std::exchange(block.inherited, {})) {
     if (old.precedes(clock)) continue;
     findings.emplace_back("unsafe reuse", c10::str(access.name, " on ", describe(access.stream),
-        " may overwrite freed memory that ", old.name, " on ", describe(stream), " still uses"));
+                                                   " may overwrite freed memory that ", old.name,
+                                                   " on ", describe(stream), " still uses"));
     devices[device_of(block.home)].pools[block.home].freed.erase(stream);  // once is enough
   }
 }
@@ -125,9 +130,10 @@ void check_races(Block& block, const Access& access, const Clock& clock, Finding
   for (const Access& old : block.accesses) {
     bool overlaps = old.begin < access.end && access.begin < old.end;
     if (!overlaps || !(old.writes || access.writes) || old.precedes(clock)) continue;
-    findings.emplace_back("race", c10::str(access.name, " on ", describe(access.stream),
-        access.writes ? " writes" : " reads", " what ", old.name, " on ", describe(old.stream),
-        old.writes ? " writes" : " reads"));
+    findings.emplace_back("race",
+                          c10::str(access.name, " on ", describe(access.stream),
+                                   access.writes ? " writes" : " reads", " what ", old.name, " on ",
+                                   describe(old.stream), old.writes ? " writes" : " reads"));
   }
   std::erase_if(block.accesses, [&](const Access& old) {
     bool covered = access.begin <= old.begin && old.end <= access.end;
@@ -147,7 +153,9 @@ struct DeviceAllocator final : c10::DeviceAllocator {
     auto block = reserve(nbytes, current_device());
     return wrap(std::move(block), c10::Storage({}, nbytes, c10::GetCPUAllocator(), true));
   }
-  void copy_data(void* to, const void* from, size_t count) const override { default_copy_data(to, from, count); }
+  void copy_data(void* to, const void* from, size_t count) const override {
+    default_copy_data(to, from, count);
+  }
   bool initialized() override { return true; }
   void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
     record_stream(data, index_of(stream));
@@ -162,7 +170,9 @@ struct DeviceAllocator final : c10::DeviceAllocator {
     stats.active_bytes = stats.requested_bytes = stats.allocated_bytes;
     return stats;
   }
-  void resetAccumulatedStats(c10::DeviceIndex index) override { reset(index, &Stat::reset_accumulated); }
+  void resetAccumulatedStats(c10::DeviceIndex index) override {
+    reset(index, &Stat::reset_accumulated);
+  }
   void resetPeakStats(c10::DeviceIndex index) override { reset(index, &Stat::reset_peak); }
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
     DeviceMemory& memory = device(index);
@@ -176,7 +186,8 @@ struct DeviceAllocator final : c10::DeviceAllocator {
   static void reset(c10::DeviceIndex index, void (Stat::*how)()) {
     Lock lock(state_mutex());
     DeviceStats& stats = device(index).stats;
-    for (auto* each : {&stats.allocation, &stats.allocated_bytes, &stats.reserved_bytes}) ((*each)[0].*how)();
+    for (auto* each : {&stats.allocation, &stats.allocated_bytes, &stats.reserved_bytes})
+      ((*each)[0].*how)();
   }
 };
 
@@ -193,12 +204,16 @@ struct PinnedAllocator final : c10::Allocator {
     Lock lock(pinned_mutex);
     pinned.erase(static_cast<char*>(end));
   }
-  void copy_data(void* to, const void* from, size_t count) const override { default_copy_data(to, from, count); }
+  void copy_data(void* to, const void* from, size_t count) const override {
+    default_copy_data(to, from, count);
+  }
 };
 
 }  // namespace
 
-c10::Storage host_memory(const c10::Storage& storage) { return block_of(storage.data_ptr()).memory; }
+c10::Storage host_memory(const c10::Storage& storage) {
+  return block_of(storage.data_ptr()).memory;
+}
 
 c10::DataPtr adopt(c10::Storage memory, int device) {
   auto block = reserve(memory.nbytes(), device);
@@ -239,7 +254,9 @@ void set_capacity(int device, int64_t total, int64_t taken) {
   devices[device].empty_cache();
 }
 
-std::pair<int64_t, int64_t> capacity(int device) { return {devices[device].total, devices[device].taken}; }
+std::pair<int64_t, int64_t> capacity(int device) {
+  return {devices[device].total, devices[device].taken};
+}
 
 int64_t allocation_count(int device) { return devices[device].allocations; }
 

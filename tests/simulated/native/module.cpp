@@ -18,13 +18,17 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
-  bool hasPrimaryContext(c10::DeviceIndex index) const override { return has_context(resolve(index)); }
+  bool hasPrimaryContext(c10::DeviceIndex index) const override {
+    return has_context(resolve(index));
+  }
   c10::DeviceIndex deviceCount() const override { return kDevices; }
   c10::DeviceIndex getCurrentDevice() const override { return current_device(); }
   const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {
     return default_generator(resolve(index));
   }
-  at::Generator getNewGenerator(c10::DeviceIndex index) const override { return new_generator(resolve(index)); }
+  at::Generator getNewGenerator(c10::DeviceIndex index) const override {
+    return new_generator(resolve(index));
+  }
   bool isPinnedPtr(const void* pointer) const override { return is_pinned(pointer); }
   at::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t nbytes) const override {
@@ -37,7 +41,8 @@ struct Work final : c10d::Work {
   int device;
   bool is_barrier;
 
-  Work(StreamIndex stream, bool is_barrier) : end(record(stream)), device(device_of(stream)), is_barrier(is_barrier) {}
+  Work(StreamIndex stream, bool is_barrier)
+      : end(record(stream)), device(device_of(stream)), is_barrier(is_barrier) {}
 
   bool isCompleted() override { return query(end); }
   void synchronize() override { stream_wait(current_stream(device), end); }
@@ -70,7 +75,8 @@ std::pair<Tensors, Tensors> post(const std::string& name, StreamIndex stream, co
 
 class Backend final : public c10d::Backend {
  public:
-  Backend(py::object group, int rank, int size) : c10d::Backend(rank, size), group(group.release()) {}
+  Backend(py::object group, int rank, int size)
+      : c10d::Backend(rank, size), group(group.release()) {}
   ~Backend() override {
     if (!Py_IsInitialized()) return;
     py::gil_scoped_acquire python;
@@ -83,11 +89,16 @@ class Backend final : public c10d::Backend {
   void shutdown() override { tell("shutdown"); }
   c10d::ErrorType getError() override {
     py::gil_scoped_acquire python;
-    return group.attr("failed").cast<bool>() ? c10d::ErrorType::COMM_ERROR : c10d::ErrorType::SUCCESS;
+    return group.attr("failed").cast<bool>() ? c10d::ErrorType::COMM_ERROR
+                                             : c10d::ErrorType::SUCCESS;
   }
 
-  WorkPtr send(Tensors& tensors, int peer, int) override { return call("send", tensors.at(0), peer); }
-  WorkPtr recv(Tensors& tensors, int peer, int) override { return call("recv", tensors.at(0), peer); }
+  WorkPtr send(Tensors& tensors, int peer, int) override {
+    return call("send", tensors.at(0), peer);
+  }
+  WorkPtr recv(Tensors& tensors, int peer, int) override {
+    return call("recv", tensors.at(0), peer);
+  }
   WorkPtr barrier(const c10d::BarrierOptions&) override { return call("barrier"); }
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
     return call("broadcast", tensors, options.rootRank);
@@ -95,19 +106,23 @@ class Backend final : public c10d::Backend {
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
     return call("all_reduce", tensors, options.reduceOp.op_);
   }
-  WorkPtr allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) override {
+  WorkPtr allreduce_coalesced(Tensors& tensors,
+                              const c10d::AllreduceCoalescedOptions& options) override {
     return call("all_reduce", tensors, options.reduceOp.op_);
   }
   WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
     return call("reduce", tensors, options.reduceOp.op_, options.rootRank);
   }
-  WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::AllgatherOptions&) override {
+  WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs,
+                    const c10d::AllgatherOptions&) override {
     return call("all_gather", outputs.at(0), inputs.at(0));
   }
-  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions&) override {
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions&) override {
     return call("all_gather_into_tensor", Tensors{output}, Tensors{input});
   }
-  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::AllgatherOptions&) override {
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions&) override {
     return call("all_gather_into_tensor", outputs, inputs);
   }
   WorkPtr reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
@@ -122,10 +137,12 @@ class Backend final : public c10d::Backend {
                                           const c10d::ReduceScatterOptions& options) override {
     return call("reduce_scatter_tensor", outputs, inputs, options.reduceOp.op_);
   }
-  WorkPtr gather(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::GatherOptions& options) override {
+  WorkPtr gather(std::vector<Tensors>& outputs, Tensors& inputs,
+                 const c10d::GatherOptions& options) override {
     return call("gather", outputs.empty() ? Tensors{} : outputs[0], inputs.at(0));
   }
-  WorkPtr scatter(Tensors& outputs, std::vector<Tensors>& inputs, const c10d::ScatterOptions& options) override {
+  WorkPtr scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                  const c10d::ScatterOptions& options) override {
     return call("scatter", outputs.at(0), inputs.empty() ? Tensors{} : inputs[0], options.rootRank);
   }
   WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>&,
@@ -170,7 +187,8 @@ PYBIND11_MODULE(simulated_native, module) {
   module.attr("DEVICES") = kDevices;
   module.def("install", install);
   module.def("set_autocast_policy", set_autocast_policy);
-  module.def("default_generator", [](int device) { return at::Generator(default_generator(device)); });
+  module.def("default_generator",
+             [](int device) { return at::Generator(default_generator(device)); });
   module.def("set_own_device", set_own_device);
   module.def("set_capacity", set_capacity);
   module.def("capacity", capacity);
@@ -184,7 +202,9 @@ PYBIND11_MODULE(simulated_native, module) {
 
   py::object base = py::module_::import("torch._C._distributed_c10d").attr("Backend");
   py::class_<Backend, c10::intrusive_ptr<Backend>>(module, "Backend", base)
-      .def(py::init([](py::object group, int rank, int size) { return c10::make_intrusive<Backend>(group, rank, size); }))
+      .def(py::init([](py::object group, int rank, int size) {
+        return c10::make_intrusive<Backend>(group, rank, size);
+      }))
       .def_property_readonly("group", [](const Backend& self) { return self.group; })
       .def("get_error", &Backend::getError);
 }

@@ -121,17 +121,23 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     if (device.has_index()) this_device = device.index();
   }
 
-  Stream getStream(Device device) const override { return stream(device, this_streams[index(device)]); }
+  Stream getStream(Device device) const override {
+    return stream(device, this_streams[index(device)]);
+  }
   Stream getDefaultStream(Device device) const override { return stream(device, 0); }
   Stream getNewStream(Device device, int) const override {
     use_context(index(device), "a new stream");
     return stream(device, 1 + state.streams_made[index(device)]++ % kPoolSize);
   }
-  Stream getStreamFromGlobalPool(Device device, bool) const override { return getNewStream(device, 0); }
+  Stream getStreamFromGlobalPool(Device device, bool) const override {
+    return getNewStream(device, 0);
+  }
   Stream exchangeStream(Stream next) const override {
     return stream(next.device(), std::exchange(this_streams[next.device_index()], next.id()));
   }
-  bool queryStream(const Stream& stream) const override { return query(sim::record(index_of(stream))); }
+  bool queryStream(const Stream& stream) const override {
+    return query(sim::record(index_of(stream)));
+  }
   void synchronizeStream(const Stream& stream) const override {
     use_context(stream.device_index(), "Stream.synchronize");
     host_wait(sim::record(index_of(stream)), "Stream.synchronize");
@@ -142,7 +148,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     host_wait(record_device(which), "synchronize");
   }
 
-  void record(void** pointer, const Stream& stream, DeviceIndex device, c10::EventFlag) const override {
+  void record(void** pointer, const Stream& stream, DeviceIndex device,
+              c10::EventFlag) const override {
     TORCH_CHECK(device == -1 || device == stream.device_index(), "Event device index ", +device,
                 " does not match recording stream's device index ", +stream.device_index());
     use_context(stream.device_index(), "Event.record");

@@ -17,7 +17,9 @@ constexpr auto kType = c10::DeviceType::PrivateUse1;
 // Numbers the streams of all devices.
 using StreamIndex = int;
 inline int device_of(StreamIndex stream) { return stream % kDevices; }
-inline StreamIndex index_of(c10::Stream stream) { return stream.id() * kDevices + stream.device_index(); }
+inline StreamIndex index_of(c10::Stream stream) {
+  return stream.id() * kDevices + stream.device_index();
+}
 std::string describe(StreamIndex stream);
 
 // A vector clock: for each stream, how many of its operations come before some point.
