@@ -189,11 +189,11 @@ class Writer:
         name = fresh("recomputed", self._holders.keys() | self.names.taken)
         self._holders[name] = last
         self._body += [(8, "", "", None), (8, f"def {name}({', '.join(taken)}):", "", None)]
-        outside = {node: self._variables[node] for node in self._built}
-        self._built = set()
+        outside, self._built = self._built, set()
+        variables = [(node, self._variables[node]) for node in outside]
         self._write_nodes(nodes, 12)
-        self._variables.update(outside)
-        self._built = set(outside)
+        self._variables.update(variables)
+        self._built = outside
         results = self._tuple(kept)
         options = ["use_reentrant=False"] + ["preserve_rng_state=False"] * self.live
         rerun = f"checkpoint({', '.join([name, *taken, *options])})"
