@@ -37,13 +37,16 @@ def independent_outputs(
 
     None if the call as a whole needs every row.
     """
+    op = info(node).op
+    if op and op.outputs and all(0 in meta.shape for meta in op.outputs):
+        return None  # there is nothing to compare, as when a call only saves its inputs
     sizes, name = batch.sizes, batch.symbol.name
     small = shrunk(info(node).operands, sizes.independent, sizes.hints)
     rows = max(small.get(name, sizes.hints[name]), _LEAST_ROWS)
     options = {**small, name: rows}, {name: min(rows, 2 * _LEAST_ROWS)}
     # An ATen operation that fails on the CPU was given bad data.
     devices = prober.devices if graph.is_probed(node) else prober.devices[:1]
-    if (op := info(node).op) and op.needs_accelerator:
+    if op and op.needs_accelerator:
         devices = [prober.device]
     for device, changes in product(devices, options):
         try:
