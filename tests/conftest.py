@@ -6,10 +6,13 @@ import torch
 from tests import simulated
 from tests.simulated.build import why_unavailable
 
-# What the simulated devices lack, by the tests that need it.
-UNSUPPORTED = {
-    "test_an_encoder_that_zeroes_its_padding_in_inference": "nested tensors",
-    "test_it_trains_evaluates_saves_and_resumes": "a device that Accelerate knows",
+# `--simulated` skips the tests whose ids contain these.
+NOT_SIMULATED = {
+    "test_an_encoder_that_zeroes_its_padding_in_inference": "needs nested tensors",
+    "test_it_trains_evaluates_saves_and_resumes": "needs a device that Accelerate knows",
+    "hf_detr": "slow to trace",
+    "hf_switch": "slow to trace",
+    "diffusers_unet2d": "slow to trace",
 }
 
 
@@ -83,8 +86,9 @@ def _keep_simulated(config, items):
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept
     for item in items:
-        if lacking := UNSUPPORTED.get(item.originalname):
-            item.add_marker(pytest.mark.skip(reason=f"needs {lacking}"))
+        for part, reason in NOT_SIMULATED.items():
+            if part in item.name:
+                item.add_marker(pytest.mark.skip(reason=reason))
         if reason := why_unavailable():
             item.add_marker(pytest.mark.skip(reason=reason))
 

@@ -3,11 +3,10 @@
 import os
 import re
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 
-from tests.simulated import device_module, recurrent, report, sparse, transport
+from tests.simulated import cuda_only, device_module, libraries, report, sparse, transport
 from tests.simulated.build import TORCH, native
 
 DEVICES = [f"sim:{index}" for index in range(device_module.device_count())]
@@ -27,14 +26,14 @@ def install():
         return
     torch.utils.rename_privateuse1_backend("sim")
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    cuda_only.register()  # first, since the rest fills the gaps
     native().install(report.note)
     device_module.default_generators = tuple(map(native().default_generator, range(len(DEVICES))))
     torch._register_device_module("sim", device_module)
     _copy_autocast_policies()
-    recurrent.register()
     sparse.register()
     transport.register()
-    torch.compile = partial(torch.compile, backend="aot_eager")  # Inductor has no code for them
+    libraries.register()
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         native().set_own_device(own_device().index)
 

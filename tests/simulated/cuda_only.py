@@ -1,4 +1,4 @@
-"""The fused LSTM and GRU cells, which torch calls on any accelerator and the CPU does not have."""
+"""Kernels that code calls on any accelerator, and that the CPU does not have."""
 
 import torch
 
@@ -6,9 +6,16 @@ _library = torch.library.Library("aten", "IMPL")
 
 
 def register():
+    _library.impl("histc", _histc, "PrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         _library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         _library.impl("_thnn_fused_gru_cell", _gru_cell, key)
+
+
+def _histc(values, bins=100, min=0, max=0):
+    """The CPU's takes no integers."""
+    counts = values.new_empty(bins, dtype=torch.float64)
+    return torch.histc(values.double(), bins, min, max, out=counts).to(values.dtype)
 
 
 def _lstm_cell(from_input, from_hidden, cell, input_bias=None, hidden_bias=None):
