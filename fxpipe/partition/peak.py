@@ -18,7 +18,7 @@ _SAME_PEAK = 1.02  # Between peaks this close, the simpler plan wins.
 # Each limit to try is one of these shares of the smallest peak so far, until that share fails.
 _STEPS = (0.8, 0.9, 0.96)
 _NEAR_MISS = 1.008  # Searches differ by this much by chance, so a lower limit may yet succeed.
-_HINTS = 8
+_LAYOUTS = 6  # the most to search again
 
 
 class _Found(NamedTuple):
@@ -58,13 +58,20 @@ def _usable(trials: Trials, first: Trials) -> Iterator[_Found]:
 
 
 def _hints(found: Sequence[_Found]) -> list[Choice]:
-    """The leanest plan, and the fastest that each search found for each promising layout."""
-    cutoff, fastest = PROMISING * _fastest(found), {}
+    """The leanest plan, the fastest of each promising layout, and the fastest of each search.
+
+    The layout that is best with less memory is often not the one that is best now.
+    """
+    cutoff = PROMISING * _fastest(found)
+    by_layout: dict[tuple[int, tuple[int, ...]], Choice] = {}
+    by_search: dict[Space, Choice] = {}
     for space, outcome, _ in sorted(found, key=lambda one: one.outcome.seconds):
-        layout = space, outcome.choice.microbatches, outcome.choice.ranks
-        if outcome.seconds <= cutoff and layout not in fastest:
-            fastest[layout] = outcome.choice
-    return [_leanest(found).outcome.choice, *list(fastest.values())[:_HINTS]]
+        if outcome.seconds <= cutoff:
+            choice = outcome.choice
+            by_layout.setdefault((choice.microbatches, choice.ranks), choice)
+            by_search.setdefault(space, choice)
+    layouts = list(by_layout.values())[:_LAYOUTS]
+    return [_leanest(found).outcome.choice, *layouts, *by_search.values()]
 
 
 def _fastest(found: Sequence[_Found]) -> float:
