@@ -198,7 +198,7 @@ def test_host_waits_are_listed_with_their_lines():
         assert torch.empty(2, pin_memory=True).is_pinned() and not host.is_pinned()
         x.to("sim:2")
         x[counts] = x.neg()
-        x[mask] = 0
+        x.index_put_((mask,), torch.tensor(0.0))
         x.repeat_interleave(counts, output_size=8)
         stream.record_event().query()
     assert not report.host_waits
