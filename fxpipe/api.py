@@ -47,7 +47,8 @@ def auto_pipeline(
     model = as_module(model)
     crew, cluster = _hire(model, chosen)
     store = Store(model, chosen.weights, Ranks(crew.world if isinstance(crew, Processes) else None))
-    engine = Engine(_planning(model, cluster, chosen, *_copies(crew)), crew, store, chosen.compile)
+    planning = _planning(model, cluster, chosen, *_copies(crew), crew.devices[0])
+    engine = Engine(planning, crew, store, chosen.compile)
     if example_args is not None or example_kwargs is not None:
         inputs, for_loss = example_call(engine.planning, example_args, example_kwargs)
         with crew.operation("plans from an example"):
@@ -183,13 +184,14 @@ def _planning(
     options: Options,
     sizes: Parallelism | None = None,
     team: Team | None = None,
+    device: torch.device | None = None,
 ) -> Planning:
     pins = options.pins
     if options.partition is not None:
         pins = replace(pins, layers=stage_layers(model, options.partition, len(cluster)))
     parallelism = sizes and replace(sizes, fsdp=options.fsdp, sequence=options.sequence_parallel)
-    axes = dict(options.batch_axes or {})
-    return Planning(model, cluster, pins, options.loss_fn, axes, parallelism, options.tp_plan, team)
+    loss_fn, axes = options.loss_fn, dict(options.batch_axes or {})
+    return Planning(model, cluster, pins, loss_fn, axes, parallelism, options.tp_plan, team, device)
 
 
 def example_call(

@@ -192,3 +192,33 @@ def back_propagate(tensors: tuple[Tensor, ...], grads: tuple[Tensor, ...], retai
 
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def make_backend(transport: str, store: Any, name: str, rank: int, size: int, timeout: Any) -> Any:
+    """A process group of a registered backend, made outside torch's registry of groups."""
+    c10d = torch.distributed.distributed_c10d
+    getattr(c10d.Backend, "_ensure_backend_registered", lambda name: None)(transport)
+    if (plugin := c10d.Backend._plugins.get(transport.upper())) is None:  # built in, as XCCL was
+        return getattr(c10d, f"ProcessGroup{transport.upper()}")(store, rank, size)
+    if not plugin.extended_api:
+        return plugin.creator_fn(store, rank, size, timeout)
+    options: Any = c10d._DistributedBackendOptions()
+    options.store, options.group_id, options.timeout = store, name, timeout
+    options.group_rank, options.group_size = rank, size
+    return plugin.creator_fn(options, None)
+
+
+def set_group_timeout(options: Any, timeout: Any) -> None:
+    options._timeout = timeout
+
+
+def group_has_failed(group: Any, device: torch.device) -> bool:
+    """Whether a group has met an error that none of its calls has raised yet."""
+    registered = type(group) is torch.distributed.ProcessGroup
+    backend = group._get_backend(device) if registered else group
+    success = torch._C._distributed_c10d.ErrorType.SUCCESS
+    return hasattr(backend, "get_error") and backend.get_error() != success
+
+
+def abort_registered_groups() -> None:
+    torch.distributed.distributed_c10d._abort_process_group()

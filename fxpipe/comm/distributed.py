@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,13 +11,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fxpipe.comm import buffers
-from fxpipe.comm.backend import Endpoint, Manifest, Message, Receipt
-from fxpipe.comm.groups import FOREVER, device_group, host_group, sever, span
+from fxpipe import torch_internals as internals
+from fxpipe.comm import buffers, groups
+from fxpipe.comm.backend import Aborted, Endpoint, Manifest, Message, Receipt
+from fxpipe.comm.groups import span
 from fxpipe.comm.pool import Pool
 
 _WINDOW = 32  # sends that a peer may leave unread before the sender waits for it
 _HOST = torch.device("cpu")
+_HANDSHAKE_TAG = 1
 
 
 class _Send(NamedTuple):
@@ -32,30 +34,30 @@ class TorchDistributed:
     Reading those bytes from an accelerator would stall it, so there they travel apart, through the
     host. Gloo takes a message that is shorter than its receive, so there they follow the tensors,
     and are left out if nothing is missing.
+
+    A communicator queues all of its operations on one stream. So on an accelerator each pair of
+    ranks gets one for each direction, and no send waits behind a receive that was posted ahead.
     """
 
     def __init__(self, endpoint: Endpoint, transport: str | None = None) -> None:
         self._rank, self._device = endpoint.rank, endpoint.devices[endpoint.rank]
         if transport is None and endpoint.own_devices:
             transport = dist.get_default_backend_for_device(self._device)
-        self._host = host_group(endpoint.store, "host", self._rank, len(endpoint.devices))
-        self._lanes = [self._host] * 2  # for messages to lower ranks, and to higher ones
-        self._on_host = transport in (None, "gloo")
-        if not self._on_host:
-            everyone = [range(len(endpoint.devices))]
-            # A communicator queues both directions together, so each gets its own.
-            self._lanes = [device_group(str(transport), everyone) for _ in range(2)]
+        self._transport, self._store = transport or "gloo", endpoint.store
+        self._on_host = self._transport == "gloo"
+        self._host = groups.host_group(endpoint.store, "host", self._rank, len(endpoint.devices))
+        self._links: dict[tuple[int, int], Any] = {}  # a group for each source and destination
         self._pool = Pool(_HOST if self._on_host else self._device)
         self._sends: defaultdict[int, deque[_Send]] = defaultdict(deque)
-        self._serial, self._patience = 0, FOREVER
+        self._serial, self._patience, self._aborted = 0, groups.FOREVER, False
 
     def send(self, peer: int, tensors: Sequence[Tensor | None], manifest: Manifest) -> None:
         self._serial += 1
         sends, missing = self._sends[peer], [tensor is None for tensor in tensors]
         appended = missing if self._on_host and any(missing) else []
         payload = buffers.pack(tensors, manifest, self._pool, appended)
-        work = self._lanes[peer > self._rank].send([payload], peer, 0)
-        sends.append(_Send(work, payload, self._serial))
+        group, place = (self._host, peer) if self._on_host else (self._link(self._rank, peer), 1)
+        sends.append(_Send(group.send([payload], place, 0), payload, self._serial))
         if manifest.optional and not self._on_host:
             flags = torch.tensor(missing, dtype=torch.uint8, device=_HOST)
             sends.append(_Send(self._host.send([flags], peer, 0), flags, self._serial))
@@ -64,13 +66,14 @@ class TorchDistributed:
 
     def receive(self, peer: int, manifest: Manifest) -> Receipt:
         self._serial += 1
-        count, lane = len(manifest.layout.specs) * manifest.optional, self._lanes[self._rank > peer]
+        count = len(manifest.layout.specs) * manifest.optional
         buffer = self._pool.take(manifest.nbytes + count * self._on_host)
         flags: Any = ()
         if count and self._on_host:
             flags = buffer.numpy()[-count:]
             flags.fill(0)
-        works = [(lane.recv([buffer], peer, 0), self._on_host)]
+        group, place = (self._host, peer) if self._on_host else (self._link(peer, self._rank), 0)
+        works = [(group.recv([buffer], place, 0), self._on_host)]
         if count and not self._on_host:
             apart = torch.empty(count, dtype=torch.uint8, device=_HOST)
             flags = apart.numpy()
@@ -102,8 +105,52 @@ class TorchDistributed:
         self._pool.end_round()
 
     def abort(self) -> None:
-        for group in {self._host, *self._lanes}:
-            sever(group)
+        self._aborted = True
+        links, self._links = list(self._links.values()), {}
+        groups.abort(self._host)
+        groups.abort_together((link.abort for link in links), self._device)
+
+    def connect(self, source: int, destination: int, timeout: float) -> None:
+        """Makes a communicator now, and not at its first message. Both ranks call it together."""
+        self._patience = span(timeout)
+        if not self._on_host:
+            self._link(source, destination)
+
+    def failed_peers(self) -> Iterable[int]:
+        """The peers whose communicators have met an error. Any thread may ask."""
+        for (source, destination), link in list(self._links.items()):
+            if internals.group_has_failed(link, self._device):
+                yield source if destination == self._rank else destination
+
+    def close(self) -> None:
+        """Releases the communicators, which must be idle."""
+        while self._links:
+            self._links.popitem()[1].abort()
+
+    def _link(self, source: int, destination: int) -> Any:
+        """The group in which `source` is rank 0 and `destination` is rank 1."""
+        if self._aborted:
+            raise Aborted
+        if (link := self._links.get((source, destination))) is not None:
+            return link
+        sends = source == self._rank
+        self._shake_hands(destination if sends else source)
+        groups.release_cached_memory(self._device)
+        name, place = f"link/{source}/{destination}", 0 if sends else 1
+        link = groups.device_group(
+            self._transport, self._store, name, place, 2, point_to_point=True
+        )
+        self._links[source, destination] = link
+        byte = torch.zeros(1, dtype=torch.uint8, device=self._device)
+        (link.send([byte], 1, 0) if sends else link.recv([byte], 0, 0)).wait()
+        return link
+
+    def _shake_hands(self, peer: int) -> None:
+        """Nothing ends a wait for a communicator to form, so first see that the peer is here."""
+        ours, theirs = (torch.zeros(1, device=_HOST) for _ in range(2))
+        sent = self._host.send([ours], peer, _HANDSHAKE_TAG)
+        self._host.recv([theirs], peer, _HANDSHAKE_TAG).wait(self._patience)
+        sent.wait(self._patience)
 
     def _retire(self, peer: int, before: int) -> None:
         sends = self._sends[peer]

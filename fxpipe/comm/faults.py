@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from fxpipe.comm.backend import Aborted
-from fxpipe.comm.groups import FOREVER, host_group, sever, span
+from fxpipe.comm.groups import FOREVER, abort, host_group, span
 from fxpipe.comm.port import PeerTimeout
 
 ROLL_CALL = 2.0  # seconds within which every living rank says what it was doing
@@ -94,7 +94,7 @@ class Lifeline:
         for peer in self._neighbours if self._speaking.acquire(blocking=False) else ():
             with suppress(RuntimeError):
                 self._group.send([word], peer, 0).wait(span(ROLL_CALL / 4))
-        sever(self._group)
+        abort(self._group)
 
     def _listen(self, peer: int) -> None:
         failed = torch.tensor([True], device="cpu")
@@ -162,11 +162,17 @@ def _judge(
     awaited = {status.awaits for status in statuses.values()}
     silent = [rank for rank in range(size) if rank not in statuses]
     busy = [rank for rank in ranks if statuses[rank].awaits is None]
-    suspects = silent or busy or ranks
+    # Where all wait for each other, the one that was given up on first is the best guess.
+    given_up = [s.awaits for s in statuses.values() if s.timeout and s.awaits in statuses]
+    suspects: list[Any] = silent or busy or given_up or ranks
     rank = next((rank for rank in suspects if rank in awaited), suspects[0])
     if timeout:
-        outside = not silent and statuses[rank].outside
-        state = "stopped" if silent else "not calling the pipeline" if outside else "still at work"
+        if silent:
+            state = "stopped"
+        elif statuses[rank].outside:
+            state = "not calling the pipeline"
+        else:
+            state = "still at work" if busy else "waiting too, so a link may be stuck"
         message = (
             f"{describe(rank)} has sent nothing for {timeout:g} s. It is {state}. If a step can "
             "take that long, pass a larger timeout."

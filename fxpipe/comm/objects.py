@@ -7,51 +7,39 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from fxpipe.comm.backend import Manifest, contiguous, raw_bytes
+from fxpipe.comm.backend import Manifest, contiguous
 from fxpipe.comm.port import Port
 
-_SLOT = 256  # bytes, which begin with the length; what does not fit follows in a second message
+_SLOT = 1024  # bytes, which begin with the length; what does not fit follows in a second message
 
 
-def tell(port: Port, peers: Sequence[int], item: Any) -> None:
+def tell(port: Port, peers: Sequence[int], item: Any, purpose: str = "control") -> None:
     data = pickle.dumps(item)
     data = (len(data) + 8).to_bytes(8, "little") + data
     for part in filter(None, (data[:_SLOT].ljust(_SLOT, b"\0"), data[_SLOT:])):
         tensor = torch.frombuffer(bytearray(part), dtype=torch.uint8)
         for peer in peers:
-            port.send(peer, [tensor], _bytes(len(part)))
+            port.send(peer, [tensor], _bytes(len(part), purpose))
 
 
-def listen(port: Port, peers: Sequence[int]) -> Callable[[], list[Any]]:
+def listen(port: Port, peers: Sequence[int], purpose: str = "control") -> Callable[[], list[Any]]:
     """Posts receives for each peer's next object, and returns the function that waits for them."""
-    receipts = [port.receive(peer, _bytes(_SLOT)) for peer in peers]
+    receipts = [port.receive(peer, _bytes(_SLOT, purpose)) for peer in peers]
 
     def wait() -> list[Any]:
         heads = [_read(receipt) for receipt in receipts]
         lengths = (int.from_bytes(head[:8], "little") - _SLOT for head in heads)
-        rests = [n > 0 and port.receive(p, _bytes(n)) for p, n in zip(peers, lengths, strict=True)]
+        rests = [
+            length > 0 and port.receive(peer, _bytes(length, purpose))
+            for peer, length in zip(peers, lengths, strict=True)
+        ]
         whole = (
             head + _read(rest) if rest else head for head, rest in zip(heads, rests, strict=True)
         )
         return [pickle.loads(data[8:]) for data in whole]
 
     return wait
-
-
-def flatten(tensor: Tensor | None) -> Any:
-    """A tensor's own values, where pickle would take its whole storage, and slowly."""
-    return None if tensor is None else (raw_bytes(tensor).cpu().numpy(), tensor.dtype, tensor.shape)
-
-
-def rebuild(parts: Any, device: torch.device) -> Tensor | None:
-    if parts is None:
-        return None
-    data, dtype, shape = parts
-    tensor = torch.empty(shape, dtype=dtype, device=device)
-    raw_bytes(tensor).copy_(torch.from_numpy(data))
-    return tensor
 
 
 def travels(error: Exception) -> bool:
@@ -62,8 +50,8 @@ def travels(error: Exception) -> bool:
         return False
 
 
-def _bytes(count: int) -> Manifest:
-    return Manifest.of("control", (contiguous([count], torch.uint8),))
+def _bytes(count: int, purpose: str) -> Manifest:
+    return Manifest.of(purpose, (contiguous([count], torch.uint8),))
 
 
 def _read(receipt: Callable[[], Any]) -> bytes:

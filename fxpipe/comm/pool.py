@@ -1,4 +1,7 @@
-"""Message buffers that are used again as soon as no tensor lives in them."""
+"""Message buffers that are used again as soon as no tensor lives in them.
+
+An accelerator's allocator does that by itself, and can also give the memory to other tensors.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +31,8 @@ class Pool:
         self._round = 0
 
     def take(self, nbytes: int) -> Tensor:
+        if self.device.type != "cpu":
+            return self._allocate(nbytes)
         buffers = self._classes.setdefault(nbytes.bit_length(), [])
         for buffer in buffers:
             if buffer.users() == buffer.idle_users:
@@ -36,11 +41,14 @@ class Pool:
                     return buffer.memory[:nbytes]
                 buffers.remove(buffer)  # a larger one takes its place
                 break
-        with torch.inference_mode(False):
-            memory = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+        memory = self._allocate(nbytes)
         users = internals.user_counter(memory)
         buffers.append(_Buffer(memory, users, users(), self._round))
         return memory[:]
+
+    def _allocate(self, nbytes: int) -> Tensor:
+        with torch.inference_mode(False):
+            return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
     def end_round(self) -> None:
         self._round += 1

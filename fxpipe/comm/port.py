@@ -39,20 +39,30 @@ class Operator:
             raise
         except (RuntimeError, OSError) as error:
             if perf_counter() - began < 0.99 * self.timeout:
-                raise Aborted(f"Rank {self.rank} lost touch with rank {peer}: {error}") from error
-            raise PeerTimeout(
-                f"Rank {self.rank} heard nothing from rank {peer} for {self.timeout:g} s. If a "
-                "step can take that long, pass a larger timeout."
-            ) from None
+                raise self.lost(peer, str(error)) from error
+            raise self.timed_out(peer) from None
         self.awaits = None
         if self.log is not None and nbytes is not None:
             self.log.add(self.rank, what, peer, nbytes, perf_counter() - began)
         return result
 
+    def lost(self, peer: int, cause: str) -> Aborted:
+        return Aborted(f"Rank {self.rank} lost touch with rank {peer}: {cause}")
+
+    def timed_out(self, peer: int) -> PeerTimeout:
+        return PeerTimeout(
+            f"Rank {self.rank} heard nothing from rank {peer} for {self.timeout:g} s. If a step "
+            "can take that long, pass a larger timeout."
+        )
+
 
 class Port:
-    def __init__(self, backend: Backend, operator: Operator) -> None:
-        self.backend, self._operator = backend, operator
+    """`on_wait` is told the peer after each wait, which may have held up only a stream."""
+
+    def __init__(
+        self, backend: Backend, operator: Operator, on_wait: Callable[[int], None] | None = None
+    ) -> None:
+        self.backend, self._operator, self._on_wait = backend, operator, on_wait
         self._latest: int | None = None  # the last peer sent to
 
     def send(self, peer: int, tensors: Sequence[Tensor | None], manifest: Manifest) -> None:
@@ -65,8 +75,14 @@ class Port:
 
     def _wait(self, peer: int, manifest: Manifest, receipt: Any) -> Message:
         operator, what = self._operator, f"receive {manifest.purpose}"
-        return operator.attend(what, peer, manifest.nbytes, receipt, operator.timeout)
+        message = operator.attend(what, peer, manifest.nbytes, receipt, operator.timeout)
+        if self._on_wait:
+            self._on_wait(peer)
+        return message
 
     def flush(self) -> None:
-        peer = self._operator.rank if self._latest is None else self._latest
+        latest, self._latest = self._latest, None
+        peer = self._operator.rank if latest is None else latest
         self._operator.attend("", peer, None, self.backend.flush, self._operator.timeout)
+        if self._on_wait and latest is not None:
+            self._on_wait(latest)

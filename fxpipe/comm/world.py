@@ -7,7 +7,8 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -16,12 +17,12 @@ import torch
 import torch.distributed as dist
 
 from fxpipe import torch_internals as internals
-from fxpipe.comm import objects
+from fxpipe.comm import groups, objects
 from fxpipe.comm.backend import Endpoint
+from fxpipe.comm.connections import Connections
 from fxpipe.comm.faults import Inquiry, Lifeline, RankFailure, Status, interrupt
-from fxpipe.comm.groups import device_group, host_group, sever, span
+from fxpipe.comm.groups import span
 from fxpipe.comm.port import Operator, Port
-from fxpipe.comm.registry import find_backend
 from fxpipe.comm.sockets import shortest_way
 
 T = TypeVar("T")
@@ -41,11 +42,6 @@ def launched() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
-def _leave_default_group() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
 class World:
     """One for each process, however many pipelines it has."""
 
@@ -58,7 +54,8 @@ class World:
             dist.group.WORLD,
         )
         self.operator = Operator(self.rank, PATIENCE)
-        self.entrusted: list[Any] = []  # groups that others made, to break if a rank sticks in one
+        self._meshes: dict[Any, Any] = {}  # torch caches by a mesh's value, so equal ones are one
+        self._dropped: list[Connections] = []  # to be closed when no operation is under way
         self._session: _Session | None = None
         self._fatal: RankFailure | None = None
         self._callers: list[int] = []  # the threads of the operations under way, innermost last
@@ -75,9 +72,8 @@ class World:
     @classmethod
     def join(cls, device: torch.device) -> World:
         if not dist.is_initialized():
-            own = f",{device.type}:{dist.get_default_backend_for_device(device)}"
-            dist.init_process_group("cpu:gloo" + (own if device.type != "cpu" else ""))
-            atexit.register(_leave_default_group)
+            groups.start_default_group(device)
+            atexit.register(groups.end_default_group)
         if (world := cls.current()) is None:
             if cls._current:
                 cls._current._close()
@@ -112,6 +108,9 @@ class World:
             raise failure from None
         finally:
             self.operator.timeout = outer
+            if not depth:
+                self._shared = None  # its traceback holds the pipeline
+                self._close_dropped()
 
     def _leave(self, depth: int) -> None:
         with self._idle:
@@ -135,14 +134,16 @@ class World:
         finally:
             self.operator.timeout = outer
 
-    def gather(self, what: str, item: T, ranks: Sequence[int] | None = None) -> list[T]:
+    def gather(
+        self, what: str, item: T, ranks: Sequence[int] | None = None, purpose: str = "control"
+    ) -> list[T]:
         """Each rank's item. `what` reads like "calls train_step", and must be the same on all."""
         ranks = range(self.size) if ranks is None else ranks
         if len(ranks) == 1:
             return [item]
         port, peers = self._live.control, [rank for rank in ranks if rank != self.rank]
-        answers = objects.listen(port, peers)
-        objects.tell(port, peers, (what, item))
+        answers = objects.listen(port, peers, purpose)
+        objects.tell(port, peers, (what, item), purpose)
         said = dict(zip(peers, answers(), strict=True))
         port.flush()
         for peer, (theirs, _) in said.items():
@@ -152,13 +153,6 @@ class World:
                     "the same calls on the pipeline, in the same order."
                 )
         return [item if rank == self.rank else said[rank][1] for rank in ranks]
-
-    def gather_tensors(
-        self, what: str, tensors: Sequence[Any], ranks: Sequence[int], device: torch.device
-    ) -> list[list[Any]]:
-        """Each rank's tensors, for when only it knows their shapes. They pass through the host."""
-        found = self.gather(what, [objects.flatten(tensor) for tensor in tensors], ranks)
-        return [[objects.rebuild(parts, device) for parts in theirs] for theirs in found]
 
     def tell(self, peer: int, item: Any) -> None:
         objects.tell(self._live.control, [peer], item)
@@ -187,33 +181,53 @@ class World:
         first = self.rank == (ranks[0] if ranks else 0)
         return self.each(what, make if first else lambda: None, ranks)[0]  # type: ignore[return-value]
 
-    def port(self, backend: str, devices: tuple[torch.device, ...], own_devices: bool) -> Port:
-        """All ranks must ask for a new one together."""
+    def connect(
+        self,
+        owner: object,
+        backend: str,
+        devices: tuple[torch.device, ...],
+        own_devices: bool,
+        transport: str,
+        teams: Mapping[str, Sequence[int]],
+    ) -> Connections:
+        """New connections, which are closed when `owner` is dropped. All ranks ask together."""
         session = self._live
-        if (key := (backend, devices)) not in session.ports:
-            name = f"port/{len(session.ports)}"
-            store = dist.PrefixStore(name, session.store)
-            endpoint = Endpoint(self.rank, devices, store, f"{session.epoch}/{name}", own_devices)
-            session.ports[key] = Port(find_backend(backend)(endpoint), self.operator)
-        return session.ports[key]
+        name = f"connections/{next(session.serials)}"
+        store = dist.PrefixStore(name, session.store)
+        endpoint = Endpoint(self.rank, devices, store, f"{session.epoch}/{name}", own_devices)
+        made = Connections(endpoint, backend, transport, teams, self.operator, session.link_failed)
+        session.connections.add(made)
+        weakref.finalize(owner, self._drop, weakref.ref(made)).atexit = False
+        made.make_groups()
+        return made
 
-    def group(self, teams: tuple[tuple[int, ...], ...], transport: str) -> Any:
-        """A process group, for collectives, of this rank's team. Asked for as a port is."""
-        session = self._live
-        if (key := (teams, transport)) not in session.groups:
-            team = next(team for team in teams if self.rank in team)
-            if transport == "gloo":
-                name = f"group/{len(session.groups)}/{team[0]}"
-                group = host_group(session.store, name, team.index(self.rank), len(team))
-            else:
-                group = device_group(transport, teams)
-            session.groups[key] = group
-        return session.groups[key]
+    def _drop(self, connections: weakref.ref[Connections]) -> None:
+        """The garbage collector calls this at any time, and freeing a communicator may block."""
+        if (found := connections()) is not None:
+            self._dropped.append(found)
+        if not self.busy:
+            self._close_dropped()
+
+    def _close_dropped(self) -> None:
+        while self._dropped:
+            connections = self._dropped.pop()
+            connections.close()
+            if self._session:
+                self._session.connections.discard(connections)
+
+    def device_mesh(self, transport: str, kind: str, grid: Any, names: tuple[str, ...]) -> Any:
+        """For DTensors. It outlives a pipeline, as the model does. All ranks ask together."""
+        if (key := (transport, kind, repr(grid))) not in self._meshes:
+            self._meshes[key] = groups.device_mesh(transport, kind, grid, names)
+        return self._meshes[key]
 
     def _fail(self, error: BaseException, describe: Callable[[int], str]) -> RankFailure | None:
         """Tells the others. Returns what to raise if the error is only an echo of theirs."""
         session = self._live
-        status = Status.of(error, self.operator.awaits, self.operator.timeout)
+        # After a link has failed, this rank's own code may have failed on what it delivered.
+        status = session.link_status or Status.of(
+            error, self.operator.awaits, self.operator.timeout
+        )
         inquiry = session.inquire(status)
         session.abort()
         self._session = self.operator.awaits = None
@@ -238,13 +252,19 @@ class World:
         with self._idle:
             if stuck and not ended(2 * _GRACE):
                 interrupt(self._callers[-1])
-                for group in self.entrusted:
-                    sever(group)
+                self._abort_meshes()
+
+    def _abort_meshes(self) -> None:
+        """In case the rank is stuck in one of DTensor's collectives."""
+        while self._meshes:
+            for group in self._meshes.popitem()[1].get_all_groups():
+                if groups.is_gloo(group):  # torch times out the others by itself
+                    groups.abort(group)
 
     def _close(self) -> None:
         session, self._session = self._session, None
         if session:
-            session.lifeline.close()
+            session.close()
 
 
 class _Session:
@@ -261,8 +281,9 @@ class _Session:
         self._meet(timeout, describe)
         endpoint = Endpoint(rank, (_HOST,) * size, self.store, "control")
         self.control = Port(shortest_way(endpoint), world.operator)
-        self.ports: dict[Any, Port] = {}
-        self.groups: dict[Any, Any] = {}
+        self.connections: set[Connections] = set()
+        self.serials = itertools.count()
+        self.link_status: Status | None = None  # if a watchdog was the first to see a failure
         self._inquiry: Inquiry | None = None
         self._lock, self._aborted = threading.Lock(), False
         self.lifeline = Lifeline(self.store, rank, size, partial(world._alarm, self))
@@ -287,12 +308,23 @@ class _Session:
             self._inquiry = self._inquiry or Inquiry(self.store, world.rank, world.size, status)
             return self._inquiry
 
+    def link_failed(self, peer: int, error: Exception) -> None:
+        self.link_status = Status.of(error, peer, self._world.operator.timeout)
+        self.inquire(self.link_status)
+        self.abort()
+
     def abort(self) -> None:
         with self._lock:
             if not self._aborted:
                 self._aborted = True
                 self.lifeline.cut()
-                for port in (self.control, *self.ports.values()):
-                    port.backend.abort()
-                for group in self.groups.values():
-                    sever(group)
+                self.control.backend.abort()
+                for connections in list(self.connections):
+                    connections.abort()
+
+    def close(self) -> None:
+        """As the process exits. A rank that waits for this one raises, and does not hold it up."""
+        self.lifeline.close()
+        self.control.backend.abort()
+        for connections in list(self.connections):
+            connections.close()

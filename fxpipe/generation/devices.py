@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from fxpipe import torch_internals as internals
-from fxpipe.colocate import Colocate
+from fxpipe.colocate import following_devices
 from fxpipe.generation.arguments import convert, convert_values, shelves
 from fxpipe.generation.parts import Part, redirected
 from fxpipe.swapping import swapped_weights
+from fxpipe.transfers import device_guard
 
 
 @contextmanager
@@ -26,7 +27,7 @@ def across_devices(parts: list[Part], devices: Sequence[torch.device]) -> Iterat
 
     def call(part: Part, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         bring = partial(move, part)
-        with internals.without_torch_function():
+        with internals.without_torch_function(), device_guard(devices[part.rank]):
             for shelf in shelves((*args, *kwargs.values())):
                 shelf.update(convert_values(bring, shelf))
             return forward(*convert(bring, args), **convert_values(bring, kwargs))
@@ -34,5 +35,5 @@ def across_devices(parts: list[Part], devices: Sequence[torch.device]) -> Iterat
     with ExitStack() as stack:
         for part in parts:
             stack.enter_context(swapped_weights(part.module, partial(move, part)))
-        with redirected(parts, call), Colocate():
+        with redirected(parts, call), following_devices(devices[0]):
             yield

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxpipe.transfers import move
+
 _TILE = 8  # an accelerator gets a multiple of this many tokens
 _LEAST_SHARE = 1 / 16  # of the tokens, that are worth leaving out
 _LEAST_ON_ACCELERATOR = 512  # tokens; with fewer, launching the copies takes longer than they save
@@ -28,7 +30,7 @@ class Tokens:
             order = needed.argsort(descending=True, stable=True)
             # Those left out repeat the first needed token. Zeros could lead to a 0 / 0 later on.
             slots = order.argsort()
-            both = torch.cat([order, slots * (slots < count)]).to(device, non_blocking=True)
+            both = move(torch.cat([order, slots * (slots < count)]), device)
             sizes = count, total - count, total
             self._kept, self._dropped, self._slots = (part.clone() for part in both.split(sizes))
 

@@ -13,7 +13,9 @@ from fxpipe.partition.parallelism import Parallelism
 
 # For each channel. A table is small, but an allocation takes at least 2 MiB, and there are three.
 _TABLES, _TO_SEND, _TO_RECEIVE = 6 * 2**20, 2 * 2**20, 10 * 2**20
-_PAIR_CHANNELS = 4  # the runtime's `max_ctas` between two ranks of a pipeline
+# Between two ranks of a pipeline. A receive that is posted ahead spins on one SM for each channel,
+# and NCCL would take up to 32.
+PAIR_CHANNELS = 4
 _GROUP_CHANNELS = 32  # at most, for the ring of a data-parallel or tensor-parallel group
 
 
@@ -27,6 +29,6 @@ def communicator_bytes(
     nbytes = [groups * _GROUP_CHANNELS * (_TABLES + _TO_SEND + _TO_RECEIVE)] * len(cluster)
     for source, destination in set(pairs):
         if source != destination:
-            nbytes[source] += _PAIR_CHANNELS * (_TABLES + _TO_SEND)
-            nbytes[destination] += _PAIR_CHANNELS * (_TABLES + _TO_RECEIVE)
+            nbytes[source] += PAIR_CHANNELS * (_TABLES + _TO_SEND)
+            nbytes[destination] += PAIR_CHANNELS * (_TABLES + _TO_RECEIVE)
     return nbytes

@@ -12,6 +12,7 @@ from torch.fx import Node
 from fxpipe import kernels
 from fxpipe.tracer import Feed, Program
 from fxpipe.tracer.layouts import MEAN, SHARED, Layout, Rows
+from fxpipe.tracer.ops import memory_order
 from fxpipe.tracer.sizes import Point, evaluate
 
 
@@ -86,3 +87,10 @@ class Microbatches:
 
     def _close(self, tensor: Tensor, rows: Rows) -> Tensor:
         return tensor if rows.outer == 1 else tensor.flatten(rows.axis, rows.axis + 1)
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The trace assumed inputs without gaps."""
+    if tensor.permute(memory_order(tensor)).is_contiguous():
+        return tensor
+    return tensor.contiguous() if 0 in tensor.stride() else tensor.clone()

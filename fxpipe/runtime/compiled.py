@@ -16,9 +16,9 @@ from fxpipe.codegen.names import Names
 from fxpipe.codegen.segments import Segment
 from fxpipe.comm.backend import Spec
 from fxpipe.partition.schedule import Kind
+from fxpipe.runtime.token_masks import TokenMasks
 from fxpipe.tracer import Feed, Program
-from fxpipe.tracer.graph import Meta, is_noisy, value
-from fxpipe.tracer.opaque import Opaque
+from fxpipe.tracer.graph import Meta, value
 from fxpipe.tracer.program import has_effects
 from fxpipe.tracer.sizes import Point, depends_on_data, evaluate
 
@@ -42,10 +42,6 @@ class Wiring:
         self._awaits = {Kind.FORWARD: self.receives, Kind.BACKWARD: returned}
         self._awaits[Kind.INPUT_GRAD] = returned
         self.differentiated = list(filter(_needs_grad, self.segment.inputs))
-        # An opaque module may redraw random numbers in its backward pass.
-        self.rewinds_noise = any(
-            isinstance(node.target, Opaque) and is_noisy(node) for node in self.segment.nodes
-        )
 
     @cached_property
     def code(self) -> Generated:
@@ -112,6 +108,10 @@ class Compiled:
     @cached_property
     def loss(self) -> Segment:
         return segments.for_loss(self.program)
+
+    @cached_property
+    def token_masks(self) -> TokenMasks:
+        return TokenMasks(self.program, self.prologue)
 
     def code(self, segment: Segment, device: torch.device) -> Generated:
         """For a segment that runs on the whole batch."""

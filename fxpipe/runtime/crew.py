@@ -28,11 +28,15 @@ from fxpipe.runtime.parcels import Parcel
 from fxpipe.runtime.residence import Residence
 from fxpipe.runtime.workers import Workers
 from fxpipe.tracer import Inputs
+from fxpipe.transfers import Readback
 
 if TYPE_CHECKING:
     from fxpipe.runtime.compiled import Compiled
+    from fxpipe.runtime.distributed.averaging import Averaging
     from fxpipe.runtime.distributed.draws import Draws
     from fxpipe.runtime.distributed.replicas import Replicas
+    from fxpipe.runtime.planning import Prepared
+    from fxpipe.runtime.supply import Supply
 
 T = TypeVar("T")
 Observer = Callable[[int, Action, int], AbstractContextManager[Any]]
@@ -58,6 +62,8 @@ class Crew:
         self.lock = threading.Lock()
         # Surrounds each run of like actions, given its rank, its first action and its length.
         self.observer: Observer | None = None
+        # The weights of a step that has begun to change `.grad`, and may still fail.
+        self.uncommitted: Mapping[str, Tensor] | None = None
         self._operators = [Operator(rank, timeout) for rank in self.ranks]
         self._backend, self._copy = find_backend(backend), copy
         self._workers = Workers(devices)
@@ -97,9 +103,42 @@ class Crew:
         """Surrounds waits for work that happens once, to which a short timeout does not apply."""
         return nullcontext()
 
-    def calling(self, what: str, inputs: Inputs, seed: StepSeed) -> AbstractContextManager[Any]:
-        """An operation on a batch, for which the ranks need the same inputs and seed."""
-        return nullcontext()
+    def calling(
+        self, what: str, inputs: Inputs, seed: StepSeed, readback: Readback
+    ) -> AbstractContextManager[Any]:
+        """An operation on a batch, which begins with `agree`. `readback` is its one host wait."""
+        return self._clearing_uncommitted()
+
+    def agree(self, prepared: Prepared | None) -> bool:
+        """Gives all ranks one seed, and checks their inputs. Returns whether all can go on with
+        what they have prepared, and so need neither trace nor plan."""
+        return prepared is not None
+
+    def compare_shards(self, prepared: Prepared) -> None:
+        """Tells the replicas what `agree` would have, had they all been prepared."""
+
+    def connect_stages(self, compiled: Compiled) -> None:
+        """Makes the communicators that a step will need, while there is memory for them."""
+
+    def commit_gradients(self, supply: Supply, averaging: Averaging | None, alone: bool) -> None:
+        """Returns once every rank has finished its backward pass with no error."""
+
+    @contextmanager
+    def _clearing_uncommitted(self) -> Iterator[None]:
+        """No optimizer may step on a part of a failed step's gradients."""
+        try:
+            yield
+        except BaseException as error:
+            weights, self.uncommitted = self.uncommitted, None
+            if weights is not None:
+                for weight in (*self.residence.model.parameters(), *weights.values()):
+                    if weight.is_leaf and weight.requires_grad:
+                        weight.grad = None
+                error.add_note(
+                    "The gradients held a part of this step, so they have been cleared. Repeat "
+                    "any earlier steps that they had accumulated."
+                )
+            raise
 
     def returning(self, grads: Sequence[Tensor | None]) -> AbstractContextManager[Any]:
         """An operation that back-propagates `grads`, which must be the same on all ranks."""

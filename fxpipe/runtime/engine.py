@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,15 +17,16 @@ from torch.fx import Node
 
 from fxpipe.codegen.export import export
 from fxpipe.codegen.package import PackageSource
-from fxpipe.colocate import Colocate
+from fxpipe.colocate import following_devices
 from fxpipe.comm import RankFailure
 from fxpipe.partition.plan import Plan
 from fxpipe.randomness import StepSeed
 from fxpipe.runtime.compiled import Compiled
 from fxpipe.runtime.crew import Crew
-from fxpipe.runtime.distributed.branches import trace_shard, with_two_rows
-from fxpipe.runtime.planning import Planning, Variant, explaining
-from fxpipe.runtime.step import Step
+from fxpipe.runtime.distributed.branches import trace_shard
+from fxpipe.runtime.one_row import with_two_rows
+from fxpipe.runtime.planning import Planning, Prepared, Variant, explaining
+from fxpipe.runtime.step import Step, scale
 from fxpipe.standalone import ShapeError
 from fxpipe.storage.store import Store
 from fxpipe.tracer import Inputs, Program, Trace, Untraced
@@ -34,6 +35,7 @@ from fxpipe.tracer.functions import is_tracing
 from fxpipe.tracer.graph import LOSS, Untraceable, value
 from fxpipe.tracer.sizes import Point, evaluate
 from fxpipe.tracer.structure import build, flatten
+from fxpipe.transfers import Readback, device_guard
 
 
 class Engine:
@@ -71,8 +73,8 @@ class Engine:
         what = "calls the pipeline" if loss_scale is None else "calls train_step"
         with self.lock:
             try:
-                with self.crew.calling(what, inputs, seed):
-                    return self._call(inputs, loss_scale, seed)
+                with self.crew.calling(what, inputs, seed, readback := Readback()):
+                    return self._call(inputs, loss_scale, seed, readback)
             except (ShapeError, RankFailure) as error:
                 if (module := _surprising_module(error)) is None:
                     raise
@@ -84,55 +86,83 @@ class Engine:
                     raise
             return self.call(inputs, loss_scale, seed)
 
-    def _call(self, inputs: Inputs, loss_scale: Any, seed: StepSeed) -> Any:
-        planning, for_loss = self.planning, loss_scale is not None
-        self.prepare(inputs, seed, for_loss)
-        get, replicas = partial(planning.trace, seed=seed, for_loss=for_loss), self.crew.replicas
-        trace, point = trace_shard(replicas, inputs, seed, get) if replicas else get(inputs)
-        if isinstance(trace, Untraced):
-            plan = planning.plan_untraced(trace)
-            self._adopt(self.crew.settle(lambda: None, plan, lambda: plan), trace.reason)
+    def _call(self, inputs: Inputs, loss_scale: Any, seed: StepSeed, readback: Readback) -> Any:
+        for_loss = loss_scale is not None
+        alone = for_loss and all(tensor.grad_fn is None for tensor in inputs.tensors)
+        known = self.planning.find(inputs, seed, for_loss, readback, bool(self.crew.replicas))
+        known = known and replace(known, alone=alone)
+        agreed = self.crew.agree(known)
+        ready = known if agreed else self._trace_and_plan(inputs, seed, for_loss, alone)
+        if isinstance(ready, Untraced):
             with (
-                self.crew.residence.running_whole(trace.reason),
+                self.crew.residence.running_whole(ready.reason),
                 explaining(inputs),
                 seed.unmanaged(),
             ):
                 result = self._call_untraced(inputs, loss_scale)
         else:
-            if for_loss:
-                _check_loss(trace.loss and value(trace.loss), planning.loss_fn)
-            step = self._step(planning.variant(trace, for_loss), point, seed, not for_loss)
-            chosen = step.plan.microbatches > 1 or planning.planner.pins.microbatches
+            assert ready
+            step = Step(ready, seed, self.crew)
+            chosen = step.plan.microbatches > 1 or self.planning.planner.pins.microbatches
             if step.shard and not chosen:
                 step.shard.check_rows_apart()
             result = self._call_traced(step, inputs, loss_scale)
         self.latest = inputs.detached()
         return result
 
+    def _trace_and_plan(
+        self, inputs: Inputs, seed: StepSeed, for_loss: bool, alone: bool
+    ) -> Prepared | Untraced:
+        self.prepare(inputs, seed, for_loss)
+        planning, replicas = self.planning, self.crew.replicas
+        get = partial(planning.trace, seed=seed, for_loss=for_loss)
+        trace, point = trace_shard(replicas, inputs, seed, get) if replicas else get(inputs)
+        if isinstance(trace, Untraced):
+            plan = planning.plan_untraced(trace)
+            self._adopt(self.crew.settle(lambda: None, plan, lambda: plan), trace.reason)
+            return trace
+        if for_loss:
+            _check_loss(trace.loss and value(trace.loss), planning.loss_fn)
+        variant = planning.variant(trace, for_loss)
+        prepared = Prepared(variant, self._plan(variant, point, not for_loss), point, alone)
+        self.crew.compare_shards(prepared)
+        return prepared
+
     def _call_traced(self, step: Step, inputs: Inputs, loss_scale: Any) -> Any:
         program, trace, for_loss = step.program, step.trace, loss_scale is not None
         step.stages.in_place = for_loss and self.planning.is_tight(step.plan)
         self._repeatable = not (step.stages.in_place or step.compiled.has_effects)
         self._adopt(step.plan, program.obstacle if step.plan.microbatches == 1 else None)
-        try:
+        home = inputs.tensors[0].device if inputs.tensors else self.crew.devices[0]
+        with self._undoing_gradients(step) if for_loss else nullcontext():
             with explaining(inputs):
                 results = step.forward(inputs.tensors, loss_scale)
-        except BaseException as error:
-            if step.stages.touched_gradients:
-                error.add_note(
-                    "The gradients hold a part of this step: clear them before the next."
-                )
-            raise
-        home = inputs.tensors[0].device if inputs.tensors else self.crew.devices[0]
-        if trace.loss is not None and for_loss:
-            return _back_propagate(results[trace.loss], loss_scale).to(home)
+            if trace.loss is not None and for_loss:
+                return _back_propagate(results[trace.loss], loss_scale).to(home)
         return _output(trace, results, step.point, home)
+
+    @contextmanager
+    def _undoing_gradients(self, step: Step) -> Iterator[None]:
+        """Autograd gives the tail's weights their gradients before the stages have committed."""
+        weights = step.trace.weights
+        outside = step.supply.loans.read_outside
+        early = (weight for name, weight in weights.items() if name in outside) if outside else ()
+        before = {w: w.grad if w.grad is None else w.grad.clone() for w in early if w.is_leaf}
+        try:
+            yield
+        except BaseException:
+            if step.stages.touched_gradients:
+                self.crew.uncommitted = weights
+            for weight, grad in before.items():
+                weight.grad = grad
+            raise
 
     def _call_untraced(self, inputs: Inputs, loss_scale: Any) -> Any:
         args, kwargs, target = inputs.call()
         loss_fn = self.planning.loss_fn
         spread = len({*self.crew.devices, *(tensor.device for tensor in inputs.tensors)}) > 1
-        with Colocate() if spread else nullcontext():
+        first = self.crew.devices[0]
+        with following_devices(first) if spread else device_guard(first):
             result = self.planning.model(*args, **kwargs)
             if loss_scale is not None:
                 loss = loss_fn(result, *target) if loss_fn else default_loss(result)
@@ -151,7 +181,8 @@ class Engine:
         returns = [(path, nodes) for path, nodes in trace.returns if path != LOSS]
         program = Program(trace, [node for _, nodes in returns for node in nodes])
         variant = Variant(self.planning.planner.costs(program))
-        results = self._step(variant, point, seed, barrier=True).forward(inputs.tensors)
+        prepared = Prepared(variant, self._plan(variant, point, barrier=True), point)
+        results = Step(prepared, seed, self.crew).forward(inputs.tensors)
         return [(path, [results[node].detach() for node in nodes]) for path, nodes in returns]
 
     def export(self, folder: Path) -> Path:
@@ -184,15 +215,16 @@ class Engine:
         """Traces of borrowed weights must not be kept, or the weights would stay too."""
         return self.planning.afresh() if self.crew.spans_processes else self.planning
 
-    def _step(self, variant: Variant, point: Point, seed: StepSeed, barrier: bool) -> Step:
-        settle = partial(self.crew.settle, lambda: (variant.digest, sorted(point.items())))
+    def _plan(self, variant: Variant, point: Point, barrier: bool) -> Plan:
+        """One plan for all ranks. The first for a variant also compiles it."""
+        settle = partial(self.crew.settle, partial(variant.identify, point))
         plan = self.planning.plan(variant, point, barrier, settle)
         if variant.compiled is None:
             cuts = self.planning.planner.cuts(plan, variant.costs.names)
             variant.compiled = Compiled(
                 variant.program, cuts, plan.ranks, self.crew.devices, self._compile
             )
-        return Step(variant.compiled, plan, point, seed, self.crew)
+        return plan
 
     def _adopt(self, plan: Plan, no_overlap: str | None) -> None:
         self.plan = plan
@@ -229,7 +261,7 @@ def _check_loss(loss: Any, loss_fn: Callable[..., Any] | None) -> None:
 
 def _back_propagate(loss: Tensor, loss_scale: Any) -> Tensor:
     with torch.autograd.set_multithreading_enabled(False):
-        (loss * loss_scale).backward()
+        scale(loss, loss_scale).backward()
     return loss.detach()
 
 

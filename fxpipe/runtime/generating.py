@@ -19,6 +19,7 @@ from fxpipe.runtime.distributed.processes import Processes
 from fxpipe.runtime.engine import Engine
 from fxpipe.tracer import Inputs
 from fxpipe.tracer.structure import PLAIN
+from fxpipe.transfers import Readback, device_guard
 
 
 def generate(engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
@@ -32,7 +33,8 @@ def generate(engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
         k: v for k, v in kwargs.items() if isinstance(v, (Tensor, *PLAIN)) and v is not None
     }
     inputs = Inputs.of(model.generate, args, settings)
-    with engine.lock, crew.calling("generates", inputs, seed):
+    with engine.lock, crew.calling("generates", inputs, seed, Readback()):
+        crew.agree(None)
         if engine.latest is None:
             with torch.inference_mode(False):
                 example, for_loss = _example(engine, inputs)
@@ -40,7 +42,8 @@ def generate(engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
         device = crew.devices[0]
         args = convert(lambda tensor: tensor.to(device), args)
         kwargs = convert_values(lambda tensor: tensor.to(device), kwargs)
-        result = _run(engine, args, kwargs)
+        with device_guard(device):
+            result = _run(engine, args, kwargs)
     home = inputs.tensors[0].device if inputs.tensors else device
     return convert_output(lambda tensor: tensor.to(home), result)
 
@@ -63,7 +66,7 @@ def _run(engine: Engine, args: Any, kwargs: dict[str, Any]) -> Any:
 def _courier(crew: Processes) -> Courier:
     hosts = crew.cluster.hosts
     cores = Cores(hosts.count(hosts[crew.rank]) if crew.device.type == "cpu" else 1)
-    return Courier(crew.world, crew._port, crew.peers, crew.device, cores)
+    return Courier(crew.world, crew.port, crew.peers, crew.device, cores)
 
 
 def _example(engine: Engine, prompt: Inputs) -> tuple[Inputs, bool]:

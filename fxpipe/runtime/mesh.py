@@ -23,7 +23,6 @@ _SPELLINGS = {
 class Mesh:
     grid: np.ndarray  # of ranks, with an axis for each of AXES
     rank: int
-    kind: str = "cpu"  # of the devices
 
     def size(self, axis: str) -> int:
         return self.grid.shape[AXES.index(axis)]
@@ -37,23 +36,12 @@ class Mesh:
         where = tuple(slice(None) if axis in axes else self.index(axis) for axis in AXES)
         return self.grid[where].flatten().tolist()
 
-    def teams(self, axis: str) -> tuple[tuple[int, ...], ...]:
-        rows = np.moveaxis(self.grid, AXES.index(axis), -1).reshape(-1, self.size(axis))
-        return tuple(map(tuple, rows.tolist()))
-
     def place(self, rank: int) -> list[int]:
         return np.argwhere(self.grid == rank)[0].tolist()
 
     @cached_property
     def _here(self) -> list[int]:
         return self.place(self.rank)
-
-    @cached_property
-    def torch(self) -> Any:
-        """The same as a `DeviceMesh`. All ranks must ask for it together."""
-        from torch.distributed.device_mesh import DeviceMesh
-
-        return DeviceMesh(self.kind, self.grid.tolist(), mesh_dim_names=AXES)
 
 
 def grid_of_sizes(

@@ -14,7 +14,7 @@ from operator import call
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import Node
 
 from fxpipe.partition.costs import Costs
@@ -25,11 +25,15 @@ from fxpipe.partition.planner import Pins, Planner
 from fxpipe.partition.tensor.collectives import Team
 from fxpipe.partition.tensor.styles import TensorPlan
 from fxpipe.randomness import StepSeed
+from fxpipe.runtime.batches import dense
+from fxpipe.runtime.compiled import Compiled
 from fxpipe.runtime.distributed.agreement import program_digest
+from fxpipe.runtime.one_row import with_one_row, with_two_rows
 from fxpipe.tracer import Inputs, Program, Trace, Traces, Untraced
 from fxpipe.tracer.cache import CAPACITY
 from fxpipe.tracer.graph import value
 from fxpipe.tracer.sizes import Point
+from fxpipe.transfers import Readback
 
 _PLANS = 64  # kept for each program
 Make = Callable[[], Plan]
@@ -55,6 +59,29 @@ class Variant:
     def digest(self) -> int:
         return program_digest(self.program)
 
+    def identify(self, point: Point) -> tuple[Any, ...]:
+        """Equal on two ranks that would run the same step."""
+        return self.digest, *sorted(point.items())
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """All that a call needs before it can run."""
+
+    variant: Variant
+    plan: Plan
+    point: Point
+    alone: bool = False  # a backward pass follows at once, and covers nothing but this call
+    masks: Mapping[Node, Tensor] = field(default_factory=dict)  # of tokens, if on the host already
+
+    @property
+    def compiled(self) -> Compiled:
+        return self.variant.compiled
+
+    @property
+    def digest(self) -> tuple[Any, ...]:
+        return self.variant.identify(self.point)
+
 
 class Planning:
     def __init__(
@@ -67,10 +94,12 @@ class Planning:
         parallelism: Parallelism | None = None,
         tp_plan: TensorPlan = None,
         team: Team | None = None,
+        device: torch.device | None = None,
     ) -> None:
+        """`device` is where to trace and to check guards: under torchrun, the rank's own."""
         self.model, self.loss_fn = model, loss_fn
         self.planner = Planner(model, cluster, pins, parallelism, tp_plan, team)
-        device = torch.device(cluster.devices[0].name if cluster.present else "cpu")
+        device = device or torch.device(cluster.devices[0].name if cluster.present else "cpu")
         shards = self.planner.parallelism.data > 1
         self._new_traces = partial(
             Traces, model, device, batch_axes, shards=shards, cuts=pins.split_at
@@ -139,6 +168,35 @@ class Planning:
             )
         return self.planner.localise(made), point
 
+    def find(
+        self, inputs: Inputs, seed: StepSeed, for_loss: bool, readback: Readback, is_shard: bool
+    ) -> Prepared | None:
+        """What earlier calls have traced, planned and compiled, if it all serves for this one."""
+        traceable = with_two_rows(inputs) if is_shard else inputs
+        candidates: dict[Trace, Prepared] = {}
+
+        def prepare(made: Trace, point: Point, speculative: bool) -> None:
+            trace = self.planner.localise(made)
+            if not isinstance(trace, Trace) or (trace, for_loss) not in self._variants:
+                return
+            variant = self.variant(trace, for_loss)
+            point = point if traceable is inputs else with_one_row(trace, point)
+            key, _, plan = _known_plan(variant, point, barrier=not for_loss)
+            if plan and variant.compiled:
+                variant.plans.move_to_end(key)
+                tensors, start = (
+                    list(map(dense, inputs.tensors)),
+                    variant.compiled.token_masks.start,
+                )
+                masks = start(tensors, point, self.traces.device, readback, speculative)
+                candidates[made] = Prepared(variant, plan, point, masks=masks)
+
+        loss_fn = self.loss_fn if for_loss else None
+        with explaining(inputs):
+            found = self.traces.find(traceable, loss_fn, seed, for_loss, False, readback, prepare)
+        readback.wait()
+        return candidates.get(found[0]) if found else None  # type: ignore[arg-type]
+
     def variant(self, trace: Trace, for_loss: bool) -> Variant:
         """For the loss alone, outputs that nobody reads are never computed."""
         if (key := (trace, for_loss)) not in self._variants:
@@ -175,18 +233,25 @@ class Planning:
         settle: Callable[[Plan | None, Make], Plan] = _alone,
     ) -> Plan:
         """`barrier`: the caller starts the backward pass, so every forward pass comes first."""
-        trace = variant.program.trace
-        symbol, backward = trace.batching.symbol, _has_gradients(variant.program)
-        # A plan serves for lengths down to half of the one that it was made for.
-        names = [s.name for s in trace.sizes.independent if s != symbol]
-        rows = point[symbol.name] if symbol is not None else 1
-        key = barrier and backward, rows, *((point[name] - 1).bit_length() for name in names)
-        sizes, known = variant.plans.get(key, (point, None))
-        if any(point[name] > sizes[name] for name in names):
-            sizes, known = point, None
+        backward = _has_gradients(variant.program)
+        key, sizes, known = _known_plan(variant, point, barrier)
         make = partial(self.planner.plan, variant.costs, point, backward, barrier and backward)
         variant.plans[key] = sizes, settle(known, make)
         return _recent(variant.plans, key, _PLANS)[1]
+
+
+def _known_plan(variant: Variant, point: Point, barrier: bool) -> tuple[Any, Point, Plan | None]:
+    """The key of a call's plan, the sizes that it is for, and the plan if there is one yet."""
+    trace = variant.program.trace
+    symbol, backward = trace.batching.symbol, _has_gradients(variant.program)
+    # A plan serves for lengths down to half of the one that it was made for.
+    names = [s.name for s in trace.sizes.independent if s != symbol]
+    rows = point[symbol.name] if symbol is not None else 1
+    key = barrier and backward, rows, *((point[name] - 1).bit_length() for name in names)
+    sizes, known = variant.plans.get(key, (point, None))
+    if any(point[name] > sizes[name] for name in names):
+        return key, point, None
+    return key, sizes, known
 
 
 def _has_gradients(program: Program) -> bool:

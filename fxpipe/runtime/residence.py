@@ -53,7 +53,7 @@ class Residence:
     def share_buffers(self, sources: Mapping[str, int]) -> None:
         """Copies buffers from these ranks to the rest. Their shapes may have changed."""
 
-    def align_buffers(self, names: Collection[str]) -> None:
+    def align_buffers(self, names: Collection[str], may_resize: bool) -> None:
         """Gives every replica the first one's values, as DistributedDataParallel does."""
 
     @contextmanager

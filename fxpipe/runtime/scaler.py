@@ -26,7 +26,7 @@ class GradScaler(torch.amp.GradScaler):
     def scale(self, outputs: Any) -> Any:
         """It also scales a number, as in `train_step(loss_scale=scaler.scale(1 / steps))`."""
         if isinstance(outputs, Real):
-            return float(outputs) * current_scale(self)
+            return float(outputs) * float(current_scale(self))
         return super().scale(outputs)
 
     def _unscale_grads_(
@@ -46,11 +46,11 @@ class GradScaler(torch.amp.GradScaler):
         return {found_inf.device: found_inf.fill_(any(flags))}
 
 
-def current_scale(scaler: torch.amp.GradScaler) -> float:
-    """The scale as a number. Asking this way tells the scaler that a step has begun."""
+def current_scale(scaler: torch.amp.GradScaler) -> Tensor | float:
+    """The scale, left on its device. Asking this way tells the scaler that a step has begun."""
     if not scaler.is_enabled():
         return 1.0
-    return float(scaler.scale(torch.ones((), device=internals.scaler_device(scaler))))
+    return scaler.scale(torch.ones((), device=internals.scaler_device(scaler)))
 
 
 def _local(parameter: Tensor) -> Tensor:

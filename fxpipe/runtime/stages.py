@@ -36,6 +36,7 @@ from fxpipe.runtime.parcels import Parcel
 from fxpipe.runtime.supply import Supply
 from fxpipe.tracer import Feed
 from fxpipe.tracer.graph import value
+from fxpipe.transfers import Readback, move
 
 
 class Stages:
@@ -47,10 +48,11 @@ class Stages:
         seed: StepSeed,
         crew: Crew,
         supply: Supply,
+        alone: bool,
     ) -> None:
         self.compiled, self.plan, self.batches = compiled, plan, batches
         self.in_place = False  # add to `.grad` as the step goes, and not once it is whole
-        self.alone = False  # the backward pass will cover nothing but this call
+        self._alone = alone  # the backward pass will cover nothing but this call
         self._seed, self._crew, self._supply = seed, crew, supply
         self._phases = _phases(plan.actions)
         self._everyone = range(len(plan.actions))
@@ -61,7 +63,7 @@ class Stages:
         self._specs: dict[tuple[Node, int], Spec | None] = {}
         self._early = self._released = False
         self.draws = crew.draws(compiled)
-        self._averaging = crew.replicas and crew.replicas.averaging(compiled, supply)
+        self._averaging = crew.replicas.averaging(supply, alone) if crew.replicas else None
 
     @property
     def touched_gradients(self) -> bool:
@@ -127,8 +129,7 @@ class Stages:
                 self._execute_with_gradients(rest, retain)
             supply.return_gradients()
             found = self._feed_gradients()
-            if self._averaging:
-                self._averaging.finish()
+            self._crew.commit_gradients(supply, self._averaging, self._alone)
         found += [gradient.finish() for gradient in supply.gradients.values()]
         if not retain:
             self._release()
@@ -156,10 +157,16 @@ class Stages:
         """Returns the pieces of the prologue's values that need gradients."""
         compiled, batches, phases, supply = self.compiled, self.batches, self._phases, self._supply
         sizes = [compiled.sizes(point, total) for point in batches.points]
+        readback = Readback()
+        read = {feed.node for feeds in compiled.feeds.values() for feed in feeds if feed.on_host}
+        on_host = {node: readback.start(values[node]) for node in read}
+        readback.wait()
+
+        def place(feed: Feed, device: torch.device) -> Tensor:
+            return on_host[feed.node] if feed.on_host else move(values[feed.node], device)
+
         pieces = {
-            device: batches.split(
-                {feed: values[feed.node].to("cpu" if feed.on_host else device) for feed in feeds}
-            )
+            device: batches.split({feed: place(feed, device) for feed in feeds})
             for device, feeds in compiled.feeds.items()
         }
         supply.borrow_for_stages(phases.trains)
@@ -196,7 +203,7 @@ class Stages:
     def _execute_with_gradients(self, schedule: Schedule, retain: bool = False) -> None:
         averaging = self._averaging
         self._supply.begin_gradients(self.in_place)
-        finished = averaging.begin(self.alone) if averaging else None
+        finished = averaging.stage_finished if averaging else None
         self._execute(schedule, Pass(self._runs, True, retain, finished))
 
     def _execute(self, schedule: Schedule, work: Pass) -> None:

@@ -12,25 +12,23 @@ from torch.fx import Node
 
 from fxpipe import layers
 from fxpipe.codegen.segments import Segment
-from fxpipe.partition.plan import Plan
 from fxpipe.randomness import StepSeed
-from fxpipe.runtime.batches import Microbatches
-from fxpipe.runtime.compiled import Compiled
+from fxpipe.runtime.batches import Microbatches, dense
 from fxpipe.runtime.crew import Crew
 from fxpipe.runtime.distributed.replicas import BatchShard
+from fxpipe.runtime.planning import Prepared
 from fxpipe.runtime.stages import Stages
 from fxpipe.runtime.supply import Supply
 from fxpipe.tracer.graph import value
-from fxpipe.tracer.ops import memory_order
-from fxpipe.tracer.sizes import Point, evaluate
+from fxpipe.tracer.sizes import evaluate
+from fxpipe.transfers import device_guard, move
 
 Values = dict[Node, Any]  # for the whole batch
 
 
 class Step:
-    def __init__(
-        self, compiled: Compiled, plan: Plan, point: Point, seed: StepSeed, crew: Crew
-    ) -> None:
+    def __init__(self, prepared: Prepared, seed: StepSeed, crew: Crew) -> None:
+        compiled, plan, point = prepared.compiled, prepared.plan, prepared.point
         self.compiled, self.plan, self.point, self.seed = compiled, plan, point, seed
         self.program, self.trace = compiled.program, compiled.program.trace
         self.batches = Microbatches.even(self.program, point, plan.microbatches)
@@ -39,22 +37,24 @@ class Step:
         if shard:
             self.total, self.own_seed = shard.batches.total, seed.for_replica(shard.index)
             self.batches.first_row = shard.first_row
-        self.supply = Supply(compiled, crew)
-        self.stages = Stages(compiled, plan, self.batches, self.own_seed, crew, self.supply)
+        self._masks = prepared.masks
+        crew.connect_stages(compiled)
+        self.supply = supply = Supply(compiled, crew)
+        alone = prepared.alone
+        self.stages = Stages(compiled, plan, self.batches, self.own_seed, crew, supply, alone)
 
     def forward(self, inputs: Sequence[Tensor], loss_scale: Any = None) -> Values:
         """The program's results. With `loss_scale`, the caller goes on to back-propagate just that
         multiple of the loss, so the schedule may start on it."""
         compiled, results = self.compiled, self.program.results
         first, last = compiled.devices[0], compiled.devices[-1]
-        self.stages.alone = loss_scale is not None and all(t.grad_fn is None for t in inputs)
         if self.stages.draws:
             self.stages.draws.begin()
         with _without_autocast(compiled.devices):
-            values = dict(zip(self.trace.placeholders, map(_dense, inputs), strict=True))
-            if self.shard:
-                self.shard.check_shared(values)
-            values |= self._run_whole(compiled.prologue, first, values, compiled.tail.stores)
+            values = dict(zip(self.trace.placeholders, map(dense, inputs), strict=True))
+            values |= self._masks
+            prologue = compiled.token_masks.rest_of_prologue if self._masks else compiled.prologue
+            values |= self._run_whole(prologue, first, values, compiled.tail.stores)
             early = loss_scale is not None and self.program.linear
             fed = {f.node: self._read(f.node, values) for s in compiled.feeds.values() for f in s}
             seeds = self._seeds(values, loss_scale) if early else None
@@ -87,11 +87,12 @@ class Step:
         for segment, everywhere in shard.runs(whole) if shard else [(whole, False)]:
             code = self.compiled.code(segment, device)
             originals = self.supply.for_everyone(segment.weights)
-            weights = {name: w.to(device, copy=name in private) for name, w in originals.items()}
+            weights = {name: move(w, device, name in private) for name, w in originals.items()}
             code.bind(weights)
-            inputs = [self._read(node, values, everywhere).to(device) for node in segment.reads]
+            inputs = [move(self._read(node, values, everywhere), device) for node in segment.reads]
             point = shard.point if shard and everywhere else self.point
-            with layers.taking(layers.Turn(self.seed if everywhere else self.own_seed, device)):
+            turn = layers.Turn(self.seed if everywhere else self.own_seed, device)
+            with device_guard(device), layers.taking(turn):
                 outputs = code(inputs, self.compiled.sizes(point, self.total))
             code.bind({})
             self.supply.keep(segment.stores, weights)
@@ -108,7 +109,7 @@ class Step:
         values = values | terms
         values |= self._run_whole(self.compiled.loss, self.compiled.devices[-1], values)
         loss = self._read(self.program.loss, values)
-        scaled = (loss * loss_scale).sum()
+        scaled = scale(loss, loss_scale).sum()
         grads = torch.autograd.grad(scaled, list(trained.values()), allow_unused=True)
         return {node: grad for node, grad in zip(trained, grads, strict=True) if grad is not None}
 
@@ -118,15 +119,14 @@ class Step:
         return torch.zeros(shape, dtype=meta.dtype, device=device, requires_grad=meta.requires_grad)
 
 
+def scale(loss: Tensor, factor: Any) -> Tensor:
+    """A scaler's factor is a tensor, on the device that was current."""
+    elsewhere = isinstance(factor, Tensor) and not factor.is_cpu
+    return loss * (factor.to(loss.device) if elsewhere else factor)
+
+
 def _is_trained(tensor: Tensor) -> bool:
     return tensor.requires_grad and tensor.is_leaf
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    """The trace assumed inputs without gaps."""
-    if tensor.permute(memory_order(tensor)).is_contiguous():
-        return tensor
-    return tensor.contiguous() if 0 in tensor.stride() else tensor.clone()
 
 
 def _without_autocast(devices: Iterable[torch.device]) -> ExitStack:

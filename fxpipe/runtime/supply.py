@@ -15,32 +15,55 @@ from fxpipe.runtime.gradients import ALL, Gradient
 from fxpipe.runtime.parcels import Parcel
 from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.program import has_effects
+from fxpipe.transfers import move
 
 
 class Loans:
     """Which ranks read weights that they do not hold. It is the same at every step."""
 
     def __init__(self, compiled: Compiled, crew: Crew) -> None:
-        self._compiled, self._weights = compiled, compiled.program.trace.weights
-        self.holders = {n: crew.residence.holders(self._weights.whole(n)) for n in compiled.weights}
+        self._compiled, self.traced = compiled, compiled.program.trace.weights
+        self.holders = {n: crew.residence.holders(self.traced.whole(n)) for n in compiled.weights}
+        self._everyone = range(len(crew.devices))
+        results = (str(node.target) for node in compiled.program.results if node.op == "get_attr")
+        self._outside = {*compiled.prologue.weights, *compiled.tail.weights, *results}
         reads = [(name, stage.rank) for stage in compiled.stages for name in stage.segment.weights]
         self.borrowed = [
             (n, rank) for n, rank in dict.fromkeys(reads) if rank not in self.holders[n]
         ]
+        self.read_outside = set(map(self.traced.whole, self._outside))  # not just by stages
+        self.read = self.read_outside | {self.traced.whole(name) for name, _ in reads}
         self.trained = [
             (name, rank) for name, rank in reads if compiled.weights[name].requires_grad
         ]
+
+    @classmethod
+    def of(cls, compiled: Compiled, crew: Crew) -> Loans:
+        if cls not in compiled.notes:
+            compiled.notes[cls] = cls(compiled, crew)
+        return compiled.notes[cls]
 
     @cached_property
     def returned(self) -> list[tuple[str, int]]:
         """The gradients that a rank sends to others. One for a weight that it holds goes whole."""
         return list(
             dict.fromkeys(
-                (self._weights.whole(name) if rank in self.holders[name] else name, rank)
+                (self.traced.whole(name) if rank in self.holders[name] else name, rank)
                 for name, rank in self.trained
                 if any(holder != rank for holder in self.holders[name])
             )
         )
+
+    def pairs(self) -> set[tuple[int, int]]:
+        """Each rank that sends something in a step, with each rank that it sends to."""
+        compiled, holders = self._compiled, self.holders
+        ranks = [stage.rank for stage in compiled.stages]
+        pairs = {(ranks[source], ranks[destination]) for source, destination in compiled.links}
+        pairs.update((holders[name][0], rank) for name, rank in self.borrowed)
+        pairs.update((rank, holder) for name, rank in self.returned for holder in holders[name])
+        to_all = {stage.rank for stage in compiled.stages if stage.joined or stage.segment.stores}
+        to_all.update(holders[name][0] for name in self._outside if len(holders[name]) == 1)
+        return pairs | {(source, rank) for source in to_all for rank in self._everyone}
 
     def spec(self, name: str) -> Spec:
         meta = self._compiled.weights[name]
@@ -51,11 +74,9 @@ class Supply:
     def __init__(self, compiled: Compiled, crew: Crew) -> None:
         self._compiled, self._crew = compiled, crew
         self.weights, self.sharding = compiled.program.trace.weights, crew.residence.sharding
+        self.loans = Loans.of(compiled, crew)
         if self.sharding:
-            self.weights = self.sharding.open(self.weights, compiled.stores)
-        if Loans not in compiled.notes:
-            compiled.notes[Loans] = Loans(compiled, crew)
-        self.loans: Loans = compiled.notes[Loans]
+            self.weights, self.usage = self.sharding.open(self.weights, compiled.stores)
         self.gradients: dict[str, Gradient] = {}  # of the weights held here, by whole name
         self._borrowed: dict[str, Tensor] = {}
         self._owed: dict[str, Gradient] = {}  # of borrowed weights
@@ -97,7 +118,7 @@ class Supply:
             source = self._borrowed[name] if borrowed else self.weights[name]
             # A stage may read its weights again for the backward pass, after the tail has written.
             private = name in self._compiled.tail.stores
-            found[name] = source.detach().to(turn.device, copy=private)
+            found[name] = move(source.detach(), turn.device, copy=private)
             if backward and self._compiled.weights[name].requires_grad:
                 leaf = found[name] = nn.Parameter(found[name])
                 if borrowed:
@@ -133,6 +154,15 @@ class Supply:
         for gradient in self._owed.values():
             gradient.finish()
 
+    def unused_sharded(self) -> frozenset[str] | None:
+        """The sharded weights that got no gradient. None if code outside the stages reads one."""
+        assert self.sharding
+        names = self.sharding.trained()
+        if not self.loans.read_outside.isdisjoint(names):
+            return None
+        used = {name for name, gradient in self.gradients.items() if gradient.total is not None}
+        return frozenset(names - used)
+
     def keep(self, names: Iterable[str], copies: Mapping[str, Tensor]) -> None:
         """Passes on what code has stored in weights that were copies."""
         for name in names:
@@ -159,7 +189,8 @@ class Supply:
         self.keep(stored, stored)
         changed, residence = self._changed_by_opaque_calls, self._crew.residence
         residence.share_buffers(changed)
-        residence.align_buffers({*changed, *(name for s in stages for name in s.segment.stores)})
+        stored_by_stages = (name for stage in stages for name in stage.segment.stores)
+        residence.align_buffers({*changed, *stored_by_stages}, may_resize=bool(changed))
 
     @property
     def _changed_by_opaque_calls(self) -> dict[str, int]:

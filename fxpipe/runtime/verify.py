@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fxpipe.absent import is_absent
-from fxpipe.colocate import Colocate
+from fxpipe.colocate import following_devices
 from fxpipe.randomness import StepSeed
 from fxpipe.runtime.distributed.dtensors import full
 from fxpipe.swapping import swapped_weights
@@ -108,12 +108,12 @@ def _compare(engine: Engine, inputs: Inputs) -> Report:
     model, loss_fn = engine.planning.model, engine.planning.loss_fn
     if engine.planning.needs_target and not inputs.call()[2]:
         loss_fn = None
-    precision = _precision(model)
+    precision, home = _precision(model), engine.crew.devices[0]
     with engine.crew.residence.whole():
         with _undone(model, loss_fn):
-            expected = _run_unsplit(model, loss_fn, inputs.copied())
+            expected = _run_unsplit(model, loss_fn, inputs.copied(), home)
         in_half = precision > torch.finfo(torch.float32).eps
-        rounding = _rounding(model, loss_fn, inputs, expected) if in_half else {}
+        rounding = _rounding(model, loss_fn, inputs, home, expected) if in_half else {}
     with _undone(model, loss_fn):
         if expected.has_loss:
             result = engine.call(inputs.copied(), 1.0, _Silent())
@@ -134,7 +134,9 @@ def _compare(engine: Engine, inputs: Inputs) -> Report:
     return Report(len(found.returns), gradients, len(expected.buffers), worst, excuse)
 
 
-def _rounding(model: nn.Module, loss_fn: Any, inputs: Inputs, unsplit: _Outcome) -> Errors:
+def _rounding(
+    model: nn.Module, loss_fn: Any, inputs: Inputs, home: torch.device, unsplit: _Outcome
+) -> Errors:
     """How far half precision takes the unsplit model from its own step in float32."""
 
     def widen(tensor: Tensor) -> Tensor:
@@ -147,20 +149,20 @@ def _rounding(model: nn.Module, loss_fn: Any, inputs: Inputs, unsplit: _Outcome)
         for kind in {parameter.device.type for parameter in model.parameters()}:
             modes.enter_context(torch.autocast(kind, enabled=False))
         try:
-            precise = _run_unsplit(model, loss_fn, inputs)
+            precise = _run_unsplit(model, loss_fn, inputs, home)
         except RuntimeError:  # it runs only in half precision
             return {}
     return {key: error for key, error in _errors(precise, unsplit).items() if error < math.inf}
 
 
-def _run_unsplit(model: nn.Module, loss_fn: Any, inputs: Inputs) -> _Outcome:
+def _run_unsplit(model: nn.Module, loss_fn: Any, inputs: Inputs, home: torch.device) -> _Outcome:
     returns: list[Any] = []
 
     def note(path: str, module: nn.Module, args: Any, result: Any) -> None:
         returns.append((path, [tensor.detach().clone() for tensor in main_tensors(result)]))
 
     args, kwargs, target = inputs.call()
-    with Colocate(), Silence():
+    with following_devices(home), Silence():
         with ExitStack() as hooks:
             for path, module in model.named_modules():
                 hooks.enter_context(module.register_forward_hook(partial(note, path)))
@@ -230,8 +232,9 @@ def _undone(model: nn.Module, loss_fn: Any) -> Iterator[None]:
     saved = {t: t.detach().clone() for t in weights if not is_absent(t)}
     model.zero_grad()
     try:
-        accelerators = {t.device for t in saved if not t.is_cpu}
-        with torch.random.fork_rng(list(accelerators)), torch.enable_grad():
+        devices = list({t.device for t in saved if not t.is_cpu})
+        kind = devices[0].type if devices else "cpu"
+        with torch.random.fork_rng(devices, device_type=kind), torch.enable_grad():
             yield
     finally:
         state.restore(state.initial)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from inspect import getattr_static
 from typing import Any
 
@@ -16,16 +17,21 @@ from fxpipe.randomness import StepSeed
 from fxpipe.tracer.advice import Advice
 from fxpipe.tracer.axes import check_stated
 from fxpipe.tracer.graph import current_context, info, listing, value
+from fxpipe.tracer.guards import failed_guard
 from fxpipe.tracer.inputs import Inputs
 from fxpipe.tracer.recorder import ValueGuard
 from fxpipe.tracer.sizes import Point, evaluate
 from fxpipe.tracer.structure import identity
 from fxpipe.tracer.subject import Subject
 from fxpipe.tracer.trace import Trace, Untraced, trace
-from fxpipe.tracer.values import Values
+from fxpipe.tracer.values import Values, best_device
+from fxpipe.transfers import Readback
 
 CAPACITY = 16
 _MAY_BE_FREE = ("contiguous", "reshape", "flatten")
+
+# Is given a trace that may hold, the call's sizes, and whether a branch is still unchecked.
+Meanwhile = Callable[[Trace, Point, bool], None]
 
 
 @dataclass(eq=False)
@@ -67,16 +73,10 @@ class Traces:
 
         `for_export` keeps every Python argument as a constant of the graph.
         """
-        setting = current_context(self.device), torch.get_default_dtype(), self.model.training
-        purpose = setting, identity(loss_fn), loss_only, for_export, inputs.kinds
+        if found := self.find(inputs, loss_fn, seed, loss_only, for_export):
+            return found
         general = inputs if for_export else inputs.generalised(self._advice.numbers)
-        for entry in self._entries:
-            alike = entry.key == (general.spec, general.twins, purpose)
-            if alike and (point := self._check(entry, general, seed)) is not None:
-                entry.calls += 1
-                self._entries.sort(key=lambda other: other is not entry)
-                return entry.trace, point
-
+        purpose = self._purpose(inputs, loss_fn, loss_only, for_export)
         check_stated(inputs, self._advice.batch_axes)
         mode = tuple(inputs.names), tuple(inputs.constants), purpose
         last = next((entry for entry in self._entries if entry.mode == mode), None)
@@ -88,6 +88,33 @@ class Traces:
         entry = _Entry(made, key, mode, inputs.constants, shapes, _facts(made))
         self._entries = [entry, *self._entries[: CAPACITY - 1]]
         return made, made.sizes.hints if isinstance(made, Trace) else {}
+
+    def find(
+        self,
+        inputs: Inputs,
+        loss_fn: Callable[..., Any] | None,
+        seed: StepSeed,
+        loss_only: bool = False,
+        for_export: bool = False,
+        readback: Readback | None = None,
+        meanwhile: Meanwhile | None = None,
+    ) -> tuple[Trace | Untraced, Point] | None:
+        """As `get`, among the traces that have been made.
+
+        The guards' values come through `readback`, to which `meanwhile` may add for each candidate.
+        """
+        general = inputs if for_export else inputs.generalised(self._advice.numbers)
+        key = general.spec, general.twins, self._purpose(inputs, loss_fn, loss_only, for_export)
+        for entry in (entry for entry in self._entries if entry.key == key):
+            if (point := self._check(entry, general, seed, readback, meanwhile)) is not None:
+                entry.calls += 1
+                self._entries.sort(key=lambda other: other is not entry)
+                return entry.trace, point
+        return None
+
+    def _purpose(self, inputs: Inputs, loss_fn: Any, loss_only: bool, for_export: bool) -> Any:
+        setting = current_context(self.device), torch.get_default_dtype(), self.model.training
+        return setting, identity(loss_fn), loss_only, for_export, inputs.kinds
 
     def holds_for_one_row(self, made: Trace, inputs: Inputs) -> bool:
         """A symbolic size is taken to be at least 2, so only a second trace can tell."""
@@ -161,23 +188,38 @@ class Traces:
                 subject.rehearse()
         return made
 
-    def _check(self, entry: _Entry, inputs: Inputs, seed: StepSeed) -> Point | None:
+    def _check(
+        self,
+        entry: _Entry,
+        inputs: Inputs,
+        seed: StepSeed,
+        readback: Readback | None,
+        meanwhile: Meanwhile | None,
+    ) -> Point | None:
         made = entry.trace
         if isinstance(made, Untraced):
             return {}
         point = _bind(made, entry, inputs)
         if point is None or any(made.state.changes()) or _facts(made) != entry.weights:
             return None
-        return point if self._failed_guard(made, inputs, point, seed) is None else None
+        also = meanwhile and partial(meanwhile, made, point)
+        failed = self._failed_guard(made, inputs, point, seed, readback, also)
+        return point if failed is None else None
 
     def _failed_guard(
-        self, made: Trace, inputs: Inputs, point: Point, seed: StepSeed
+        self,
+        made: Trace,
+        inputs: Inputs,
+        point: Point,
+        seed: StepSeed,
+        readback: Readback | None = None,
+        meanwhile: Callable[[bool], None] | None = None,
     ) -> ValueGuard | None:
         """The first read that would give another value than it did."""
-        values = Values(made.weights, point, self.device, seed)
+        device = best_device((g.node for g in made.guards), inputs.tensors, point, self.device)
+        values = Values(made.weights, point, device, seed)
         values.known.update(zip(made.placeholders, inputs.tensors, strict=True))
-        failed = (guard for guard in made.guards if values.of(guard.node) != guard.value)
-        return next(failed, None)
+        return failed_guard(made.guards, values, readback or Readback(), meanwhile)
 
     def _learn(self, last: _Entry, inputs: Inputs, seed: StepSeed) -> Untraced | None:
         """Finds what ended the last trace of this kind. Returns an `Untraced` if nothing helps."""

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import Tensor
-from torch.autograd import Function
 
-_APPLY = vars(Function)["apply"]
+from fxpipe import function_calls
+
 _listeners: dict[int, Listener] = {}  # by thread
-_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -48,22 +47,16 @@ def is_tracing() -> bool:
     return threading.get_ident() in _listeners
 
 
-def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    if recorder := listener():
-        return recorder.apply(cls, *args, **kwargs)
-    return _APPLY.__get__(None, cls)(*args, **kwargs)
+def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    recorder = listener()
+    return (recorder.apply if recorder else function_calls.apply)(function, *args, **kwargs)
 
 
 @contextmanager
 def listening(recorder: Listener) -> Iterator[None]:
-    """Other threads pass straight through the stand-in, which goes when the last trace ends."""
-    with _lock:
-        _listeners[threading.get_ident()] = recorder
-        Function.apply = classmethod(_apply)  # type: ignore[method-assign,assignment]
+    _listeners[threading.get_ident()] = recorder
     try:
-        yield
+        with function_calls.intercepting(_apply):
+            yield
     finally:
-        with _lock:
-            del _listeners[threading.get_ident()]
-            if not _listeners:
-                Function.apply = _APPLY  # type: ignore[method-assign]
+        del _listeners[threading.get_ident()]

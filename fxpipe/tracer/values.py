@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,11 @@ from fxpipe.absent import has_values
 from fxpipe.randomness import StepSeed
 from fxpipe.tracer import graph
 from fxpipe.tracer.graph import concrete, info, reachable
-from fxpipe.tracer.sizes import Point
+from fxpipe.tracer.sizes import Point, numel
+from fxpipe.transfers import Readback, device_guard, move
+
+HOST = torch.device("cpu")
+_MOST_ON_HOST = 2**18  # elements
 
 
 class Values:
@@ -31,9 +36,19 @@ class Values:
         if not info(node).free:
             return None
         needed = reachable([node], lambda n: () if n in self.known else n.all_input_nodes)
-        for step in sorted(needed - self.known.keys()):
-            self.known[step] = self.of(step) if step.op == "get_attr" else self._compute(step)
+        with device_guard(self._device):
+            for step in sorted(needed - self.known.keys()):
+                self.known[step] = self.of(step) if step.op == "get_attr" else self._compute(step)
         return self.known[node]
+
+    def read_later(self, node: Node, readback: Readback) -> Callable[[], Any]:
+        """For a node that brings a value into Python. Call the result after `readback.wait()`."""
+        operands = {source: self.of(source) for source in node.all_input_nodes}
+        if not all(map(_is_small, operands.values())):
+            return partial(self.of, node)
+        on_host = {source: readback.start(tensor) for source, tensor in operands.items()}
+        args, kwargs = concrete((node.args, node.kwargs), on_host.__getitem__, self._point, HOST)
+        return partial(graph.run, node, args, kwargs, HOST)
 
     def _compute(self, node: Node) -> Any:
         sources = info(node).operands or node.all_input_nodes[:1]
@@ -48,4 +63,30 @@ class Values:
 
     def _here(self, node: Node) -> Any:
         item = self.known[node]
-        return item.detach().to(self._device) if isinstance(item, Tensor) else item
+        return move(item.detach(), self._device) if isinstance(item, Tensor) else item
+
+
+def best_device(
+    nodes: Iterable[Node], inputs: Sequence[Tensor], point: Point, device: torch.device
+) -> torch.device:
+    """Where to compute values that Python will read.
+
+    A little integer arithmetic on a batch in host memory gives the same there, with no wait.
+    """
+    if device == HOST or not all(tensor.is_cpu for tensor in inputs):
+        return device
+
+    def suits_host(node: Node) -> bool:
+        meta = info(node).value
+        if node.op == "get_attr" or graph.is_noisy(node) or graph.is_probed(node):
+            return False
+        if meta is None:
+            return True
+        is_exact = not (meta.dtype.is_floating_point or meta.dtype.is_complex)
+        return is_exact and numel(meta.shape, point) <= _MOST_ON_HOST
+
+    return HOST if all(map(suits_host, graph.ancestors(nodes))) else device
+
+
+def _is_small(item: Any) -> bool:
+    return isinstance(item, Tensor) and has_values(item) and item.numel() <= _MOST_ON_HOST

@@ -144,8 +144,8 @@ def test_names_are_checked():
         split(Net(), backend="pigeons")
 
 
-def test_a_buffer_is_used_again_only_once_nothing_lives_in_it(device):
-    pool = Pool(torch.device(device))
+def test_a_buffer_is_used_again_only_once_nothing_lives_in_it():
+    pool = Pool(torch.device("cpu"))
     view = pool.take(1000).view(torch.float32).data
     place = view.data_ptr()
     assert pool.take(1000).data_ptr() != place

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import re
 import zlib
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
 from itertools import zip_longest
 from typing import Any
 
@@ -17,20 +17,36 @@ from torch import Tensor, nn
 from fxpipe.absent import has_values, is_absent
 from fxpipe.comm import Manifest
 from fxpipe.comm.backend import contiguous, raw_bytes
-from fxpipe.comm.port import Port
+from fxpipe.comm.connections import Connections
 from fxpipe.comm.world import Disagreement, World
 from fxpipe.partition.plan import Plan
 from fxpipe.storage.names import named_tensors
 from fxpipe.tracer import Inputs, Program
 from fxpipe.tracer.graph import info
 from fxpipe.tracer.structure import PLAIN, describe
+from fxpipe.transfers import Readback
 
 _WIDTH = 1021  # a prime, so that rows of a batch seldom line up with rows of a fold
 _ROUNDING = 0.01  # of a gradient's norm: two devices may add in different orders
 
 
-def digest(tensor: Tensor) -> int:
-    """Changes with any value, and with their order. A large tensor is folded on its device."""
+class Digests:
+    """A checksum for each tensor, which changes with any value, and with their order.
+
+    A large tensor is folded on its device, and all reach the host in one wait.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor], readback: Readback) -> None:
+        self._readback = readback
+        self._folds = [readback.start(_fold(tensor)) for tensor in tensors]
+
+    @cached_property
+    def values(self) -> list[int]:
+        self._readback.wait()
+        return [zlib.crc32(fold.numpy().data) for fold in self._folds]
+
+
+def _fold(tensor: Tensor) -> Tensor:
     if tensor.is_nested or tensor.layout != torch.strided:
         tensor = torch.nested.to_padded_tensor(tensor, 0) if tensor.is_nested else tensor.to_dense()
     data = raw_bytes(tensor)
@@ -38,28 +54,34 @@ def digest(tensor: Tensor) -> int:
         aligned = data[:end] if data.storage_offset() % 8 == 0 else data[:end].clone()
         words = aligned.view(torch.int64).view(-1, _WIDTH)
         data = torch.cat([raw_bytes(words.sum(0)), raw_bytes(words.sum(1)), data[end:]])
-    return zlib.crc32(data.cpu().numpy().data)
+    return data
 
 
-def _text_digest(item: Any) -> int:
+def text_digest(item: Any) -> int:
     return zlib.crc32(repr(item).encode(errors="backslashreplace"))
 
 
-def _contents(inputs: Inputs) -> Iterator[Any]:
-    for tensor in inputs.tensors:
-        yield str(tensor.dtype), () if tensor.is_nested else list(tensor.shape), digest(tensor)
+def batch_contents(inputs: Inputs, digests: Sequence[int]) -> list[Any]:
+    """What must be the same, of each tensor and then of each other argument."""
+    contents: list[Any] = [
+        (str(tensor.dtype), () if tensor.is_nested else list(tensor.shape), digest)
+        for tensor, digest in zip(inputs.tensors, digests, strict=True)
+    ]
     for item in inputs.constants.values():
         plain = item if isinstance(item, PLAIN) else type(item).__name__
-        yield _text_digest(item.tolist()) if isinstance(item, np.ndarray) else plain
+        contents.append(text_digest(item.tolist()) if isinstance(item, np.ndarray) else plain)
+    return contents
 
 
 def batch_digest(inputs: Inputs) -> int:
-    return _text_digest(list(_contents(inputs)))
+    return text_digest(batch_contents(inputs, Digests(inputs.tensors, Readback()).values))
 
 
-def explain_batches(world: World, ranks: Sequence[int], inputs: Inputs) -> None:
+def explain_batches(
+    world: World, ranks: Sequence[int], inputs: Inputs, contents: list[Any]
+) -> None:
     names = [*inputs.names, *(describe(path[1:]) or "target" for path in inputs.constants)]
-    mine = list(zip(names, _contents(inputs), strict=True))
+    mine = list(zip(names, contents, strict=True))
     rank, (name, first), (other_name, other) = _first_difference(
         world.gather("compares batches", mine, ranks), ranks, ("nothing", None)
     )
@@ -98,12 +120,13 @@ def check_same(items: Sequence[Any], what: str) -> None:
 
 def program_digest(program: Program) -> int:
     """Covers whatever decides the messages of a step, and the numbers that it computes with."""
-    parts = program.prologue, *program.units, program.tail, program.results
+    recipes = (recipe.nodes for recipe in program.recipes.values())
+    parts = program.prologue, *recipes, *program.units, program.tail, program.results
     lines = [
         [(n.name, n.args, n.kwargs, info(n).value, program.batching.layouts.get(n)) for n in part]
         for part in parts
     ]
-    return _text_digest(re.sub(r" at 0x\w+", "", repr(lines)))
+    return text_digest(re.sub(r" at 0x\w+", "", repr(lines)))
 
 
 def check_programs(programs: Sequence[Any], ranks: Sequence[int]) -> None:
@@ -117,25 +140,24 @@ def check_programs(programs: Sequence[Any], ranks: Sequence[int]) -> None:
 
 @lru_cache(64)
 def plan_digest(plan: Plan) -> int:
-    return _text_digest((plan.actions, [stage.start for stage in plan.stages]))
+    return text_digest((plan.actions, [stage.start for stage in plan.stages]))
 
 
 def sketch(grads: Sequence[Tensor | None]) -> list[Any]:
     """For each gradient, its norm and a few projections that depend on the order of its values."""
-    found: list[Any] = []
-    for grad in grads:
-        if grad is None:
-            found.append(None)
-            continue
-        flat = (torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad).flatten()
-        end = len(flat) // _WIDTH * _WIDTH
-        fold = torch.cat(
-            [flat[:end].view(-1, _WIDTH).sum(0, dtype=torch.float32), flat[end:].float()]
-        )
-        turns = torch.arange(1, len(fold) + 1, device=fold.device).square()
-        waves = (turns * torch.tensor([[0.7], [1.1], [1.9]], device=fold.device)).cos()
-        found.append([float(fold.norm()), *(waves * fold).sum(1).tolist()])
-    return found
+    readback = Readback()
+    found = [None if grad is None else readback.start(_project(grad)) for grad in grads]
+    readback.wait()
+    return [None if numbers is None else numbers.tolist() for numbers in found]
+
+
+def _project(grad: Tensor) -> Tensor:
+    flat = (torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad).flatten()
+    end = len(flat) // _WIDTH * _WIDTH
+    fold = torch.cat([flat[:end].view(-1, _WIDTH).sum(0, dtype=torch.float32), flat[end:].float()])
+    turns = torch.arange(1, len(fold) + 1, device=fold.device).square()
+    waves = (0.7 + 0.6 * torch.arange(3, device=fold.device)[:, None]).mul(turns).cos()
+    return torch.cat([fold.norm()[None], (waves * fold).sum(1)])
 
 
 def check_sketches(sketches: Sequence[list[Any]], ranks: Sequence[int]) -> None:
@@ -155,7 +177,7 @@ def check_sketches(sketches: Sequence[list[Any]], ranks: Sequence[int]) -> None:
             )
 
 
-def unify(world: World, port: Port, model: nn.Module, loss_fn: Any) -> None:
+def unify(world: World, connections: Connections, model: nn.Module, loss_fn: Any) -> None:
     """Gives every rank the values that rank 0 has, since they may have had different seeds."""
     tensors = named_tensors(model)
     if isinstance(loss_fn, nn.Module):
@@ -174,8 +196,9 @@ def unify(world: World, port: Port, model: nn.Module, loss_fn: Any) -> None:
         f"{name} as {list(t.shape)} of {t.dtype}{'' if t.requires_grad else ', frozen'}"
         for name, t in tensors.items()
     ]
-    values = [digest(tensor) if has_values(tensor) else None for tensor in tensors.values()]
-    if len(set(world.gather("compares models", _text_digest((outline, values))))) == 1:
+    found = iter(Digests(filter(has_values, tensors.values()), Readback()).values)
+    values = [next(found) if has_values(tensor) else None for tensor in tensors.values()]
+    if len(set(world.gather("compares models", text_digest((outline, values))))) == 1:
         return
     outlines, digests = zip(*world.gather("compares weights", (outline, values)), strict=True)
     if found := _first_difference(outlines, range(world.size), "nothing"):
@@ -190,11 +213,13 @@ def unify(world: World, port: Port, model: nn.Module, loss_fn: Any) -> None:
                 f"{name} is on the meta device on rank {each.index(None)} only. Build the model "
                 "alike on every rank."
             )
+        port = connections.port
         manifest = Manifest.of("weights", (contiguous(tensor.shape, tensor.dtype),))
         for rank in (rank for rank in range(world.size) if each[rank] != each[0]):
             if world.rank == 0:
                 port.send(rank, [tensor.detach()], manifest)
             elif world.rank == rank:
                 tensor.detach().copy_(port.receive(0, manifest)()[0])  # type: ignore[arg-type]
-    port.flush()
+        port.flush()  # or rank 0 would hold a copy of each on its device
+    connections.synchronize()
     world.gather("has the weights", None)

@@ -1,15 +1,18 @@
 """Averages gradients over the replicas, once per step.
 
 A stage's gradients set out as soon as it has done its last action, while other stages still work.
-Those that may not be complete by then (a tied weight, one that the caller's own code might read)
-are averaged in `.grad` when the backward pass ends. Averaging again what was averaged before leaves
-it as it is.
+Tied weights follow when all stages have ended. *The rest*, such as a weight that the caller's own
+code might read, are averaged in `.grad` when the backward pass ends. Averaging again what was
+averaged before leaves it as it is.
+
+A replica may lack a gradient that others have, as with experts. It then adds zeros, and says so
+with its commit, so that a gradient which all lack stays None.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,58 +20,74 @@ from torch import Tensor
 
 from fxpipe import absent
 from fxpipe import torch_internals as internals
-from fxpipe.comm.groups import span
+from fxpipe.layers import to_dense
 from fxpipe.runtime.compiled import Compiled
 from fxpipe.runtime.distributed.dtensors import local
 from fxpipe.runtime.gradients import Gradient
 from fxpipe.runtime.mesh import DATA
-from fxpipe.runtime.supply import Supply
+from fxpipe.runtime.supply import Loans, Supply
 from fxpipe.storage.shards import laid_out_like
 
 if TYPE_CHECKING:
     from fxpipe.runtime.distributed.replicas import Replicas
 
 _ALONE = 2**20  # bytes from which a gradient is reduced where it lies, and not in a bucket
+_ALL_STAGES = -1
+
+Buckets = dict[int, list[str]]  # weights by the stage that completes them, as they are to set out
+Exceptions = dict[str, bool | None]  # gradients that are missing (None) or sparse (True)
+
+
+def find_buckets(replicas: Replicas, compiled: Compiled) -> Buckets:
+    """This process's weights that only stages read, so that they alone give the gradient."""
+    crew, loans = replicas.crew, Loans.of(compiled, replicas.crew)
+    traced, sharding = loans.traced, crew.residence.sharding
+    reads = {
+        stage: dict.fromkeys(map(traced.whole, stage.segment.weights)) for stage in compiled.stages
+    }
+    readers = Counter(name for names in reads.values() for name in names)
+
+    def suits(name: str) -> bool:
+        weight = traced[name]
+        if crew.residence.owners.get(name) != crew.rank or not weight.requires_grad:
+            return False
+        if name in loans.read_outside or (sharding and name in sharding.names):
+            return False
+        # To catch up on earlier steps, the mean replaces `.grad`, which a hook would not see.
+        return not replicas.behind or (weight.is_leaf and not internals.has_gradient_hooks(weight))
+
+    left = dict.fromkeys(filter(suits, readers))
+    buckets: Buckets = {}
+    for stage in reversed(compiled.stages):
+        if stage.rank == crew.rank:
+            buckets[stage.index] = [n for n in reads[stage] if n in left and readers[n] == 1]
+            for name in buckets[stage.index]:
+                del left[name]
+    return buckets | {_ALL_STAGES: list(left)}
 
 
 class Averaging:
-    def __init__(self, replicas: Replicas, compiled: Compiled, supply: Supply) -> None:
-        self._replicas, self._compiled, self._supply = replicas, compiled, supply
-        self._deferred = replicas.deferring
-        sharding = replicas.crew.residence.sharding
-        self._sharded = sharding.names if sharding else set()  # FSDP2 reduces these
-        self._early: dict[int, list[str]] = {}  # by stage, in the order in which they set out
-        self._started: list[tuple[list[str], _Mean]] = []
+    def __init__(self, replicas: Replicas, supply: Supply, alone: bool) -> None:
+        """`alone`: the backward pass covers nothing outside the pipeline."""
+        self._replicas, self._supply, self._alone = replicas, supply, alone
+        self._deferred, self._buckets = replicas.deferring, replicas.buckets
+        self._waiting, self._done = list(self._buckets), set[int]()
+        self._means: list[_Mean] = []
 
-    @property
-    def _catches_up(self) -> bool:
-        """Whether this step also averages what earlier ones left in `.grad`."""
-        return self._replicas.behind and not self._deferred
-
-    def begin(self, whole: bool) -> Callable[[int], None]:
-        """Returns what to call when a stage has done its last action. `whole`: the backward pass
-        covers nothing outside the pipeline."""
-        replicas, gradients = self._replicas, self._supply.gradients
-        early = dict(self._complete_by_stage()) if whole and not self._deferred else {}
-        notes = replicas.gather("begins backward", (self._deferred, early))
-        if any(deferred != self._deferred for deferred, _ in notes):
-            raise ValueError("Only some replicas are inside no_sync(). Use it alike on all.")
-        self._early = early if all(theirs == early for _, theirs in notes) else {}
-        waiting, done = list(self._early), set()
-
-        def finished(stage: int) -> None:
-            done.add(stage)
-            while waiting and waiting[0] in done:
-                names = self._early[waiting.pop(0)]
-                for name in names:
-                    gradients[name].collect()
-                pairs = [(gradients[name].weight, self._owed(gradients[name])) for name in names]
-                self._started.append((names, _Mean(replicas, pairs)))
-
-        return finished
+    def stage_finished(self, stage: int) -> None:
+        """Is told when a stage has done its last action."""
+        gradients = self._supply.gradients
+        self._done.add(stage)
+        while self._waiting and self._waiting[0] in self._done:
+            names = self._buckets[self._waiting.pop(0)]
+            for name in names:
+                gradients[name].collect()
+            pairs = {name: (gradients[name].weight, self._owed(gradients[name])) for name in names}
+            self._means.append(_Mean(self._replicas, pairs))
 
     def _owed(self, gradient: Gradient) -> Tensor | None:
-        total, catches_up = gradient.total, self._catches_up and not gradient.in_place
+        """Includes what steps inside `no_sync` have left in `.grad`."""
+        total, catches_up = gradient.total, self._replicas.behind and not gradient.in_place
         if not catches_up or (earlier := gradient.weight.grad) is None:
             return total
         gradient.replaces = True
@@ -76,92 +95,108 @@ class Averaging:
             return earlier.clone()
         return earlier + total if total.is_sparse else total.add_(earlier)
 
-    def _complete_by_stage(self) -> Iterator[tuple[int, list[str]]]:
-        compiled, supply, crew = self._compiled, self._supply, self._replicas.crew
-        parts = (compiled.prologue, compiled.tail, *(stage.segment for stage in compiled.stages))
-        reads = {part: dict.fromkeys(map(supply.weights.whole, part.weights)) for part in parts}
-        readers = Counter(name for names in reads.values() for name in names)
-        readers.update(str(n.target) for n in compiled.program.results if n.op == "get_attr")
+    def wait(self) -> Exceptions | None:
+        """Once every stage's part of each gradient has come home. The result is for `deliver`."""
+        for stage in [*self._waiting]:
+            self.stage_finished(stage)
+        return self._wait()
 
-        def is_complete(name: str) -> bool:
-            gradient = supply.gradients.get(name)
-            if not gradient or readers[name] > 1 or name not in crew.residence.owners:
-                return False
-            in_time = not self._catches_up or gradient.can_add_in_place
-            return in_time and name not in self._sharded
+    def _wait(self) -> Exceptions | None:
+        exceptions: Exceptions = {}
+        for mean in self._means:
+            exceptions |= mean.wait()
+        return exceptions or None
 
-        for stage in reversed(compiled.stages):
-            if stage.rank == crew.rank:
-                yield stage.index, list(filter(is_complete, reads[stage.segment]))
-
-    def finish(self) -> None:
-        gradients, started, self._started = self._supply.gradients, self._started, []
-        for names, mean in started:
-            for name, total in zip(names, mean.wait(), strict=True):
-                gradients[name].total = total
+    def deliver(self, exceptions: Sequence[Exceptions | None]) -> None:
+        """Makes the means the stages' gradients, given what `wait` has returned on each replica."""
+        while self._means:
+            for name, mean in self._means.pop().results(exceptions).items():
+                self._supply.gradients[name].total = mean
         if self._deferred:
             self._replicas.behind = True
-        else:
-            internals.after_backward(self._average_the_rest)
+        elif not self.has_rest:
+            self._replicas.behind = False
 
-    def _average_the_rest(self) -> None:
-        replicas, crew = self._replicas, self._replicas.crew
-        weights: dict[str, Tensor] = dict(crew.residence.model.named_parameters())
-        traced = self._compiled.program.trace.weights.items()  # has those of loss_fn too
-        weights |= {n: w for n, w in traced if n not in weights and w.is_leaf}
-        done = {
-            *self._sharded,
-            *(name for names in self._early.values() for name in names),
-        }
-        rest = [
-            weight
+    @property
+    def has_rest(self) -> bool:
+        """Whether any of the rest may have a gradient when the backward pass ends."""
+        if self._deferred or not self._alone:
+            return not self._deferred
+        read = self._supply.loans.read
+        return any(name in read or weight.grad is not None for name, weight in self._rest().items())
+
+    def _rest(self) -> dict[str, Tensor]:
+        residence = self._replicas.crew.residence
+        weights: dict[str, Tensor] = dict(residence.model.named_parameters())
+        traced = self._supply.loans.traced.items()  # has those of loss_fn too
+        weights |= {name: w for name, w in traced if name not in weights and w.is_leaf}
+        done = {name for names in self._buckets.values() for name in names}
+        done.update(residence.sharding.names if residence.sharding else ())  # FSDP2 reduces these
+        return {
+            name: weight
             for name, weight in weights.items()
             if weight.requires_grad and name not in done and not absent.is_absent(weight)
-        ]
-        with crew.guarded(), torch.no_grad():
-            pairs = [(local(w), None if w.grad is None else local(w.grad)) for w in rest]
-            for weight, (_, own), mean in zip(
-                rest, pairs, _Mean(replicas, pairs).wait(), strict=True
-            ):
-                if mean is not None and mean is not own:
-                    weight.grad = laid_out_like(weight, mean)
-        replicas.behind = False
+        }
+
+    def average_the_rest(self) -> Exceptions | None:
+        if not self._deferred:
+            with torch.no_grad():
+                pairs = {
+                    name: (local(weight), None if weight.grad is None else local(weight.grad))
+                    for name, weight in self._rest().items()
+                }
+                self._means.append(_Mean(self._replicas, pairs))
+        return self._wait()
+
+    def deliver_the_rest(self, exceptions: Sequence[Exceptions | None]) -> None:
+        if self._deferred:
+            return
+        mean, weights = self._means.pop(), self._rest()
+        for name, grad in mean.results(exceptions).items():
+            if grad is not None and grad is not mean.own[name]:
+                weights[name].grad = laid_out_like(weights[name], grad)
+        self._replicas.behind = False
 
 
 class _Mean:
-    """All-reduces under way. A replica may lack a gradient that others have, as with experts."""
+    """All-reduces under way, of each named weight's gradient."""
 
-    def __init__(self, replicas: Replicas, pairs: Sequence[tuple[Tensor, Tensor | None]]) -> None:
-        crew, self._replicas = replicas.crew, replicas
-        self._own = [grad for _, grad in pairs]
-        self._dense = [
-            torch.zeros_like(weight, requires_grad=False) if grad is None else grad.to_dense()
-            for weight, grad in pairs
-        ]
+    def __init__(self, replicas: Replicas, pairs: dict[str, tuple[Tensor, Any]]) -> None:
+        crew = replicas.crew
+        self.own = {name: grad for name, (_, grad) in pairs.items()}
+        self._dense = {
+            name: torch.zeros_like(weight, requires_grad=False) if grad is None else to_dense(grad)
+            for name, (weight, grad) in pairs.items()
+        }
         buckets: dict[Any, list[Tensor]] = {}
-        for index, grad in enumerate(self._dense):
-            buckets.setdefault(index if grad.nbytes >= _ALONE else grad.dtype, []).append(grad)
-        group, count = crew.group(DATA), len(replicas.team)
-        self._works = []
+        for name, grad in self._dense.items():
+            buckets.setdefault(name if grad.nbytes >= _ALONE else grad.dtype, []).append(grad)
+        group, self._works = crew.group(DATA), []
         for grads in buckets.values():
             here = [grad.to(crew.device) for grad in grads]  # loss_fn's weights are never placed
             in_place = len(grads) == 1 and here[0] is grads[0] and grads[0].is_contiguous()
             flat = grads[0] if in_place else torch.cat([grad.flatten() for grad in here])
-            work = group.allreduce([flat.div_(count)])  # divided first, so that it cannot overflow
-            self._works.append((work, flat, [] if in_place else grads))
+            flat.div_(len(replicas.team))  # first, so that the sum cannot overflow
+            wait = group.all_reduce("average gradients", flat)
+            self._works.append((wait, flat, [] if in_place else grads))
 
-    def wait(self) -> list[Tensor | None]:
-        replicas, operator = self._replicas, self._replicas.crew.world.operator
-        kinds = [grad if grad is None else grad.is_sparse for grad in self._own]
-        found = replicas.gather("averages gradients", kinds)
-        peer = replicas.team[replicas.index - 1]
-        for work, flat, grads in self._works:
-            limit = [span(operator.timeout)] if flat.is_cpu else []
-            operator.attend("average gradients", peer, flat.nbytes, work.wait, *limit)
+    @torch.no_grad()
+    def wait(self) -> Exceptions:
+        while self._works:
+            wait, flat, grads = self._works.pop(0)
+            wait()
             pieces = flat.split([grad.numel() for grad in grads]) if grads else ()
             for grad, piece in zip(grads, pieces, strict=True):
                 grad.copy_(piece.view(grad.shape))
-        means: list[Tensor | None] = []
-        for mean, *sparse in zip(self._dense, *found, strict=True):
-            means.append(mean if False in sparse else mean.to_sparse(1) if True in sparse else None)
+        return {
+            name: None if grad is None else True
+            for name, grad in self.own.items()
+            if grad is None or grad.is_sparse
+        }
+
+    def results(self, exceptions: Sequence[Exceptions | None]) -> dict[str, Tensor | None]:
+        means: dict[str, Tensor | None] = {}
+        for name, mean in self._dense.items():
+            sparse = [(theirs or {}).get(name, False) for theirs in exceptions]
+            means[name] = mean if False in sparse else mean.to_sparse(1) if True in sparse else None
         return means

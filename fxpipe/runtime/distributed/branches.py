@@ -14,13 +14,16 @@ import torch
 from torch import Tensor
 
 from fxpipe.randomness import StepSeed
-from fxpipe.runtime.distributed.replicas import Replicas
+from fxpipe.runtime.distributed.replicas import Replicas, whole_batch_guards
+from fxpipe.runtime.one_row import with_one_row, with_two_rows
 from fxpipe.tracer import Inputs, Trace, Untraced
 from fxpipe.tracer.graph import ancestors, info, where
+from fxpipe.tracer.guards import failed_guard
 from fxpipe.tracer.layouts import Rows
 from fxpipe.tracer.ops import memory_order
 from fxpipe.tracer.sizes import Point, evaluate
 from fxpipe.tracer.values import Values
+from fxpipe.transfers import Readback
 
 Traced = tuple[Trace | Untraced, Point]
 
@@ -38,7 +41,7 @@ def trace_shard(
     """The trace, with the sizes of this replica's own shard."""
     trace, point = get(traceable := with_two_rows(inputs))
     if isinstance(trace, Trace) and traceable is not inputs:
-        point = _one_row(trace, point)
+        point = with_one_row(trace, point)
     if isinstance(trace, Untraced) or (symbol := trace.batching.symbol) is None:
         return trace, point  # to be refused
     batch = _WholeBatch(replicas, inputs, trace, point[symbol.name])
@@ -55,26 +58,6 @@ def trace_shard(
     return trace, point
 
 
-def with_two_rows(inputs: Inputs) -> Inputs:
-    """A batch of one row is traced with fixed sizes, which hides how it adds to other rows."""
-    first = next((tensor for tensor in inputs.tensors if tensor.dim()), None)
-    if first is None or len(first) != 1:
-        return inputs
-    doubled = {id(t): torch.cat([t, t]) if t.shape[:1] == (1,) else t for t in inputs.tensors}
-    return replace(inputs, tensors=[doubled[id(t)] for t in inputs.tensors], given=None)
-
-
-def _one_row(trace: Trace, point: Point) -> Point:
-    """The true sizes of a call that was traced `with_two_rows`."""
-    symbol = trace.batching.symbol
-    if symbol is None or point[symbol.name] != 2:
-        raise ValueError(
-            "This replica's first input has one row, and its batch axis cannot be told from that. "
-            "Give each replica two rows or more."
-        )
-    return trace.sizes.vary(point, {symbol.name: 1})
-
-
 class _WholeBatch:
     def __init__(self, replicas: Replicas, inputs: Inputs, trace: Trace, rows: int) -> None:
         self._replicas, self._own = replicas, dict(zip(inputs.names, inputs.tensors, strict=True))
@@ -82,7 +65,7 @@ class _WholeBatch:
         divided = {name: node for name, node in nodes if isinstance(layouts.get(node), Rows)}
         self._axes: Mapping[str, int] = {n: layouts[node].axis for n, node in divided.items()}  # type: ignore[union-attr]
         note = _Note(rows, {})
-        for guard in trace.guards:
+        for guard in whole_batch_guards(trace):
             sources, about = ancestors([guard.node]), info(guard.node)
             branch = where(about.module, about.line), guard.value
             for name in (name for name, node in divided.items() if node in sources):
@@ -96,7 +79,7 @@ class _WholeBatch:
             return False
         values = Values(trace.weights, point, self._replicas.crew.device, seed)
         values.known.update(zip(trace.placeholders, tensors, strict=True))
-        return all(values.of(guard.node) == guard.value for guard in trace.guards)
+        return failed_guard(whole_batch_guards(trace), values, Readback()) is None
 
     def joined(self, names: Sequence[str]) -> list[Tensor]:
         """The call's tensors, with every replica's rows in these. All replicas ask together."""

@@ -12,6 +12,7 @@ from torch.nn.utils import get_total_norm
 
 from fxpipe import torch_internals as internals
 from fxpipe.runtime.distributed.dtensors import local, shards
+from fxpipe.transfers import Readback, move
 
 if TYPE_CHECKING:
     from fxpipe.runtime.distributed.processes import Processes
@@ -26,13 +27,16 @@ def clip_grad_norm_(
             copies = crew.mesh.grid.size // len(crew.peers) // shards(grad)
             by_copies.setdefault(copies, []).append(local(grad))
     norms = {copies: get_total_norm(grads, order) for copies, grads in by_copies.items()}
+    readback = Readback()
+    norms = {copies: readback.start(norm) for copies, norm in norms.items()}
+    readback.wait()
     ours = [(float(norm) / copies ** (1 / order), norm.dtype) for copies, norm in norms.items()]
-    with crew.operation("clips gradients"):
-        found = [entry for entries in crew.gather("has a norm", ours) for entry in entries]
+    with crew.guarded():
+        found = [entry for entries in crew.gather("clips gradients", ours) for entry in entries]
     parts, dtypes = zip(*found or [(0.0, torch.float32)], strict=True)
     total = torch.linalg.vector_norm(torch.tensor(parts, dtype=torch.float64), order)
     scale = max_norm / (float(total) + 1e-6)
     if scale < 1 or math.isnan(scale):
         for grads in by_copies.values():
             internals.scale_all(grads, scale)
-    return total.to(crew.device, dtypes[0])
+    return move(total.to(dtypes[0]), crew.device)

@@ -10,15 +10,19 @@ from __future__ import annotations
 import os
 import socket
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fxpipe.comm import Manifest
+from fxpipe.comm.backend import contiguous
+from fxpipe.comm.collectives import Group
+from fxpipe.comm.connections import Connections
 from fxpipe.comm.port import Port
 from fxpipe.comm.world import World
 from fxpipe.partition.free_memory import with_free_memory, with_least_free
@@ -28,15 +32,20 @@ from fxpipe.randomness import StepSeed
 from fxpipe.runtime.compiled import Compiled
 from fxpipe.runtime.crew import Crew
 from fxpipe.runtime.distributed import agreement
+from fxpipe.runtime.distributed.averaging import Averaging
 from fxpipe.runtime.distributed.draws import Draws
+from fxpipe.runtime.distributed.exchange import exchange
 from fxpipe.runtime.distributed.replicas import Replicas
 from fxpipe.runtime.distributed.residence import SpreadResidence
-from fxpipe.runtime.mesh import DATA, PIPELINE, TENSOR, Mesh
+from fxpipe.runtime.distributed.rounds import Call, commit, commit_gradients
+from fxpipe.runtime.mesh import AXES, DATA, PIPELINE, TENSOR, Mesh
 from fxpipe.runtime.parcels import Parcel
+from fxpipe.runtime.planning import Prepared
+from fxpipe.runtime.supply import Loans, Supply
 from fxpipe.tracer import Inputs
+from fxpipe.transfers import Readback
 
 T = TypeVar("T")
-_ALONE = 2**18  # bytes from which a parcel travels by itself, which saves packing it
 
 
 class Processes(Crew):
@@ -56,18 +65,20 @@ class Processes(Crew):
         if device.type != "cpu":
             torch.accelerator.set_device_index(device)
         self.world = world = World.join(device)
-        self.mesh = mesh = Mesh(grid, world.rank, device.type)
+        self.mesh = mesh = Mesh(grid, world.rank)
         self.rank, self.peers = mesh.index(PIPELINE), mesh.team(PIPELINE)
         self.ranks, self._operators = [self.rank], [world.operator]
         self.residence: SpreadResidence = SpreadResidence(model, self)
         self.timeout, self._backend_name = timeout, backend
+        self.call: Call | None = None  # that is under way
         self._replica = mesh.team(PIPELINE, TENSOR)  # the ranks that get the same batch
-        self._others = mesh.team(DATA)
+        self._connections: Connections | None = None
+        self._connected: weakref.WeakSet[Compiled] = weakref.WeakSet()
         self._opened = time.monotonic()  # when the ranks began their latest operation
         with world.together():
             self.cluster = self._meet()
-            agreement.unify(world, self._connect(), model, loss_fn)
-        self.replicas = Replicas(self) if len(self._others) > 1 else None
+            agreement.unify(world, self.connect(), model, loss_fn)
+        self.replicas = Replicas(self) if mesh.size(DATA) > 1 else None
 
     def _meet(self) -> Cluster:
         """The devices of this process's pipeline."""
@@ -93,9 +104,56 @@ class Processes(Crew):
             one_process=False,
         )
 
-    def _connect(self) -> Port:
-        """The connections are new after a failure."""
-        return self.world.port(self._backend_name, self._all_devices, self.own_devices)
+    @cached_property
+    def _transport(self) -> str:
+        """Of the collectives."""
+        if self._backend_name in ("gloo", "nccl"):
+            return self._backend_name
+        own = torch.distributed.get_default_backend_for_device(self.device)
+        return own if self.own_devices else "gloo"
+
+    def connect(self) -> Connections:
+        """After a failure they are made again, which takes every process of the job."""
+        if self._connections is None or not self._connections.is_open:
+            # FSDP2 numbers the replicas as torch's own groups do, in the order of their ranks.
+            teams = {DATA: sorted(self.mesh.team(DATA)), TENSOR: self.mesh.team(TENSOR)}
+            teams = {axis: team for axis, team in teams.items() if len(team) > 1}
+            devices = self._all_devices, self.own_devices
+            self._connections = self.world.connect(
+                self, self._backend_name, *devices, self._transport, teams
+            )
+            self._connected.clear()
+        return self._connections
+
+    @property
+    def _live(self) -> Connections:
+        """Inside an operation, connections that have been aborted must fail, and not be renewed."""
+        assert self._connections
+        return self._connections
+
+    @property
+    def port(self) -> Port:
+        return self._live.port
+
+    def group(self, axis: str) -> Group:
+        """For collectives along an axis of the mesh."""
+        return self._live.groups[axis]
+
+    def device_mesh(self, axis: str) -> Any:
+        """The same axis for DTensors. All ranks must ask for it together."""
+        grid = self.mesh.grid.tolist()
+        return self.world.device_mesh(self._transport, self.device.type, grid, AXES)[axis]
+
+    def synchronize(self) -> None:
+        """Waits until this rank's messages have arrived or left. Raises unless all of them have."""
+        self._live.synchronize()
+
+    def connect_stages(self, compiled: Compiled) -> None:
+        if compiled not in self._connected:
+            pairs = Loans.of(compiled, self).pairs()
+            with self.patiently():
+                self._live.connect((self.peers[a], self.peers[b]) for a, b in pairs)
+            self._connected.add(compiled)
 
     def _describe(self, rank: int) -> str:
         stages, place = self.residence.stage_ranks, self.mesh.place(rank)[0]
@@ -109,84 +167,72 @@ class Processes(Crew):
             torch.autograd.set_multithreading_enabled(False),
             torch.autocast(self.device.type, enabled=False),
         ):
-            jobs[self.rank](self._port)
-
-    def group(self, axis: str) -> Any:
-        """For collectives along an axis of the mesh."""
-        own = torch.distributed.get_default_backend_for_device(self.device)
-        chosen = self._backend_name if self._backend_name in ("gloo", "nccl") else None
-        return self.world.group(
-            self.mesh.teams(axis), chosen or (own if self.own_devices else "gloo")
-        )
+            jobs[self.rank](self.port)
 
     @property
     def is_busy(self) -> bool:
         return self.world.busy
 
-    def guarded(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def guarded(self, reconnect: bool = True) -> Iterator[None]:
         """Surrounds communication, so that a failure reaches every rank."""
-        return self.world.together(self.timeout, self._describe)
+        if self.is_busy:
+            with self.world.together(self.timeout, self._describe):
+                yield
+            return
+        with self._clearing_uncommitted(), self.world.together(self.timeout, self._describe):
+            if reconnect:
+                self.connect()
+            yield
 
     @contextmanager
-    def _together(self, opening: Callable[[], Any], closing: Callable[[], Any]) -> Iterator[None]:
-        with self.guarded():
-            opening()
+    def operation(self, what: str) -> Iterator[None]:
+        with self.guarded(reconnect=False):
+            self.world.gather(what, None)
             self._opened = time.monotonic()
-            self._port = self._connect()
-            for axis in (DATA, TENSOR):  # now, as making a group takes every process of the job
-                if self.mesh.size(axis) > 1:
-                    self.group(axis)
+            self.connect()
             yield
-            self._port.flush()
-            closing()
-
-    def operation(self, what: str) -> AbstractContextManager[Any]:
-        def meet(when: str) -> None:
-            self.world.gather(when, None)
-
-        return self._together(lambda: meet(what), self.patiently()(lambda: meet(f"ends: {what}")))
+            with self.patiently():
+                self.synchronize()
+                self.world.gather(f"ends: {what}", None)
 
     def patiently(self) -> Any:
         return self.world.patiently()
 
-    def calling(self, what: str, inputs: Inputs, seed: StepSeed) -> AbstractContextManager[Any]:
-        def begin() -> None:
-            batch = agreement.batch_digest(inputs)
-            notes = self._roll_call(what, (batch, seed.peek(), self.residence.stale))
-            if len({digest for digest, _, _ in notes[0]}) > 1:
-                agreement.explain_batches(self.world, self._replica, inputs)
-            seed.adopt(notes[-1][0][1])
-            if any(stale for _, _, stale in notes[0]):
-                self._port = self._connect()
-                self.residence.refresh_buffers()
+    @contextmanager
+    def calling(
+        self, what: str, inputs: Inputs, seed: StepSeed, readback: Readback
+    ) -> Iterator[None]:
+        with self.guarded(reconnect=False):
+            outer, self.call = self.call, Call(self, what, inputs, seed, readback)
+            try:
+                yield
+                if not self.call.is_committed:
+                    commit(self)
+            finally:
+                self.call = outer
 
-        def end() -> None:
-            # The ranks' generators must stay in step, or their next shuffles would differ.
-            if self._anywhere(f"ends: {what}", seed.used):
-                StepSeed.draw()
+    def agree(self, prepared: Prepared | None) -> bool:
+        assert self.call
+        agreed = self.call.open(prepared)
+        self._opened = time.monotonic()
+        return agreed
 
-        return self._together(begin, end)
+    def compare_shards(self, prepared: Prepared) -> None:
+        if self.replicas and self.call:
+            ours = self.call.summarise(prepared)
+            self.replicas.adopt(self._regroup("has planned", ours, self.replicas.team))
 
-    def returning(self, grads: Sequence[Tensor | None]) -> AbstractContextManager[Any]:
-        ours = self.is_busy  # inside train_step
-
-        def begin() -> None:
-            if not ours:
+    @contextmanager
+    def returning(self, grads: Sequence[Tensor | None]) -> Iterator[None]:
+        with self.guarded():
+            if self.call is None:  # the caller's own backward pass
                 found = self.world.gather("runs backward", agreement.sketch(grads), self._replica)
                 agreement.check_sketches(found, self._replica)
+            yield
 
-        # No rank adds to `.grad` until all know that the step is whole.
-        return self._together(begin, lambda: self._anywhere("ends backward", False))
-
-    def _roll_call(self, what: str, note: T) -> list[list[T]]:
-        """The notes of this replica's ranks, and then each replica's first."""
-        notes = self.world.gather(what, note, self._replica)
-        return [notes, self.world.gather(what, notes[0], self._others)]
-
-    def _anywhere(self, what: str, flag: bool) -> bool:
-        """Whether any process has the flag. None gets past here unless all do."""
-        flag = any(self.world.gather(what, flag, self._replica))
-        return any(self.world.gather(what, flag, self._others))
+    def commit_gradients(self, supply: Supply, averaging: Averaging | None, alone: bool) -> None:
+        commit_gradients(self, supply, averaging, alone)
 
     def gather(self, what: str, item: T) -> list[T]:
         return self.world.gather(what, item)
@@ -216,40 +262,24 @@ class Processes(Crew):
     def exchange(
         self, purpose: str, parcels: Iterable[Parcel], optional: bool = False, wait: bool = True
     ) -> dict[Any, Any]:
-        messages: dict[Any, list[Parcel]] = {}
-        irregular: list[Parcel] = []
-        for parcel in parcels:
-            if parcel.spec is None:
-                irregular.append(parcel)
-                continue
-            alone = parcel.key if parcel.spec.nbytes >= _ALONE else None
-            for destination in parcel.destinations:
-                if destination != parcel.source and self.rank in (destination, parcel.source):
-                    messages.setdefault((parcel.source, destination, alone), []).append(parcel)
-        receipts = []
-        for (source, destination, _), contents in messages.items():
-            manifest = Manifest.of(purpose, tuple(parcel.spec for parcel in contents), optional)
-            if source == self.rank:
-                self._port.send(self.peers[destination], [p.tensor for p in contents], manifest)
-            else:
-                receipts.append((contents, self._port.receive(self.peers[source], manifest)))
-        arrived: dict[Any, Any] = {}
-        for contents, receipt in receipts:
-            arrived.update(zip((parcel.key for parcel in contents), receipt(), strict=True))
-        if messages and wait:
-            self._port.flush()
-        return arrived | self._exchange_irregular(purpose, irregular)
+        parcels = self._with_specs(purpose, list(parcels))
+        arrived = exchange(self.port, self.rank, self.peers, purpose, parcels, optional)
+        if parcels and wait:
+            self.port.flush()
+        return arrived
 
-    def _exchange_irregular(self, purpose: str, parcels: Sequence[Parcel]) -> dict[Any, Any]:
-        if not parcels:
-            return {}
-        ours = [parcel.tensor if parcel.source == self.rank else None for parcel in parcels]
-        found = self.world.gather_tensors(f"shares {purpose}", ours, self.peers, self.device)
-        return {
-            parcel.key: found[parcel.source][index]
+    def _with_specs(self, purpose: str, parcels: list[Parcel]) -> list[Parcel]:
+        """Where only the source knows a shape, it tells the others. It may have no tensor."""
+        if all(parcel.spec for parcel in parcels):
+            return parcels
+        ours = {
+            index: contiguous(parcel.tensor.shape, parcel.tensor.dtype)
             for index, parcel in enumerate(parcels)
-            if self.rank in parcel.destinations and parcel.source != self.rank
+            if parcel.spec is None and parcel.source == self.rank and parcel.tensor is not None
         }
+        told = self.world.gather(f"shares {purpose}", ours, self.peers)
+        specs = (p.spec or told[p.source].get(index) for index, p in enumerate(parcels))
+        return [p._replace(spec=spec) for p, spec in zip(parcels, specs, strict=True) if spec]
 
 
 def _own_device(devices: Devices, grid: np.ndarray) -> torch.device:

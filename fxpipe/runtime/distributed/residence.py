@@ -71,14 +71,16 @@ class SpreadResidence(Residence):
         parcels = (Parcel(n, rank, everyone, None, buffer(n)) for n, rank in sources.items())
         for name, found in self._crew.exchange("buffers", parcels).items():
             if found is not None:
-                buffer(name).data = found
+                buffer(name).data = found.clone()  # out of its message
 
-    def align_buffers(self, names: Collection[str]) -> None:
+    def align_buffers(self, names: Collection[str], may_resize: bool) -> None:
         if names and (replicas := self._crew.replicas):
             buffers = [buffer for name, buffer in self.model.named_buffers() if name in names]
-            first = replicas.gather_tensors("aligns buffers", () if replicas.index else buffers)[0]
+            alike = replicas.in_step and not may_resize
+            shapes = [[buffer.shape for buffer in buffers]] * len(replicas.team) if alike else None
+            first = replicas.gather_tensors("aligns buffers", buffers, shapes)[0]
             for buffer, values in zip(buffers, first, strict=True):
-                buffer.data = values.to(buffer.device)
+                buffer.data = values.to(buffer.device, copy=True)
 
     def whole(
         self,
@@ -108,6 +110,7 @@ class SpreadResidence(Residence):
                 stand_ins[id(parameter)] = nn.Parameter(
                     values.to(device or crew.device), parameter.requires_grad
                 )
+        crew.synchronize()  # before anything is computed from them, or written
         with swapped_weights(self.model, lambda weight: stand_ins.get(id(weight), weight)):
             yield
 

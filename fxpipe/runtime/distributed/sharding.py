@@ -9,7 +9,7 @@ would be out of reach of `zero_grad`.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,8 +28,7 @@ class ShardedWeights:
     def __init__(self, model: nn.Module, crew: Processes) -> None:
         from torch.distributed.fsdp import fully_shard
 
-        self._crew, mesh = crew, crew.mesh.torch[DATA]
-        crew.world.entrusted.append(mesh.get_group())
+        self._crew, mesh = crew, crew.device_mesh(DATA)
         kinds: dict[torch.dtype, dict[str, nn.Parameter]] = {}  # FSDP2 takes one dtype at a time
         for name, parameter in model.named_parameters():
             if not absent.is_absent(parameter) and parameter.dim():
@@ -37,24 +36,33 @@ class ShardedWeights:
         self.names = {name for parameters in kinds.values() for name in parameters}
         self._holders: list[Any] = []
         for parameters in kinds.values():
-            holder = _Holder(parameters, self._used_anywhere)
-            self._holders.append(fully_shard(holder, mesh=mesh, reshard_after_forward=False))
+            holder: Any = _Holder(parameters)
+            fully_shard(holder, mesh=mesh, reshard_after_forward=False)
+            holder.set_custom_all_gather(_AllGather(crew))
+            holder.set_custom_reduce_scatter(_ReduceScatter(crew))
+            holder.set_force_sum_reduction_for_comms(True)
+            self._holders.append(holder)
             absent.replace(model, dict(zip(parameters.values(), holder.held, strict=True)))
 
-    def open(self, weights: TracedWeights, changed: Collection[str]) -> TracedWeights:
-        """The weights of one step, gathered."""
+    def open(self, weights: TracedWeights, changed: Collection[str]) -> tuple[TracedWeights, Usage]:
+        """The weights of one step, gathered, and the record of which of them get a gradient."""
         if name := min(self.names.intersection(changed), default=None):
             raise ValueError(
                 f"The model's forward writes to {name}, and with fsdp=True it would change only a "
                 "gathered copy. Make that change outside forward, or leave fsdp out."
             )
         opened, grad = copy.copy(weights), torch.is_grad_enabled()
+        usage = Usage(self._crew)
         # FSDP2 keeps the tensors of its first call, so they may not be inference tensors.
         with torch.inference_mode(False), torch.set_grad_enabled(grad):
             for holder in self._holders:
                 holder.reshard()  # what an earlier call has left gathered may be out of date
-                opened.update(holder(frozenset(weights)))
-        return opened
+                opened.update(holder(frozenset(weights), usage.anywhere))
+        return opened, usage
+
+    def trained(self) -> set[str]:
+        pairs = (zip(holder.names, holder.held, strict=True) for holder in self._holders)
+        return {name for some in pairs for name, weight in some if weight.requires_grad}
 
     def reopen(self) -> None:
         """Another call's backward pass may have freed what this one's is about to read."""
@@ -65,21 +73,55 @@ class ShardedWeights:
         for holder in self._holders:
             holder.reshard()
 
-    def _used_anywhere(self, used: list[bool]) -> list[bool]:
-        crew = self._crew
+
+class Usage:
+    """Which of one step's sharded weights get a gradient on any replica."""
+
+    def __init__(self, crew: Processes) -> None:
+        self._crew = crew
+        self.unused: Container[str] | None = None  # if the replicas have told each other already
+
+    def anywhere(self, used: Mapping[str, bool]) -> list[bool]:
+        crew, unused = self._crew, self.unused
+        if unused is not None:
+            return [name not in unused for name in used]
         with crew.guarded():
-            found = crew.world.gather("scatters gradients", used, crew.mesh.team(DATA))
+            found = crew.world.gather("scatters gradients", [*used.values()], crew.mesh.team(DATA))
         return [any(flags) for flags in zip(*found, strict=True)]
 
 
-class _Holder(nn.Module):
-    def __init__(self, parameters: Mapping[str, Tensor], used_anywhere: Callable[..., Any]) -> None:
-        super().__init__()
-        self.names, self.used_anywhere = list(parameters), used_anywhere
-        self.held = nn.ParameterList(parameters.values())
+class _Collective:
+    """FSDP2's collectives run on the pipeline's own group, which is watched and can reconnect."""
 
-    def forward(self, wanted: Container[str]) -> dict[str, Tensor]:
-        tensors = _Aligned.apply(self.used_anywhere, *map(local, self.held))
+    def __init__(self, crew: Processes) -> None:
+        self._crew = crew
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+
+class _AllGather(_Collective):
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+        with self._crew.guarded():
+            self._crew.group(DATA).all_gather("gather weights", output_tensor, input_tensor)
+
+
+class _ReduceScatter(_Collective):
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+        with self._crew.guarded():
+            self._crew.group(DATA).reduce_scatter("scatter gradients", output_tensor, input_tensor)
+
+
+class _Holder(nn.Module):
+    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.names, self.held = list(parameters), nn.ParameterList(parameters.values())
+
+    def forward(self, wanted: Container[str], anywhere: Callable[..., Any]) -> dict[str, Tensor]:
+        def used_anywhere(used: list[bool]) -> list[bool]:
+            return anywhere(dict(zip(self.names, used, strict=True)))
+
+        tensors = _Aligned.apply(used_anywhere, *map(local, self.held))
         return {name: t for name, t in zip(self.names, tensors, strict=True) if name in wanted}
 
 
@@ -98,6 +140,9 @@ class _Aligned(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         used = ctx.used_anywhere([grad is not None for grad in grads])
+        used = [
+            flag and trained for flag, trained in zip(used, ctx.needs_input_grad[1:], strict=True)
+        ]
         return None, *(
             torch.zeros_like(like) if grad is None and anywhere else grad
             for grad, like, anywhere in zip(grads, ctx.like, used, strict=True)

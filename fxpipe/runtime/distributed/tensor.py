@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from fxpipe import absent
-from fxpipe.comm.groups import span
+from fxpipe.layers import to_dense
 from fxpipe.partition.tensor.collectives import Team
 from fxpipe.runtime.mesh import TENSOR
 
@@ -32,30 +32,21 @@ class Peers(Team):
     def total(self, x: Tensor, largest: bool = False) -> Tensor:
         x = x.clone(memory_format=torch.contiguous_format)
         how = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
-        self._run("all-reduce", dist.all_reduce, x, op=how)
+        with self.crew.guarded():  # The caller's own backward pass may be what has led here.
+            self.crew.group(TENSOR).all_reduce("all-reduce", x, how)()
         return x
 
     def gather(self, x: Tensor) -> Tensor:
         whole = x.new_empty(self.size, *x.shape)
-        collect = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        self._run("all-gather", collect, whole.view(-1), x.contiguous().view(-1))
+        with self.crew.guarded():
+            self.crew.group(TENSOR).all_gather("all-gather", whole, x.contiguous())
         return whole
 
     def scatter_total(self, x: Tensor) -> Tensor:
-        if self.crew.group(TENSOR).name() == "gloo":  # whose reduce-scatter is an all-reduce anyway
-            return self.total(x)[self.rank].clone()
         part = x.new_empty(x.shape[1:])
-        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        self._run("reduce-scatter", scatter, part.view(-1), x.contiguous().view(-1))
+        with self.crew.guarded():
+            self.crew.group(TENSOR).reduce_scatter("reduce-scatter", part, x.contiguous())
         return part
-
-    def _run(self, what: str, collective: Any, *tensors: Tensor, **options: Any) -> None:
-        crew, operator = self.crew, self.crew.world.operator
-        with crew.guarded():  # The caller's own backward pass may be what has led here.
-            group, peer = crew.group(TENSOR), crew.mesh.team(TENSOR)[self.rank - 1]
-            work = collective(*tensors, **options, group=group, async_op=True)
-            limit = [span(operator.timeout)] if group.name() == "gloo" else []
-            operator.attend(what, peer, tensors[0].nbytes, work.wait, *limit)
 
 
 def split_weights(crew: Processes, names: Iterable[str], axes: Mapping[str, int]) -> None:
@@ -65,7 +56,7 @@ def split_weights(crew: Processes, names: Iterable[str], axes: Mapping[str, int]
     """
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
-    model, mesh = crew.residence.model, crew.mesh.torch[TENSOR]
+    model, mesh = crew.residence.model, crew.device_mesh(TENSOR)
 
     def distributed(whole: Tensor, axis: int | None) -> Tensor:
         part = whole if axis is None else whole.chunk(mesh.size(), axis)[mesh.get_local_rank()]
@@ -77,5 +68,5 @@ def split_weights(crew: Processes, names: Iterable[str], axes: Mapping[str, int]
     for name in names:
         old, axis = model.get_parameter(name), axes.get(name)
         new = successors[old] = nn.Parameter(distributed(old.detach(), axis), old.requires_grad)
-        new.grad = None if old.grad is None else distributed(old.grad.to_dense(), axis)
+        new.grad = None if old.grad is None else distributed(to_dense(old.grad), axis)
     absent.replace(model, successors)

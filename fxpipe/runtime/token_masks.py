@@ -1,0 +1,70 @@
+"""Brings a step's token masks to the host in the same wait as its guards.
+
+Python must count the needed tokens before it can pack them. The prologue would compute the masks
+only once the guards had been read, and the host would wait a second time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fxpipe.codegen.segments import Segment
+from fxpipe.randomness import StepSeed
+from fxpipe.tracer import Program
+from fxpipe.tracer.chunks import InChunks
+from fxpipe.tracer.graph import ancestors, info, is_noisy, is_probed
+from fxpipe.tracer.guards import cannot_fail
+from fxpipe.tracer.layouts import MEAN, SUM
+from fxpipe.tracer.sizes import Point
+from fxpipe.tracer.values import Values, best_device
+from fxpipe.transfers import Readback
+
+
+class TokenMasks:
+    def __init__(self, program: Program, prologue: Segment) -> None:
+        self._program, computed = program, set(prologue.nodes)
+        self._masks = [node for node in program.trace.needed.masks if node in computed]
+        self._read = [node for node in self._masks if node in prologue.outputs]
+        given = [source for mask in self._masks for source in mask.all_input_nodes]
+        self._sources = [source for source in given if source not in self._masks]
+        dense = (mask.target.mask for mask in self._masks if isinstance(mask.target, InChunks))
+        self._roots = [*self._sources, *dense]
+        self._is_rowwise = all(map(self._follows_from_own_rows, ancestors(self._roots)))
+        others = [node for node in prologue.nodes if node not in self._masks]
+        outputs = [node for node in prologue.outputs if node not in self._masks]
+        self.rest_of_prologue = Segment(prologue.name, others, program, outputs=outputs)
+
+    def start(
+        self,
+        inputs: Sequence[Tensor],
+        point: Point,
+        device: torch.device,
+        readback: Readback,
+        speculative: bool,
+    ) -> dict[Node, Tensor]:
+        """The masks on the host, valid after `readback.wait()`; or none, to leave them to the
+        prologue. `speculative`: the model may yet turn out to take another branch."""
+        suits = self._is_rowwise and (not speculative or all(map(cannot_fail, self._roots)))
+        if not (self._masks and suits) or device.type == "cpu":
+            return {}
+        trace = self._program.trace
+        device = best_device(self._roots, inputs, point, device)
+        values = Values(trace.weights, point, device, StepSeed())
+        values.known.update(zip(trace.placeholders, inputs, strict=True))
+        # The masks are no part of the graph, so each needs what it reads to be known already.
+        for node in (*self._sources, *self._masks):
+            values.of(node)
+        return {mask: readback.start(values.of(mask)) for mask in self._read}
+
+    def _follows_from_own_rows(self, node: Node) -> bool:
+        """Then it is the same here as in the prologue, whatever other replicas hold."""
+        batching = self._program.batching
+        verdict = batching.verdicts.get(node)
+        if verdict and (verdict.mixes or verdict.counts_rows or verdict.reads_row_numbers):
+            return False
+        is_total = batching.layouts.get(node) in (SUM, MEAN)
+        return not (is_total or is_noisy(node) or is_probed(node) or info(node).stores)
