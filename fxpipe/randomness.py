@@ -165,7 +165,21 @@ def set_state(state: dict[str, Any], devices: Sequence[torch.device] = ()) -> No
 
 def align(gather: Callable[[str, Any], list[Any]], device: torch.device) -> None:
     """Every process that `gather` reaches goes on from the first one's state."""
-    set_state(gather("shares its random state", get_state([device]))[0], [device])
+    state = get_state([device])
+    state["torch"] = _to_bytes(state["torch"])
+    state["devices"] = [(kind, _to_bytes(saved)) for kind, saved in state["devices"]]
+    state = gather("shares its random state", state)[0]
+    state["torch"] = _from_bytes(state["torch"])
+    state["devices"] = [(kind, _from_bytes(saved)) for kind, saved in state["devices"]]
+    set_state(state, [device])
+
+
+def _to_bytes(state: torch.Tensor) -> bytes:
+    return state.numpy().tobytes()
+
+
+def _from_bytes(state: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
 
 
 @contextmanager

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from fxpipe import auto_pipeline, randomness
-from tests import simulated
 from tests.compare import assert_close, square
 from tests.models import Layer, Net, rows
 
@@ -99,10 +98,7 @@ def outcome(noise, devices, **options):
 @pytest.mark.parametrize(
     "noise", [dropout, drawn_on_the_cpu, in_a_custom_operator, in_an_extension]
 )
-def test_every_kind_of_recomputation_redraws_the_same_noise(noise, device, monkeypatch):
-    # A checkpoint saves a device's generator only if its module says this, as torch.cuda does.
-    if simulated.installed():
-        monkeypatch.setattr(torch.sim, "_initialized", True, raising=False)
+def test_every_kind_of_recomputation_redraws_the_same_noise(noise, device):
     devices = two_devices(device)
     expected = outcome(noise, devices, recompute=False)
     assert all(map(torch.equal, outcome(noise, devices, recompute=False), expected))

@@ -15,6 +15,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import fxpipe
 from fxpipe import auto_pipeline
 from fxpipe.comm.world import launched
+from fxpipe.layers import tokens
 from fxpipe.partition.schedules import NAMES
 from tests import simulated
 from tests.compare import assert_close, assert_same_state, assert_same_weights, on, square
@@ -203,6 +204,24 @@ def test_a_steady_step_has_one_round_of_control_messages_and_then_commits(layout
         assert len(waits) <= 1, waits
         assert sent["send control"] == 1
         assert sent["send commit"] == (2 if layout == "fsdp" else 1)
+
+
+def skips_many_tokens():
+    """Enough padding for an accelerator to pack, which uploads indices for each micro-batch."""
+    pipe, twin = pipelined(microbatches=2)
+    for _ in range(2):
+        whole = batch((64, *[3] * 11) * 2)
+        twin(**whole).loss.backward()
+        inputs = shard(pipe, whole)
+        with patch.object(tokens, "move", wraps=tokens.move) as upload, simulated.watch() as report:
+            pipe.train_step(**inputs)
+    assert_same_state(pipe, twin)
+    return upload.call_count, len(report.host_waits)
+
+
+def test_packing_tokens_adds_no_wait():
+    uploads, waits = on_simulated(skips_many_tokens)
+    assert uploads and waits == 1
 
 
 def guarded(net, x):

@@ -308,7 +308,7 @@ def test_dropout_inside_a_checkpoint_repeats_its_mask(device):
     pipe, _ = split(model, device, microbatches=3)
     output = pipe(x)
     output.sum().backward()
-    assert_close(sum(block.bias.grad for block in model.blocks), output.sum(0))
+    assert_close(sum(block.bias.grad.to(device) for block in model.blocks), output.sum(0))
 
 
 def test_an_expert_layer_with_its_own_balancing_loss_keeps_microbatches(device):

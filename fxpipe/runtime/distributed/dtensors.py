@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fxpipe import torch_internals as internals
+from fxpipe.comm.groups import is_gloo
+from fxpipe.storage.shards import Shard
 
 
 def local(tensor: Any) -> Tensor:
@@ -17,7 +20,19 @@ def local(tensor: Any) -> Tensor:
 
 def full(tensor: Any) -> Tensor:
     """All of a tensor. The ranks that share a DTensor must ask together."""
-    return tensor.full_tensor() if internals.is_dtensor(tensor) else tensor
+    if not internals.is_dtensor(tensor):
+        return tensor
+    mesh = tensor.device_mesh
+    if tensor.is_cpu or not is_gloo(mesh.get_group(0)):
+        return tensor.full_tensor()
+    # Processes that share a GPU use gloo, on which `full_tensor` takes only host memory.
+    whole = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+    place, values = Shard.of(whole).overlap(Shard.of(tensor))
+    place.copy_(values)
+    for axis, placement in enumerate(tensor.placements):
+        if not placement.is_replicate():
+            torch.distributed.all_reduce(whole, group=mesh.get_group(axis))
+    return whole.to(tensor.device)
 
 
 def shards(tensor: Any) -> int:
