@@ -51,7 +51,7 @@ class Connections:
             if self._transport == "gloo":
                 backend = groups.host_group(store, *place)
             else:
-                backend = groups.device_group(self._transport, store, *place)
+                backend = groups.device_group(self._transport, self._device, store, *place)
             group = self.groups[axis] = Group(backend, team, self._operator, self._mark)
             if not group.on_host:  # It takes its memory now, and not at the step's peak.
                 group.all_reduce("connect", torch.zeros(1, device=self._device))()

@@ -138,7 +138,7 @@ class TorchDistributed:
         groups.release_cached_memory(self._device)
         name, place = f"link/{source}/{destination}", 0 if sends else 1
         link = groups.device_group(
-            self._transport, self._store, name, place, 2, point_to_point=True
+            self._transport, self._device, self._store, name, place, 2, point_to_point=True
         )
         self._links[source, destination] = link
         byte = torch.zeros(1, dtype=torch.uint8, device=self._device)

@@ -58,15 +58,20 @@ def host_group(store: Any, name: str, rank: int, size: int) -> Any:
 
 
 def device_group(
-    transport: str, store: Any, name: str, rank: int, size: int, *, point_to_point: bool = False
+    transport: str,
+    device: torch.device,
+    store: Any,
+    name: str,
+    rank: int,
+    size: int,
+    *,
+    point_to_point: bool = False,
 ) -> Any:
     """A group on an accelerator's own transport. Its first operation connects it."""
     store = dist.PrefixStore(name, store)
     if transport != "nccl":
         return internals.make_backend(transport, store, name, rank, size, FOREVER)
-    options = nccl.options(FOREVER, point_to_point)
-    with nccl.environment():
-        return dist.ProcessGroupNCCL(store, rank, size, options)  # type: ignore[attr-defined]
+    return nccl.group(device, store, rank, size, nccl.options(FOREVER, point_to_point))
 
 
 def device_mesh(transport: str, kind: str, grid: list[Any], names: tuple[str, ...]) -> Any:

@@ -3,7 +3,7 @@
                       torch 2.11                         torch 2.16
     a communicator    for each pair that sends           one for the group, with one stream
     is made           at first use                       with the group, unless `lazy_init`
-    on the device     of the first tensor                that LOCAL_RANK names, unless told
+    on the device     of the first tensor                that it is told, or else a guess
 
 A group of two ranks, for one direction, that is made lazily behaves alike under both.
 """
@@ -41,6 +41,13 @@ def options(timeout: timedelta, point_to_point: bool = False) -> Any:
     return made
 
 
+def group(device: torch.device, store: Any, rank: int, size: int, options: Any) -> Any:
+    """A lazy group binds itself to a device at once. Unless told, it takes its rank for one."""
+    bound = [device] if hasattr(options, "lazy_init") else []
+    with _environment():
+        return dist.ProcessGroupNCCL(store, rank, size, options, *bound)  # type: ignore[attr-defined]
+
+
 def default_group_options(device: torch.device) -> dict[str, Any]:
     """Arguments with which `init_process_group` makes no communicator until the user needs one."""
     made = dist.ProcessGroupNCCL.Options()  # type: ignore[attr-defined]
@@ -51,7 +58,7 @@ def default_group_options(device: torch.device) -> dict[str, Any]:
 
 
 @contextmanager
-def environment() -> Iterator[None]:
+def _environment() -> Iterator[None]:
     """Surrounds the making of our own groups. The user's groups keep the user's settings."""
     outer = {name: os.environ.get(name) for name in _SETTINGS}
     os.environ.update(_SETTINGS)

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from fxpipe import torch_internals as internals
 from fxpipe.comm import groups, objects
-from fxpipe.comm.backend import Endpoint
+from fxpipe.comm.backend import Aborted, Endpoint
 from fxpipe.comm.connections import Connections
 from fxpipe.comm.faults import Inquiry, Lifeline, RankFailure, Status, interrupt
 from fxpipe.comm.groups import span
@@ -192,6 +192,8 @@ class World:
     ) -> Connections:
         """New connections, which are closed when `owner` is dropped. All ranks ask together."""
         session = self._live
+        if session.is_aborted:  # by another rank's failure, which this one has yet to raise
+            raise Aborted
         name = f"connections/{next(session.serials)}"
         store = dist.PrefixStore(name, session.store)
         endpoint = Endpoint(self.rank, devices, store, f"{session.epoch}/{name}", own_devices)
@@ -202,10 +204,10 @@ class World:
         return made
 
     def _drop(self, connections: weakref.ref[Connections]) -> None:
-        """The garbage collector calls this at any time, and freeing a communicator may block."""
+        """The garbage collector calls this at any time and in any thread, and closing may block."""
         if (found := connections()) is not None:
             self._dropped.append(found)
-        if not self.busy:
+        if not self.busy and threading.current_thread() is threading.main_thread():
             self._close_dropped()
 
     def _close_dropped(self) -> None:
@@ -285,7 +287,7 @@ class _Session:
         self.serials = itertools.count()
         self.link_status: Status | None = None  # if a watchdog was the first to see a failure
         self._inquiry: Inquiry | None = None
-        self._lock, self._aborted = threading.Lock(), False
+        self._lock, self.is_aborted = threading.Lock(), False
         self.lifeline = Lifeline(self.store, rank, size, partial(world._alarm, self))
 
     def _meet(self, timeout: float, describe: Callable[[int], str]) -> None:
@@ -315,8 +317,8 @@ class _Session:
 
     def abort(self) -> None:
         with self._lock:
-            if not self._aborted:
-                self._aborted = True
+            if not self.is_aborted:
+                self.is_aborted = True
                 self.lifeline.cut()
                 self.control.backend.abort()
                 for connections in list(self.connections):

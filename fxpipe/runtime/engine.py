@@ -88,11 +88,12 @@ class Engine:
 
     def _call(self, inputs: Inputs, loss_scale: Any, seed: StepSeed, readback: Readback) -> Any:
         for_loss = loss_scale is not None
-        alone = for_loss and all(tensor.grad_fn is None for tensor in inputs.tensors)
+        given = (*inputs.tensors, loss_scale)
+        contained = for_loss and not any(getattr(item, "requires_grad", False) for item in given)
         known = self.planning.find(inputs, seed, for_loss, readback, bool(self.crew.replicas))
-        known = known and replace(known, alone=alone)
+        known = known and replace(known, self_contained=contained)
         agreed = self.crew.agree(known)
-        ready = known if agreed else self._trace_and_plan(inputs, seed, for_loss, alone)
+        ready = known if agreed else self._trace_and_plan(inputs, seed, for_loss, contained)
         if isinstance(ready, Untraced):
             with (
                 self.crew.residence.running_whole(ready.reason),
@@ -111,7 +112,7 @@ class Engine:
         return result
 
     def _trace_and_plan(
-        self, inputs: Inputs, seed: StepSeed, for_loss: bool, alone: bool
+        self, inputs: Inputs, seed: StepSeed, for_loss: bool, contained: bool
     ) -> Prepared | Untraced:
         self.prepare(inputs, seed, for_loss)
         planning, replicas = self.planning, self.crew.replicas
@@ -124,7 +125,7 @@ class Engine:
         if for_loss:
             _check_loss(trace.loss and value(trace.loss), planning.loss_fn)
         variant = planning.variant(trace, for_loss)
-        prepared = Prepared(variant, self._plan(variant, point, not for_loss), point, alone)
+        prepared = Prepared(variant, self._plan(variant, point, not for_loss), point, contained)
         self.crew.compare_shards(prepared)
         return prepared
 

@@ -71,8 +71,14 @@ class Prepared:
     variant: Variant
     plan: Plan
     point: Point
-    alone: bool = False  # a backward pass follows at once, and covers nothing but this call
+    self_contained: bool = False  # a train_step, none of whose arguments needs a gradient
     masks: Mapping[Node, Tensor] = field(default_factory=dict)  # of tokens, if on the host already
+
+    @cached_property
+    def alone(self) -> bool:
+        """Whether a backward pass follows at once, and reaches nothing but this call's weights."""
+        weights = self.variant.program.trace.weights.values()
+        return self.self_contained and all(weight.is_leaf for weight in weights)
 
     @property
     def compiled(self) -> Compiled:

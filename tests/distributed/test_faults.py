@@ -146,6 +146,26 @@ def test_a_rank_that_is_killed_or_stopped_is_named(trouble, culprit, hosted, mes
             assert f"Rank {culprit} (stage {culprit}) {message}" in found
 
 
+def clips_after_a_death():
+    pipe, twin = spread(Net(), loss_fn=square)
+    check_step(pipe, twin, rows())
+    loss = square(pipe(rows()))
+    if rank() == 1:
+        ACTIONS["kill"]()
+    while pipe._engine.crew._connections.is_open:  # until this rank has heard of it
+        time.sleep(0.01)
+    for operation in (loss.backward, lambda: pipe.clip_grad_norm_(1.0)):
+        with pytest.raises(RankFailure, match="has exited or been killed"):
+            operation()
+
+
+def test_a_death_between_two_calls_is_raised_by_whatever_comes_next():
+    with Ranks(2) as ranks:
+        ranks.start(clips_after_a_death)
+        failure, _ = ranks.result(0, patience=60)
+    assert not failure, failure
+
+
 def disagree():
     with pytest.raises(Disagreement, match=r"embed.weight as \[24, 8\].*\[25, 8\]"):
         auto_pipeline(Language(vocab=24 + rank()), devices=["cpu"] * 2)

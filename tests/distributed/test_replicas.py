@@ -206,6 +206,7 @@ BRANCHES = [
     lambda net, x: net.plain(x / 10 if (x > 5).any() else x),
     lambda net, x: net.plain(x / 10 if (x > 0).sum() > 40 else x),  # in neither shard alone
     lambda net, x: net.plain(x / 10 if len(x) > 5 else x),
+    lambda net, x: net.plain(x / 10 if torch.tensor(5) < x.shape[0] else x),
 ]
 
 
@@ -243,6 +244,22 @@ def weight_read_outside():
     assert_same_state(pipe, twin)
 
 
+def weight_that_reaches_the_model_indirectly():
+    """As an argument, as a soft prompt does, or through a tensor computed before the step."""
+    model = Net(lambda net, x, prompt: net.plain(x + prompt) * net.gain)
+    model.prompt, model.log_gain = (nn.Parameter(torch.randn(()).double()) for _ in range(2))
+    pipe, twin = spread(model, data_parallel=2, loss_fn=square)
+    for trained in ("prompt", "log_gain"):
+        x, prompts = rows(), []
+        for each in (model, twin):
+            each.zero_grad()
+            each.gain = each.log_gain.exp() if trained == "log_gain" else 2.0
+            prompts.append(each.prompt if trained == "prompt" else each.prompt.detach())
+        square(twin(x, prompts[1])).backward()
+        pipe.train_step(shard(pipe, [x], 3)[0], prompts[0])
+        assert_same_state(pipe, twin)
+
+
 def deferred_and_sparse():
     model = Language(tied=False)
     model.embed.sparse = True
@@ -274,6 +291,7 @@ def sharded_habits():
         branches,
         rows_that_mix_early,
         weight_read_outside,
+        weight_that_reaches_the_model_indirectly,
         deferred_and_sparse,
         sharded_habits,
     ],

@@ -31,7 +31,7 @@ def clip_grad_norm_(
     norms = {copies: readback.start(norm) for copies, norm in norms.items()}
     readback.wait()
     ours = [(float(norm) / copies ** (1 / order), norm.dtype) for copies, norm in norms.items()]
-    with crew.guarded():
+    with crew.guarded(begins=True):
         found = [entry for entries in crew.gather("clips gradients", ours) for entry in entries]
     parts, dtypes = zip(*found or [(0.0, torch.float32)], strict=True)
     total = torch.linalg.vector_norm(torch.tensor(parts, dtype=torch.float64), order)

@@ -174,20 +174,26 @@ class Processes(Crew):
         return self.world.busy
 
     @contextmanager
-    def guarded(self, reconnect: bool = True) -> Iterator[None]:
-        """Surrounds communication, so that a failure reaches every rank."""
+    def guarded(self, begins: bool = False) -> Iterator[None]:
+        """Surrounds communication, so that a failure reaches every rank.
+
+        What `begins` an operation has a round of control messages first, and connects after that.
+        Anything else is a part of a backward pass, and may be the first to come after a failure.
+        """
         if self.is_busy:
             with self.world.together(self.timeout, self._describe):
                 yield
             return
+        if begins:
+            self.uncommitted = None  # from a backward pass that the user's own code has ended
         with self._clearing_uncommitted(), self.world.together(self.timeout, self._describe):
-            if reconnect:
+            if not begins:
                 self.connect()
             yield
 
     @contextmanager
     def operation(self, what: str) -> Iterator[None]:
-        with self.guarded(reconnect=False):
+        with self.guarded(begins=True):
             self.world.gather(what, None)
             self._opened = time.monotonic()
             self.connect()
@@ -203,7 +209,7 @@ class Processes(Crew):
     def calling(
         self, what: str, inputs: Inputs, seed: StepSeed, readback: Readback
     ) -> Iterator[None]:
-        with self.guarded(reconnect=False):
+        with self.guarded(begins=True):
             outer, self.call = self.call, Call(self, what, inputs, seed, readback)
             try:
                 yield

@@ -30,11 +30,11 @@ from fxpipe.runtime.mesh import DATA
 from fxpipe.runtime.planning import Prepared
 from fxpipe.runtime.supply import Supply
 from fxpipe.tracer import Feed, Trace
-from fxpipe.tracer.graph import ancestors, info, is_noisy, reachable, value, where
+from fxpipe.tracer.graph import ancestors, info, is_noisy, leaves_of, reachable, value, where
 from fxpipe.tracer.layouts import MEAN, SHARED, SUM, Layout, Rows
 from fxpipe.tracer.program import has_effects
 from fxpipe.tracer.recorder import ValueGuard
-from fxpipe.tracer.sizes import Point, evaluate, numel
+from fxpipe.tracer.sizes import Point, Size, evaluate, numel
 from fxpipe.transfers import move
 
 if TYPE_CHECKING:
@@ -363,10 +363,12 @@ def whole_batch_guards(trace: Trace) -> list[ValueGuard]:
     """Those that must be checked on all replicas' rows. A shortcut is right for a shard alone."""
     layouts = trace.batching.layouts
 
-    def reads_rows(guard: ValueGuard) -> bool:
-        return any(isinstance(layouts.get(node), Rows) for node in ancestors([guard.node]))
+    def depends_on_batch(node: Node) -> bool:
+        takes_size = bool(leaves_of((node.args, dict(node.kwargs)), Size))
+        return takes_size or isinstance(layouts.get(node), Rows)
 
-    return [guard for guard in trace.guards if not guard.shortcut and reads_rows(guard)]
+    branches = (guard for guard in trace.guards if not guard.shortcut)
+    return [guard for guard in branches if any(map(depends_on_batch, ancestors([guard.node])))]
 
 
 class _Gather(torch.autograd.Function):
