@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import CodeType, FrameType, TracebackType
-from typing import Any
+from types import CodeType, FrameType, TracebackType, UnionType
+from typing import Any, Union, get_args, get_origin
 
 import torch
 
@@ -46,12 +46,34 @@ def _symbolic_len(item: Any) -> Any:
 
 
 def _symbolic_isinstance(item: Any, kinds: Any) -> bool:
-    if isinstance(item, Handle) and isinstance(item, kinds) and not issubclass(torch.Tensor, kinds):
-        recorder = listener()
-        return recorder is None or recorder.claims_fake(item)
+    if isinstance(item, Handle) and (recorder := listener()):
+        classes = list(_classes(kinds))
+        others = (kind for kind in classes if kind is not internals.FakeTensor)
+        if any(_will_be_instance(item, kind) for kind in others):
+            return True
+        return any(kind is internals.FakeTensor for kind in classes) and recorder.claims_fake(item)
     return isinstance(item, kinds) or (
         type(item) in _PLAIN and isinstance(_PLAIN[type(item)], kinds)
     )
+
+
+def _classes(kinds: Any) -> Iterator[Any]:
+    """The alternatives in the second argument of `isinstance`."""
+    if get_origin(kinds) in (Union, UnionType):
+        kinds = get_args(kinds)
+    if isinstance(kinds, tuple):
+        for kind in kinds:
+            yield from _classes(kind)
+    else:
+        yield kinds
+
+
+def _will_be_instance(handle: Handle, kind: Any) -> bool:
+    """`torch.LongTensor` and its like would read the device without asking the recorder."""
+    if isinstance(kind, type(torch.LongTensor)):
+        place = "cuda" if kind.is_cuda else "cpu"
+        return (handle.dtype, handle.layout, handle.device.type) == (kind.dtype, kind.layout, place)
+    return isinstance(handle, kind)
 
 
 def _careful_next(iterator: Any, *default: Any) -> Any:

@@ -1,5 +1,7 @@
 """Attention gets the arguments that the unsplit model gives it, and loses nothing by that."""
 
+from typing import Protocol, runtime_checkable
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,7 @@ from fxpipe.torch_internals import FakeTensor
 from fxpipe.tracer import Inputs, Traces
 from fxpipe.tracer.graph import attention_arguments
 from tests.compare import assert_close, check_call, check_step, import_package, on, split
+from tests.models import Net, rows
 
 ROWS, LENGTH, WORDS = 4, 12, 32
 SMALL = dict(vocab_size=WORDS, hidden_size=16, num_attention_heads=4, num_hidden_layers=2)
@@ -268,3 +271,27 @@ def test_shortcuts_that_keep_changing_are_given_up_and_a_steady_branch_is_not():
         assert_close(pipe.train_step(**batch), model(**batch))
     assert pipe.traces <= 10
     assert not pipe.plan.notes
+
+
+@runtime_checkable
+class Shaped(Protocol):
+    shape: tuple
+
+
+class ByDtype(type):
+    def __instancecheck__(cls, item):
+        return isinstance(item, torch.Tensor) and item.is_floating_point()
+
+
+class Floating(metaclass=ByDtype):
+    pass
+
+
+@pytest.mark.parametrize(
+    "kinds", [Shaped, Floating, torch.DoubleTensor, (torch.LongTensor, int), FakeTensor | Floating]
+)
+def test_only_a_check_for_fake_tensors_is_taken_for_one(kinds):
+    model = Net(lambda net, x: net.plain(2 * x if isinstance(x, kinds) else x))
+    pipe, twin = split(model, microbatches=2)
+    check_call(pipe, twin, rows())
+    assert pipe.plan.microbatches == 2
