@@ -305,7 +305,9 @@ class Attempt:
             self.state.poison(fresh)
             self._baseline = self.state.snapshot()
         call = recorder.describe(opaque, arguments, operands, finding.op, module=path)
-        return recorder.finish(call, originals)
+        result = recorder.finish(call, originals)
+        recorder.builder.altered.update(dict.fromkeys(finding.altered, path))
+        return result
 
 
 def main_tensors(result: Any) -> list[Tensor]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -34,6 +34,7 @@ from fxpipe.tracer.graph import (
     written,
 )
 from fxpipe.tracer.ops import meta_of
+from fxpipe.tracer.stand_ins import storage_of
 from fxpipe.tracer.structure import Leaf, leaf_paths
 
 
@@ -96,6 +97,7 @@ class Builder:
         self.graph = Graph()
         self.weights = TracedWeights()
         self.calls: list[Node] = []
+        self.altered: dict[Hashable, str] = {}  # names and storages, by which opaque module
         self._names = {id(tensor): name for name, tensor in weights.items()}
         self._ambient = ambient
         self._tracked: dict[int, tuple[Tensor, Tracked]] = {}
@@ -161,6 +163,8 @@ class Builder:
 
     def record(self, call: Call) -> list[Tracked]:
         """Adds a call to the graph, and returns its tensors."""
+        if self.altered:
+            self._check_unaltered(call)
         op = call.op
         nodes = self._write(call) if op.writes else self._emit(call)
         results = []
@@ -177,6 +181,13 @@ class Builder:
             results[output].kin.append(source := call.operands[operand].owner)
             source.kin.append(results[output])
         return results
+
+    def _check_unaltered(self, call: Call) -> None:
+        """The graph has no edge from an opaque call to a weight that it changes by itself."""
+        for name in filter(None, (operand.owner.weight for operand in call.operands)):
+            keys = name, storage_of(self.weights[name])
+            if any(self.altered.get(key, call.module) != call.module for key in keys):
+                raise Untraceable("reads a tensor that an untraced module has changed")
 
     def _write(self, call: Call) -> list[Node]:
         roots = list(dict.fromkeys(call.operands[index].owner for index in call.op.writes))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fxpipe import torch_internals as internals
+from fxpipe.absent import has_values, is_plain
 from fxpipe.tracer.graph import leaves_of, op_name
 from fxpipe.tracer.ops import bind, is_random, written_by
 from fxpipe.tracer.stand_ins import StandIns, storage_of
 
 _CHOICES = ("topk", "argmax", "max", "sort", "multinomial")
 _PICKS = ("select", "index", "unbind")
+_MOST_COMPARED = 2**20  # elements; a larger tensor is taken for a weight that kernels only read
 
 
 class Harness(internals.TorchDispatchMode):
@@ -26,7 +29,11 @@ class Harness(internals.TorchDispatchMode):
         super().__init__()
         self._stand_ins = stand_ins
         self.made, self._contrary = made, contrary
-        self.originals: dict[int, tuple[Tensor, Tensor]] = {}
+        self.written: dict[int, Tensor] = {}
+        self.rebound: list[tuple[Tensor, Tensor]] = []  # each with a view of its former memory
+        self._originals: dict[Hashable, tuple[Tensor, Tensor]] = {}  # views, and their old values
+        self._exposed: set[Hashable] = set()  # those of them that were kept by `may_write`
+        self._paused = False
         self.random, self.draws = False, 0
         self.reads: set[torch.dtype] = set()  # of the statistics of the batch that Python read
         self.steps: list[Any] = []
@@ -36,6 +43,8 @@ class Harness(internals.TorchDispatchMode):
         self._statistics: set[StorageWeakRef] = set()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._paused:
+            return op(*args, **(kwargs or {}))
         if op.namespace != "aten":  # it may run the user's Python
             return self._run(op, args, kwargs or {})
         hook = sys.getprofile()
@@ -45,13 +54,52 @@ class Harness(internals.TorchDispatchMode):
         finally:
             sys.setprofile(hook)
 
+    @contextmanager
+    def _pausing(self) -> Iterator[None]:
+        """For operations that are not the probed code's."""
+        was, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = was
+
+    @contextmanager
+    def may_rebind(self, tensor: Tensor) -> Iterator[None]:
+        """Surrounds what may give a tensor other memory or another shape."""
+        if tensor.layout != torch.strided:
+            yield
+            return
+        with self._pausing():
+            former = tensor.data
+        yield
+        if storage_of(former) not in self._own and _placement(tensor) != _placement(former):
+            self.rebound.append((tensor, former))
+
+    def may_write(self, tensor: Tensor) -> None:
+        """Code that torch does not see has been given the memory of this tensor."""
+        if not (is_plain(tensor) and has_values(tensor) and tensor.layout == torch.strided):
+            return
+        if tensor.numel() <= _MOST_COMPARED and storage_of(tensor) not in self.made:
+            if _placement(tensor) not in self._originals:
+                self._exposed.add(_placement(tensor))
+            self._keep_original(tensor)
+
+    def _keep_original(self, tensor: Tensor) -> None:
+        if _placement(tensor) not in self._originals:
+            with self._pausing():
+                view = tensor.data
+                self._originals[_placement(tensor)] = view, view.clone()
+
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         arguments = bind(op, args, kwargs)
-        for tensor in written_by(op, arguments):
-            if storage_of(tensor) not in self._own:
-                self.originals.setdefault(id(tensor), (tensor, tensor.clone()))
         self.steps.append((op, *leaves_of(arguments, (int, float, str))))
-        result = self._stand_ins.call(op, args, kwargs)
+        with ExitStack() as stack:
+            for tensor in written_by(op, arguments):
+                if storage_of(tensor) not in self._own:
+                    self.written[id(tensor)] = tensor
+                    self._keep_original(tensor)
+                    stack.enter_context(self.may_rebind(tensor))  # as `set_` and `resize_` do
+            result = self._stand_ins.call(op, args, kwargs)
         if is_random(op, arguments):
             self.random = True
             self.draws += sum(tensor.numel() for tensor in leaves_of(result, Tensor)[:1])
@@ -91,6 +139,23 @@ class Harness(internals.TorchDispatchMode):
         returned = {storage_of(tensor) for tensor in results if tensor.layout == torch.strided}
         return sum(n for s, n in self._own.items() if not s.expired() and s not in returned)
 
-    def undo(self) -> None:
-        for tensor, original in reversed(self.originals.values()):
-            tensor.data.copy_(original)
+    def undo(self) -> list[Tensor]:
+        """Puts the values back, and returns the tensors that were written out of torch's sight."""
+        hidden = []
+        for placement, (view, original) in reversed(self._originals.items()):
+            if placement in self._exposed:
+                if torch.equal(_bits(view), _bits(original)):
+                    continue
+                hidden.append(view)
+            view.data.copy_(original)
+        return hidden
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """In this form NaN equals itself."""
+    return tensor.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
+
+
+def _placement(tensor: Tensor) -> Hashable:
+    """Equal for tensors that read the same memory in the same way."""
+    return storage_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

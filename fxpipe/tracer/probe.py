@@ -20,6 +20,7 @@ from fxpipe.randomness import reseeded
 from fxpipe.tracer.cells import Address
 from fxpipe.tracer.graph import concrete, value
 from fxpipe.tracer.harness import Harness
+from fxpipe.tracer.hidden_writes import HiddenWrites
 from fxpipe.tracer.monitor import Monitor
 from fxpipe.tracer.noise import Silence
 from fxpipe.tracer.sizes import Point, depends_on_data, evaluate, numel
@@ -45,6 +46,8 @@ class Trial:
     reads: set[torch.dtype] = field(default_factory=set)
     changes: dict[Address, Any] = field(default_factory=dict)  # Python state, as the call left it
     writes: dict[Node, Tensor] = field(default_factory=dict)  # inputs, as the call left them
+    # What else it changed: tensors by their storage, and operands that are weights by their name.
+    altered: set[Hashable] = field(default_factory=set)
     draws: int = 0  # random numbers
     aliases: set[tuple[int, Node]] = field(default_factory=set)  # outputs that are views of inputs
     steps: tuple[Any, ...] = ()  # its ATen operations, each with its options
@@ -102,20 +105,22 @@ class Prober:
         tensors = {n: t if n.op == "get_attr" else t.clone() for n, t in trial.inputs.items()}
         self._made.update(storage_of(t) for n, t in tensors.items() if n.op != "get_attr")
         args, kwargs = concrete(arguments, tensors.__getitem__, trial.point, trial.device)
-        places = {node: tensor.data_ptr() for node, tensor in tensors.items()}
         before, harness = self.state.snapshot(), Harness(self._made, trial.contrary, self.stand_ins)
+        weights = {storage_of(t): n.target for n, t in tensors.items() if n.op == "get_attr"}
         monitor = Monitor(self.state, lambda effect: setattr(trial, "effects", True))
         try:
             noise = Silence() if quiet else contextlib.nullcontext()
             current = _made_current(trial.device)  # some kernels launch there, wherever the data is
-            with current, hushed(), reseeded(self.device, 0), harness, noise, monitor.installed():
+            seeded, hidden = reseeded(self.device, 0), HiddenWrites(harness)
+            with current, hushed(), seeded, harness, hidden, noise, monitor.installed():
                 trial.result = call(*args, **kwargs)
-            changed = {internals.storage_id(tensor) for tensor, _ in harness.originals.values()}
+            changed = set(map(internals.storage_id, harness.written.values()))
             mine = {internals.storage_id(t): n for n, t in tensors.items()}
             written = (mine[storage] for storage in changed & mine.keys())
             trial.writes = {node: tensors[node].detach().clone() for node in written}
         finally:
-            harness.undo()
+            altered = harness.undo()
+            self.state.rebound += harness.rebound
         stores = (
             internals.storage_id(t) if t.layout == torch.strided else 0 for t in trial.outputs
         )
@@ -125,8 +130,10 @@ class Prober:
             address: cells[address[0]].read().get(address[1])
             for address in self.state.changes(before)
         }
-        replaced = any(t.data_ptr() != places[n] for n, t in tensors.items())  # through `.data =`
-        trial.effects |= bool(changed - mine.keys() or replaced)
+        altered += [former for _, former in harness.rebound]
+        altered += [t for t in harness.written.values() if internals.storage_id(t) not in mine]
+        trial.altered = {weights.get(storage, storage) for storage in map(storage_of, altered)}
+        trial.effects |= bool(altered)
         trial.random, trial.reads, trial.draws = harness.random, harness.reads, harness.draws
         trial.steps, trial.kept_bytes = tuple(harness.steps), harness.kept_bytes(trial.outputs)
         return trial

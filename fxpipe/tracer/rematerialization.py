@@ -92,7 +92,9 @@ class Rematerialization:
         free = [node for node in graph.nodes if info(node).free]
         # A buffer that the model writes may have changed by the time a stage reads it.
         stored = {info(node).stores for node in graph.nodes}
-        changing = descendants(n for n in free if n.op == "get_attr" and n.target in stored)
+        effects = any((op := info(node).op) and op.effects for node in graph.nodes)
+        buffers = (node for node in free if node.op == "get_attr")
+        changing = descendants(node for node in buffers if effects or node.target in stored)
         calls = (node for node in free if node.op == "call_function")
         for _, members in groupby(calls, lambda node: info(node).group):
             group = list(members)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -243,13 +244,17 @@ class _Analysis:
         as_size = any(rules.uses_batch_as_size(step, self.batch) for step in steps)
         if as_number and (as_size or not passed_count):
             raise Mixes
-        numbers_used: set[int] = set()
+        row_indices: Counter[int] = Counter()
         for step in steps:
             outputs = rules.apply(Site(step, layouts, self.batch))
             layouts.update(zip((slot.id for slot in step.outputs), outputs, strict=True))
-            numbers_used.update(_row_numbers(Site(step, layouts, self.batch)))
+            row_indices.update(_row_numbers(Site(step, layouts, self.batch)))
         if not layouts.keys() >= set(op.output_ids):
             raise NoRule
+        uses = Counter(slot.id for step in steps for slot in step.inputs)
+        if any(uses[i] > count for i, count in row_indices.items()):
+            raise Mixes  # as in `x[rows, 0] = rows`: an index starts afresh, but a value does not
+        numbers_used = set(row_indices)
         outputs = [layouts[output] for output in op.output_ids]
         pairs = list(zip(op.operand_ids, operands, strict=True))
         numbered = {i for i, layout in pairs if is_numbered(layout)}

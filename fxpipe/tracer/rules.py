@@ -134,7 +134,7 @@ def rule(names: str) -> Callable[[Rule], Rule]:
 
 @rule("alias clone detach permute squeeze t to_copy transpose unsqueeze lift_fresh")
 def _moves_axes(site: Site) -> list[Layout]:
-    return site.carry(keep_numbers=True)
+    return site.carry(keep_numbers=site.step.outputs[0].dtype != torch.bool)
 
 
 @rule(

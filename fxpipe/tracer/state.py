@@ -66,6 +66,7 @@ class State:
     def __init__(self, *roots: Any) -> None:
         self.cells: dict[int, Cell] = {}
         self.initial: dict[int, Contents] = {}
+        self.rebound: list[tuple[Tensor, Tensor]] = []  # in a sandbox, each with its former `.data`
         self._seen: dict[int, Any] = {}
         self._real: dict[Address, Any] = {}
         self._classes: list[type] = []
@@ -204,12 +205,15 @@ class State:
     @contextmanager
     def sandbox(self) -> Iterator[None]:
         """Lets real code run on the real values, and undoes what it did."""
-        outside = self.snapshot()
+        outside, earlier = self.snapshot(), len(self.rebound)
         self.cure()
         try:
             yield
         finally:
             self.restore(outside)
+            while len(self.rebound) > earlier:
+                tensor, former = self.rebound.pop()
+                tensor.data = former
 
     def describe(self, address: Address) -> str:
         cell, name = self.cells[address[0]], address[1]

@@ -32,6 +32,7 @@ class Finding:
     fixed: Sequence[sympy.Symbol]  # and the others
     changes: set[Address]  # Python state that it writes
     keeps_graph: bool  # whether it stores a tensor that can be back-propagated from
+    altered: set[Hashable]  # as in a `Trial`
 
     def impose(self, sizes: Symbols) -> None:
         for first, *others in self.groups:
@@ -88,7 +89,8 @@ class Survey:
         op.saved = _saved(op, [trial for trial in self.trials if trial.device == self.device])
         kept = flatten([*again.changes.values()])[0] if effects else ()
         keeps_graph = any(tensor.requires_grad for tensor in kept)
-        finding = Finding(op, groups, fixed, {*first.changes, *again.changes}, keeps_graph)
+        changes, altered = {*first.changes, *again.changes}, first.altered | again.altered
+        finding = Finding(op, groups, fixed, changes, keeps_graph, altered)
         if twins and not effects and not finding.changes:
             known[twins] = finding
         return finding

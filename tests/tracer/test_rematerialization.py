@@ -104,6 +104,18 @@ def writes_row_numbers(real):
     return bias.mul_(padded(real))
 
 
+def stores_row_numbers(real):
+    rows, bias = torch.arange(len(real), device=real.device), padded(real).long()
+    bias[rows, 0, -1, 0] = rows
+    return bias.double()
+
+
+def spares_the_first_row(real):
+    rows, bias = torch.arange(len(real), device=real.device), padded(real).double()
+    bias[rows.bool()] = causal(real).double()
+    return bias
+
+
 MASKS = {
     "padded": padded,
     "expanded": lambda real: causal(real).expand(len(real), 1, -1, -1),
@@ -115,6 +127,8 @@ MASKS = {
 WHOLE_MASKS = {
     "reads row numbers": reads_row_numbers,
     "writes row numbers": writes_row_numbers,
+    "stores row numbers": stores_row_numbers,
+    "spares the first row": spares_the_first_row,
     "mixes rows": lambda real: padded(real) | padded(real).roll(1, 0),
     "reads a total": lambda real: padded(real).double() * 20 / padded(real).sum(),
     "reads the batch size": lambda real: padded(real).double() * len(real),
@@ -237,6 +251,28 @@ class Returning(Decoder):
 def test_a_mask_may_be_needed_both_ways(device):
     pipe, twin = split(Returning(), device, 2, microbatches=2)
     check_call(pipe, twin, *on(device, text(4, 300)), loss_fn=lambda output: output[0].mean())
+
+
+class Fading(OpaqueBlock):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("slope", torch.ones(()))
+
+    def forward(self, x, mask):
+        self.slope.mul_(0.5)
+        return super().forward(x, mask)
+
+
+def test_a_mask_is_not_rebuilt_from_a_buffer_that_an_opaque_call_has_changed(device):
+    class Model(Decoder):
+        def __init__(self):
+            super().__init__(self.sloped, Fading)
+
+        def sloped(self, real):
+            return padded(real) * self.blocks[0].slope
+
+    pipe, twin = split(Model(), device, 2)
+    check_step(pipe, twin, *on(device, text(4, 9)), loss_fn=itself)
 
 
 def planned_peak(make_mask, rows, **model):
