@@ -171,7 +171,12 @@ class Writer:
                 name = self._variables[node] = fresh("rematerialized", busy)
                 self._holders[name] = self._last_read(node)
                 call = f"{name} = {self._builders[node]}()"
-                self._body.append((indent, call, self._shape(node), node))
+                depth = indent
+                if info(reader).context.autocast is not None:  # The builder sets its own.
+                    off = "with torch.autocast(device.type, enabled=False):"
+                    self._body.append((indent, off, "", None))
+                    depth += 4
+                self._body.append((depth, call, self._shape(node), node))
 
     def _write_checkpoint(self, nodes: list[Node]) -> None:
         """The region runs again in the backward pass, so it takes what it reads as arguments.

@@ -275,6 +275,25 @@ def test_a_mask_is_not_rebuilt_from_a_buffer_that_an_opaque_call_has_changed(dev
     check_step(pipe, twin, *on(device, text(4, 9)), loss_fn=itself)
 
 
+class Distances(nn.Module):
+    """Its large value is computed in float32, and first read under autocast."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        products, hidden = x @ x.mT, self.first(x)
+        with torch.autocast(x.device.type, torch.bfloat16):
+            hidden = (products * hidden[..., :1]).mean(-1, keepdim=True) + hidden
+        return self.last(hidden)
+
+
+def test_a_value_is_not_rematerialized_under_its_readers_autocast(device):
+    pipe, twin = split(Distances(), device, 2, microbatches=2)
+    check_call(pipe, twin, torch.randn(4, 9, WIDTH).to(device))
+
+
 def planned_peak(make_mask, rows, **model):
     with torch.device("meta"):
         decoder, batch = Decoder(make_mask, **model).bfloat16(), text(rows, 2**13)
