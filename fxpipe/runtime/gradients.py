@@ -42,10 +42,12 @@ class Gradient:
             earlier = None
         if self._parts:  # slices do not overlap, so all stages on its device can share one tensor
             self.total = cpu.empty_like(weight) if earlier is None else earlier
-            for rows, leaf in self._parts:
-                if leaf.device == weight.device and earlier is None:
+            # Several stages read one slice if the head feeds several losses. One gets its memory.
+            nearby = (part for part in reversed(self._parts) if part[1].device == weight.device)
+            for rows, leaf in {part[0].start: part for part in nearby}.values():
+                if earlier is None:
                     layers.reserve(leaf, self.total[rows])
-                elif leaf.device == weight.device:
+                else:
                     leaf.grad = self.total[rows]
         elif earlier is not None:
             home = next((leaf for _, leaf in self._whole if leaf.device == weight.device), None)
@@ -93,11 +95,16 @@ class Gradient:
             layers.reserve(leaf, None)
         if not found and not self.in_place:
             return None
+
+        def is_apart(rows: slice, grad: Tensor) -> bool:
+            return grad.data_ptr() != total[rows].data_ptr()
+
         filled = 0
-        for rows, grad in sorted(found, key=lambda part: part[0].start):
-            if grad.data_ptr() != total[rows].data_ptr():
-                (total[rows].add_ if self.in_place else total[rows].copy_)(grad.to(total.device))
-            if not self.in_place:
+        for rows, grad in sorted(found, key=lambda part: (part[0].start, is_apart(*part))):
+            adds = self.in_place or rows.start < filled
+            if is_apart(rows, grad):
+                (total[rows].add_ if adds else total[rows].copy_)(grad.to(total.device))
+            if not adds:
                 total[filled : rows.start].zero_()
             filled = rows.stop
         if not self.in_place:

@@ -106,8 +106,9 @@ class Step(NamedTuple):
 
 
 def op_name(op: Any) -> str:
-    """`add` for `aten.add_.Tensor`."""
-    return op.overloadpacket.__name__.strip("_")
+    """`add` for `aten.add_.Tensor`. Others keep their namespace, so that no rule mistakes them."""
+    name = op.overloadpacket.__name__.strip("_")
+    return name if op.namespace == "aten" else f"{op.namespace}::{name}"
 
 
 @dataclass(eq=False)

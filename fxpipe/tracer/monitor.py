@@ -33,6 +33,7 @@ _OUTSIDE_WORLD: dict[object, str] = {
     time.sleep: "sleeps",
 }
 _PLAIN = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+_SWAPS = torch.utils.swap_tensors.__code__
 _LOGS, _READS_ENVIRONMENT, _SPELLS_SIZE = (
     logging.Logger.handle.__code__,
     type(os.environ).__getitem__.__code__,
@@ -146,6 +147,8 @@ class Monitor:
                 self._first_call(frame.f_code, frame.f_globals)
             if frame.f_code.co_name in ("handle", "__getitem__", "__repr__"):
                 self._notable_call(frame)
+            elif frame.f_code is _SWAPS:  # which no mode sees, and no probe could undo
+                raise Untraceable("swaps two tensors")
         elif event == "c_call":
             writes = callee.__name__ == "write" and isinstance(callee.__self__, io.IOBase)
             effect = "writes to a file" if writes else _OUTSIDE_WORLD.get(callee)
