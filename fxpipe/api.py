@@ -140,6 +140,11 @@ def _hire(model: nn.Module, options: Options) -> tuple[Crew, Cluster]:
             f"devices={options.devices!r} describes hardware, and cannot run a model. Pass it to "
             "make_plan, or name devices of this machine."
         )
+    if options.pipeline_parallel not in (None, len(cluster)):
+        raise ValueError(
+            f"pipeline_parallel={options.pipeline_parallel}, but devices={options.devices!r} names "
+            f"{len(cluster)}, and one process runs one pipeline. Leave one of the two out."
+        )
     devices = [torch.device(device.name) for device in cluster.devices]
     backend = options.backend or "in-process"
     return Crew(model, devices, options.timeout, backend, options.copy_at_cuts), cluster

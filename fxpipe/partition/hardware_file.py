@@ -28,7 +28,12 @@ def load_devices(path: str | os.PathLike[str]) -> list[Device]:
             raise ValueError('it should be {"devices": [...]}, with at least one device')
         if (version := data.get("version", FORMAT_VERSION)) != FORMAT_VERSION:
             raise ValueError(f"it has version {version!r}, and this fxpipe reads {FORMAT_VERSION}")
-        return [rank for i, entry in enumerate(entries) for rank in _ranks(entry, f"devices[{i}]")]
+        ranks: list[Device] = []
+        for index, entry in enumerate(entries):
+            ranks += _ranks(entry, f"devices[{index}]")
+            if len(ranks) > MOST_RANKS:
+                raise ValueError(f"it lists too many devices: the most is {MOST_RANKS:,} in all")
+        return ranks
     except ValueError as error:
         raise ValueError(f"{path} does not describe hardware: {str(error).rstrip('.')}.") from None
 
@@ -54,6 +59,12 @@ def _count(given: Any) -> int:
     if not (str(given).isdecimal() and 0 < int(given) <= MOST_RANKS):
         raise ValueError(f"{given!r} is not a whole number from 1 to {MOST_RANKS:,}")
     return int(given)
+
+
+def _name(given: Any) -> str:
+    if isinstance(given, bool) or not isinstance(given, (str, int)) or not str(given).strip():
+        raise ValueError(f'{given!r:.40} is no name; write one such as "RTX 6000"')
+    return str(given)
 
 
 def _like(given: Any) -> Device:
@@ -90,7 +101,7 @@ def _flops(given: Any) -> dict[str, float]:
 
 
 _FIELDS: dict[str, Callable[[Any], Any]] = {
-    "name": str,
+    "name": _name,
     "count": _count,
     "like": _like,
     "memory": lambda given: _amount(given, "", "80 GiB"),

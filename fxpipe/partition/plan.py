@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, is_dataclass
@@ -214,6 +215,8 @@ def _read(kind: Any, value: Any, where: str) -> Any:
         return origin(_read(args[0], item, f"{where}[{i}]") for i, item in enumerate(value))
     if origin is dict and isinstance(value, dict):
         return {key: _read(args[1], item, f"{where}[{key!r}]") for key, item in value.items()}
+    if type(value) is float and math.isnan(value):
+        raise ValueError(f"{where} is not a number.")
     if type(value) is kind or (kind is float and type(value) is int):
         return value
     raise ValueError(f"{where} should be of type {kind.__name__}, not {value!r:.60}.")

@@ -89,7 +89,9 @@ class Pipeline(nn.Module):
                 "train_step computes gradients, which are disabled here. Call it outside "
                 "torch.no_grad(), or call the pipeline itself to evaluate."
             )
-        if isinstance(loss_scale, torch.amp.GradScaler):
+        if loss_scale is None:  # as in `scaler if amp else None`
+            loss_scale = 1.0
+        elif isinstance(loss_scale, torch.amp.GradScaler):
             loss_scale = current_scale(loss_scale)
         planning = self._engine.planning
         if target is None and planning.needs_target:

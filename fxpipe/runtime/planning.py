@@ -29,6 +29,7 @@ from fxpipe.runtime.batches import dense
 from fxpipe.runtime.compiled import Compiled
 from fxpipe.runtime.distributed.agreement import program_digest
 from fxpipe.runtime.one_row import with_one_row, with_two_rows
+from fxpipe.standalone import GuardError
 from fxpipe.tracer import Inputs, Program, Trace, Traces, Untraced
 from fxpipe.tracer.cache import CAPACITY
 from fxpipe.tracer.graph import value
@@ -276,6 +277,8 @@ def explaining(inputs: Inputs) -> Iterator[None]:
     """A model's own error for inputs of different heights seldom says that this is the cause."""
     try:
         yield
+    except GuardError:  # fxpipe's own, which the caller acts on
+        raise
     except (RuntimeError, ValueError, IndexError) as error:
         disagreement = inputs.disagreement()
         if disagreement and any(word in str(error) for word in ("size", "shape", "bounds")):

@@ -221,9 +221,11 @@ class Stages:
         with crew.lock:
             for run in self._runs.values():
                 run.wiring.code.bind(run.weights)
-            crew.run(jobs)
-            for run in self._runs.values():
-                run.wiring.code.bind({})
+            try:
+                crew.run(jobs)
+            finally:  # the modules are cached, and must not keep a failed step's gradients
+                for run in self._runs.values():
+                    run.wiring.code.bind({})
         if draws:
             draws.end()
 

@@ -92,9 +92,11 @@ class Step:
             inputs = [move(self._read(node, values, everywhere), device) for node in segment.reads]
             point = shard.point if shard and everywhere else self.point
             turn = layers.Turn(self.seed if everywhere else self.own_seed, device)
-            with device_guard(device), layers.taking(turn):
-                outputs = code(inputs, self.compiled.sizes(point, self.total))
-            code.bind({})
+            try:
+                with device_guard(device), layers.taking(turn):
+                    outputs = code(inputs, self.compiled.sizes(point, self.total))
+            finally:
+                code.bind({})
             self.supply.keep(segment.stores, weights)
             values.update(zip(segment.outputs, outputs, strict=True))
         return {node: values[node] for node in whole.outputs}

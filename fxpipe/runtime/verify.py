@@ -196,7 +196,10 @@ def _errors(expected: _Outcome, found: _Outcome) -> Errors:
         error = 0 if theirs is None and mine is None else math.inf
         if theirs is not None and mine is not None and theirs.shape == mine.shape:
             theirs, mine = _plain(theirs), _plain(mine)
-            error = float((theirs - mine).norm()) / (max(float(theirs.norm()), floor) or 1)
+            # The unsplit model may spread a NaN from a token that the pipeline leaves out.
+            if not (mine.isnan() & ~theirs.isnan()).any():
+                theirs, mine = theirs.nan_to_num(0), mine.nan_to_num(0)
+                error = float((theirs - mine).norm()) / (max(float(theirs.norm()), floor) or 1)
         errors[module, what] = max(error, errors.get((module, what), 0))
 
     calls = defaultdict(list)  # the pipeline's lack those inside opaque modules
@@ -209,7 +212,8 @@ def _errors(expected: _Outcome, found: _Outcome) -> Errors:
         compare(ROOT, "the loss" if expected.has_loss else "the output", *pair)
     for name, buffer in expected.buffers.items():
         compare(name.rpartition(".")[0], f"the buffer {name}", buffer, found.buffers[name])
-    norms = [_plain(grad).norm() for grad in expected.gradients.values() if grad is not None]
+    gradients = (_plain(grad) for grad in expected.gradients.values() if grad is not None)
+    norms = [grad.nan_to_num(0).norm() for grad in gradients]
     floor = 0.1 * float(torch.stack(norms).norm()) if norms else 0  # a tiny one is all rounding
     for name, grad in reversed(list(found.gradients.items())):
         what = f"the gradient of {name}"
@@ -220,7 +224,7 @@ def _errors(expected: _Outcome, found: _Outcome) -> Errors:
 def _plain(tensor: Tensor) -> Tensor:
     """Comparable by subtraction, also where a mask holds infinities."""
     tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    return tensor.detach().to_dense().to("cpu", torch.float64).nan_to_num(0).clamp(-1e100, 1e100)
+    return tensor.detach().to_dense().to("cpu", torch.float64).clamp(-1e100, 1e100)
 
 
 @contextmanager
@@ -239,6 +243,9 @@ def _undone(model: nn.Module, loss_fn: Any) -> Iterator[None]:
     finally:
         state.restore(state.initial)
         for tensor, original in saved.items():
-            tensor.data.copy_(original)
+            if tensor.shape == original.shape:
+                tensor.data.copy_(original)
+            else:  # a buffer that grows
+                tensor.data = original
         for parameter, grad in gradients.items():
             parameter.grad = grad

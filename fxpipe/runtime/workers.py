@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import queue
 import threading
 import weakref
@@ -22,6 +23,7 @@ class Workers:
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self._devices = devices
         self._workers: list[_Worker | None] = [None] * len(devices)
+        self._process = os.getpid()
         weakref.finalize(self, _dismiss, self._workers)
 
     def run(self, jobs: Sequence[Job], abort: Callable[[], None]) -> None:
@@ -44,7 +46,10 @@ class Workers:
             futures.clear()
 
     def _hire(self) -> list[_Worker]:
+        if any(self._workers):
+            check_not_forked(self._process)
         if None in self._workers:
+            self._process = os.getpid()
             cores = torch.get_num_threads()
             sharers = max(sum(device.type == "cpu" for device in self._devices), 1)
             for rank, device in enumerate(self._devices):
@@ -63,6 +68,14 @@ class Workers:
         for rank, _ in busy:
             self._workers[rank].jobs.put(None)  # type: ignore[union-attr]
             self._workers[rank] = None
+
+
+def check_not_forked(process: int) -> None:
+    if os.getpid() != process:
+        raise RuntimeError(
+            f"This pipeline belongs to process {process}, and its threads and connections do not "
+            "survive a fork. Make a new pipeline in this process, or call it from its own."
+        )
 
 
 class _Worker:

@@ -40,6 +40,8 @@ def test_a_file_describes_hardware_however_it_was_saved(tmp_path, encoding):
         ('"devices"', '"version": 2, "devices"', "version 2"),
         ('"48GB"', "48", r"devices\[0\].memory: 48 needs to be a number with a unit"),
         ('"count": 2', '"count": -1', "not a whole number"),
+        ('"count": 2', '"count": 65536', "the most is 65,536 in all"),
+        ('"card"', "null", "None is no name"),
         ('"count"', '"cuont"', "'cuont', which is none of name, count"),
         ('"bf16"', '"b16"', "'b16' is none of"),
         ('"like": "a100",', "", "needs name, flops, bandwidth"),

@@ -42,6 +42,7 @@ def test_a_plan_survives_json(plan, tmp_path):
         (lambda d: d["stages"][-1].update(recompute=False), "which stages recompute"),
         (lambda d: d["actions"][0].pop(), "lacks W"),
         (lambda d: d.update(actions=None), "not a schedule"),
+        (lambda d: d.update(step_seconds=float("nan")), "step_seconds is not a number"),
         (lambda d: d.update(stages={}), "stages should be"),
     ],
 )

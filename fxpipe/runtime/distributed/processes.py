@@ -42,6 +42,7 @@ from fxpipe.runtime.mesh import AXES, DATA, PIPELINE, TENSOR, Mesh
 from fxpipe.runtime.parcels import Parcel
 from fxpipe.runtime.planning import Prepared
 from fxpipe.runtime.supply import Loans, Supply
+from fxpipe.runtime.workers import check_not_forked
 from fxpipe.tracer import Inputs
 from fxpipe.transfers import Readback
 
@@ -70,6 +71,7 @@ class Processes(Crew):
         self.ranks, self._operators = [self.rank], [world.operator]
         self.residence: SpreadResidence = SpreadResidence(model, self)
         self.timeout, self._backend_name = timeout, backend
+        self._process = os.getpid()
         self.call: Call | None = None  # that is under way
         self._replica = mesh.team(PIPELINE, TENSOR)  # the ranks that get the same batch
         self._connections: Connections | None = None
@@ -180,6 +182,7 @@ class Processes(Crew):
         What `begins` an operation has a round of control messages first, and connects after that.
         Anything else is a part of a backward pass, and may be the first to come after a failure.
         """
+        check_not_forked(self._process)
         if self.is_busy:
             with self.world.together(self.timeout, self._describe):
                 yield
