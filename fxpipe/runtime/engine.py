@@ -147,7 +147,7 @@ class Engine:
         """Autograd gives the tail's weights their gradients before the stages have committed."""
         weights = step.trace.weights
         outside = step.supply.loans.read_outside
-        early = (weight for name, weight in weights.items() if name in outside) if outside else ()
+        early = (weight for name, weight in weights.items() if name in outside)
         before = {w: w.grad if w.grad is None else w.grad.clone() for w in early if w.is_leaf}
         try:
             yield

@@ -27,6 +27,7 @@ from fxpipe.tracer.sizes import Point, depends_on_data, evaluate, numel
 from fxpipe.tracer.stand_ins import StandIns, storage_of
 from fxpipe.tracer.state import State
 from fxpipe.tracer.structure import flatten
+from fxpipe.transfers import device_guard
 
 CHEAP = 2**18  # up to this many input elements, a probe runs at the real sizes
 _SMALL = 8
@@ -110,7 +111,7 @@ class Prober:
         monitor = Monitor(self.state, lambda effect: setattr(trial, "effects", True))
         try:
             noise = Silence() if quiet else contextlib.nullcontext()
-            current = _made_current(trial.device)  # some kernels launch there, wherever the data is
+            current = device_guard(trial.device)
             seeded, hidden = reseeded(self.device, 0), HiddenWrites(harness)
             with current, hushed(), seeded, harness, hidden, noise, monitor.installed():
                 trial.result = call(*args, **kwargs)
@@ -137,12 +138,6 @@ class Prober:
         trial.random, trial.reads, trial.draws = harness.random, harness.reads, harness.draws
         trial.steps, trial.kept_bytes = tuple(harness.steps), harness.kept_bytes(trial.outputs)
         return trial
-
-
-def _made_current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    if device.type == "cpu":
-        return contextlib.nullcontext()
-    return torch.accelerator.device_index(device.index)
 
 
 def resize(tensor: Tensor, shape: Sequence[int]) -> Tensor:

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from fxpipe.randomness import StepSeed
-from fxpipe.runtime.distributed.replicas import Replicas, whole_batch_guards
+from fxpipe.runtime.distributed.replicas import Replicas
+from fxpipe.runtime.distributed.scopes import whole_batch_guards
 from fxpipe.runtime.one_row import with_one_row, with_two_rows
 from fxpipe.tracer import Inputs, Trace, Untraced
 from fxpipe.tracer.graph import ancestors, info, where

@@ -50,6 +50,8 @@ T = TypeVar("T")
 
 
 class Processes(Crew):
+    """Runs this process's rank, and keeps it in step with the others."""
+
     spans_processes = True
 
     def __init__(
