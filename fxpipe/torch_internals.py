@@ -93,6 +93,10 @@ def weight_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 
 
+def submodule_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def share_members(module: nn.Module, source: nn.Module) -> None:
     for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
         vars(module)[table] = vars(source)[table]
@@ -160,6 +164,17 @@ def allow_foreach(cls: type[Tensor]) -> None:
     """Optimizers use their fast kernels only on the classes in these lists."""
     optimizer_foreach_types.append(cls)
     foreach_types.append(cls)
+
+
+def total_norm_implementation() -> Callable[..., Tensor]:
+    """The function inside the decorator of `get_total_norm`."""
+    return nn.utils.get_total_norm.__wrapped__
+
+
+def set_total_norm_implementation(function: Callable[..., Tensor]) -> None:
+    """Also reaches code that has imported `get_total_norm` by name already."""
+    (cell,) = nn.utils.get_total_norm.__closure__
+    cell.cell_contents = function
 
 
 def drop_storage(tensor: Tensor, message: str) -> None:

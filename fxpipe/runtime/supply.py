@@ -23,6 +23,7 @@ class Loans:
 
     def __init__(self, compiled: Compiled, crew: Crew) -> None:
         self._compiled, self.traced = compiled, compiled.program.trace.weights
+        self._owners = crew.residence.owners
         self.holders = {n: crew.residence.holders(self.traced.whole(n)) for n in compiled.weights}
         self._everyone = range(len(crew.devices))
         results = (str(node.target) for node in compiled.program.results if node.op == "get_attr")
@@ -39,7 +40,8 @@ class Loans:
 
     @classmethod
     def of(cls, compiled: Compiled, crew: Crew) -> Loans:
-        if cls not in compiled.notes:
+        known = compiled.notes.get(cls)
+        if known is None or known._owners is not crew.residence.owners:
             compiled.notes[cls] = cls(compiled, crew)
         return compiled.notes[cls]
 

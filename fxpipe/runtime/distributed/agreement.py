@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from itertools import zip_longest
 from typing import Any
@@ -177,36 +177,48 @@ def check_sketches(sketches: Sequence[list[Any]], ranks: Sequence[int]) -> None:
             )
 
 
-def unify(world: World, connections: Connections, model: nn.Module, loss_fn: Any) -> None:
-    """Gives every rank the values that rank 0 has, since they may have had different seeds."""
+def initial_tensors(model: nn.Module, loss_fn: Any) -> dict[str, Tensor]:
+    """What a new pipeline must have alike on every rank."""
     tensors = named_tensors(model)
     if isinstance(loss_fn, nn.Module):
         tensors |= {f"loss_fn.{name}": tensor for name, tensor in named_tensors(loss_fn).items()}
-    tensors = {
-        name: tensor
-        for name, tensor in tensors.items()
-        if not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
-    }
     if name := next((name for name, tensor in tensors.items() if is_absent(tensor)), None):
         raise ValueError(
             f"The model is split already, and {name} is on another rank. Build the model again, "
             "and load the first pipeline's full_state_dict() into it."
         )
-    outline = [
+    return {name: tensor for name, tensor in tensors.items() if is_comparable(tensor)}
+
+
+def is_comparable(tensor: Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
+
+
+def outline(tensors: Mapping[str, Tensor]) -> list[str]:
+    return [
         f"{name} as {list(t.shape)} of {t.dtype}{'' if t.requires_grad else ', frozen'}"
         for name, t in tensors.items()
+        if is_comparable(t)
     ]
-    found = iter(Digests(filter(has_values, tensors.values()), Readback()).values)
-    values = [next(found) if has_values(tensor) else None for tensor in tensors.values()]
-    if len(set(world.gather("compares models", text_digest((outline, values))))) == 1:
-        return
-    outlines, digests = zip(*world.gather("compares weights", (outline, values)), strict=True)
-    if found := _first_difference(outlines, range(world.size), "nothing"):
+
+
+def check_models(outlines: Sequence[list[str]]) -> None:
+    if found := _first_difference(outlines, range(len(outlines)), "nothing"):
         rank, first, other = found
         raise Disagreement(
             f"Ranks 0 and {rank} built different models: one has {first} where the other has "
-            f"{other}. Build the same model on every rank."
+            f"{other}. Build the same model on every rank, and make any change to it on all."
         )
+
+
+def unify(world: World, connections: Connections, tensors: Mapping[str, Tensor]) -> None:
+    """Gives every rank the values that rank 0 has, since they may have had different seeds."""
+    found = iter(Digests(filter(has_values, tensors.values()), Readback()).values)
+    ours = outline(tensors), [next(found) if has_values(t) else None for t in tensors.values()]
+    if len(set(world.gather("compares models", text_digest(ours)))) == 1:
+        return
+    outlines, digests = zip(*world.gather("compares weights", ours), strict=True)
+    check_models(outlines)
     for (name, tensor), *each in zip(tensors.items(), *digests, strict=True):
         if None in each and any(each):
             raise Disagreement(

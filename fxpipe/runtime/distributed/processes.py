@@ -77,11 +77,11 @@ class Processes(Crew):
         self.call: Call | None = None  # that is under way
         self._replica = mesh.team(PIPELINE, TENSOR)  # the ranks that get the same batch
         self._connections: Connections | None = None
-        self._connected: weakref.WeakSet[Compiled] = weakref.WeakSet()
+        self._connected: weakref.WeakSet[Loans] = weakref.WeakSet()
         self._opened = time.monotonic()  # when the ranks began their latest operation
         with world.together():
             self.cluster = self._meet()
-            agreement.unify(world, self.connect(), model, loss_fn)
+            agreement.unify(world, self.connect(), agreement.initial_tensors(model, loss_fn))
         self.replicas = Replicas(self) if mesh.size(DATA) > 1 else None
 
     def _meet(self) -> Cluster:
@@ -153,11 +153,10 @@ class Processes(Crew):
         self._live.synchronize()
 
     def connect_stages(self, compiled: Compiled) -> None:
-        if compiled not in self._connected:
-            pairs = Loans.of(compiled, self).pairs()
+        if (loans := Loans.of(compiled, self)) not in self._connected:
             with self.patiently():
-                self._live.connect((self.peers[a], self.peers[b]) for a, b in pairs)
-            self._connected.add(compiled)
+                self._live.connect((self.peers[a], self.peers[b]) for a, b in loans.pairs())
+            self._connected.add(loans)
 
     def _describe(self, rank: int) -> str:
         stages, place = self.residence.stage_ranks, self.mesh.place(rank)[0]
@@ -198,10 +197,13 @@ class Processes(Crew):
 
     @contextmanager
     def operation(self, what: str) -> Iterator[None]:
+        nested = self.is_busy  # then the model may be running on borrowed weights
         with self.guarded(begins=True):
-            self.world.gather(what, None)
+            changes = self.world.gather(what, not nested and self.residence.has_changed())
             self._opened = time.monotonic()
             self.connect()
+            if any(changes):
+                self.residence.admit_changes()
             yield
             with self.patiently():
                 self.synchronize()
@@ -214,8 +216,9 @@ class Processes(Crew):
     def calling(
         self, what: str, inputs: Inputs, seed: StepSeed, readback: Readback
     ) -> Iterator[None]:
+        nested = self.is_busy
         with self.guarded(begins=True):
-            outer, self.call = self.call, Call(self, what, inputs, seed, readback)
+            outer, self.call = self.call, Call(self, what, inputs, seed, readback, nested)
             try:
                 yield
                 if not self.call.is_committed:

@@ -15,12 +15,14 @@ from fxpipe import absent, randomness
 from fxpipe import torch_internals as internals
 from fxpipe.comm.backend import contiguous
 from fxpipe.partition.plan import Plan
-from fxpipe.runtime.distributed.clipping import clip_grad_norm_
+from fxpipe.runtime.distributed.clipping import clip_grad_norm_, cover_all_ranks
 from fxpipe.runtime.distributed.dtensors import distributed_like, full
+from fxpipe.runtime.distributed.inventory import Inventory, admit
 from fxpipe.runtime.distributed.sharding import ShardedWeights
 from fxpipe.runtime.distributed.tensor import split_weights
 from fxpipe.runtime.parcels import Parcel
 from fxpipe.runtime.residence import Residence
+from fxpipe.storage.names import named_tensors
 from fxpipe.swapping import swapped_weights
 
 if TYPE_CHECKING:
@@ -28,18 +30,21 @@ if TYPE_CHECKING:
 
 
 class SpreadResidence(Residence):
-    """A parameter is in one process, and a buffer is in all, kept up by its stage."""
+    """A parameter is in one process, and a buffer is in all, kept up by its stage.
+
+    A parameter that the model gains after its placement has no owner, and is in all processes.
+    """
 
     def __init__(self, model: nn.Module, crew: Processes) -> None:
         super().__init__(model, crew.devices)
         self._crew = crew
-        self._parameters: set[str] = set()  # that have been placed
+        self._inventory = Inventory(model)  # as the ranks last compared it
+        self._split: Collection[str] = ()  # the weights that tensor ranks divide
+        self.placed: dict[int, str] = {}  # the name of each parameter that has an owner, by its id
         self.stale = False  # other ranks may have loaded buffers that this one has not
 
     def _place(self, name: str, tensor: Tensor, rank: int) -> None:
         crew = self._crew
-        if isinstance(tensor, nn.Parameter):
-            self._parameters.add(name)
         if rank == crew.rank or not isinstance(tensor, nn.Parameter):
             super()._place(name, tensor, rank)
         if isinstance(tensor, nn.Parameter) and rank == crew.rank:
@@ -55,9 +60,46 @@ class SpreadResidence(Residence):
         super().place(plan)
         if plan.fsdp and self._crew.replicas:
             self.sharding = ShardedWeights(self.model, self._crew)
+        if len(self.devices) > 1:
+            cover_all_ranks(self._crew)
+        self._split = plan.split_axes
+        self._take_inventory()
+
+    @property
+    def is_placed(self) -> bool:
+        return bool(self.stage_ranks)
+
+    def _take_inventory(self) -> None:
+        self._inventory = Inventory(self.model)
+        parameters = self._inventory.parameters
+        self.placed = {id(p): name for name, p in parameters.items() if name in self.owners}
+
+    def has_changed(self) -> bool:
+        """Whether layers have been added, replaced or resized since the ranks compared theirs."""
+        return not self._inventory.is_current()
+
+    def admit_changes(self) -> None:
+        """Makes the ranks' models one again. All ranks ask together."""
+        crew, parameters = self._crew, dict(self.model.named_parameters())
+        before = self._inventory.parameters
+        if name := next((n for n in self._split if parameters.get(n) is not before[n]), None):
+            raise ValueError(
+                f"{name} has been replaced or renamed, but the tensor ranks have divided it "
+                "already. Change the model before auto_pipeline."
+            )
+        # Until the placement, any weight may have been initialised again.
+        tensors = self._inventory.newcomers() if self.is_placed else named_tensors(self.model)
+        with crew.patiently(), torch.inference_mode(False):
+            owners = admit(crew, tensors)
+        if self.is_placed:
+            buffers = dict(self.model.named_buffers())
+            self.owners = owners | {n: rank for n, rank in self.owners.items() if n in buffers}
+        if self.sharding:
+            self.sharding.rename(parameters)
+        self._take_inventory()
 
     def holders(self, name: str) -> Sequence[int]:
-        placed = name in self._parameters and name in self.owners
+        placed = name in self._inventory.parameters and name in self.owners
         return (self.owners[name],) if placed else super().holders(name)
 
     def refresh_buffers(self) -> None:
@@ -89,7 +131,7 @@ class SpreadResidence(Residence):
         only: Collection[str] | None = None,
     ) -> Any:
         takers = range(len(self.devices) if to_all else 1)
-        names = self._parameters if only is None else only
+        names = self.placed.values() if only is None else only
         return self.lending(dict.fromkeys(names, takers), device)
 
     @contextmanager
@@ -98,8 +140,8 @@ class SpreadResidence(Residence):
     ) -> Iterator[None]:
         """For a while each parameter is whole on the ranks that take it."""
         crew, stand_ins = self._crew, {}
-        for name, parameter in self.model.named_parameters() if self.owners else ():
-            if name not in takers:
+        for name, parameter in self.model.named_parameters():
+            if name not in takers or name not in self.owners:
                 continue
             values = None if absent.is_absent(parameter) else full(parameter.detach())
             spec = contiguous(parameter.shape, parameter.dtype)
@@ -161,4 +203,4 @@ class SpreadResidence(Residence):
         return self.model.load_state_dict(state, *args, **kwargs)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float) -> Tensor:
-        return clip_grad_norm_(self._crew, self.model.parameters(), max_norm, float(norm_type))
+        return clip_grad_norm_(self._crew, max_norm, float(norm_type))

@@ -33,6 +33,7 @@ class _Opening(NamedTuple):
     seed: int
     has_drawn: bool  # from that seed, to check a guard
     stale: bool  # some of this rank's buffers are out of date
+    changed: bool  # its model may have weights that the ranks have not compared
     step: Any  # digests of its graph, sizes and plan; None if it has yet to trace or to plan
     shard: ShardSummary | None
 
@@ -50,8 +51,18 @@ class Call:
     """One call of a pipeline, from its opening round to its commit."""
 
     def __init__(
-        self, crew: Processes, what: str, inputs: Inputs, seed: StepSeed, readback: Readback
+        self,
+        crew: Processes,
+        what: str,
+        inputs: Inputs,
+        seed: StepSeed,
+        readback: Readback,
+        nested: bool,
     ) -> None:
+        """A call that is `nested` in another operation may run on borrowed weights."""
+        self._changed = not nested and (
+            crew.residence.has_changed() or not crew.residence.is_placed
+        )
         self._crew, self._what, self._inputs, self.seed = crew, what, inputs, seed
         self._digests = agreement.Digests(inputs.tensors, readback)
         self._own_seed = StepSeed.peek()
@@ -67,6 +78,7 @@ class Call:
             self._own_seed,
             self.seed.used,
             crew.residence.stale,
+            self._changed,
             prepared and (prepared.digest, agreement.plan_digest(prepared.plan)),
             self.summarise(prepared) if prepared else None,
         )
@@ -79,6 +91,9 @@ class Call:
         crew.connect()
         if any(everyone[rank].stale for rank in team):
             crew.residence.refresh_buffers()
+        if any(opening.changed for opening in everyone):
+            crew.residence.admit_changes()
+            return False
 
         if any(o.step is None or o.stale or (o.has_drawn and o.seed != seed) for o in everyone):
             return False

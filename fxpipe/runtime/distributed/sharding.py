@@ -33,8 +33,8 @@ class ShardedWeights:
         for name, parameter in model.named_parameters():
             if not absent.is_absent(parameter) and parameter.dim():
                 kinds.setdefault(parameter.dtype, {})[name] = parameter
-        self.names = {name for parameters in kinds.values() for name in parameters}
         self._holders: list[Any] = []
+        self._shards: list[list[nn.Parameter]] = []  # each holder's, as the model has them
         for parameters in kinds.values():
             holder: Any = _Holder(parameters)
             fully_shard(holder, mesh=mesh, reshard_after_forward=False)
@@ -42,7 +42,16 @@ class ShardedWeights:
             holder.set_custom_reduce_scatter(_ReduceScatter(crew))
             holder.set_force_sum_reduction_for_comms(True)
             self._holders.append(holder)
+            self._shards.append(list(holder.held))
             absent.replace(model, dict(zip(parameters.values(), holder.held, strict=True)))
+        self.rename(dict(model.named_parameters()))
+
+    def rename(self, parameters: Mapping[str, Tensor]) -> None:
+        """Follows the model, in which a parameter moves when an adapter wraps its layer."""
+        names = {id(parameter): name for name, parameter in parameters.items()}
+        for holder, shards in zip(self._holders, self._shards, strict=True):
+            holder.names = [names.get(id(p), f"<removed {i}>") for i, p in enumerate(shards)]
+        self.names = {name for holder in self._holders for name in holder.names}
 
     def open(self, weights: TracedWeights, changed: Collection[str]) -> tuple[TracedWeights, Usage]:
         """The weights of one step, gathered, and the record of which of them get a gradient."""
