@@ -41,7 +41,8 @@ class Step:
         crew.connect_stages(compiled)
         self.supply = supply = Supply(compiled, crew)
         alone = prepared.alone
-        self.stages = Stages(compiled, plan, self.batches, self.own_seed, crew, supply, alone)
+        staged = shard.stages(seed) if shard else compiled
+        self.stages = Stages(staged, plan, self.batches, self.own_seed, crew, supply, alone)
 
     def forward(self, inputs: Sequence[Tensor], loss_scale: Any = None) -> Values:
         """The program's results. With `loss_scale`, the caller goes on to back-propagate just that

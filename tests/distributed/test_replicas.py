@@ -223,13 +223,9 @@ def branches():
         pipe.train_step(rows("cpu", 2, 3 + pipe.data_rank) + 9 * pipe.data_rank)
 
 
-def rows_that_mix_early():
-    branching = Layer(lambda layer, y: y / 2 if y.abs().sum() > 12 else y)
-    for layer in (branching, Layer(lambda layer, y: y - y.mean(0))):
-        model = Net()
-        model.blocks[1] = layer
-        with pytest.raises(ValueError, match=r"blocks\.1 .*replicas would change the result"):
-            spread(copy.deepcopy(model), data_parallel=2, loss_fn=square)[0].train_step(rows())
+def pinned_microbatches_stand_for_the_batch():
+    model = Net()
+    model.blocks[1] = Layer(lambda layer, y: y - y.mean(0))
     pipe, twin = spread(model, data_parallel=2, loss_fn=square, microbatches=1)
     halves = rows().split(3)
     expected = square(torch.cat([twin(half) for half in halves]))
@@ -289,7 +285,7 @@ def sharded_habits():
         padded_language_model,
         lengths_and_counts,
         branches,
-        rows_that_mix_early,
+        pinned_microbatches_stand_for_the_batch,
         weight_read_outside,
         weight_that_reaches_the_model_indirectly,
         deferred_and_sparse,

@@ -58,7 +58,8 @@ def find_buckets(replicas: Replicas, compiled: Compiled) -> Buckets:
 
     left = dict.fromkeys(filter(suits, readers))
     buckets: Buckets = {}
-    for stage in reversed(compiled.stages):
+    # A mean may not overtake a stage's own collective, and replicas' schedules may differ.
+    for stage in () if replicas.scopes.mixing else reversed(compiled.stages):
         if stage.rank == crew.rank:
             buckets[stage.index] = [n for n in reads[stage] if n in left and readers[n] == 1]
             for name in buckets[stage.index]:

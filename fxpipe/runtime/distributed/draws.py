@@ -27,11 +27,20 @@ class Draws:
         self._next = {a.index: crew.peers[b.rank] for a, b in steps}
         self._previous = {b.index: crew.peers[a.rank] for a, b in steps}
         self._last = stages[-1].rank if stages else 0
+        self._kept: list[Any] | None = None  # this replica's own state, while it uses another's
 
     def begin(self) -> None:
-        """Every rank of a replica starts from the first one's state."""
-        team = self._crew.mesh.team(PIPELINE, TENSOR)
-        self._write(self._crew.world.gather("draws", self._read(), team)[0])
+        """Every rank of a replica starts from the first one's state.
+
+        Replicas whose modules run on the whole batch all borrow the first replica's.
+        """
+        crew = self._crew
+        team = crew.mesh.team(PIPELINE, TENSOR)
+        state = crew.world.gather("draws", self._read(), team)[0]
+        if crew.replicas and crew.replicas.scopes.mixing:
+            self._kept = state if crew.replicas.index else None
+            state = crew.replicas.gather("draws for all replicas", state)[0]
+        self._write(state)
 
     @contextmanager
     def turn(self, stage: int) -> Iterator[None]:
@@ -44,7 +53,8 @@ class Draws:
 
     def end(self) -> None:
         crew = self._crew
-        self._write(crew.world.gather("has drawn", self._read(), crew.peers)[self._last])
+        last = crew.world.gather("has drawn", self._read(), crew.peers)[self._last]
+        self._write(self._kept or last)
 
     def _read(self) -> list[Any]:
         return [cell.read() for cell in self._cells]

@@ -7,9 +7,11 @@ same loss. The mean of their gradients is then exactly that loss's gradient.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -20,17 +22,20 @@ from fxpipe import kernels
 from fxpipe.codegen.segments import Segment
 from fxpipe.comm.backend import Manifest, contiguous
 from fxpipe.kernels.packing import ALIGNMENT
+from fxpipe.partition.schedule import recomputing
+from fxpipe.randomness import StepSeed
 from fxpipe.runtime.batches import Microbatches
 from fxpipe.runtime.compiled import Compiled
 from fxpipe.runtime.distributed.agreement import text_digest
 from fxpipe.runtime.distributed.averaging import Averaging, Buckets, find_buckets
-from fxpipe.runtime.distributed.scopes import Join, Scopes, Stretch, join_name
+from fxpipe.runtime.distributed.mixing import StageAcrossReplicas
+from fxpipe.runtime.distributed.scopes import Join, Scope, Scopes, join_name
 from fxpipe.runtime.mesh import DATA
 from fxpipe.runtime.planning import Prepared
 from fxpipe.runtime.supply import Supply
 from fxpipe.tracer import Feed
 from fxpipe.tracer.graph import info, where
-from fxpipe.tracer.layouts import MEAN, SHARED, Rows
+from fxpipe.tracer.layouts import MEAN, SHARED, Rows, is_numbered
 from fxpipe.tracer.sizes import Point, evaluate
 from fxpipe.transfers import move
 
@@ -44,6 +49,7 @@ class ShardSummary(NamedTuple):
     rows: int
     totals: frozenset[int]  # rows in all replicas, at which its trace holds with no further check
     exchanges: int  # a digest of what it will join and align, in order
+    stage_exchanges: int  # the same for those that its stages make
     joins: tuple[Join, ...]
     shared: dict[str, int]  # a digest of each input that must be the same in all
     deferring: bool
@@ -51,12 +57,15 @@ class ShardSummary(NamedTuple):
 
 
 class Replicas:
-    def __init__(self, crew: Processes) -> None:
+    def __init__(self, crew: Processes, exact: bool) -> None:
+        """`exact`: the user has not chosen to let each micro-batch stand for the batch."""
+        self._exact = exact
         self.crew, self.team, self.index = crew, crew.mesh.team(DATA), crew.mesh.index(DATA)
         self.deferring = False  # inside `no_sync`
         self.behind = False  # `.grad` holds something that has not been averaged
         # These are of the latest call.
         self.summaries: Sequence[ShardSummary] = ()
+        self.scopes: Scopes
         self.buckets: Buckets = {}
         self.in_step = False  # all will make the same exchanges, whose shapes they know
 
@@ -71,7 +80,8 @@ class Replicas:
     def summarise(self, prepared: Prepared, digests: Mapping[str, int]) -> ShardSummary:
         """`digests` has one for each input, by name."""
         compiled, point = prepared.compiled, prepared.point
-        program, scopes = compiled.program, Scopes.of(compiled)
+        program, plan = compiled.program, prepared.plan
+        self.scopes = scopes = Scopes.of(compiled, self._exact and plan.microbatches == 1)
         if (symbol := program.batching.symbol) is None:
             raise ValueError(
                 "Replicas cannot share this batch exactly, because "
@@ -85,12 +95,15 @@ class Replicas:
             return not scopes.branches and all(evaluate(guard, whole) for guard in sizes.guards)
 
         likely = {rows * len(self.team), sum(summary.rows for summary in self.summaries)} - {0}
-        averages = prepared.alone and prepared.plan.backward and not self.deferring
+        averages = prepared.alone and plan.backward and not self.deferring
         self.buckets = find_buckets(self, compiled) if averages else {}
         return ShardSummary(
             rows,
             frozenset(filter(holds, likely)),
             scopes.digest,
+            text_digest(
+                scopes.mixing and (scopes.stage_exchanges, sorted(recomputing(plan.actions)))
+            ),
             tuple(scopes.describe(node, point, rows) for node in scopes.joined),
             {str(node.target): digests[str(node.target)] for node in scopes.shared_inputs},
             self.deferring,
@@ -106,9 +119,9 @@ class Replicas:
             for name, digest in ours.shared.items():
                 if theirs.shared.get(name, digest) != digest:
                     raise ValueError(
-                        f"{name} differs between the replicas, but it has no batch axis, and the "
-                        "loss reads it. Pass all of them the whole batch's value, or if it has "
-                        "rows, name their axis in batch_axes."
+                        f"{name} differs between the replicas, but it has no batch axis, and code "
+                        "that covers the whole batch reads it. Pass all of them the whole batch's "
+                        "value, or if it has rows, name their axis in batch_axes."
                     )
         self.summaries = summaries
         self.in_step = all(theirs.exchanges == ours.exchanges for theirs in summaries)
@@ -153,42 +166,94 @@ class BatchShard:
     """One replica's share of one batch."""
 
     def __init__(self, replicas: Replicas, compiled: Compiled, point: Point) -> None:
-        self._replicas, self._compiled, self._own_point = replicas, compiled, point
+        self._replicas, self.compiled, self._own_point = replicas, compiled, point
         program, self.index = compiled.program, replicas.index
         self._summaries, self._in_step = replicas.summaries, replicas.in_step
         rows, symbol = [summary.rows for summary in self._summaries], program.batching.symbol
         assert symbol is not None
         self.point = program.trace.sizes.vary(point, {symbol.name: sum(rows)})
         self.batches = Microbatches(program, self.point, rows)
-        self._scopes = Scopes.of(compiled)
+        self.scopes, self.sizes = replicas.scopes, compiled.sizes(self.point, sum(rows))
         self._joined: dict[Node, tuple[Tensor, Tensor]] = {}
 
     def check_rows_apart(self) -> None:
-        """Batch norm is let through, since each replica's statistics are what DDP gives too."""
-        program = self._compiled.program
-        if program.obstacle and (node := self._scopes.mixing):
-            raise ValueError(
-                f"{where(info(node).module, info(node).line)} mixes the rows of the batch inside a "
-                "stage, so replicas would change the result. Leave data_parallel out, or pass "
-                "microbatches=N to let each micro-batch stand for the batch there."
-            )
+        """Refuses a step whose stages need rows that the replicas cannot give each other."""
+        scopes = self.scopes
+        if node := scopes.unshareable:
+            cause = "the replicas cannot exchange what it reads or returns"
+        elif len({summary.stage_exchanges for summary in self._summaries}) > 1 or (
+            scopes.mixing and not self._in_step
+        ):
+            node, cause = next(iter(scopes.mixing), None), "the replicas' graphs or plans differ"
+        elif ragged := next(filter(self._is_ragged, scopes.joined_by_stages), None):
+            node = next((user for user in ragged.users if user in scopes.mixing), ragged)
+            cause = "their shards differ in length"
+        else:
+            return
+        place = where(info(node).module, info(node).line) if node else "Another replica's stage"
+        raise ValueError(
+            f"{place} needs the rows of all replicas, but {cause}. Give all shards one shape, "
+            "leave data_parallel out, or pass microbatches=N to let each micro-batch stand for the "
+            "batch there."
+        )
 
-    def runs(self, segment: Segment) -> list[Stretch]:
-        return self._scopes.runs(segment)
+    def _is_ragged(self, node: Node) -> bool:
+        if not isinstance(layout := self.scopes.layout(node), Rows):
+            return False
+        shapes = ((s.joins[self.scopes.joined[node]].shape or (), s.rows) for s in self._summaries)
+        axis = layout.axis
+        return (
+            len({(*shape[:axis], shape[axis] / rows, *shape[axis + 1 :]) for shape, rows in shapes})
+            > 1
+        )
+
+    def stages(self, seed: StepSeed) -> Compiled:
+        """The program, with stages that exchange what they need with the other replicas'."""
+        if not self.scopes.mixing:
+            return self.compiled
+        joined = copy.copy(self.compiled)
+        joined.stages = [
+            stage
+            if self.scopes.mixing.keys().isdisjoint(stage.segment.nodes)
+            else replace(
+                stage, generate=partial(StageAcrossReplicas, self, stage.segment, device, seed)
+            )
+            for stage, device in zip(joined.stages, joined.devices, strict=True)
+        ]
+        return joined
+
+    def runs(self, segment: Segment) -> list[tuple[Segment, bool]]:
+        """Each stretch of the prologue or the tail, and whether it runs on all replicas' rows."""
+        return [(part, scope is Scope.ALL_ROWS) for part, scope in self.scopes.stretches(segment)]
 
     def view(self, node: Node, tensor: Tensor, everywhere: bool) -> Tensor:
         """A value as code on all rows, or on this replica's, needs it. A total covers all rows."""
-        layout = self._scopes.layout(node)
-        if node in self._scopes.everywhere:
-            if everywhere or not isinstance(layout, Rows):
-                return tensor
-            feed = Feed(node, replace(layout, numbered=node in self._scopes.row_indices))
-            return self.batches.split({feed: tensor})[feed][self.index]
-        if self._scopes.is_joined(node, everywhere):
+        if node in self.scopes.everywhere:
+            return tensor if everywhere else self.own_rows(node, tensor)
+        if self.scopes.is_joined(node, everywhere):
             if node not in self._joined or self._joined[node][0] is not tensor:
                 self._joined[node] = tensor, self._join(node, tensor)
             return self._joined[node][1]
         return tensor
+
+    def own_rows(self, node: Any, whole: Tensor) -> Tensor:
+        if not isinstance(layout := self.scopes.layout(node), Rows):
+            return whole
+        feed = Feed(node, replace(layout, numbered=node in self.scopes.row_indices))
+        return self.batches.split({feed: whole})[feed][self.index]
+
+    def all_rows(self, key: Node | Feed, own: Tensor) -> Tensor:
+        """The whole batch's value of what a stage reads."""
+        if not self.scopes.is_divided(key):
+            return own
+        if not isinstance(key, Feed):
+            return self._join(key, own)
+        return self._join(key.node, own + self.first_row if is_numbered(key.layout) else own)
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """Every replica's tensor, of one shape."""
+        shapes = [tensor.shape] * len(self._summaries)
+        return torch.stack(_Gather.apply(self._replicas, shapes, tensor))
 
     @property
     def first_row(self) -> int:
@@ -197,7 +262,7 @@ class BatchShard:
     def _join(self, node: Node, tensor: Tensor) -> Tensor:
         reader = info(next(iter(node.users), node))
         place = where(reader.module, reader.line)
-        batching = self._compiled.program.batching
+        batching = self.compiled.program.batching
         if batching.layouts.get(node, SHARED) is SHARED and node not in batching.weights:
             raise ValueError(
                 f"{where(info(node).module, info(node).line)} makes a total in a way that cannot "
@@ -220,7 +285,7 @@ class BatchShard:
 
     def _joins(self, node: Node, tensor: Tensor) -> list[Join]:
         """Each replica's part. They are asked, unless their summaries have said it."""
-        scopes = self._scopes
+        scopes = self.scopes
         if self._in_step:
             joins = [summary.joins[scopes.joined[node]] for summary in self._summaries]
             if all(join.shape is not None for join in joins):

@@ -1,9 +1,12 @@
-"""Which nodes outside the stages need all replicas' rows, and what the replicas exchange."""
+"""Which nodes need all replicas' rows, and what the replicas exchange."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import enum
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 import torch.nn.functional as F
@@ -13,12 +16,11 @@ from torch.fx import Node
 from fxpipe.codegen.segments import Segment
 from fxpipe.runtime.compiled import Compiled, spec_at
 from fxpipe.runtime.distributed.agreement import text_digest
-from fxpipe.tracer import Trace
+from fxpipe.tracer import Feed, Trace
 from fxpipe.tracer.graph import ancestors, info, is_noisy, leaves_of, reachable, value, where
 from fxpipe.tracer.layouts import MEAN, SHARED, SUM, Layout, Rows
-from fxpipe.tracer.program import has_effects
 from fxpipe.tracer.recorder import ValueGuard
-from fxpipe.tracer.sizes import Point, Size, numel
+from fxpipe.tracer.sizes import Point, Size, depends_on_data, numel, symbols
 
 
 class Join(NamedTuple):
@@ -28,9 +30,19 @@ class Join(NamedTuple):
     elements: int  # that it has read, if it is a mean
 
 
+class Scope(enum.Enum):
+    """What a node runs on."""
+
+    OWN_ROWS = "this replica's rows"
+    ALL_ROWS = "the rows of all replicas"
+    STATISTICS = "this replica's rows, normalised by the statistics of all"
+
+
 class Stretch(NamedTuple):
+    """Neighbouring nodes of one scope."""
+
     segment: Segment
-    everywhere: bool  # on the rows of all replicas, and not on this one's
+    scope: Scope
 
 
 def join_name(node: Node) -> str:
@@ -41,23 +53,26 @@ def join_name(node: Node) -> str:
 
 
 class Scopes:
-    """Which nodes outside the stages run on all rows."""
+    """The scope of each node. Unless `exact`, each micro-batch stands for the batch in a stage."""
 
     @classmethod
-    def of(cls, compiled: Compiled) -> Scopes:
-        if cls not in compiled.notes:
-            compiled.notes[cls] = cls(compiled)
-        return compiled.notes[cls]
+    def of(cls, compiled: Compiled, exact: bool) -> Scopes:
+        if (cls, exact) not in compiled.notes:
+            compiled.notes[cls, exact] = cls(compiled, exact)
+        return compiled.notes[cls, exact]
 
-    def __init__(self, compiled: Compiled) -> None:
+    def __init__(self, compiled: Compiled, exact: bool) -> None:
         program = compiled.program
-        self._program, self._runs = program, dict[Segment, list[Stretch]]()
+        self._program, self._stretches = program, dict[Segment, list[Stretch]]()
+        self._stages = [stage.segment for stage in compiled.stages]
+        self.mixing = self._find_mixing() if exact and program.obstacle else {}  # in the stages
         self.row_indices = set(filter(self._only_picks_rows, program.prologue))
         groups = {info(node).group for node in program.prologue if self._needs_all_rows(node)}
         self.everywhere = {n for n in program.prologue if info(n).group in groups} | {*program.tail}
         layouts = program.batching.layouts
-        # What a stage reads is the replica's own affair, so the search stops at the stages.
-        read = reachable(program.tail, lambda n: (s for s in n.all_input_nodes if info(s).free))
+        # What the rest of a stage reads is the replica's own affair, so the search stops there.
+        readers = [*program.tail, *self.mixing]
+        read = reachable(readers, lambda n: (s for s in n.all_input_nodes if info(s).free))
         self.shared_inputs = [
             n for n in program.trace.placeholders if n in read and layouts.get(n) is SHARED
         ]
@@ -65,27 +80,52 @@ class Scopes:
         self.joined = {node: index for index, node in enumerate(self._find_joined(compiled))}
         joins = [(join_name(node), value(node).requires_grad) for node in self.joined]
         self.digest = text_digest((joins, program.linear, sorted(compiled.stores)))
+        self.stage_exchanges = [
+            (stage.index, stretch.scope.name, info(stretch.segment.nodes[0]).module)
+            for stage in (compiled.stages if self.mixing else ())
+            for stretch in self.stretches(stage.segment)
+            if stretch.scope is not Scope.OWN_ROWS
+        ]
 
     def layout(self, node: Node) -> Layout | None:
         program = self._program
-        return program.batching.layouts.get(node) if info(node).free else program.layout(node)
+        if info(node).free or self.mixing:
+            return program.batching.layouts.get(node)
+        return program.layout(node)
 
     def is_joined(self, node: Node, everywhere: bool) -> bool:
         """Whether code on all rows, or on this replica's, needs every replica's value of a node."""
         layout = None if node in self.everywhere else self.layout(node)
-        return layout in (SUM, MEAN) or (everywhere and isinstance(layout, Rows))
+        if isinstance(layout, Rows):
+            return everywhere
+        return layout in (SUM, MEAN) and self.mixing.get(node) is not Scope.ALL_ROWS
 
     def _find_joined(self, compiled: Compiled) -> Iterable[Node]:
-        """In the order in which a step reads them."""
-
         def reads(segment: Segment) -> list[tuple[Node, bool]]:
-            runs = self.runs(segment)
-            return [(node, run.everywhere) for run in runs for node in run.segment.reads]
+            pairs = self.stretches(segment)
+            return [(node, scope is Scope.ALL_ROWS) for part, scope in pairs for node in part.reads]
 
         fed = [(feed.node, False) for feeds in compiled.feeds.values() for feed in feeds]
         returned = [(node, False) for node in self._program.results if node.op != "get_attr"]
         everything = reads(compiled.prologue) + fed + reads(compiled.tail) + returned
-        return dict.fromkeys(node for node, scope in everything if self.is_joined(node, scope))
+        joined = (node for node, scope in everything if self.is_joined(node, scope))
+        return dict.fromkeys([*joined, *self.joined_by_stages])
+
+    @cached_property
+    def joined_by_stages(self) -> list[Node]:
+        read = (key for part in self._on_all_rows() for key in part.inputs)
+        nodes = (
+            key.node if isinstance(key, Feed) else key for key in filter(self.is_divided, read)
+        )
+        return list(dict.fromkeys(nodes))
+
+    def is_divided(self, key: Node | Feed) -> bool:
+        """Whether a replica has only its part of what a stage reads."""
+        return key.layout is not SHARED if isinstance(key, Feed) else self.is_joined(key, True)
+
+    def _on_all_rows(self) -> Iterator[Segment]:
+        for stage in self._stages if self.mixing else ():
+            yield from (part for part, scope in self.stretches(stage) if scope is Scope.ALL_ROWS)
 
     def describe(self, node: Node, point: Point, rows: int) -> Join:
         layouts, spec = self._program.batching.layouts, spec_at(value(node), point)
@@ -94,12 +134,55 @@ class Scopes:
         count = max((numel(value(n).shape, point) for n in divided), default=rows)
         return Join(spec and spec.shape, count)
 
+    def _find_mixing(self) -> dict[Node, Scope]:
+        found = {}
+        for _, nodes in groupby(self._program.body, lambda node: info(node).group or node):
+            group = list(nodes)
+            if any(map(self._needs_other_rows, group)):
+                scope = Scope.STATISTICS if any(map(self._is_batch_norm, group)) else Scope.ALL_ROWS
+                found.update(dict.fromkeys(group, scope))
+        return found
+
+    def _needs_other_rows(self, node: Node) -> bool:
+        """Each replica can do by itself a write that reads no rows, such as a count of steps."""
+        batching = self._program.batching
+        verdict = batching.verdicts.get(node)
+        if info(node).stores and not (verdict and verdict.mixes):
+            return batching.has_rows(node)
+        return batching.meets(node)
+
+    def _is_batch_norm(self, node: Node) -> bool:
+        """One in a checkpoint runs again in the backward pass, where it cannot be replaced."""
+        if node.target is not F.batch_norm or info(node).context.checkpoint is not None:
+            return False
+        rows, *others = self._program.batching.verdicts[node].operands
+        training = node.args[5] if len(node.args) > 5 else node.kwargs.get("training")
+        in_channels = not isinstance(rows, Rows) or rows.axis == 1
+        return bool(training) and not in_channels and all(other is SHARED for other in others)
+
     @cached_property
-    def mixing(self) -> Node | None:
-        """The first node of the stages that needs all rows, outside the modules that keep state."""
-        body, middle = self._program.body, set(self._program.batching.middle)
-        stateful = {info(n).module for n in body if has_effects(n) or n.target is F.batch_norm}
-        return next((n for n in body if n in middle and info(n).module not in stateful), None)
+    def unshareable(self) -> Node | None:
+        """The first node of a stage that needs all rows, and cannot be given them."""
+        symbol, resolve = self._program.batching.symbol, self._program.trace.sizes.resolve
+        sent = {node for stage in self._stages for node in stage.outputs}
+
+        def is_awkward(key: Node | Feed) -> bool:
+            node = key.node if isinstance(key, Feed) else key
+            layout, shape = self.layout(node), value(node).shape
+            if isinstance(key, Feed) and self.is_divided(key) and not _alike(key.layout, layout):
+                return True
+            if isinstance(layout, Rows):
+                return depends_on_data(shape)
+            # Messages are sized for a replica's own rows.
+            return node in sent and symbol in symbols(map(resolve, shape))
+
+        for part in self._on_all_rows():
+            redrawn = (
+                n for n in part.nodes if is_noisy(n) and info(n).context.checkpoint is not None
+            )
+            if any(redrawn) or any(map(is_awkward, (*part.inputs, *part.outputs))):
+                return part.nodes[0]
+        return None
 
     def _only_picks_rows(self, node: Node) -> bool:
         """As the numbers in `mask[arange(batch), ...]` do. Counted from the replica's first row
@@ -126,25 +209,31 @@ class Scopes:
         shared_noise = is_noisy(node) and not batching.has_rows(node)
         return verdict.mixes or verdict.counts_rows or numbered or shared_noise
 
-    def runs(self, segment: Segment) -> list[Stretch]:
-        """A run ends where the scope changes, or where one of its totals is read."""
-        if segment not in self._runs:
+    def stretches(self, segment: Segment) -> list[Stretch]:
+        """A stretch ends where the scope changes, or where one of its totals is read."""
+        if segment not in self._stretches:
             layouts, pieces = self._program.batching.layouts, list[list[Node]]()
             for node in segment.nodes:
-                everywhere, last = node in self.everywhere, pieces[-1] if pieces else []
+                scope, last = self._scope(node), pieces[-1] if pieces else []
                 totals = (n for n in node.all_input_nodes if layouts.get(n) in (SUM, MEAN))
-                waits = not everywhere and any(total in last for total in totals)
-                if not last or everywhere != (last[0] in self.everywhere) or waits:
+                waits = scope is Scope.OWN_ROWS and any(total in last for total in totals)
+                if not last or scope is not self._scope(last[0]) or waits:
                     pieces.append([])
                 pieces[-1].append(node)
-            parts = [Segment(segment.name, nodes, self._program) for nodes in pieces]
+            parts = [Segment(segment.name, ns, self._program, segment.divided) for ns in pieces]
             read = {*segment.outputs, *(node for part in parts for node in part.reads)}
             for part in parts:
                 part.outputs = [node for node in part.nodes if node in read]
-            self._runs[segment] = [
-                Stretch(part, part.nodes[0] in self.everywhere) for part in parts
-            ]
-        return self._runs[segment]
+            self._stretches[segment] = [Stretch(part, self._scope(part.nodes[0])) for part in parts]
+        return self._stretches[segment]
+
+    def _scope(self, node: Node) -> Scope:
+        return Scope.ALL_ROWS if node in self.everywhere else self.mixing.get(node, Scope.OWN_ROWS)
+
+
+def _alike(first: Layout | None, second: Layout | None) -> bool:
+    both = isinstance(first, Rows) and isinstance(second, Rows)
+    return both and replace(first, numbered=False) == replace(second, numbered=False)  # type: ignore[type-var]
 
 
 def whole_batch_guards(trace: Trace) -> list[ValueGuard]:
