@@ -92,4 +92,5 @@ class Options:
         if len(given := [name for name, item in cutters.items() if item]) > 1:
             raise ValueError(f"{given[0]} and {given[1]} both say where to cut. Pass one of them.")
         choices = self.microbatches, self.schedule, names, self.memory_limit, self.recompute
-        return Pins(*choices, self.optimizer_slots, plan)
+        rowless = [name for name, axis in (self.batch_axes or {}).items() if axis is None]
+        return Pins(*choices, self.optimizer_slots, plan, rowless=tuple(rowless))

@@ -28,6 +28,7 @@ class Pins:
     optimizer_slots: int = 2
     plan: Plan | None = None  # its choices hold, except where one of the others is set
     layers: tuple[tuple[str, ...], ...] = ()  # of each stage, from a simple split of a layer list
+    rowless: tuple[str, ...] = ()  # inputs that every micro-batch may be given whole
 
     def check(self, model: nn.Module, cluster: Cluster) -> None:
         """Refuses at once whatever is wrong for any batch."""
@@ -99,6 +100,16 @@ class Pins:
             and (self.memory_limit is None or max(plan.peak_bytes) <= request.limits[0])
         )
         return plan if suits else None
+
+    def shortfall(self, count: int, obstacle: str | None) -> str | None:
+        """If the user asked for more micro-batches than `count`, says so, and why."""
+        if count >= (self.microbatches or 0):
+            return None
+        asked = f"though microbatches={self.microbatches}"
+        if count > 1:
+            return f"{count} micro-batches, {asked}: the batch has only {count} rows"
+        cause = obstacle or "the batch has one row, or no axis of it divides the model's work"
+        return f"one micro-batch, {asked}: {cause}"
 
     def cuts(self, model: nn.Module, contents: Sequence[Collection[str]]) -> tuple[int, ...]:
         """Each module in `split_at` begins a stage. `contents` has the modules of each unit."""

@@ -15,6 +15,7 @@ from fxpipe.partition.blocks import merge_runs
 from fxpipe.partition.costs import Costs
 from fxpipe.partition.free_memory import with_free_memory
 from fxpipe.partition.hardware import Cluster
+from fxpipe.partition.microbatching import microbatch_notes, most_microbatches
 from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.pins import Pins, cuts_like
 from fxpipe.partition.plan import Plan
@@ -94,6 +95,8 @@ class Planner:
         """`like` is the same program's on other ranks, and saves analysing it again."""
         if like:
             return like.on(self.cluster, self._profiles)
+        if (self.pins.microbatches or 1) > 1:
+            program = program.for_microbatches()
         shared = self.model, self.cluster, self._profiles, self.parallelism
         return Costs(program, *shared, self.split_axes)
 
@@ -120,7 +123,7 @@ class Planner:
         return replace(
             pinned,
             chain=cache(partial(costs.chain, point)),
-            rows=self._rows(program, point),
+            rows=most_microbatches(program, point, self.pins),
             backward=backward,
             schedule=pinned.schedule if backward else None,
             joins=joins,
@@ -128,7 +131,7 @@ class Planner:
             barrier=barrier or (joins and program.stateful),
             recompute=False if program.stateful else pinned.recompute,
             notes=(
-                *_batch_notes(program, self.pins),
+                *microbatch_notes(program, point, self.pins),
                 *_opaque_notes(program),
                 *self._sharding.notes(),
             ),
@@ -170,20 +173,6 @@ class Planner:
             self.cluster = with_free_memory(self.cluster, self.model)
         return self.pins.request(self.cluster)
 
-    def _rows(self, program: Program, point: Point) -> int:
-        """Into how many micro-batches the batch may be cut."""
-        batching, asked = program.batching, self.pins.microbatches
-        if batching.symbol is None or (program.obstacle and asked is None):
-            return 1
-        rows = point[batching.symbol.name]
-        if program.obstacle and batching.rival and min(rows, asked or 1) > 1:
-            name, axis = batching.rival
-            raise ValueError(
-                f"The batch axis is ambiguous, and micro-batches would change the result: "
-                f"{program.obstacle}. Say which it is, as in batch_axes={{{name!r}: {axis}}}."
-            )
-        return rows
-
     def _search(self, request: Request, contents: Sequence[Collection[str]]) -> Plan:
         """`contents` has the modules of each unit."""
         if (placement := self.placement) is None:
@@ -204,18 +193,6 @@ class Planner:
             with suppress(DoesNotFit):
                 return search(replace(request, spare=spare, advises=False))
         return search(request)
-
-
-def _batch_notes(program: Program, pins: Pins) -> Iterator[str]:
-    if program.obstacle and program.batching.symbol is None:
-        yield f"One micro-batch, so stages do not overlap: {program.obstacle}."
-    elif program.obstacle and pins.microbatches is None:
-        yield (
-            f"One micro-batch, so stages do not overlap: {program.obstacle}. Pass microbatches=N "
-            "to let each micro-batch stand for the batch there."
-        )
-    elif program.obstacle and pins.microbatches != 1:
-        yield f"Each micro-batch stands for the whole batch where {program.obstacle}."
 
 
 def _opaque_notes(program: Program) -> Iterator[str]:

@@ -46,7 +46,7 @@ class Engine:
         self.plan = planning.planner.placement  # of the latest call
         self.latest: Inputs | None = None  # kept for export, which traces the current mode
         self.lock = threading.RLock()
-        self._warned = self._placed = False
+        self._placed, self._warned = False, set[str]()
         self._repeatable = True  # the call under way has changed nothing that a second try would
 
     def prepare(self, inputs: Inputs, seed: StepSeed, for_loss: bool) -> None:
@@ -229,14 +229,13 @@ class Engine:
 
     def _adopt(self, plan: Plan, no_overlap: str | None) -> None:
         self.plan = plan
-        chosen = self.planning.planner.pins.microbatches == 1 or len(self.crew.devices) == 1
-        if no_overlap and not chosen and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"fxpipe runs one micro-batch, so its stages do not overlap: {no_overlap}. "
-                "print(pipe.plan) says more.",
-                stacklevel=2,
-            )
+        pins = self.planning.planner.pins
+        message = pins.shortfall(plan.microbatches, no_overlap)
+        if no_overlap and not (pins.microbatches or self._warned) and len(self.crew.devices) > 1:
+            message = f"one micro-batch, so its stages do not overlap: {no_overlap}"
+        if message and message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"fxpipe runs {message}. print(pipe.plan) says more.", stacklevel=2)
 
 
 def _surprising_module(error: ShapeError | RankFailure) -> str | None:

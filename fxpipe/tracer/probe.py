@@ -43,7 +43,7 @@ class Trial:
     contrary: bool = False  # Python gets the opposite answer to each question about the batch
     result: Any = None
     random: bool = False
-    effects: bool = False  # other than on `changes`
+    reaches_outside: bool = False  # it prints, logs, reads the clock or the like
     reads: set[torch.dtype] = field(default_factory=set)
     changes: dict[Address, Any] = field(default_factory=dict)  # Python state, as the call left it
     writes: dict[Node, Tensor] = field(default_factory=dict)  # inputs, as the call left them
@@ -57,6 +57,11 @@ class Trial:
     @property
     def outputs(self) -> list[Tensor]:
         return flatten(self.result)[0]
+
+    @property
+    def effects(self) -> bool:
+        """Other than on `changes`."""
+        return self.reaches_outside or bool(self.altered)
 
 
 class Prober:
@@ -108,7 +113,7 @@ class Prober:
         args, kwargs = concrete(arguments, tensors.__getitem__, trial.point, trial.device)
         before, harness = self.state.snapshot(), Harness(self._made, trial.contrary, self.stand_ins)
         weights = {storage_of(t): n.target for n, t in tensors.items() if n.op == "get_attr"}
-        monitor = Monitor(self.state, lambda effect: setattr(trial, "effects", True))
+        monitor = Monitor(self.state, lambda effect: setattr(trial, "reaches_outside", True))
         try:
             noise = Silence() if quiet else contextlib.nullcontext()
             current = device_guard(trial.device)
@@ -134,7 +139,6 @@ class Prober:
         altered += [former for _, former in harness.rebound]
         altered += [t for t in harness.written.values() if internals.storage_id(t) not in mine]
         trial.altered = {weights.get(storage, storage) for storage in map(storage_of, altered)}
-        trial.effects |= bool(altered)
         trial.random, trial.reads, trial.draws = harness.random, harness.reads, harness.draws
         trial.steps, trial.kept_bytes = tuple(harness.steps), harness.kept_bytes(trial.outputs)
         return trial

@@ -7,6 +7,10 @@
 Since counts come from the prologue and the division happens in the tail, a mean is exact however
 the rows fall into micro-batches. The prologue leaves its largest values, such as dense attention
 masks, for the stages to rematerialize.
+
+Where rows mix ahead of a layer, the batch stays whole unless the user asks for micro-batches. Each
+then stands for the batch throughout the model, and the tail only weighs their totals and applies
+`loss_fn`.
 """
 
 from __future__ import annotations
@@ -17,11 +21,22 @@ from functools import cached_property
 
 from torch.fx import Node
 
-from fxpipe.tracer.graph import Op, ancestors, descendants, info, value, writable, written
-from fxpipe.tracer.layouts import MEAN, SHARED, Feed, Layout, Rows
+from fxpipe.tracer.graph import (
+    LOSS,
+    Op,
+    ancestors,
+    descendants,
+    info,
+    value,
+    where,
+    writable,
+    written,
+)
+from fxpipe.tracer.layouts import MEAN, SHARED, Batch, Feed, Layout, Rows
 from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.rematerialization import Recipe, Rematerialization
 from fxpipe.tracer.sizes import depends_on_data, numel
+from fxpipe.tracer.survey import ProbedOp
 from fxpipe.tracer.trace import Trace
 
 _LINEAR = {
@@ -31,8 +46,16 @@ _LINEAR = {
 
 
 class Program:
-    def __init__(self, trace: Trace, results: Iterable[Node], loss: Node | None = None) -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        results: Iterable[Node],
+        loss: Node | None = None,
+        per_microbatch: bool = False,
+    ) -> None:
+        """`per_microbatch`: wherever the model mixes rows, it mixes those of one micro-batch."""
         self.trace, self.batching, self.loss = trace, trace.batching, loss
+        self.per_microbatch = per_microbatch
         wanted = [*results, *([loss] if loss else []), *trace.updates.values()]
         self.results = list(dict.fromkeys(wanted))
         nodes = trace.graph.nodes
@@ -55,6 +78,17 @@ class Program:
         free = [node for node in calls if info(node).free]
         self.prologue = self._find_prologue(free + [n for n in trace.needed.masks if n in masks])
         self.obstacle = self.batching.obstacle(live)
+        # Python state and the outside world have to see one call for each step.
+        once = next(filter(_has_python_effects, self.body), None)
+        if once and self.batching.symbol is not None:
+            self.obstacle = f"{where(info(once).module, info(once).line)} has side effects"
+        self.divisible = self.batching.symbol is not None and once is None
+
+    def for_microbatches(self) -> Program:
+        """The program to run if the user asks for several micro-batches."""
+        if self.per_microbatch or not (self.obstacle and self.divisible):
+            return self
+        return Program(self.trace, self.results, self.loss, per_microbatch=True)
 
     def _find_recipes(self) -> dict[Node, Recipe]:
         """For each value that the body reads and that is rematerialized."""
@@ -77,6 +111,9 @@ class Program:
             return set()
         # Where rows mix in the middle, each micro-batch stands for the batch, state updates too.
         middle = [node for node in batching.middle if node in live]
+        if self.per_microbatch:
+            inside = (node for node in nodes if info(node).module != LOSS and batching.meets(node))
+            middle += [node for node in inside if not self._weighs_totals(node)]
         modules = {info(node).module for node in middle}
         middle += [node for node in nodes if info(node).stores and info(node).module in modules]
         local = {info(node).group for node in ancestors(middle)}
@@ -94,6 +131,18 @@ class Program:
             ):
                 groups.add(group)
         return {node for node in nodes if info(node).group in groups}
+
+    def _weighs_totals(self, node: Node) -> bool:
+        """Whether a node only scales and adds values that have no rows, as a loss's mean does."""
+        about, batching = info(node), self.batching
+        batch = Batch(batching.sizes, batching.symbol)
+        dims = [dim for operand in about.operands for dim in value(operand).shape]
+        if has_effects(node) or depends_on_data(dims):
+            return False
+        if any(batch.scales(dim) is not False for dim in dims):
+            return False
+        variable = [not (info(n).free or n in batching.weights) for n in about.operands]
+        return about.op is None or _is_linear(about.op, variable)
 
     def source(self, node: Node, operand: Node) -> Node | Feed:
         """What a node of the body, or of a recipe, reads for one of its operands."""
@@ -198,6 +247,10 @@ class Program:
 def has_effects(node: Node) -> bool:
     about = info(node)
     return bool((about.stores and node.target is written) or (about.op and about.op.effects))
+
+
+def _has_python_effects(node: Node) -> bool:
+    return isinstance(op := info(node).op, ProbedOp) and op.python_effects
 
 
 def _is_unsendable(node: Node) -> bool:

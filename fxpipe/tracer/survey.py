@@ -6,7 +6,8 @@ import contextlib
 import hashlib
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice, product
 from typing import Any
 
@@ -23,6 +24,14 @@ from fxpipe.tracer.sizes import Dim, Point, Size, Symbols, evaluate, symbols
 from fxpipe.tracer.structure import Constant, flatten, paths
 
 Tied = tuple[sympy.Symbol, ...]  # sizes that the call needs to be equal
+
+
+@dataclass(eq=False)
+class ProbedOp(Op):
+    """What a call does, as far as running it shows."""
+
+    python_effects: bool = False  # its `effects` go beyond tensors, to Python state or outside
+    injects_gradient: bool = False  # its backward pass gives a gradient even if it is given none
 
 
 @dataclass(frozen=True)
@@ -73,17 +82,20 @@ class Survey:
             if _form(first) != _form(again):
                 raise Untraceable("returns a shape that depends on its data")
             groups, fixed, shapes = self._generalise(again, base)
+            injects_gradient = self._injects_gradient(again)
             typical = again
             if self.device != self.prober.device:  # dtypes and strides are the real device's
                 typical = self._run(base, 0, self.prober.device)
         # A cache that the first run fills is no lasting effect, and neither is a tensor that every
         # run stores alike, such as a normalised weight.
-        effects = again.effects or not all(
+        python_effects = again.reaches_outside or not all(
             _is_same_tensor(first.changes.get(address), trial.changes.get(address))
             for address in again.changes
             for trial in self.trials
         )
-        op = replace(_summarise([typical, first, again], shapes, self.operands), effects=effects)
+        op = _summarise([typical, first, again], shapes, self.operands)
+        op.effects = effects = again.effects or python_effects
+        op.python_effects, op.injects_gradient = python_effects, injects_gradient
         op.needs_accelerator = self.device.type != "cpu"
         op.shares = tuple(self._sharing(op))
         op.saved = _saved(op, [trial for trial in self.trials if trial.device == self.device])
@@ -137,6 +149,19 @@ class Survey:
         if kind and self.device.type != "cpu":
             self.prober.settings[kind] = self.device, choice
         return trial
+
+    def _injects_gradient(self, trial: Trial) -> bool:
+        """Back-propagates zeros, to see if the call adds a gradient, as balancing losses may."""
+        stand_ins, roots = self.prober.stand_ins, [t for t in trial.outputs if t.requires_grad]
+        sources = [t for t in trial.inputs.values() if t.requires_grad and t not in stand_ins]
+        if not roots or not sources:
+            return False
+        zeros = [torch.zeros_like(root) for root in roots]
+        backward = partial(torch.autograd.grad, roots, sources, zeros, allow_unused=True)
+        with contextlib.suppress(Exception):
+            grads = self.prober.run(backward, ((), {}), Trial(trial.point, {}, trial.device))
+            return any(grad.to_dense().nan_to_num(0, 0, 0).any() for grad in grads.outputs)
+        return False
 
     def _sharing(self, op: Op) -> Iterator[tuple[int, int]]:
         """A module that skips itself at random may return its input on a day that no probe saw."""
@@ -263,7 +288,7 @@ def _fit_shapes(
     return None if any(None in shape for shape in shapes) else shapes
 
 
-def _summarise(trials: list[Trial], shapes: Any, operands: Sequence[Node]) -> Op:
+def _summarise(trials: list[Trial], shapes: Any, operands: Sequence[Node]) -> ProbedOp:
     tensors, spec = flatten(trials[0].result)
     if any(isinstance(end, Constant) and end.value is not None for _, end in paths(spec)):
         raise Untraceable("returns a Python value that may differ between steps")
@@ -273,7 +298,7 @@ def _summarise(trials: list[Trial], shapes: Any, operands: Sequence[Node]) -> Op
         dense_meta(shape, tensor, tensor.requires_grad or (learns and tensor.is_floating_point()))
         for shape, tensor in zip(shapes, tensors, strict=True)
     ]
-    return Op(
+    return ProbedOp(
         spec,
         tuple(outputs),
         writes=tuple(i for i, node in enumerate(operands) if any(node in t.writes for t in trials)),

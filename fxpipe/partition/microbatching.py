@@ -1,0 +1,58 @@
+"""Decides whether a batch may be divided as the user asks, and explains that in the plan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fxpipe.partition.pins import Pins
+from fxpipe.tracer import Program
+from fxpipe.tracer.hazards import Hazards
+from fxpipe.tracer.sizes import Point
+
+
+def most_microbatches(program: Program, point: Point, pins: Pins) -> int:
+    """Raises if each of the micro-batches that were asked for could not stand for the batch."""
+    if not program.divisible or (program.obstacle and pins.microbatches is None):
+        return 1
+    rows = _rows(program, point)
+    count = min(rows, pins.microbatches or 1)
+    if not program.obstacle or count == 1:
+        return rows
+    if program.batching.rival:
+        name, axis = program.batching.rival
+        raise ValueError(
+            f"The batch axis is ambiguous, and micro-batches would change the result: "
+            f"{program.obstacle}. Say which it is, as in batch_axes={{{name!r}: {axis}}}, or "
+            "leave microbatches out."
+        )
+    if hazard := Hazards(program, pins.rowless).first(point, [count]):
+        raise ValueError(
+            f"microbatches={pins.microbatches} would give a wrong result, so leave it out. Since "
+            f"{program.obstacle}, each micro-batch would have to stand for the batch, but {hazard}."
+        )
+    return rows
+
+
+def microbatch_notes(program: Program, point: Point, pins: Pins) -> Iterator[str]:
+    count = min(most_microbatches(program, point, pins), pins.microbatches or 1)
+    if shortfall := pins.shortfall(count, program.obstacle):
+        yield f"{shortfall[0].upper()}{shortfall[1:]}."
+    elif program.obstacle and pins.microbatches is None:
+        note = f"One micro-batch, so stages do not overlap: {program.obstacle}."
+        if _allows_any_count(program.for_microbatches(), point, pins):
+            note += " Pass microbatches=N to let each micro-batch stand for the batch there."
+        yield note
+    if program.obstacle and count > 1:
+        yield f"Each micro-batch stands for the whole batch where {program.obstacle}."
+
+
+def _allows_any_count(program: Program, point: Point, pins: Pins) -> bool:
+    if not program.divisible or program.batching.rival:
+        return False
+    counts = range(2, _rows(program, point) + 1)
+    return Hazards(program, pins.rowless).first(point, counts) is None
+
+
+def _rows(program: Program, point: Point) -> int:
+    assert program.batching.symbol is not None
+    return point[program.batching.symbol.name]
