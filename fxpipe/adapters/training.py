@@ -103,7 +103,7 @@ class Training:
 
     def obstacle(self, program: Program) -> str | None:
         """Why another engine can give this program only one micro-batch, if so."""
-        if program.obstacle and not (program.per_microbatch and program.divisible):
+        if program.obstacle and not (program.divisible and program.per_microbatch):
             return program.obstacle
         if stateful := next(filter(has_effects, program.tail), None):
             return f"{place(stateful)} updates its state from the whole batch"

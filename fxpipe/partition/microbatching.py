@@ -15,8 +15,7 @@ def most_microbatches(program: Program, point: Point, pins: Pins) -> int:
     if not program.divisible or (program.obstacle and pins.microbatches is None):
         return 1
     rows = _rows(program, point)
-    count = min(rows, pins.microbatches or 1)
-    if not program.obstacle or count == 1:
+    if not program.per_microbatch:
         return rows
     if program.batching.rival:
         name, axis = program.batching.rival
@@ -25,7 +24,7 @@ def most_microbatches(program: Program, point: Point, pins: Pins) -> int:
             f"{program.obstacle}. Say which it is, as in batch_axes={{{name!r}: {axis}}}, or "
             "leave microbatches out."
         )
-    if hazard := Hazards(program, pins.rowless).first(point, [count]):
+    if hazard := Hazards(program, pins.rowless).first(point, [min(rows, pins.microbatches or 1)]):
         raise ValueError(
             f"microbatches={pins.microbatches} would give a wrong result, so leave it out. Since "
             f"{program.obstacle}, each micro-batch would have to stand for the batch, but {hazard}."

@@ -250,7 +250,7 @@ def has_effects(node: Node) -> bool:
 
 
 def _has_python_effects(node: Node) -> bool:
-    return isinstance(op := info(node).op, ProbedOp) and op.python_effects
+    return isinstance(op := info(node).op, ProbedOp) and op.effects and not op.only_tensor_effects
 
 
 def _is_unsendable(node: Node) -> bool:

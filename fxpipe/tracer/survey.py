@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import re
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -30,7 +31,7 @@ Tied = tuple[sympy.Symbol, ...]  # sizes that the call needs to be equal
 class ProbedOp(Op):
     """What a call does, as far as running it shows."""
 
-    python_effects: bool = False  # its `effects` go beyond tensors, to Python state or outside
+    only_tensor_effects: bool = False  # it has `effects`, but none on Python state or outside
     injects_gradient: bool = False  # its backward pass gives a gradient even if it is given none
 
 
@@ -88,14 +89,16 @@ class Survey:
                 typical = self._run(base, 0, self.prober.device)
         # A cache that the first run fills is no lasting effect, and neither is a tensor that every
         # run stores alike, such as a normalised weight.
-        python_effects = again.reaches_outside or not all(
-            _is_same_tensor(first.changes.get(address), trial.changes.get(address))
+        lasting = [
+            again.changes[address]
             for address in again.changes
             for trial in self.trials
-        )
+            if not _is_same_tensor(first.changes.get(address), trial.changes.get(address))
+        ]
         op = _summarise([typical, first, again], shapes, self.operands)
-        op.effects = effects = again.effects or python_effects
-        op.python_effects, op.injects_gradient = python_effects, injects_gradient
+        op.effects = effects = again.effects or bool(lasting)
+        in_python = again.reaches_outside or not all(map(_lists_weights, lasting))
+        op.only_tensor_effects, op.injects_gradient = effects and not in_python, injects_gradient
         op.needs_accelerator = self.device.type != "cpu"
         op.shares = tuple(self._sharing(op))
         op.saved = _saved(op, [trial for trial in self.trials if trial.device == self.device])
@@ -250,6 +253,14 @@ def _saved(op: Op, trials: list[Trial]) -> tuple[Slot, ...]:
         return ()
     each = (seen[-1][1] - seen[0][1]) // (seen[-1][0] - seen[0][0])
     return (Slot(-1, (*op.outputs[0].shape, each), torch.uint8),) if each > 0 else ()
+
+
+def _lists_weights(item: Any) -> bool:
+    """As a recurrent layer does anew whenever it is lent other weights."""
+    if not isinstance(item, list) or not item:
+        return False
+    parts = (part() if isinstance(part, weakref.ref) else part for part in item)
+    return all(isinstance(part, torch.nn.Parameter) for part in parts)
 
 
 def _is_same_tensor(a: Any, b: Any) -> bool:
