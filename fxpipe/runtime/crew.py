@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -64,6 +64,8 @@ class Crew:
         self.observer: Observer | None = None
         # The weights of a step that has begun to change `.grad`, and may still fail.
         self.uncommitted: Mapping[str, Tensor] | None = None
+        # Buffers that the call under way may write, each with its values from before.
+        self._saved_buffers: list[tuple[Tensor, Tensor]] = []
         self._operators = [Operator(rank, timeout) for rank in self.ranks]
         self._backend, self._copy = find_backend(backend), copy
         self._workers = Workers(devices)
@@ -103,11 +105,32 @@ class Crew:
         """Surrounds waits for work that happens once, to which a short timeout does not apply."""
         return nullcontext()
 
+    @contextmanager
     def calling(
         self, what: str, inputs: Inputs, seed: StepSeed, readback: Readback
-    ) -> AbstractContextManager[Any]:
+    ) -> Iterator[None]:
         """An operation on a batch, which begins with `agree`. `readback` is its one host wait."""
-        return self._clearing_uncommitted()
+        with self._restoring_buffers(), self._clearing_uncommitted():
+            yield
+
+    def save_buffers(self, buffers: Iterable[Tensor]) -> None:
+        """They get their present values back if the call fails."""
+        self._saved_buffers += [(buffer, buffer.detach().clone()) for buffer in buffers]
+
+    @contextmanager
+    def _restoring_buffers(self) -> Iterator[None]:
+        self._saved_buffers = []
+        try:
+            yield
+        except BaseException:
+            with suppress(RuntimeError):  # The error may have been the device's own.
+                for buffer, values in reversed(self._saved_buffers):
+                    if buffer.shape != values.shape:  # an opaque module has resized it
+                        buffer.data = buffer.new_empty(values.shape)
+                    buffer.data.copy_(values)
+            raise
+        finally:
+            self._saved_buffers = []
 
     def agree(self, prepared: Prepared | None) -> bool:
         """Gives all ranks one seed, and checks their inputs. Returns whether all can go on with

@@ -79,9 +79,15 @@ class Supply:
         self.loans = Loans.of(compiled, crew)
         if self.sharding:
             self.weights, self.usage = self.sharding.open(self.weights, compiled.stores)
+        crew.save_buffers(self._written_buffers())
         self.gradients: dict[str, Gradient] = {}  # of the weights held here, by whole name
         self._borrowed: dict[str, Tensor] = {}
         self._owed: dict[str, Gradient] = {}  # of borrowed weights
+
+    def _written_buffers(self) -> Iterator[Tensor]:
+        stored = (self.loans.traced[name] for name in self._compiled.stores)
+        yield from (tensor for tensor in stored if not isinstance(tensor, nn.Parameter))
+        yield from map(self._crew.residence.model.get_buffer, self._changed_by_opaque_calls)
 
     def _is_here(self, name: str) -> bool:
         return self._crew.ranks[0] in self.loans.holders[name]

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
+from fxpipe import auto_pipeline
 from tests.compare import assert_close, assert_same_state, assert_same_weights, spread, square
 from tests.models import WIDTH, Net, rows
 from tests.ranks import on_ranks, rank
@@ -123,3 +124,20 @@ def total_norms(device):
 
 def test_get_total_norm_covers_every_rank(device):
     on_ranks(2, total_norms, device)
+
+
+def fail_after_batch_norm(**options):
+    model = Net(lambda net, x, ids: square(net.plain(x).gather(1, ids)))
+    model.blocks[0].append(nn.BatchNorm1d(WIDTH, dtype=torch.float64))
+    twin, pipe, batch = copy.deepcopy(model), auto_pipeline(model, **options), rows()
+    ids = torch.ones(6, 1, dtype=torch.long)
+    pipe.train_step(batch, ids)
+    twin(batch, ids).backward()
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        pipe.train_step(batch, ids * 9)
+    assert_same_state(pipe, twin)
+
+
+def test_a_failed_step_leaves_the_buffers_as_they_were():
+    fail_after_batch_norm(devices=["cpu"] * 2)
+    on_ranks(2, fail_after_batch_norm, devices=["cpu"] * 2)

@@ -218,9 +218,32 @@ def branches():
         for batch, first in ((x, 3), (x, 5), (-x[1:], 2)):
             check(pipe, twin, [batch], first, square)
 
-    pipe, _ = spread(Net(BRANCHES[0]), data_parallel=2, loss_fn=square)
-    with pytest.raises(ValueError, match=r"test_replicas\.py:\d+.* another branch on each"):
-        pipe.train_step(rows("cpu", 2, 3 + pipe.data_rank) + 9 * pipe.data_rank)
+
+def branches_on_shards_of_two_lengths():
+    shards = rows("cpu", 2, 3).clamp(-3, 3), rows("cpu", 2, 5).clamp(-3, 3)
+    shards[1][0, 0, 0] = 6
+    for test in (
+        lambda x: (x > 5).any(),
+        lambda x: x.amax(-1).max() < 5,
+        lambda x: (x > -5).sum() > 12 * WIDTH,  # in neither shard alone
+        lambda x: 6 in x,
+    ):
+        model = Net(lambda net, x, test=test: net.plain(x / 10 if test(x) else x))
+        pipe, twin = spread(model, data_parallel=2, loss_fn=square)
+        whole = torch.cat([shard.flatten(0, 1) for shard in shards])
+        expected = square(twin(whole))
+        expected.backward()
+        assert_close(pipe.train_step(shards[pipe.data_rank]), expected)
+        assert_same_state(pipe, twin)
+
+    for test in (
+        lambda x: x.shape[1] > 4,
+        lambda x: (x.sum(0) > 5).any(),
+        lambda x: (x > -5).sum() == 16 * WIDTH,
+    ):
+        model = Net(lambda net, x, test=test: net.plain(x / 10 if test(x) else x))
+        with pytest.raises(ValueError, match=r"test_replicas\.py:\d+.* Pad all shards alike"):
+            spread(model, data_parallel=2, loss_fn=square)[0].train_step(shards[rank()])
 
 
 def pinned_microbatches_stand_for_the_batch():
@@ -285,6 +308,7 @@ def sharded_habits():
         padded_language_model,
         lengths_and_counts,
         branches,
+        branches_on_shards_of_two_lengths,
         pinned_microbatches_stand_for_the_batch,
         weight_read_outside,
         weight_that_reaches_the_model_indirectly,

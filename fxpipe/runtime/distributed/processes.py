@@ -218,7 +218,7 @@ class Processes(Crew):
         self, what: str, inputs: Inputs, seed: StepSeed, readback: Readback
     ) -> Iterator[None]:
         nested = self.is_busy
-        with self.guarded(begins=True):
+        with self._restoring_buffers(), self.guarded(begins=True):
             outer, self.call = self.call, Call(self, what, inputs, seed, readback, nested)
             try:
                 yield

@@ -28,6 +28,12 @@ from fxpipe.runtime.batches import Microbatches
 from fxpipe.runtime.compiled import Compiled
 from fxpipe.runtime.distributed.agreement import text_digest
 from fxpipe.runtime.distributed.averaging import Averaging, Buckets, find_buckets
+from fxpipe.runtime.distributed.lengths import (
+    Lengths,
+    check_length_branches,
+    lengths_of,
+    rows_differ,
+)
 from fxpipe.runtime.distributed.mixing import StageAcrossReplicas
 from fxpipe.runtime.distributed.scopes import Join, Scope, Scopes, join_name
 from fxpipe.runtime.mesh import DATA
@@ -52,6 +58,8 @@ class ShardSummary(NamedTuple):
     stage_exchanges: int  # the same for those that its stages make
     joins: tuple[Join, ...]
     shared: dict[str, int]  # a digest of each input that must be the same in all
+    lengths: Lengths
+    arithmetic: int  # a digest of the calls that its program makes
     deferring: bool
     buckets: int  # a digest
 
@@ -106,6 +114,8 @@ class Replicas:
             ),
             tuple(scopes.describe(node, point, rows) for node in scopes.joined),
             {str(node.target): digests[str(node.target)] for node in scopes.shared_inputs},
+            lengths_of(program.trace, point),
+            scopes.arithmetic,
             self.deferring,
             text_digest(self.buckets),
         )
@@ -174,6 +184,7 @@ class BatchShard:
         self.point = program.trace.sizes.vary(point, {symbol.name: sum(rows)})
         self.batches = Microbatches(program, self.point, rows)
         self.scopes, self.sizes = replicas.scopes, compiled.sizes(self.point, sum(rows))
+        check_length_branches(replicas, program, point)
         self._joined: dict[Node, tuple[Tensor, Tensor]] = {}
 
     def check_rows_apart(self) -> None:
@@ -200,12 +211,10 @@ class BatchShard:
     def _is_ragged(self, node: Node) -> bool:
         if not isinstance(layout := self.scopes.layout(node), Rows):
             return False
-        shapes = ((s.joins[self.scopes.joined[node]].shape or (), s.rows) for s in self._summaries)
-        axis = layout.axis
-        return (
-            len({(*shape[:axis], shape[axis] / rows, *shape[axis + 1 :]) for shape, rows in shapes})
-            > 1
+        shapes = (
+            summary.joins[self.scopes.joined[node]].shape or () for summary in self._summaries
         )
+        return rows_differ(shapes, self.batches.rows, layout.axis)
 
     def stages(self, seed: StepSeed) -> Compiled:
         """The program, with stages that exchange what they need with the other replicas'."""

@@ -16,6 +16,7 @@ from torch.fx import Node
 from fxpipe.codegen.segments import Segment
 from fxpipe.runtime.compiled import Compiled, spec_at
 from fxpipe.runtime.distributed.agreement import text_digest
+from fxpipe.runtime.distributed.lengths import arithmetic
 from fxpipe.tracer import Feed, Trace
 from fxpipe.tracer.graph import ancestors, info, is_noisy, leaves_of, reachable, value, where
 from fxpipe.tracer.layouts import MEAN, SHARED, SUM, Layout, Rows
@@ -80,6 +81,7 @@ class Scopes:
         self.joined = {node: index for index, node in enumerate(self._find_joined(compiled))}
         joins = [(join_name(node), value(node).requires_grad) for node in self.joined]
         self.digest = text_digest((joins, program.linear, sorted(compiled.stores)))
+        self.arithmetic = text_digest(arithmetic(program))
         self.stage_exchanges = [
             (stage.index, stretch.scope.name, info(stretch.segment.nodes[0]).module)
             for stage in (compiled.stages if self.mixing else ())
