@@ -58,7 +58,7 @@ class Device:
 
     def __post_init__(self) -> None:
         rates = (self.memory, self.bandwidth, self.efficiency, self.per_host, *self.flops.values())
-        if not self.flops or min(rates) <= 0:
+        if not self.flops or not all(rate > 0 for rate in rates):
             raise ValueError(
                 f"Device {self.name!r} needs positive sizes and rates, and flops for at least one "
                 f"dtype, such as flops={{'bfloat16': 300e12}}; got {self}."
@@ -165,7 +165,8 @@ def resolve_cluster(devices: Devices = None, one_process: bool = True) -> Cluste
 def parse_bytes(size: str | int | float) -> int:
     """Bytes from a number or from text such as "80GB" (powers of 1000) or "80 GiB" (of 1024)."""
     match = re.fullmatch(
-        r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower()
+        r"((?:\d{1,30}(?:\.\d*)?|\.\d+)(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?))?b?",
+        str(size).strip().lower(),
     )
     if match:
         number, prefix, binary = match.groups()

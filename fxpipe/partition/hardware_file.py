@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+import reprlib
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fxpipe.partition.files import parse_json
+from fxpipe.partition.files import read_json, without_collection
 from fxpipe.partition.hardware import CATALOGUE, MOST_RANKS, Device, Link, parse_bytes
 
 FORMAT_VERSION = 1
@@ -17,25 +18,38 @@ _NEEDED = ("name", "memory", "flops", "bandwidth")
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 _LATENCY = 10e-6  # seconds, assumed of every link
 _LEAST = 10**6  # A bare number below this was meant in some larger unit.
+_MOST = 10**18  # bytes, or bytes or operations per second
+_MOST_KINDS = 8_192  # entries that differ
+_LONGEST = 1_000  # characters of one entry
 
 
+@without_collection()
 def load_devices(path: str | os.PathLike[str]) -> list[Device]:
     """A device for each rank."""
     try:
-        data = parse_json(Path(path).expanduser().read_bytes())
+        data = read_json(Path(path).expanduser())
         entries = data.get("devices") if isinstance(data, dict) else None
         if not entries or not isinstance(entries, list):
             raise ValueError('it should be {"devices": [...]}, with at least one device')
         if (version := data.get("version", FORMAT_VERSION)) != FORMAT_VERSION:
-            raise ValueError(f"it has version {version!r}, and this fxpipe reads {FORMAT_VERSION}")
+            given = reprlib.repr(version)
+            raise ValueError(f"it has version {given}, and this fxpipe reads {FORMAT_VERSION}")
         ranks: list[Device] = []
+        kinds: dict[str, list[Device]] = {}
         for index, entry in enumerate(entries):
-            ranks += _ranks(entry, f"devices[{index}]")
+            if len(text := repr(entry)) > _LONGEST:
+                raise ValueError(f"devices[{index}] is over {_LONGEST:,} characters long")
+            if text not in kinds:
+                kinds[text] = _ranks(entry, f"devices[{index}]")
+            ranks += kinds[text]
+            if len(kinds) > _MOST_KINDS:
+                raise ValueError(f"it has over {_MOST_KINDS:,} entries that differ; use count")
             if len(ranks) > MOST_RANKS:
                 raise ValueError(f"it lists too many devices: the most is {MOST_RANKS:,} in all")
         return ranks
-    except ValueError as error:
-        raise ValueError(f"{path} does not describe hardware: {str(error).rstrip('.')}.") from None
+    except (ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+        raise ValueError(f"{path} does not describe hardware: {cause.rstrip('.')}.") from None
 
 
 def _ranks(entry: Any, where: str) -> list[Device]:
@@ -81,6 +95,8 @@ def _amount(given: Any, unit: str, example: str) -> int:
         amount = 0
     if amount < _LEAST:
         raise ValueError(f'{given!r} needs to be a number with a unit, such as "{example}"')
+    if amount > _MOST:
+        raise ValueError(f'{given!r} is beyond any device; write a figure such as "{example}"')
     return amount
 
 

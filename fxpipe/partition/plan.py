@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import json
-import math
 import os
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, is_dataclass
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from types import UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any
 
-from fxpipe.partition.files import parse_json
+from fxpipe.partition.files import parse_json, read_json, without_collection
 from fxpipe.partition.forecast import Forecast
+from fxpipe.partition.hardware import MOST_RANKS
 from fxpipe.partition.parallelism import Parallelism
-from fxpipe.partition.schedule import F, Schedule, as_schedule, recomputing, validate
+from fxpipe.partition.plan_reader import ROUNDING, Misread, reader
+from fxpipe.partition.schedule import F, Schedule, recomputing, validate
 from fxpipe.partition.table import render
 
 FORMAT_VERSION = 2
+_MOST_STAGES = 4_096
 
 
 @dataclass(frozen=True)
@@ -131,11 +133,11 @@ class Plan:
     @classmethod
     def from_dict(cls, data: Any) -> Plan:
         version = data.get("version") if isinstance(data, dict) else None
-        if not isinstance(version, int):
+        if type(version) is not int:
             cause = (
                 "it has no version"
                 if version is None
-                else f"its version, {version!r:.20}, is no integer"
+                else f"its version, {reprlib.repr(version)}, is no integer"
             )
             raise ValueError(f"This is not a plan: {cause}. Write one with Plan.save.")
         if version > FORMAT_VERSION:
@@ -143,17 +145,26 @@ class Plan:
                 f"This plan has format version {version}, and this fxpipe reads up to "
                 f"{FORMAT_VERSION}. Upgrade fxpipe, or make the plan again."
             )
+        if isinstance(stages := data.get("stages"), list) and len(stages) > _MOST_STAGES:
+            raise ValueError(f"This plan has too many stages: the most is {_MOST_STAGES:,}.")
         try:
-            plan: Plan = _read(cls, {"forecast": None, **_upgraded(data)}, "plan")
+            plan: Plan = reader(cls)({"forecast": None, **_upgraded(data)})
             plan._check_consistent()
+        except Misread as error:
+            raise ValueError(f"This plan is damaged; make it again. plan{error}") from None
         except ValueError as error:
             raise ValueError(f"This plan is damaged; make it again. {error}") from None
         return plan
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Plan:
+        return cls._parsed(parse_json, text)
+
+    @classmethod
+    @without_collection()
+    def _parsed(cls, parse: Callable[[Any], Any], source: Any) -> Plan:
         try:
-            data = parse_json(text)
+            data = parse(source)
         except ValueError as error:
             raise ValueError(f"This is not a plan: {error}. Write one with Plan.save.") from None
         return cls.from_dict(data)
@@ -161,7 +172,7 @@ class Plan:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:
         try:
-            return cls.from_json(Path(path).read_bytes())
+            return cls._parsed(read_json, path)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
@@ -171,6 +182,16 @@ class Plan:
             raise ValueError("Its stages, actions and peak_bytes disagree about the ranks.")
         if self.microbatches < 1:
             raise ValueError(f"It has {self.microbatches} micro-batches.")
+        if self.parallelism.copies * len(ranks) > MOST_RANKS:
+            raise ValueError(f"It is for too many devices: the most is {MOST_RANKS:,}.")
+        if self.bubble > 1 + ROUNDING:
+            raise ValueError(f"Its bubble, {self.bubble}, is more than the whole step.")
+        if (forecast := self.forecast) and len(forecast.log) == len(ranks):  # else it goes unused
+            stages = range(len(self.stages))
+            if len(forecast.limits) != len(ranks) or any(
+                p.stage not in stages for p in forecast.parts
+            ):
+                raise ValueError("Its forecast is for other stages or ranks.")
         validate(self.actions, self.ranks, self.microbatches, self.backward)
         if recomputing(self.actions) != {s for s, st in enumerate(self.stages) if st.recompute}:
             raise ValueError("Its stages and actions disagree about which stages recompute.")
@@ -187,6 +208,8 @@ class Plan:
 
 def _upgraded(data: dict[str, Any]) -> dict[str, Any]:
     """Format 1 knew only a single pipeline."""
+    if data["version"] < 1:
+        raise ValueError(f"There is no format version {data['version']}.")
     if data["version"] == FORMAT_VERSION or not isinstance(data.get("stages"), list):
         return data
     alone = {"tensor_bytes": 0, "replica_bytes": 0}
@@ -196,27 +219,3 @@ def _upgraded(data: dict[str, Any]) -> dict[str, Any]:
         "parallelism": asdict(Parallelism()),
         "split_axes": {},
     }
-
-
-def _read(kind: Any, value: Any, where: str) -> Any:
-    """`value`, from JSON, as the annotated type `kind`."""
-    origin, args = get_origin(kind), get_args(kind)
-    if kind == Schedule:
-        return as_schedule(value)
-    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
-        hints = get_type_hints(kind)
-        for name in hints:
-            if name not in value:
-                raise ValueError(f"{where}.{name} is missing.")
-        return kind(**{name: _read(t, value[name], f"{where}.{name}") for name, t in hints.items()})
-    if origin is UnionType:
-        return None if value is None else _read(args[0], value, where)
-    if origin in (tuple, list) and isinstance(value, (tuple, list)):
-        return origin(_read(args[0], item, f"{where}[{i}]") for i, item in enumerate(value))
-    if origin is dict and isinstance(value, dict):
-        return {key: _read(args[1], item, f"{where}[{key!r}]") for key, item in value.items()}
-    if type(value) is float and math.isnan(value):
-        raise ValueError(f"{where} is not a number.")
-    if type(value) is kind or (kind is float and type(value) is int):
-        return value
-    raise ValueError(f"{where} should be of type {kind.__name__}, not {value!r:.60}.")

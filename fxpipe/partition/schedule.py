@@ -13,6 +13,7 @@ accepts runs every model.
 from __future__ import annotations
 
 import operator
+import reprlib
 from collections.abc import Collection, Iterable, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -27,6 +28,11 @@ class Kind(StrEnum):
 
 
 F, B, I, W, R = Kind  # noqa: E741
+_KINDS = {str(kind): kind for kind in Kind}
+# What must come before an action of each kind: a kind, and its stage relative to the action's.
+_INPUTS = {F: [(F, -1)], R: [(F, 0)], W: [(I, 0)]}
+_INPUTS[B] = _INPUTS[I] = [(F, 0), (R, 0), (B, 1), (I, 1)]
+_LISTED = 8  # ranks that a message describes
 
 
 class Action(NamedTuple):
@@ -47,7 +53,8 @@ def as_schedule(lists: Iterable[Iterable[Any]]) -> Schedule:
         return tuple(tuple(map(_as_action, actions)) for actions in lists)
     except TypeError:
         raise ValueError(
-            f"{lists!r} is not a schedule: give a name, or one list of actions for each rank."
+            f"{reprlib.repr(lists)} is not a schedule: give a name, or one list of actions for "
+            "each rank."
         ) from None
 
 
@@ -110,11 +117,11 @@ def validate(
 def _as_action(entry: Any) -> Action:
     try:
         kind, stage, microbatch = entry
-        return Action(Kind(kind), operator.index(stage), operator.index(microbatch))
-    except (TypeError, ValueError):
+        return Action(_KINDS[kind], operator.index(stage), operator.index(microbatch))
+    except (TypeError, ValueError, KeyError):
         raise ValueError(
-            f"{entry!r} is not an action: write (kind, stage, micro-batch), such as ('F', 0, 3), "
-            f"with a kind from {', '.join(Kind)}."
+            f"{reprlib.repr(entry)} is not an action: write (kind, stage, micro-batch), such as "
+            f"('F', 0, 3), with a kind from {', '.join(Kind)}."
         ) from None
 
 
@@ -131,53 +138,56 @@ def _misplaced(action: Action, rank: int, ranks: Sequence[int], microbatches: in
 def _check_complete(
     present: set[Action], stages: int, microbatches: int, recompute: Collection[int], backward: bool
 ) -> None:
-    for stage in range(stages):
-        for microbatch in range(microbatches):
-            found = {kind for kind in (F, B, I, W, R) if (kind, stage, microbatch) in present}
-            needed = {F}
-            if backward:
-                needed |= {I, W} if found & {I, W} and B not in found else {B}
-                needed |= {R} if stage in recompute else set()
-            for kind in sorted(needed - found):
-                raise ValueError(f"The schedule lacks {Action(kind, stage, microbatch)}: add it.")
-            for kind in sorted(found - needed):
-                cause = "B already does its work" if backward else "there is no backward pass"
-                extra = Action(kind, stage, microbatch)
-                raise ValueError(f"The schedule has {extra}, but {cause}: remove it.")
+    kinds: dict[tuple[int, int], str] = {}
+    for kind, stage, microbatch in present:
+        kinds[stage, microbatch] = kinds.get((stage, microbatch), "") + kind
+    sound = set()
+    for stage, microbatch in ((s, m) for s in range(stages) for m in range(microbatches)):
+        if (case := (kinds.get((stage, microbatch), ""), stage in recompute)) in sound:
+            continue
+        found, needed = set(map(Kind, case[0])), {F}
+        if backward:
+            needed |= {I, W} if found & {I, W} and B not in found else {B}
+            needed |= {R} if stage in recompute else set()
+        for kind in sorted(needed - found):
+            raise ValueError(f"The schedule lacks {Action(kind, stage, microbatch)}: add it.")
+        for kind in sorted(found - needed):
+            cause = "B already does its work" if backward else "there is no backward pass"
+            extra = Action(kind, stage, microbatch)
+            raise ValueError(f"The schedule has {extra}, but {cause}: remove it.")
+        sound.add(case)
 
 
 def _check_progress(schedule: Schedule, present: set[Action]) -> None:
     """Run the schedule without a clock. Finishing an action never blocks another, so if this one
     order of events reaches the end, every order does."""
-    done: set[Action] = set()
-    queues = [list(reversed(actions)) for actions in schedule]
+    left, queues = set(present), [list(reversed(actions)) for actions in schedule]
+    waiting: dict[Any, list[int]] = {}  # the ranks that each action holds up
 
-    def awaited(action: Action) -> list[Action]:
-        return [a for a in inputs_of(action) if a in present and a not in done]
+    def awaited(action: Action) -> Any:
+        kind, stage, microbatch = action
+        for earlier, offset in _INPUTS[kind]:
+            if (source := (earlier, stage + offset, microbatch)) in left:
+                return source
+        return None
 
-    while len(done) < len(present):
-        before = len(done)
-        for queue in queues:
-            while queue and not awaited(queue[-1]):
-                done.add(queue.pop())
-        if len(done) == before:
-            waits = "; ".join(
-                f"rank {rank} is at {queue[-1]}, which waits for {awaited(queue[-1])[0]}"
-                for rank, queue in enumerate(queues)
-                if queue
-            )
-            raise ValueError(f"The schedule deadlocks: {waits}. Move an awaited action earlier.")
+    ready = list(range(len(queues)))
+    while ready:
+        queue = queues[rank := ready.pop()]
+        while queue and not (source := awaited(queue[-1])):
+            left.remove(done := queue.pop())
+            ready += waiting.pop(done, ())
+        if queue:
+            waiting.setdefault(source, []).append(rank)
+    if stuck := [(rank, queue[-1]) for rank, queue in enumerate(queues) if queue][:_LISTED]:
+        waits = "; ".join(
+            f"rank {rank} is at {action}, which waits for {Action(*awaited(action))}"
+            for rank, action in stuck
+        )
+        raise ValueError(f"The schedule deadlocks: {waits}. Move an awaited action earlier.")
 
 
 def inputs_of(action: Action) -> list[Action]:
     """What must come before `action`, if the schedule has it."""
     kind, stage, microbatch = action
-    if kind is F:
-        earlier = [(F, stage - 1)]
-    elif kind is R:
-        earlier = [(F, stage)]
-    elif kind is W:
-        earlier = [(I, stage)]
-    else:
-        earlier = [(F, stage), (R, stage), (B, stage + 1), (I, stage + 1)]
-    return [Action(*step, microbatch) for step in earlier]
+    return [Action(earlier, stage + offset, microbatch) for earlier, offset in _INPUTS[kind]]

@@ -52,3 +52,19 @@ def test_a_faulty_file_is_refused_with_the_cause(tmp_path, old, new, message):
     path.write_text(TEXT.replace(old, new), "cp1252")
     with pytest.raises(ValueError, match=rf"cluster\.json .*{message}"):
         resolve_cluster(str(path))
+
+
+@pytest.mark.parametrize(
+    ("devices", "message"),
+    [
+        ([{"like": "A100", "name": n} for n in range(8193)], "over 8,192 entries that differ"),
+        ([{"like": "A100", "name": "x" * 2000}], "over 1,000 characters"),
+        ([{"like": "A100", "memory": "1e99"}], "beyond any device"),
+        ([{"like": "A100", "link": float("inf")}], "needs to be a number"),
+        ([{"like": "A100", "bandwidth": -(10**12)}], "needs to be a number"),
+    ],
+)
+def test_an_oversized_or_impossible_file_is_refused(tmp_path, devices, message):
+    (tmp_path / "hardware.json").write_text(json.dumps({"devices": devices}))
+    with pytest.raises(ValueError, match=message):
+        resolve_cluster(tmp_path / "hardware.json")

@@ -44,6 +44,17 @@ def test_a_plan_survives_json(plan, tmp_path):
         (lambda d: d.update(actions=None), "not a schedule"),
         (lambda d: d.update(step_seconds=float("nan")), "step_seconds is not a number"),
         (lambda d: d.update(stages={}), "stages should be"),
+        (lambda d: d.update(version=0), "no format version 0"),
+        (lambda d: d.update(step_seconds=float("inf")), "step_seconds is too large"),
+        (lambda d: d.update(bubble=7), "more than the whole step"),
+        (lambda d: d["stages"][1].update(seconds=-1), r"stages\[1\].seconds is negative"),
+        (lambda d: d["parallelism"].update(data=10**9), "too many devices"),
+        (lambda d: d["forecast"]["parts"][0].update(stage=99), "forecast is for other stages"),
+        (lambda d: d.update(microbatches=10**15), "lacks"),
+        (lambda d: d.update(stages=d["stages"] * 1025), "too many stages: the most is 4,096"),
+        (lambda d: d.update(actions=[[["F", 0, 0]] * 400_000]), "too many values"),
+        (lambda d: d.update(actions=[[["F", 0, 0]] * 200_001]), "too many actions"),
+        (lambda d: d.update(notes=["x" * 2**25]), "too large: the most is 32 MiB"),
     ],
 )
 def test_a_damaged_plan_is_refused(plan, damage, message):
@@ -53,7 +64,10 @@ def test_a_damaged_plan_is_refused(plan, damage, message):
         Plan.from_json(json.dumps(data))
 
 
-@pytest.mark.parametrize("content", [b"", b'{"version": 1, "sta', b"[1]", b"\x80\x81"])
+@pytest.mark.parametrize(
+    "content",
+    [b"", b'{"version": 1, "sta', b"[1]", b"\x80\x81", pytest.param(b"[" * 10**5, id="deep")],
+)
 def test_another_file_is_refused_by_name(tmp_path, content):
     (tmp_path / "other.json").write_bytes(content)
     with pytest.raises(ValueError, match=r"other\.json"):
