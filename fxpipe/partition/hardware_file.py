@@ -31,7 +31,10 @@ def load_devices(path: str | os.PathLike[str]) -> list[Device]:
         entries = data.get("devices") if isinstance(data, dict) else None
         if not entries or not isinstance(entries, list):
             raise ValueError('it should be {"devices": [...]}, with at least one device')
-        if (version := data.get("version", FORMAT_VERSION)) != FORMAT_VERSION:
+        if (version := data.get("version", FORMAT_VERSION)) not in (
+            FORMAT_VERSION,
+            str(FORMAT_VERSION),
+        ):
             given = reprlib.repr(version)
             raise ValueError(f"it has version {given}, and this fxpipe reads {FORMAT_VERSION}")
         ranks: list[Device] = []
@@ -70,9 +73,10 @@ def _ranks(entry: Any, where: str) -> list[Device]:
 
 
 def _count(given: Any) -> int:
-    if not (str(given).isdecimal() and 0 < int(given) <= MOST_RANKS):
+    digits = str(given).strip().removesuffix(".0")
+    if not (digits.isdecimal() and 0 < int(digits) <= MOST_RANKS):
         raise ValueError(f"{given!r} is not a whole number from 1 to {MOST_RANKS:,}")
-    return int(given)
+    return int(digits)
 
 
 def _name(given: Any) -> str:
