@@ -93,8 +93,9 @@ class Writer:
             self._variables[source] = fresh(name, self._holders)
             self._holders[self._variables[source]] = len(segment.nodes)
         maker = "compilable" if self._compilable else "layers"
-        for name in (self._variables[mask] for mask in segment.masks):
-            self._body.append((8, f"{name} = {maker}.Tokens({name}, device)", "", None))
+        for mask in segment.masks:
+            name, strict = self._variables[mask], mask.node in self.trace.needed.strict
+            self._body.append((8, f"{name} = {maker}.Tokens({name}, device, {strict})", "", None))
         for node, recipe in segment.recipes.items():
             self._write_builder(node, recipe)
         for region, nodes in groupby(segment.nodes, lambda node: info(node).context.checkpoint):

@@ -59,6 +59,8 @@ def attention(
     dtype = query.dtype
     if torch.is_autocast_enabled("cpu") and dtype != torch.float64:
         dtype = torch.get_autocast_dtype("cpu")
+        if attn_mask is not None and attn_mask.is_floating_point():
+            attn_mask = attn_mask.to(dtype)  # which turns float32's lowest into -inf
     query, key, value = (
         t.to(torch.promote_types(dtype, torch.float32)) for t in (query, key, value)
     )

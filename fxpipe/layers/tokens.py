@@ -17,33 +17,37 @@ _LEAST_ON_ACCELERATOR = 512  # tokens; with fewer, launching the copies takes lo
 class Tokens:
     """Packed, a tensor keeps its number of axes: [batch, length, ...] becomes [1, needed, ...].
 
-    Where too few tokens could be left out, tensors pass through as they are.
+    Unpacked again, it has zeros for the other tokens. Where too few tokens could be left out,
+    tensors pass through as they are, unless the mask is `strict`.
     """
 
-    def __init__(self, needed: Tensor, device: torch.device) -> None:
+    def __init__(self, needed: Tensor, device: torch.device, strict: bool = False) -> None:
         needed, total = needed.cpu(), len(needed)
-        count, least = max(int(needed.sum()), 1), max(total * _LEAST_SHARE, 1)
+        count, spare, least = int(needed.sum()), 0, total * _LEAST_SHARE
         if device.type != "cpu":
-            count, least = count + -count % _TILE, max(least, _LEAST_ON_ACCELERATOR)
-        self.packs = total - count >= least
+            spare, least = -count % _TILE, max(least, _LEAST_ON_ACCELERATOR)
+        self.packs = count < total and (strict or total - count - spare >= least)
         if self.packs:
             order = needed.argsort(descending=True, stable=True)
-            # Those left out repeat the first needed token. Zeros could lead to a 0 / 0 later on.
             slots = order.argsort()
-            both = move(torch.cat([order, slots * (slots < count)]), device)
-            sizes = count, total - count, total
-            self._kept, self._dropped, self._slots = (part.clone() for part in both.split(sizes))
+            # Spare slots repeat a needed token, on which any call is safe.
+            kept = torch.cat([order[:count], order[:1].repeat(spare)])
+            spares = torch.arange(count, count + spare, device="cpu")
+            parts = kept, spares, slots * (slots < count), order[count:]
+            moved = move(torch.cat(parts), device).split([len(part) for part in parts])
+            self._kept, self._spares, self._slots, self._dropped = map(torch.clone, moved)
 
     def pack(self, tensor: Tensor, axes: int) -> Tensor:
         if not self.packs:
             return tensor
-        rows = _Take.apply(tensor.flatten(0, axes - 1), self._kept, self._slots, self._dropped)
-        return rows[(None,) * (axes - 1)]
+        rows = tensor.flatten(0, axes - 1)
+        return _Take.apply(rows, self._kept, None, self._slots, self._dropped)[(None,) * (axes - 1)]
 
     def unpack(self, tensor: Tensor, tokens: tuple[int, ...]) -> Tensor:
         if not self.packs:
             return tensor
-        rows = _Take.apply(tensor.flatten(0, len(tokens) - 1), self._slots, self._kept, None)
+        rows = tensor.flatten(0, len(tokens) - 1)
+        rows = _Take.apply(rows, self._slots, self._dropped, self._kept, self._spares)
         return rows.view(*tokens, *rows.shape[1:])
 
     def reshape(self, tensor: Tensor, tokens: tuple[int, ...], rest: tuple[int, ...]) -> Tensor:
@@ -55,11 +59,20 @@ class _Take(torch.autograd.Function):
     """A token that is left out has no gradient, so going back takes rows too, and adds nothing."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, there: Tensor, back: Tensor, unread: Any) -> Tensor:
-        ctx.back, ctx.unread = back, unread
-        return rows.index_select(0, there)
+    def forward(
+        ctx: Any, rows: Tensor, there: Tensor, blank: Any, back: Tensor, blank_back: Tensor
+    ) -> Tensor:
+        ctx.back, ctx.blank_back = back, blank_back
+        return _take(rows, there, blank)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        grad = grad.index_select(0, ctx.back)
-        return grad if ctx.unread is None else grad.index_fill_(0, ctx.unread, 0), None, None, None
+        return _take(grad, ctx.back, ctx.blank_back), None, None, None, None
+
+
+def _take(rows: Tensor, index: Tensor, blank: Tensor | None) -> Tensor:
+    """`rows[index]`, with zeros at the places in `blank`."""
+    if not rows.shape[0]:
+        return rows.new_zeros(index.shape[0], *rows.shape[1:])
+    taken = rows.index_select(0, index)
+    return taken if blank is None or not blank.shape[0] else taken.index_fill_(0, blank, 0)

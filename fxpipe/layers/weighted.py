@@ -42,7 +42,9 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, leaf: Tensor, weight: Tensor, bias: Any, plain: bool
     ) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        # Like torch, it keeps only what it will read, since the model may overwrite the rest.
+        needs = ctx.needs_input_grad
+        ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None)
         ctx.leaf, ctx.plain = leaf, plain
         if cpu.route(x):
             result = cpu.product(x, weight.t() if plain else weight, bias)

@@ -17,8 +17,13 @@ def widened(
 ) -> Tensor:
     """`func(*args, **kwargs)`, whose result is of `dtype`."""
 
+    casts = torch.is_autocast_enabled("cpu")
+
     def widen(leaf: Any) -> Any:
-        return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype in HALVES else leaf
+        if not (isinstance(leaf, Tensor) and leaf.dtype in (*HALVES, torch.float32)):
+            return leaf
+        # Autocast's rounding matters: it turns a mask of float32's lowest into -inf.
+        return (leaf.to(dtype) if casts else leaf).float()
 
     args, kwargs = map_leaves(widen, (args, kwargs))
     with torch.autocast("cpu", enabled=False):

@@ -162,7 +162,7 @@ class Attempt:
         self.loss = self._result(loss) if isinstance(loss, Tensor) else None
         self.learnt |= len(self.lessons.probed) > self._probed
         needed = ancestors([self.loss] if self.loss else [])
-        if any(head.layer in needed for head in recorder.heads or ()):
+        if any(head.must_stay_whole(needed) for head in recorder.heads or ()):
             self.lessons.needs_logits = self.learnt = True
         final = map(self._result, handles)
         self.updates = {i: n for i, n in enumerate(final) if n is not self.placeholders[i]}

@@ -42,7 +42,12 @@ class InChunks:
         return tuple(self._inputs), sized(self._symbols), Here.DEVICE
 
     def __call__(
-        self, given: Sequence[Any], bars: bool, shape: tuple[int, int], *queries: Tensor
+        self,
+        given: Sequence[Any],
+        bars: bool,
+        dtype: torch.dtype,
+        shape: tuple[int, int],
+        *queries: Tensor,
     ) -> Tensor:
         tensors, lengths, device = given
         sizes, symbol, (count, keys) = self._batching.sizes, self._batching.symbol, shape
@@ -65,6 +70,6 @@ class InChunks:
                 mask = inputs[self.mask]
                 mask = mask[start:stop] if mask.dim() == 4 and len(mask) > 1 else mask
             own = (tokens.view(rows, -1)[start:stop] for tokens in queries)
-            found.append(self.func(mask, bars, ((stop - start) * sequences, keys), *own))
+            found.append(self.func(mask, bars, dtype, ((stop - start) * sequences, keys), *own))
             del mask  # before the next is built
         return torch.cat(found)

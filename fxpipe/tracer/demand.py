@@ -45,8 +45,7 @@ def some(shape: Sequence[Dim], axes: Iterable[int], *reasons: Reason) -> Need:
 def either(first: Need, second: Need) -> Need:
     if first is None or second is None or first.axes != second.axes:
         return None
-    # Other slices bring other tokens together. Those left out are all alike, and the zero that is
-    # their difference could lead to a 0 / 0.
+    # Other slices bring other tokens together, so a call that reads both could not be packed.
     if any(reason.func is masks.within for reason in first.reasons ^ second.reasons):
         return None
     return Some(first.axes, first.reasons | second.reasons)

@@ -17,6 +17,7 @@ from torch.fx import Node
 
 from fxpipe.tracer.builder import Tracked
 from fxpipe.tracer.graph import info, leaves_of, map_leaves, value
+from fxpipe.tracer.switches import Rewrite
 
 if TYPE_CHECKING:
     from fxpipe.tracer.recorder import Recorder
@@ -32,6 +33,8 @@ Fused = tuple[Callable[..., Tensor], list[Node]]  # a function, and the tensors 
 
 def fuse(recorder: Recorder, product: Tensor) -> Tensor:
     """What the model should go on with in place of a product that was just recorded."""
+    if not Rewrite.FUSIONS.enabled:
+        return product
     builder = recorder.builder
     with recorder.aside():
         node = builder.node(recorder.track(product))
@@ -67,13 +70,23 @@ def _activation(last: Node) -> Fused | None:
         steps.insert(0, node)
         sources = sources - {node} | {*node.all_input_nodes}
         if len(sources) == 1 and any(_operation(step, last) in _CURVES for step in steps):
-            x = torch.linspace(-9.1, 9.3, 47, dtype=torch.float64, device="cpu")
-            y = _evaluate(steps, dict.fromkeys(sources, x))
-            tolerance = 1e-11 if value(last).dtype == torch.float64 else 1e-8
+            x = _sample_points()
+            y, limit = _evaluate(steps, dict.fromkeys(sources, x)), _tolerance(value(last).dtype)
             for function in _ACTIVATIONS if _is_float(*sources) else ():
-                if (function(x) - y).abs().max() < tolerance:
+                if torch.allclose(function(x), y, rtol=limit, atol=limit):
                     return function, [*sources]
     return None
+
+
+def _sample_points() -> Tensor:
+    """Close together where the curves bend, and far out too, where a soft cap would show."""
+    near = torch.linspace(-9.1, 9.3, 47, dtype=torch.float64, device="cpu")
+    far = torch.logspace(1, 30, 59, dtype=torch.float64, device="cpu")
+    return torch.cat([near, far, -far])
+
+
+def _tolerance(dtype: torch.dtype) -> float:
+    return 1e-11 if dtype == torch.float64 else 1e-8
 
 
 def _is_smooth(node: Node, last: Node) -> bool:

@@ -1,16 +1,19 @@
 """Breaks an output layer and its cross-entropy into slices of the vocabulary.
 
-At a large vocabulary this one layer outweighs a rank's share, and no cut can balance it. Each slice
-yields two numbers per token, so a cut can fall between slices, and whole logits never exist:
+At a large vocabulary this one layer outweighs a rank's share, and no cut can balance it. The slices
+pass on three numbers per token, as in an online softmax. So a cut can fall between them, and whole
+logits never exist:
 
-    loss = logsumexp(logits) - logits[target]
-         = logaddexp over slices of logsumexp(slice) - sum over slices of slice[target], if there
+    loss = log(sum(exp(logits - highest))) + (highest - logits[target])
+
+A running logsumexp would be one number less, but it is rounded at the size of the logits. Where
+those are about -100, as in GPT-2, the probabilities would be a hundred times less exact.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -20,8 +23,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxpipe.tracer.builder import Tracked
-from fxpipe.tracer.graph import Here, info, leaves_of, map_leaves, value, writable
+from fxpipe.tracer.graph import Here, info, leaves_of, map_leaves, value
+from fxpipe.tracer.repeats import is_overwritten
 from fxpipe.tracer.sizes import Size
+from fxpipe.tracer.switches import Rewrite
 
 if TYPE_CHECKING:
     from fxpipe.tracer.recorder import Recorder
@@ -33,17 +38,33 @@ _TRANSPOSES = {Tensor.transpose, Tensor.permute, Tensor.movedim, torch.transpose
 _ELEMENTWISE = {Tensor.float, Tensor.to, Tensor.mul, Tensor.div, Tensor.tanh, torch.tanh}
 
 
+# For each token: the highest logit, sum(exp(logits - highest)), and the target's logit or zero.
+Scores = tuple[Tensor, Tensor, Tensor]
+
+
+def score(logits: Tensor, target: Tensor, start: int, earlier: Scores | None) -> Scores:
+    """The scores of the `earlier` slices together with logits that begin at class `start`."""
+    wide = torch.promote_types(logits.dtype, torch.float32)
+    # Where every logit so far is -inf, subtracting the highest would give NaN.
+    least = torch.finfo(wide).min if earlier is None else earlier[0]
+    highest = logits.detach().amax(-1).to(wide).clamp(min=least)
+    total, chosen = _Score.apply(logits, highest, target - start)
+    if earlier is None:
+        return highest, total, chosen
+    return highest, total + earlier[1] * (earlier[0] - highest).exp(), chosen + earlier[2]
+
+
 class _Score(torch.autograd.Function):
+    """Adds the two gradients in one tensor, where autograd would make three."""
+
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, target: Tensor, start: int) -> tuple[Tensor, Tensor]:
-        wide = torch.promote_types(logits.dtype, torch.float32)
-        shares = logits.softmax(-1, dtype=wide)
-        column = (target - start).unsqueeze(-1)
-        inside = (column >= 0) & (column < logits.shape[-1])
-        column = column * inside
+    def forward(ctx: Any, logits: Tensor, highest: Tensor, column: Tensor) -> tuple[Tensor, Tensor]:
+        shares = (logits - highest.unsqueeze(-1)).exp_()
+        inside = _holds(column, logits.shape[-1]).unsqueeze(-1)
+        column = column.unsqueeze(-1) * inside
         ctx.save_for_backward(shares, column, inside)
         chosen = torch.where(inside, logits.gather(-1, column), 0).squeeze(-1)
-        return logits.amax(-1) - shares.amax(-1).log(), chosen.to(wide)
+        return shares.sum(-1), chosen.to(highest.dtype)
 
     @staticmethod
     def backward(ctx: Any, of_total: Tensor, of_chosen: Tensor) -> Any:  # type: ignore[override]
@@ -52,9 +73,8 @@ class _Score(torch.autograd.Function):
         return grad.scatter_add_(-1, column, of_chosen.unsqueeze(-1) * inside), None, None
 
 
-def score(logits: Tensor, target: Tensor, start: int) -> tuple[Tensor, Tensor]:
-    """For logits that begin at class `start`: their logsumexp, and the target's logit or zero."""
-    return _Score.apply(logits, target, start)
+def _holds(column: Tensor, size: int) -> Tensor:
+    return (column >= 0) & (column < size)
 
 
 class Head:
@@ -65,6 +85,8 @@ class Head:
 
     @classmethod
     def find(cls, recorder: Recorder, logits: Node) -> Head | None:
+        if not Rewrite.SLICED_HEAD.enabled:
+            return None
         steps: list[Node] = []
         node = logits
         while node.target is not F.linear:
@@ -73,17 +95,27 @@ class Head:
             steps.insert(0, node)
             node = node.all_input_nodes[0]
         x, *weights = node.all_input_nodes
+        if node.kwargs or not weights or any(weight.op != "get_attr" for weight in weights):
+            return None
+        classes = value(weights[0]).shape[0]
         transposed = bool(steps) and steps[-1].target in _TRANSPOSES
         fits = (
+            classes >= 2 * LEAST_ROWS and len(value(weights[0]).shape) == 2,
+            all(value(bias).shape == (classes,) for bias in weights[1:]),
             len(value(logits).shape) == 2 or transposed,
-            not node.kwargs and all(weight.op == "get_attr" for weight in weights),
-            not any(user.target is writable for user in (info(x).base or x).users),
+            not is_overwritten(x),
             all(
                 info(n).context.grad and info(n).context.checkpoint is None for n in (node, *steps)
             ),
         )
-        is_large = all(fits) and value(weights[0]).shape[0] >= 2 * LEAST_ROWS
-        return cls(recorder, node, steps) if is_large else None
+        return cls(recorder, node, steps) if all(fits) else None
+
+    def must_stay_whole(self, needed: Container[Node]) -> bool:
+        """Given the nodes that the loss needs, once the model has run to its end.
+
+        The graph has no edge from a slice to a write to its weight, which could thus come first.
+        """
+        return self.layer in needed or any(map(is_overwritten, self.layer.all_input_nodes[1:]))
 
     def losses(self, target: Tensor) -> Tensor:
         """The loss of each target."""
@@ -96,24 +128,20 @@ class Head:
             hidden = builder.handle(Tracked(x))
         with self._like(self.layer):
             features = self._reshaped(hidden)
-        total = chosen = None
+        scores = None
         for start, stop in itertools.pairwise(bounds):
             with self.recorder.aside():
                 parts = [builder.part(weight, start, stop) for weight in weights]
             with self._like(self.layer):
-                # A bias may ban a whole slice with -inf, which has no softmax.
-                bias = [b.clamp(min=torch.finfo(b.dtype).min / 2) for b in parts[1:]]
-                logits = F.linear(features, parts[0], *bias)
+                logits = F.linear(features, *parts)
             for step in (step for step in self.steps if step.target in _ELEMENTWISE):
                 with self._like(step):
                     logits = self._again(step, logits)
-            with self._like(self.layer, autocast=False):
-                with self.recorder.aside():
-                    part, hit = self.recorder.call(score, (logits, target, start), {})
-                total = part if total is None else torch.logaddexp(total, part)
-                chosen = hit if chosen is None else chosen + hit
-        assert total is not None and chosen is not None
-        return total - chosen
+            with self._like(self.layer, autocast=False), self.recorder.aside():
+                scores = self.recorder.call(score, (logits, target, start, scores), {})
+        assert scores is not None
+        highest, total, chosen = scores
+        return total.log() + (highest - chosen)
 
     def _reshaped(self, features: Tensor) -> Tensor:
         """Drops and flattens tokens before the layer, where the model did so after it."""

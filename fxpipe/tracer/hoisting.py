@@ -9,9 +9,12 @@ from __future__ import annotations
 from torch.fx import Graph, Node
 
 from fxpipe.tracer.graph import ancestors, info, written
+from fxpipe.tracer.switches import Rewrite
 
 
 def hoist_upkeep(graph: Graph) -> None:
+    if not Rewrite.HOISTING.enabled:
+        return
     versions: dict[str, list[Node]] = {}
     for node in graph.nodes:
         if node.target is written and (name := info(node).stores):

@@ -15,7 +15,6 @@ from fxpipe.tracer.graph import Here
 from fxpipe.tracer.sizes import Dim, Size
 
 HERE = Here.DEVICE
-HIDDEN = 2**15  # a score this far below the highest has no weight after a softmax
 
 
 @dataclass(frozen=True)
@@ -47,25 +46,37 @@ def differs(tensor: Tensor, ignored: Any, shape: tuple[int, ...]) -> Tensor:
     return (tensor != ignored).expand(shape).flatten()
 
 
-def visible(mask: Tensor, bars: bool, shape: tuple[int, int]) -> Tensor:
+def hiding_gap(dtype: torch.dtype) -> float:
+    """How far below its row's highest a mask's entry must lie to hide a key from such queries.
+
+    Scores can outweigh any smaller gap, such as 1e9 or float16's whole range, since attention
+    computes them in at least float32. To outweigh this one, their difference would overflow.
+    """
+    return 0.99 * torch.finfo(torch.promote_types(dtype, torch.float32)).max
+
+
+def visible(mask: Tensor, bars: bool, dtype: torch.dtype, shape: tuple[int, int]) -> Tensor:
     """The keys that some query attends to. `bars`: the mask is true where attention is barred."""
-    return _attended(mask, bars).any(1).expand(shape).flatten()
+    return _attended(mask, bars, dtype).any(1).expand(shape).flatten()
 
 
-def reached(mask: Tensor, bars: bool, shape: tuple[int, int], queries: Tensor) -> Tensor:
+def reached(
+    mask: Tensor, bars: bool, dtype: torch.dtype, shape: tuple[int, int], queries: Tensor
+) -> Tensor:
     """The tokens that reach these queries through any number of layers of self-attention."""
-    attended, tokens = _attended(mask, bars), queries.view(shape)
+    attended, tokens = _attended(mask, bars, dtype), queries.view(shape)
     once = tokens | (attended & tokens[..., None]).any(1)
     twice = (attended & once[..., None]).any(1)
     spreads = (twice & ~once).any(1, keepdim=True)  # as under a sliding window
     return (once | (spreads & attended.any(1))).flatten()
 
 
-def _attended(mask: Tensor, bars: bool) -> Tensor:
+def _attended(mask: Tensor, bars: bool, dtype: torch.dtype) -> Tensor:
     """[batch, query, key], in any head."""
     mask = mask[(None,) * (4 - mask.dim())]
     if mask.dtype != torch.bool:
-        return ~(mask < mask.amax(-1, keepdim=True) - HIDDEN).all(1)
+        highest = mask.amax(-1, keepdim=True).to(torch.promote_types(dtype, torch.float32))
+        return ~(mask < highest - hiding_gap(dtype)).all(1)
     allowed = ~mask if bars else mask
     # A query that is barred from every key may take their mean.
     return (allowed | ~allowed.any(-1, keepdim=True)).any(1)

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from fxpipe.tracer import masks
+from fxpipe.tracer import blanks, masks
 from fxpipe.tracer.chunks import InChunks
 from fxpipe.tracer.demand import RESHAPES, Need, Shapes, Some, Walk, either, some
 from fxpipe.tracer.graph import (
@@ -39,6 +39,7 @@ from fxpipe.tracer.masks import Reason, sized
 from fxpipe.tracer.rematerialization import Rematerialization
 from fxpipe.tracer.rows import Batching, output_index
 from fxpipe.tracer.sizes import Point, depends_on_data, numel
+from fxpipe.tracer.switches import Rewrite
 from fxpipe.tracer.weights import layer_weight
 
 LEAST_WEIGHT = 2**16  # elements; packing for a smaller layer costs about what it saves
@@ -62,6 +63,7 @@ class Needed:
     packed: dict[Node, Packing] = field(default_factory=dict)
     masks: list[Node] = field(default_factory=list)  # calls that are no part of the trace's graph
     shares: dict[Node, float] = field(default_factory=dict)  # of each mask, in the traced batch
+    strict: set[Node] = field(default_factory=set)  # masks that must pack, however little it saves
 
     def measure(self, real: Callable[[Node], Any], point: Point, device: torch.device) -> None:
         known: dict[Node, Any] = {}
@@ -83,19 +85,29 @@ class Needed:
 def find_needed(graph: Graph, results: Collection[Node], batching: Batching) -> Needed:
     nodes = [node for node in graph.nodes if node.op == "call_function" and not info(node).free]
     weights = filter(None, map(layer_weight, nodes))
-    if not any(map(_is_large_matrix, weights)):
+    if not Rewrite.TOKEN_SKIPPING.enabled or not any(map(_is_large_matrix, weights)):
         return Needed()
-    analysis = _Search(batching, results, Rematerialization(graph, batching))
-    for node in reversed(nodes):
-        analysis.visit(node)
-    return analysis.pack(nodes)
+    large, whole = Rematerialization(graph, batching), set[Node]()
+    while True:
+        search = _Search(batching, results, large, whole)
+        for node in reversed(nodes):
+            search.visit(node)
+        needed, unsafe = search.pack(nodes)
+        if not unsafe:
+            return needed
+        whole |= unsafe
 
 
 class _Search:
     def __init__(
-        self, batching: Batching, results: Collection[Node], large: Rematerialization
+        self,
+        batching: Batching,
+        results: Collection[Node],
+        large: Rematerialization,
+        whole: set[Node],
     ) -> None:
-        self._large = large
+        """`whole`: calls that need every token of their operands, whatever is needed of them."""
+        self._large, self._whole = large, whole
         self._batching, self._shapes = batching, Shapes(batching.sizes)
         self._needs: dict[Node, Need] = dict.fromkeys(results)
         self._picked: dict[Node, dict[int, Need]] = {}
@@ -110,7 +122,7 @@ class _Search:
             self._needs[node] = None
         if node not in self._needs and node not in self._picked:
             return
-        need, verdict = self._needs.get(node), self._batching.verdicts.get(node)
+        need = self._needs.get(node)
         found: dict[Node, Need]
         if node.target is pick:
             self._picked.setdefault(node.all_input_nodes[0], {})[output_index(node)] = need
@@ -118,12 +130,16 @@ class _Search:
         if node.target in (writable, written):
             target, *writes = node.all_input_nodes
             found = {target: need} | {w: need if _is_whole(w, target) else None for w in writes}
-        elif not op or op.steps is None or (verdict and verdict.mixes) or _is_irregular(node):
+        elif not op or op.steps is None or self._needs_everything(node):
             found = dict.fromkeys(node.all_input_nodes)
         else:
             found = self._known_call(node, need) or self._walk(node, need)
         for source, wanted in found.items():
             self._needs[source] = either(self._needs.get(source, wanted), wanted)
+
+    def _needs_everything(self, node: Node) -> bool:
+        verdict = self._batching.verdicts.get(node)
+        return node in self._whole or bool(verdict and verdict.mixes) or _is_irregular(node)
 
     def _walk(self, node: Node, need: Need) -> dict[Node, Need]:
         about = info(node)
@@ -176,14 +192,15 @@ class _Search:
         if any(len(s) != 4 or not self._shapes.equal(s[:1], shapes[0][:1]) for s in shapes):
             return []
         of_queries = need if need and set(need.axes) <= {0, 2} else None
-        keys, barring = shapes[2], _barring(given.get("attn_mask"))
+        keys, dtype = shapes[2], value(query).dtype
+        barring = _barring(given.get("attn_mask"), dtype)
         tokens, reasons = sized((keys[0], keys[2])), frozenset[Reason]()
         # In self-attention the keys' need includes the queries', so that layers are packed alike.
         own = some(keys, (0, 2)) if self._shapes.equal(keys[2:3], shapes[1][2:3]) else None
         if of_queries and own and own.axes == of_queries.axes:
             reasons = of_queries.reasons
         if barring and not given.get("is_causal"):  # under both, barred keys may be all that show
-            reasons = _through_mask(reasons, *barring, tokens)
+            reasons = _through_mask(reasons, *barring, dtype, tokens)
         elif given.get("is_causal") and given.get("attn_mask") is None:
             spread = (r for r in reasons if r.func is not masks.earlier)
             reasons |= {Reason.of(masks.earlier, frozenset([r]), tokens) for r in spread}
@@ -192,26 +209,41 @@ class _Search:
         of_keys = some(keys, (0, 2), *reasons) if reasons else None
         return [(query, of_queries), (key, of_keys), (values, of_keys)]
 
-    def pack(self, nodes: list[Node]) -> Needed:
-        """Packing begins at a large layer, and lasts while calls treat tokens one by one."""
-        packed = self._needed.packed
-        for node in nodes:
+    def pack(self, nodes: list[Node]) -> tuple[Needed, set[Node]]:
+        """Packing begins at a large layer, and lasts while calls treat tokens one by one.
+
+        It leaves blanks, which a call such as a division must not read. That call is packed too,
+        and those that cannot be are returned.
+        """
+        packed, unsafe = self._needed.packed, set[Node]()
+        blanked: dict[Node, set[Node]] = {}  # the masks that may have left blanks in a value
+        for node in (node for node in nodes if node in self._needs or node in self._picked):
+            sources = [source for source in node.all_input_nodes if source in blanked]
+            causes = set[Node]().union(*(blanked[source] for source in sources))
+            is_safe = not sources or blanks.is_safe(node, sources)
             if node.target is pick and (call := packed.get(node.all_input_nodes[0])):
                 packed[node] = call._replace(operands={node.all_input_nodes[0]: call.axes})
-            elif node in self._tokenwise and (packing := self._packing(node)):
+            elif node in self._tokenwise and (packing := self._packing(node, forced=not is_safe)):
                 packed[node] = packing
+                if not is_safe and causes - {packing.mask}:
+                    self._needed.strict.add(packing.mask)
+                causes.add(packing.mask)
+            elif not is_safe:
+                unsafe.add(node)
+            if causes and (node in self._picked or self._needs[node] is not None):
+                blanked[node] = causes
         for node in reversed(nodes):
             if node in packed and packed[node].reshapes and packed.keys().isdisjoint(node.users):
                 del packed[node]
-        return self._needed
+        return self._needed, unsafe - self._whole
 
-    def _packing(self, node: Node) -> Packing | None:
+    def _packing(self, node: Node, forced: bool) -> Packing | None:
         (need, walk), about, packed = self._tokenwise[node], info(node), self._needed.packed
         op, verdict = about.op, self._batching.verdicts.get(node)
         assert op and op.steps is not None
         weight, known = layer_weight(node), self._masks.get(need.reasons)
         continues = any(each in packed and packed[each].mask is known for each in about.operands)
-        if not (continues or (weight and _is_large_matrix(weight))) or op.writes:
+        if not (forced or continues or (weight and _is_large_matrix(weight))) or op.writes:
             return None
         holders = {about.operands[i]: wanted for i, wanted in walk.operands.items() if wanted}
         tensors = [(meta, need) for meta in op.outputs]
@@ -302,7 +334,7 @@ def _through_mask(queries: frozenset[Reason], *attention: Any) -> frozenset[Reas
     return queries | {Reason.of(masks.visible, *attention)}
 
 
-def _barring(mask: Any) -> tuple[Node, bool] | None:
+def _barring(mask: Any, dtype: torch.dtype) -> tuple[Node, bool] | None:
     """What bars keys from attention, though a learnt bias is mixed in; and whether true bars."""
     if not isinstance(mask, Node):
         return None
@@ -310,8 +342,8 @@ def _barring(mask: Any) -> tuple[Node, bool] | None:
         return mask, False
     target, args = mask.target, mask.args
     if target is Tensor.contiguous:
-        return _barring(args[0])
-    lowest = len(args) == 3 and isinstance(args[2], float) and args[2] <= -masks.HIDDEN
+        return _barring(args[0], dtype)
+    lowest = len(args) == 3 and isinstance(args[2], float) and args[2] <= -masks.hiding_gap(dtype)
     options: list[tuple[Any, Any, bool]] = []  # the bias, the mask, and whether true bars
     if target is torch.where and lowest:
         options = [(args[1], args[0], False)]

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from fxpipe.tracer.graph import info, value
+from fxpipe.tracer.switches import Rewrite
 
 # The position of the weight among each function's arguments.
 _WEIGHT_AT: dict[object, int] = {
@@ -35,16 +36,19 @@ def layer_weight(node: Node) -> Node | None:
 
 def deferrable_weight(node: Node) -> Node | None:
     weight = layer_weight(node)
-    return weight if weight and info(node).context.grad and value(weight).requires_grad else None
+    return weight if weight and _defers(node, weight) else None
 
 
 def embedding_weight(node: Node) -> Node | None:
     """The table of a lookup whose gradient is nonzero only in the rows that were read."""
-    if node.target is not F.embedding or not info(node).context.grad or len(node.args) != 2:
+    if node.target is not F.embedding or len(node.args) != 2:
         return None
     weight = node.args[1]
     assert isinstance(weight, Node)
     special = any(node.kwargs.get(key) for key in ("max_norm", "scale_grad_by_freq", "sparse"))
-    return (
-        weight if weight.op == "get_attr" and value(weight).requires_grad and not special else None
-    )
+    return weight if weight.op == "get_attr" and _defers(node, weight) and not special else None
+
+
+def _defers(node: Node, weight: Node) -> bool:
+    is_trained = info(node).context.grad and value(weight).requires_grad
+    return is_trained and Rewrite.DEFERRED_WEIGHT_GRADIENTS.enabled

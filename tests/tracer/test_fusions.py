@@ -61,6 +61,7 @@ CASES = {
     "overwrites after": (overwrites_after, F.gelu),
     "nearly gelu": (lambda x, w: 0.5 * x * (1 + torch.tanh(0.7979 * (x + 0.0447 * x**3))), None),
     "quick gelu": (lambda x, w: x * torch.sigmoid(1.702 * x), None),
+    "cut off far out": (lambda x, w: torch.sigmoid(60 - x) * torch.sigmoid(x) * x, None),
     "gated": (lambda x, w: x * torch.sigmoid(x * w), None),
     "stops the gradient": (stops_gradient, None),
     "fourth power": (lambda x, w: norm(x, w, power=4), None),

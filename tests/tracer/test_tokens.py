@@ -15,6 +15,7 @@ from fxpipe.tracer import Inputs, Traces, tokens
 from tests.compare import check_call, check_step, on, split
 
 ROWS, LENGTH, WIDTH, WORDS = 6, 16, 8, 11
+LOWEST = torch.finfo(torch.float64).min
 
 
 @pytest.fixture(autouse=True)
@@ -75,9 +76,9 @@ ATTENTION = {
     "padding": sdpa,
     "additive": lambda q, k, v, mask: sdpa(q, k, v, lowest(q, mask)),
     "a weak penalty": lambda q, k, v, mask: sdpa(q, k, v, (~mask).to(q.dtype) * -3),
-    "learnt bias": lambda q, k, v, mask: sdpa(q, k, v, q[..., :1].masked_fill(~mask, -1e30)),
+    "learnt bias": lambda q, k, v, mask: sdpa(q, k, v, q[..., :1].masked_fill(~mask, LOWEST)),
     "masked twice": lambda q, k, v, mask: sdpa(
-        q, k, v, q[..., :1].masked_fill(~window(q), -1e30).masked_fill(~mask, -1e30)
+        q, k, v, q[..., :1].masked_fill(~window(q), LOWEST).masked_fill(~mask, LOWEST)
     ),
     "causal": lambda q, k, v, mask: sdpa(q, k, v, is_causal=True),
     "window": lambda q, k, v, mask: sdpa(q, k, v, window(q)),

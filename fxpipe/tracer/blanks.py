@@ -1,0 +1,46 @@
+"""Says which calls may compute on the zeros that stand for the tokens that are left out.
+
+Nothing needs their results there. But a NaN, as from 0 / 0, would outlast a multiplication with a
+mask's zero, and would reach the gradients.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from fxpipe.tracer import rules
+from fxpipe.tracer.graph import Slot, Step, info, value
+
+# Elementwise operations whose results and derivatives are finite wherever their operands are.
+_FINITE = {
+    *("add", "sub", "rsub", "mul", "neg", "abs", "addcmul", "lerp", "maximum", "minimum"),
+    *("clamp", "clamp_min", "clamp_max", "where", "masked_fill", "copy", "to_copy", "clone"),
+    *("sin", "cos", "tanh", "erf", "sigmoid", "softplus", "hardtanh", "hardswish", "hardsigmoid"),
+    *("relu", "leaky_relu", "elu", "gelu", "silu", "mish", "eq", "ne", "lt", "le", "gt", "ge"),
+    *("bitwise_and", "bitwise_or", "bitwise_not", "logical_and", "logical_or", "logical_not"),
+}
+_IGNORE_TOKENS = {F.scaled_dot_product_attention, F.cross_entropy, F.nll_loss}
+
+
+def is_safe(node: Node, blanked: list[Node]) -> bool:
+    """Whether a call stays finite whatever finite values these operands hold."""
+    op = info(node).op
+    if op is None or op.steps is None or node.target in _IGNORE_TOKENS:
+        return True
+    if any(not (value(n).dtype.is_floating_point or value(n).dtype == torch.bool) for n in blanked):
+        return False  # It may be an index or a divisor.
+    if node.target in (F.layer_norm, F.rms_norm):
+        return node.kwargs.get("eps") != 0
+    return all(map(_is_finite, op.steps))
+
+
+def _is_finite(step: Step) -> bool:
+    if step.name == "div":
+        return not isinstance(step.arguments["other"], Slot)
+    if step.name == "pow":
+        return step.arguments["exponent"] in (1, 2, 3, 4)
+    if step.name == "linalg_vector_norm":
+        return step.arguments["ord"] >= 1
+    return step.name in _FINITE or not rules.is_elementwise(step)
