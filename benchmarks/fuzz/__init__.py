@@ -1,0 +1,1 @@
+"""Random programs, compared with the unsplit model. See docs/testing.md."""

@@ -1,0 +1,67 @@
+"""Lets programs share what calls do to fake tensors, which takes most of a trace's time.
+
+The attempts of one trace share that too. Their guards on sizes pile up, which is safe, since a
+guard can only cause a new trace.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+from benchmarks.fuzz.patches import wrapped
+from benchmarks.fuzz.programs import USUAL_SHAPES
+from fxpipe.tracer.ops import Fakes
+from fxpipe.tracer.sizes import Symbols, depends_on_data, evaluate
+
+tracing = importlib.import_module("fxpipe.tracer.trace")
+_shared: dict[Any, Fakes] = {}
+
+
+@contextmanager
+def sharing_fakes() -> Iterator[None]:
+    """Forgets what a program added if it would make every later one trace each shape anew."""
+    before: dict[Any, tuple[int, int]] = {}
+
+    def attempt(original: Any, tracer: Any, prober: Any, fakes: Fakes | None = None) -> Any:
+        subject = tracer.subject
+        if fakes or subject.inputs.tensors[0].shape != USUAL_SHAPES[0] or not tracer.limited:
+            return original(tracer, prober, fakes)
+        numbers = [cell.read()[name] for (_, name), cell in tracer.variables.items()]
+        if (key := (subject.device, repr(numbers))) not in _shared:
+            _shared[key] = Fakes(Symbols(limited=True), subject.device)
+        fakes = _shared[key]
+        before.setdefault(key, (len(fakes.known), len(fakes.symbols.env.guards)))
+        return original(tracer, prober, fakes)
+
+    with wrapped(tracing._Tracing, "_attempt", attempt):
+        yield
+    for key, (calls, guards) in before.items():
+        if not _holds_at_usual_shapes(_shared[key].symbols, guards):
+            _shared[key] = _rolled_back(_shared[key], calls, guards)
+
+
+def _holds_at_usual_shapes(symbols: Symbols, start: int) -> bool:
+    facts = [guard.expr for guard in symbols.env.guards[start:]]
+    for shape in USUAL_SHAPES:
+        sizes = {symbol.name: shape[axis] for symbol, (_, axis) in symbols.axes.items() if axis < 2}
+        if any(depends_on_data([f]) or not evaluate(f, symbols.hints | sizes) for f in facts):
+            return False
+    return True
+
+
+def _rolled_back(fakes: Fakes, calls: int, guards: int) -> Fakes:
+    """A copy with only the first `calls` and `guards`."""
+    old, new = fakes.symbols, Symbols(limited=True)
+    for index, symbol in enumerate(old.numbers):
+        new.new_number(old.hints[symbol.name], index)
+    for symbol, place in old.axes.items():
+        new.new(old.hints[symbol.name], *place)
+    for guard in old.env.guards[:guards]:
+        new.env.evaluate_expr(guard.expr)
+    copy = Fakes(new, fakes.device)
+    copy.known.update(islice(fakes.known.items(), calls))
+    return copy

@@ -1,0 +1,58 @@
+"""Faults to plant, one for each rewrite. A fuzzer that misses one is too weak."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest.mock import patch
+
+from benchmarks.fuzz.patches import wrapped
+from fxpipe import layers
+from fxpipe.tracer import fusions, head, hoisting, masks, repeats
+from fxpipe.tracer.graph import info
+from fxpipe.tracer.switches import Rewrite
+
+
+def _misses_an_edge() -> AbstractContextManager[Any]:
+    """A slice does not find a target that is its first class."""
+    return wrapped(head, "_holds", lambda holds, column, size: holds(column, size) & (column > 0))
+
+
+def _trusts_finite_masks() -> AbstractContextManager[Any]:
+    """A score that is lowered by 32,768 counts as hidden."""
+    return patch.object(masks, "hiding_gap", lambda dtype: 2.0**15)
+
+
+def _fuses_lookalikes() -> AbstractContextManager[Any]:
+    """An activation with rounded constants passes for GELU."""
+    return patch.object(fusions, "_tolerance", lambda dtype: 1e-3)
+
+
+def _drops_a_share() -> AbstractContextManager[Any]:
+    """Of the deferred gradients that are added together, each weight gets only one."""
+
+    def add_up(original: Any, shares: Any) -> None:
+        original(list({id(share.weight): share for share in shares}.values()))
+
+    return wrapped(layers, "add_up", add_up)
+
+
+def _hoists_past_a_read() -> AbstractContextManager[Any]:
+    """A write to a weight moves ahead of the step, though the old value is still to be read."""
+    return patch.object(hoisting, "_is_unread_view", lambda node: True)
+
+
+def _merges_other_operands() -> AbstractContextManager[Any]:
+    """Two calls count as the same though they read different values."""
+    return patch.object(repeats, "_identity", lambda node: info(node).op)
+
+
+FAULTS: dict[str, Callable[[], AbstractContextManager[Any]]] = {
+    Rewrite.SLICED_HEAD.value: _misses_an_edge,
+    Rewrite.TOKEN_SKIPPING.value: _trusts_finite_masks,
+    Rewrite.FUSIONS.value: _fuses_lookalikes,
+    Rewrite.DEFERRED_WEIGHT_GRADIENTS.value: _drops_a_share,
+    Rewrite.HOISTING.value: _hoists_past_a_read,
+    Rewrite.CSE.value: _merges_other_operands,
+}
