@@ -49,6 +49,11 @@ class StepSeed:
         """Another replica has other rows, which need other noise."""
         return _ReplicaSeed(self, index)
 
+    @property
+    def common(self) -> StepSeed:
+        """The seed of noise that has no rows, and so is the same in all replicas."""
+        return self
+
     def seeded(self, device: torch.device, *key: int) -> AbstractContextManager[Any]:
         """Seeds the generators that code on `device` draws from, for the operation `key`."""
         return reseeded(device, self._derive(*key))
@@ -77,6 +82,10 @@ class StepSeed:
 class _ReplicaSeed(StepSeed):
     def __init__(self, common: StepSeed, index: int) -> None:
         self._common, self._index = common, index
+
+    @property
+    def common(self) -> StepSeed:
+        return self._common
 
     def seeded(self, device: torch.device, *key: int) -> Any:
         return self._common.seeded(device, *key, self._index)

@@ -41,7 +41,7 @@ class Step:
         crew.connect_stages(compiled)
         self.supply = supply = Supply(compiled, crew)
         alone = prepared.alone
-        staged = shard.stages(seed) if shard else compiled
+        staged = shard.stages() if shard else compiled
         self.stages = Stages(staged, plan, self.batches, self.own_seed, crew, supply, alone)
 
     def forward(self, inputs: Sequence[Tensor], loss_scale: Any = None) -> Values:

@@ -1,5 +1,6 @@
 """Replicas of models that mix rows before a later layer, against the whole batch."""
 
+import copy
 import random
 
 import pytest
@@ -45,6 +46,24 @@ def batch_norm(device, fsdp):
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_batch_norm_uses_the_whole_batch(fsdp, device):
     on_ranks(4, batch_norm, device, fsdp)
+
+
+def half_precision():
+    model = Net(block=normalised).bfloat16()
+    exact, batch = copy.deepcopy(model).double(), (rows(batch=16) + 5).bfloat16()
+    pipe, twin = spread(model, data_parallel=2, loss_fn=square)
+    square(exact(batch.double())).backward(), square(twin(batch)).backward()
+    pipe.train_step(batch.chunk(2)[pipe.data_rank])
+
+    def error(found):
+        pairs = zip(found.parameters(), exact.parameters(), strict=True)
+        return torch.cat([(p.grad - q.grad).flatten() for p, q in pairs]).norm()
+
+    assert error(pipe) <= 4 * error(twin)
+
+
+def test_batch_norm_in_half_precision_is_as_accurate_as_the_unsplit_models():
+    on_ranks(2, half_precision)
 
 
 def moving_average(layer, y):

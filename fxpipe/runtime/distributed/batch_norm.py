@@ -32,7 +32,9 @@ class SyncBatchNorm(TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
-        count, mean, var = self._statistics(input)
+        # The two parts of the input's gradient nearly cancel, so they are added before rounding.
+        x = input.to(torch.promote_types(input.dtype, torch.float32))
+        count, mean, var = self._statistics(x)
         with torch.no_grad():
             for running, found in ((running_mean, mean), (running_var, var * count / (count - 1))):
                 if running is not None:
@@ -44,11 +46,11 @@ class SyncBatchNorm(TorchFunctionMode):
         gain = stretch if weight is None else stretch * weight
         shift = -drift if weight is None else -drift * weight
         shift = shift if bias is None else shift + bias
-        return F.batch_norm(input, mean.detach(), var.detach(), gain, shift, False, 0.0, eps)
+        y = F.batch_norm(x, mean.detach(), var.detach(), gain, shift, False, 0.0, eps)
+        return y.to(input.dtype)
 
     def _statistics(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For each channel, the count, mean and biased variance over all replicas."""
-        x = x.to(torch.promote_types(x.dtype, torch.float32))
         var, mean = torch.var_mean(x, [0, *range(2, x.dim())], correction=0)
         count = torch.full_like(mean, x.numel() // x.shape[1])
         counts, means, variances = self._gather(torch.stack([count, mean, var])).unbind(1)

@@ -17,7 +17,6 @@ from torch.fx import Node
 
 from fxpipe import layers
 from fxpipe.codegen.segments import Segment
-from fxpipe.randomness import StepSeed
 from fxpipe.runtime.distributed.batch_norm import SyncBatchNorm
 from fxpipe.runtime.distributed.scopes import Scope
 from fxpipe.tracer import Feed
@@ -27,12 +26,10 @@ if TYPE_CHECKING:
 
 
 class StageAcrossReplicas:
-    """Stands in for a stage's generated code during one step. `seed` is shared by all replicas."""
+    """Stands in for a stage's generated code during one step."""
 
-    def __init__(
-        self, shard: BatchShard, segment: Segment, device: torch.device, seed: StepSeed
-    ) -> None:
-        self.segment, self._shard, self._seed = segment, shard, seed
+    def __init__(self, shard: BatchShard, segment: Segment, device: torch.device) -> None:
+        self.segment, self._shard = segment, shard
         self._stretches = stretches = shard.scopes.stretches(segment)
         self._codes = [shard.compiled.code(stretch.segment, device) for stretch in stretches]
         self._last_reader = {key: s for s in stretches for key in s.segment.inputs}
@@ -68,13 +65,14 @@ class StageAcrossReplicas:
     def _context(self, scope: Scope) -> AbstractContextManager[Any]:
         if scope is Scope.STATISTICS:
             return SyncBatchNorm(self._shard.stack)
-        return self._sharing_noise() if scope is Scope.ALL_ROWS else nullcontext()
+        return _sharing_noise() if scope is Scope.ALL_ROWS else nullcontext()
 
-    @contextmanager
-    def _sharing_noise(self) -> Iterator[None]:
-        turn = layers.current()
-        own, turn.seed = turn.seed, self._seed
-        try:
-            yield
-        finally:
-            turn.seed = own
+
+@contextmanager
+def _sharing_noise() -> Iterator[None]:
+    turn = layers.current()
+    own, turn.seed = turn.seed, turn.seed.common
+    try:
+        yield
+    finally:
+        turn.seed = own

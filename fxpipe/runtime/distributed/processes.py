@@ -83,7 +83,7 @@ class Processes(Crew):
         with world.together():
             self.cluster = self._meet()
             agreement.unify(world, self.connect(), agreement.initial_tensors(model, loss_fn))
-        self.replicas = Replicas(self, microbatches is None) if mesh.size(DATA) > 1 else None
+        self.replicas = Replicas(self, microbatches is not None) if mesh.size(DATA) > 1 else None
 
     def _meet(self) -> Cluster:
         """The devices of this process's pipeline."""

@@ -23,7 +23,6 @@ from fxpipe.codegen.segments import Segment
 from fxpipe.comm.backend import Manifest, contiguous
 from fxpipe.kernels.packing import ALIGNMENT
 from fxpipe.partition.schedule import recomputing
-from fxpipe.randomness import StepSeed
 from fxpipe.runtime.batches import Microbatches
 from fxpipe.runtime.compiled import Compiled
 from fxpipe.runtime.distributed.agreement import text_digest
@@ -65,9 +64,9 @@ class ShardSummary(NamedTuple):
 
 
 class Replicas:
-    def __init__(self, crew: Processes, exact: bool) -> None:
-        """`exact`: the user has not chosen to let each micro-batch stand for the batch."""
-        self._exact = exact
+    def __init__(self, crew: Processes, pinned: bool) -> None:
+        """`pinned`: by passing `microbatches`, the user lets each stand for the batch."""
+        self._pinned = pinned
         self.crew, self.team, self.index = crew, crew.mesh.team(DATA), crew.mesh.index(DATA)
         self.deferring = False  # inside `no_sync`
         self.behind = False  # `.grad` holds something that has not been averaged
@@ -89,7 +88,8 @@ class Replicas:
         """`digests` has one for each input, by name."""
         compiled, point = prepared.compiled, prepared.point
         program, plan = compiled.program, prepared.plan
-        self.scopes = scopes = Scopes.of(compiled, self._exact and plan.microbatches == 1)
+        exact = plan.microbatches == 1 and not (self._pinned and program.divisible)
+        self.scopes = scopes = Scopes.of(compiled, exact)
         if (symbol := program.batching.symbol) is None:
             raise ValueError(
                 "Replicas cannot share this batch exactly, because "
@@ -185,6 +185,7 @@ class BatchShard:
         self.batches = Microbatches(program, self.point, rows)
         self.scopes, self.sizes = replicas.scopes, compiled.sizes(self.point, sum(rows))
         check_length_branches(replicas, program, point)
+        self.check_rows_apart()
         self._joined: dict[Node, tuple[Tensor, Tensor]] = {}
 
     def check_rows_apart(self) -> None:
@@ -216,7 +217,7 @@ class BatchShard:
         )
         return rows_differ(shapes, self.batches.rows, layout.axis)
 
-    def stages(self, seed: StepSeed) -> Compiled:
+    def stages(self) -> Compiled:
         """The program, with stages that exchange what they need with the other replicas'."""
         if not self.scopes.mixing:
             return self.compiled
@@ -224,9 +225,7 @@ class BatchShard:
         joined.stages = [
             stage
             if self.scopes.mixing.keys().isdisjoint(stage.segment.nodes)
-            else replace(
-                stage, generate=partial(StageAcrossReplicas, self, stage.segment, device, seed)
-            )
+            else replace(stage, generate=partial(StageAcrossReplicas, self, stage.segment, device))
             for stage, device in zip(joined.stages, joined.devices, strict=True)
         ]
         return joined
