@@ -23,6 +23,7 @@ from torch.fx.experimental.symbolic_shapes import (
     ShapeEnv,
 )
 from torch.optim.optimizer import _foreach_supported_types as optimizer_foreach_types
+from torch.utils import _python_dispatch
 from torch.utils._device import _device_constructors as factories
 from torch.utils._foreach_utils import _foreach_supported_types as foreach_types
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
@@ -50,6 +51,8 @@ __all__ = [
 
 # A module calls this instance attribute, when set, in place of its hooks and `forward`.
 CALL_OVERRIDE = "_compiled_call_impl"
+# Attributes of a module that torch or we replace as it runs, and that hold nothing of the user's.
+BOOKKEEPING = {CALL_OVERRIDE, "_parameters", "_flat_weights", "_flat_weight_refs"}
 GLOBAL_HOOKS = (
     nn.modules.module._global_forward_hooks,
     nn.modules.module._global_forward_pre_hooks,
@@ -135,6 +138,25 @@ def interceptors() -> list[Any]:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False) or ()
     found = (*_get_current_dispatch_mode_stack(), *hooks)
     return [each for each in found if not getattr(each, "__module__", "").startswith("torch.")]
+
+
+def callers_modes() -> list[Any]:
+    """This thread's function modes, and its dispatch modes other than torch's own tools."""
+    dispatch = _get_current_dispatch_mode_stack()
+    foreign = (mode for mode in dispatch if not type(mode).__module__.startswith("torch."))
+    return [*torch.overrides._get_current_function_mode_stack(), *foreign]
+
+
+def push_mode(mode: Any) -> Callable[[], Any]:
+    """Turns on in this thread a mode that another has entered. Returns what turns it off."""
+    stack: Any = _python_dispatch if isinstance(mode, TorchDispatchMode) else torch.overrides
+    stack._push_mode(mode)
+    return stack._pop_mode
+
+
+def attention_backends() -> list[Any]:
+    """Those that are enabled, as `sdpa_kernel` takes them."""
+    return torch.nn.attention._cur_sdpa_kernel_backends()
 
 
 def inside_functorch() -> bool:

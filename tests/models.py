@@ -72,3 +72,13 @@ def tokens(device="cpu", lengths=(16, 14, 11, 9, 6, 3), vocab=VOCAB):
 
 def itself(loss):
     return loss
+
+
+def opaque(body):
+    """A `Layer`'s body, in a form that cannot be traced."""
+
+    def run(layer, x):
+        x.data_ptr()
+        return body(layer, x)
+
+    return run

@@ -8,7 +8,9 @@ import itertools
 import linecache
 import math
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from types import TracebackType
 from typing import Any
@@ -26,6 +28,10 @@ from fxpipe.tracer.graph import Line, info, where
 from fxpipe.tracer.opaque import Opaque
 
 _serials = itertools.count()
+# Surrounds each opaque call. It is given the module, its parameters and its arguments.
+observer: ContextVar[Callable[..., AbstractContextManager[Any]]] = ContextVar(
+    "observer", default=lambda *call: nullcontext()
+)
 
 
 class Generated:
@@ -117,7 +123,8 @@ class Generated:
 def _call(opaque: Opaque, slots: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
     parameters = {name: slots[name][0][slots[name][1]] for name in opaque.parameters}
     places = {name: stand_in.data_ptr() for name, stand_in in parameters.items()}
-    result = opaque.invoke(parameters, args, kwargs)
+    with observer.get()(opaque, parameters, (args, kwargs)):
+        result = opaque.invoke(parameters, args, kwargs)
     for name, stand_in in parameters.items():
         if stand_in.data_ptr() != places[name]:  # the module assigned to `weight.data`
             opaque.parameters[name].data = stand_in.data.to(opaque.parameters[name].device)

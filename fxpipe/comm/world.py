@@ -123,6 +123,11 @@ class World:
         return self._session
 
     @property
+    def control(self) -> Port:
+        """Connects the hosts. `tell` and `gather` go through it."""
+        return self._live.control
+
+    @property
     def busy(self) -> bool:
         return bool(self._callers)
 

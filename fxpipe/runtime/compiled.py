@@ -18,7 +18,9 @@ from fxpipe.comm.backend import Spec
 from fxpipe.partition.schedule import Kind
 from fxpipe.runtime.token_masks import TokenMasks
 from fxpipe.tracer import Feed, Program
-from fxpipe.tracer.graph import Meta, value
+from fxpipe.tracer.functions import Apply
+from fxpipe.tracer.graph import Meta, info, value
+from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.program import has_effects
 from fxpipe.tracer.sizes import Point, depends_on_data, evaluate
 
@@ -47,6 +49,11 @@ class Wiring:
     def code(self) -> Generated:
         """A process generates only the stages that it runs."""
         return self.generate()
+
+    @cached_property
+    def runs_user_code(self) -> bool:
+        """Whether it calls an opaque module, a custom autograd function or a custom operator."""
+        return any(map(_is_user_code, self.segment.nodes))
 
     def awaits(self, kind: Kind) -> Links:
         return self._awaits.get(kind, {})
@@ -134,6 +141,13 @@ def spec_at(meta: Meta, point: Point) -> Spec | None:
         return None
     shape, stride = (tuple(evaluate(d, point) for d in dims) for dims in (meta.shape, meta.stride))
     return Spec(shape, stride, meta.dtype)
+
+
+def _is_user_code(node: Node) -> bool:
+    if isinstance(node.target, (Opaque, Apply)):
+        return True
+    op = info(node).op
+    return op is not None and any(s.op.namespace not in ("aten", "prim") for s in op.steps or ())
 
 
 def _needs_grad(key: Node | Feed) -> bool:

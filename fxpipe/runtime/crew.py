@@ -33,7 +33,6 @@ from fxpipe.transfers import Readback
 if TYPE_CHECKING:
     from fxpipe.runtime.compiled import Compiled
     from fxpipe.runtime.distributed.averaging import Averaging
-    from fxpipe.runtime.distributed.draws import Draws
     from fxpipe.runtime.distributed.replicas import Replicas
     from fxpipe.runtime.planning import Prepared
     from fxpipe.runtime.supply import Supply
@@ -180,10 +179,6 @@ class Crew:
     ) -> Plan:
         """One plan for all ranks, which must all have traced the same `program()`."""
         return known or make()
-
-    def draws(self, compiled: Compiled) -> Draws | None:
-        """What keeps Python's generators in step, if the model draws from any."""
-        return None
 
     def exchange(
         self, purpose: str, parcels: Iterable[Parcel], optional: bool = False, wait: bool = True

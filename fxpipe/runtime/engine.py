@@ -18,7 +18,6 @@ from torch.fx import Node
 from fxpipe.codegen.export import export
 from fxpipe.codegen.package import PackageSource
 from fxpipe.colocate import following_devices
-from fxpipe.comm import RankFailure
 from fxpipe.partition.plan import Plan
 from fxpipe.randomness import StepSeed
 from fxpipe.runtime.compiled import Compiled
@@ -26,8 +25,8 @@ from fxpipe.runtime.crew import Crew
 from fxpipe.runtime.distributed.branches import trace_shard
 from fxpipe.runtime.one_row import with_two_rows
 from fxpipe.runtime.planning import Planning, Prepared, Variant, explaining
+from fxpipe.runtime.retries import Retries
 from fxpipe.runtime.step import Step, scale
-from fxpipe.standalone import ShapeError
 from fxpipe.storage.store import Store
 from fxpipe.tracer import Inputs, Program, Trace, Untraced
 from fxpipe.tracer.attempt import default_loss
@@ -47,7 +46,7 @@ class Engine:
         self.latest: Inputs | None = None  # kept for export, which traces the current mode
         self.lock = threading.RLock()
         self._placed, self._warned = False, set[str]()
-        self._repeatable = True  # the call under way has changed nothing that a second try would
+        self._retries = Retries(crew)
 
     def prepare(self, inputs: Inputs, seed: StepSeed, for_loss: bool) -> None:
         """The first time, plans and moves each weight to the device of its stage."""
@@ -71,20 +70,15 @@ class Engine:
         if is_tracing():
             raise Untraceable("calls another pipeline, whose output is better passed as a target")
         what = "calls the pipeline" if loss_scale is None else "calls train_step"
-        with self.lock:
-            try:
-                with self.crew.calling(what, inputs, seed, readback := Readback()):
-                    return self._call(inputs, loss_scale, seed, readback)
-            except (ShapeError, RankFailure) as error:
-                if (module := _surprising_module(error)) is None:
-                    raise
-                self.planning.traces.distrust(module)
-                if not self._repeatable or self.crew.is_busy:
-                    error.add_note(
-                        "Clear the gradients and call again: the module around it will run whole."
-                    )
-                    raise
-            return self.call(inputs, loss_scale, seed)
+        with self.lock, self._retries.calling():
+            while True:
+                self.planning.traces.expect(self._retries.expected)
+                try:
+                    with self.crew.calling(what, inputs, seed, readback := Readback()):
+                        return self._call(inputs, loss_scale, seed, readback)
+                except Exception as error:
+                    if not self._retries.recover(error, self.planning.traces):
+                        raise
 
     def _call(self, inputs: Inputs, loss_scale: Any, seed: StepSeed, readback: Readback) -> Any:
         for_loss = loss_scale is not None
@@ -103,11 +97,7 @@ class Engine:
                 result = self._call_untraced(inputs, loss_scale)
         else:
             assert ready
-            step = Step(ready, seed, self.crew)
-            chosen = step.plan.microbatches > 1 or self.planning.planner.pins.microbatches
-            if step.shard and not chosen:
-                step.shard.check_rows_apart()
-            result = self._call_traced(step, inputs, loss_scale)
+            result = self._call_traced(Step(ready, seed, self.crew), inputs, loss_scale)
         self.latest = inputs.detached()
         return result
 
@@ -132,10 +122,12 @@ class Engine:
     def _call_traced(self, step: Step, inputs: Inputs, loss_scale: Any) -> Any:
         program, trace, for_loss = step.program, step.trace, loss_scale is not None
         step.stages.in_place = for_loss and self.planning.is_tight(step.plan)
-        self._repeatable = not (step.stages.in_place or step.compiled.has_effects)
         self._adopt(step.plan, program.obstacle if step.plan.microbatches == 1 else None)
         home = inputs.tensors[0].device if inputs.tensors else self.crew.devices[0]
-        with self._undoing_gradients(step) if for_loss else nullcontext():
+        with (
+            step.stages.user_code.journaled(self._retries, inputs.tensors, step.stages.in_place),
+            self._undoing_gradients(step) if for_loss else nullcontext(),
+        ):
             with explaining(inputs):
                 results = step.forward(inputs.tensors, loss_scale)
             if trace.loss is not None and for_loss:
@@ -236,13 +228,6 @@ class Engine:
         if message and message not in self._warned:
             self._warned.add(message)
             warnings.warn(f"fxpipe runs {message}. print(pipe.plan) says more.", stacklevel=2)
-
-
-def _surprising_module(error: ShapeError | RankFailure) -> str | None:
-    """The opaque module whose result belied its probe, on this rank or another."""
-    if isinstance(error, ShapeError):
-        return error.module
-    return error.status.module if error.status and error.status.kind == "ShapeError" else None
 
 
 def _check_loss(loss: Any, loss_fn: Callable[..., Any] | None) -> None:

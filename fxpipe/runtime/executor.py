@@ -8,7 +8,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import groupby
-from typing import Any
+from operator import call
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,16 +29,30 @@ from fxpipe.tracer.program import has_effects
 Arrivals = list[tuple[Any, Any]]  # nodes, each with its value or its gradient
 
 
+class Runners(NamedTuple):
+    """Each calls a function with its arguments, in the context that the user's code expects."""
+
+    forward: Callable[..., Any] = call
+    recompute: Callable[..., Any] = call
+    backward: Callable[..., Any] = call
+
+
 class _StageFacts:
     """What the executor works out about a stage once, and keeps from step to step."""
 
     def __init__(self, wiring: Wiring, device: torch.device) -> None:
         nodes = wiring.segment.nodes
         self.generators = StageGenerators(nodes, device)
+        # An opaque module may ask whether gradients are on, or compute some of its own.
+        self.shows_gradients = bool(wiring.segment.opaque) and _traced_with_gradients(wiring)
         self.stateful_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         for node in filter(has_effects, nodes):
             if isinstance(node.target, Opaque) and isinstance(node.target.callee, nn.Module):
                 self.stateful_modules.update(node.target.callee.modules())
+
+
+def _traced_with_gradients(wiring: Wiring) -> bool:
+    return wiring.segment.program.trace.context.grad
 
 
 _facts: weakref.WeakKeyDictionary[Wiring, _StageFacts] = weakref.WeakKeyDictionary()
@@ -54,6 +69,7 @@ class StageRun:
     turn: layers.Turn
     recomputes: bool = False
     began_backward: bool = False
+    runners: Runners = field(default_factory=Runners)
     results: dict[tuple[Node, int], Tensor] = field(default_factory=dict)
     seeds: dict[tuple[Node, int], Tensor] = field(default_factory=dict)  # the results' gradients
     feed_grads: dict[tuple[Feed, int], Tensor] = field(default_factory=dict)
@@ -93,11 +109,13 @@ class StageRun:
         inputs: dict[Any, Tensor] = dict(arrivals)
         for feed, pieces in self.feeds.items():
             inputs[feed] = pieces[microbatch]
-        if training:
+        if training or self._facts.shows_gradients:
             for key in wiring.differentiated:
                 inputs[key] = inputs[key].detach().requires_grad_()
+        if training:
             self._inputs[microbatch] = inputs
-        outputs = self._compute(microbatch, inputs, training and not self.recomputes)
+        keep_graph = training and not self.recomputes
+        outputs = self.runners.forward(self._compute, microbatch, inputs, keep_graph)
         for destination, nodes in wiring.sends.items():
             post.send(
                 Route(wiring.index, destination, microbatch), [outputs[n].detach() for n in nodes]
@@ -106,11 +124,14 @@ class StageRun:
             self.results[node, microbatch] = outputs[node].detach()
 
     def recompute(self, microbatch: int) -> None:
-        self._compute(microbatch, self._inputs[microbatch], keep_graph=True)
+        self.runners.recompute(self._compute, microbatch, self._inputs[microbatch], True)
 
     def _compute(self, microbatch: int, inputs: Mapping[Any, Tensor], keep_graph: bool) -> Any:
         code = self.wiring.code
-        with torch.set_grad_enabled(keep_graph), self._taking(microbatch):
+        with (
+            torch.set_grad_enabled(keep_graph or self._facts.shows_gradients),
+            self._taking(microbatch),
+        ):
             values = code([inputs[key] for key in code.segment.inputs], self.sizes[microbatch])
         outputs = dict(zip(code.segment.outputs, values, strict=True))
         if keep_graph:
@@ -136,7 +157,7 @@ class StageRun:
         ):
             if roots:
                 tensors, seeds = zip(*roots, strict=True)
-                internals.back_propagate(tensors, seeds, retain)
+                self.runners.backward(internals.back_propagate, tensors, seeds, retain)
         found = {}
         for key in wiring.differentiated:
             found[key], inputs[key].grad = inputs[key].grad, None
@@ -163,7 +184,7 @@ class Pass:
     training: bool  # a backward pass will follow
     retain: bool = False  # and perhaps another one after that
     finished: Callable[[int], None] | None = None  # is told when a stage has done its last action
-    first_forward: Callable[[int], AbstractContextManager[Any]] | None = None  # surrounds it
+    around: Callable[[Action], AbstractContextManager[Any]] | None = None  # each action
 
     def __post_init__(self) -> None:
         if len({stage.wiring.rank for stage in self.stages.values()}) > 1:
@@ -184,11 +205,12 @@ def execute(actions: tuple[Action, ...], work: Pass, post: Post, watch: Watch | 
         stage = work.stages[index]
         try:
             arrivals = stage.receive(kind, microbatch, post)
-            with watch(action, len(microbatches)) if watch else _UNWATCHED:
+            with (
+                watch(action, len(microbatches)) if watch else _UNWATCHED,
+                work.around(action) if work.around else _UNWATCHED,
+            ):
                 if kind is Kind.FORWARD:
-                    first = work.first_forward if microbatch == 0 else None
-                    with first(index) if first else _UNWATCHED:
-                        stage.forward(microbatch, arrivals, post, work.training)
+                    stage.forward(microbatch, arrivals, post, work.training)
                 elif kind is Kind.RECOMPUTE:
                     stage.recompute(microbatch)
                 elif kind is Kind.WEIGHT_GRAD:

@@ -11,7 +11,6 @@ What differs between calls is only when the schedule's actions run:
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -34,6 +33,7 @@ from fxpipe.runtime.executor import Pass, StageRun, execute
 from fxpipe.runtime.itinerary import Post, Route, itinerary
 from fxpipe.runtime.parcels import Parcel
 from fxpipe.runtime.supply import Supply
+from fxpipe.runtime.user_code import UserCode
 from fxpipe.tracer import Feed
 from fxpipe.tracer.graph import value
 from fxpipe.transfers import Readback, move
@@ -62,7 +62,7 @@ class Stages:
         self._manifests: dict[tuple[int, int, int], Manifest] = {}
         self._specs: dict[tuple[Node, int], Spec | None] = {}
         self._early = self._released = False
-        self.draws = crew.draws(compiled)
+        self.user_code = UserCode(compiled, plan, crew)
         self._averaging = crew.replicas.averaging(supply, alone) if crew.replicas else None
 
     @property
@@ -118,7 +118,7 @@ class Stages:
                 "retain_graph=True the first time."
             )
         retain, phases, supply = internals.keeps_graph(), self._phases, self._supply
-        with self._crew.returning(grads):
+        with self.user_code.returning(), self._crew.returning(grads):
             if not self._early:
                 if supply.sharding:
                     supply.sharding.reopen()
@@ -209,8 +209,6 @@ class Stages:
     def _execute(self, schedule: Schedule, work: Pass) -> None:
         crew, plan = self._crew, self.plan
         seconds = tuple(stage.seconds for stage in plan.stages)
-        draws = self.draws if any(action.kind is Kind.FORWARD for action in schedule[0]) else None
-        work = replace(work, first_forward=draws.turn) if draws else work
         legs = itinerary(schedule, plan.ranks, tuple(self.compiled.links), seconds)
 
         def job(rank: int, port: Port) -> None:
@@ -218,7 +216,7 @@ class Stages:
             execute(schedule[rank], work, post, crew.observer and partial(crew.observer, rank))
 
         jobs: dict[int, Callable[[Port], None]] = {rank: partial(job, rank) for rank in crew.ranks}
-        with crew.lock:
+        with crew.lock, self.user_code.running(schedule, work):
             for run in self._runs.values():
                 run.wiring.code.bind(run.weights)
             try:
@@ -226,14 +224,12 @@ class Stages:
             finally:  # the modules are cached, and must not keep a failed step's gradients
                 for run in self._runs.values():
                     run.wiring.code.bind({})
-        if draws:
-            draws.end()
 
     def _release(self) -> None:
         """The autograd graph may outlive the step, and should not keep its tensors."""
         self._runs, self._results, self._feeds = {}, [], []
         self._released = True
-        del self._supply, self._averaging
+        del self._supply, self._averaging, self.user_code
 
 
 class _Function(torch.autograd.Function):

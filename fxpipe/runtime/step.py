@@ -49,8 +49,6 @@ class Step:
         multiple of the loss, so the schedule may start on it."""
         compiled, results = self.compiled, self.program.results
         first, last = compiled.devices[0], compiled.devices[-1]
-        if self.stages.draws:
-            self.stages.draws.begin()
         with _without_autocast(compiled.devices):
             values = dict(zip(self.trace.placeholders, map(dense, inputs), strict=True))
             values |= self._masks

@@ -14,6 +14,7 @@ import torch
 
 from fxpipe.comm import Aborted
 from fxpipe.comm.faults import interrupt
+from fxpipe.runtime.caller import TorchSettings
 
 _GRACE = 2.0  # seconds for which a failed step waits for the other ranks to stop
 Job = Callable[[], None]
@@ -32,7 +33,9 @@ class Workers:
         ours = [torch.accelerator.current_stream(d) for d in set(self._devices) if d.type != "cpu"]
         theirs = [worker.stream for worker in workers if worker.stream]
         _order(ours, theirs)
-        futures = [worker.submit(job) for worker, job in zip(workers, jobs, strict=True)]
+        settings = TorchSettings()
+        pairs = zip(workers, jobs, strict=True)
+        futures = [worker.submit(settings.applied()(job)) for worker, job in pairs]
         try:
             done, _ = wait(futures, return_when=FIRST_EXCEPTION)
             for future in done:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from fxpipe.tracer.cells import Address, Cell
 from fxpipe.tracer.graph import info
+from fxpipe.tracer.opaque import Effects
 from fxpipe.tracer.recorder import ValueGuard
 from fxpipe.tracer.structure import Path
 
@@ -31,6 +32,7 @@ class Advice:
     no_guards: set[str] = field(default_factory=set)  # modules whose value guards keep failing
     shortcuts: bool = True  # until those that libraries take have ended too many traces
     irregular: set[str] = field(default_factory=set)  # opaque modules with unforeseen shapes
+    effects: Mapping[str, Effects] = field(default_factory=dict)  # that no probe saw, by module
     _strikes: Counter[Hashable] = field(default_factory=Counter)
 
     def exhausted(self, cause: Hashable, calls: int, leniency: int = 1) -> bool:

@@ -29,7 +29,7 @@ from fxpipe.tracer.graph import (
     where,
 )
 from fxpipe.tracer.monitor import line_of
-from fxpipe.tracer.opaque import Opaque
+from fxpipe.tracer.opaque import Effects, Opaque
 from fxpipe.tracer.ops import Fakes, dense_meta
 from fxpipe.tracer.probe import Prober, resize
 from fxpipe.tracer.recorder import LongLoop, Recorder
@@ -59,6 +59,7 @@ class Lessons:
     unrolls: bool = False  # those cannot be opaque, so they are traced however long it takes
     cuts: Collection[str] = ()  # modules that begin stages, so a loop around one is unrolled too
     probed: set[Any] = field(default_factory=set)  # functions with no form for symbolic sizes
+    effects: Mapping[str, Effects] = field(default_factory=dict)  # that no probe shows, by module
     findings: dict[Any, Finding] = field(default_factory=dict)
     declined: Collection[CallStack] | None = None  # checks that are told "fake"; None for all
 
@@ -247,6 +248,8 @@ class Attempt:
             raise Untraceable("has a backward hook")
         if path in self.lessons.irregular:
             raise Untraceable("makes a call whose shape depends on its data")
+        if path in self.lessons.effects:
+            raise Untraceable(self.lessons.effects[path].what)
         symbols = self.recorder.symbols
         was_symbolic = symbols.leading_is_free
         result = call()
@@ -296,6 +299,9 @@ class Attempt:
         except (Untraceable, Exception) as error:
             cause = error if isinstance(error, Untraceable) else _explain(error)
             raise _moreover(reason, cause.reason, cause.error) from None
+        if effects := self.lessons.effects.get(path):
+            finding = self._with_effects(finding, effects, reason)
+        opaque.foreseen = self.state.cells_at(finding.changes)
         if finding.keeps_graph and not (subject.loss_only or subject.for_export):
             # The caller may add that tensor to the loss, and a stage's graph is its own.
             raise _moreover(reason, "keeps a tensor that has a gradient")
@@ -308,6 +314,15 @@ class Attempt:
         result = recorder.finish(call, originals)
         recorder.builder.altered.update(dict.fromkeys(finding.altered, path))
         return result
+
+    def _with_effects(self, finding: Finding, effects: Effects, reason: str) -> Finding:
+        if effects.needs_parent:
+            raise Untraceable(reason)
+        for address, cell in effects.cells.items():
+            self.state.adopt(address, cell)
+        op = replace(finding.op, effects=True, only_tensor_effects=False)
+        changes = finding.changes | effects.cells.keys()
+        return replace(finding, op=op, changes=changes, altered=finding.altered | effects.altered)
 
 
 def main_tensors(result: Any) -> list[Tensor]:

@@ -19,6 +19,7 @@ from fxpipe.tracer.axes import check_stated
 from fxpipe.tracer.graph import current_context, info, listing, value
 from fxpipe.tracer.guards import failed_guard
 from fxpipe.tracer.inputs import Inputs
+from fxpipe.tracer.opaque import Effects
 from fxpipe.tracer.recorder import ValueGuard
 from fxpipe.tracer.sizes import Point, evaluate
 from fxpipe.tracer.structure import identity
@@ -114,7 +115,8 @@ class Traces:
 
     def _purpose(self, inputs: Inputs, loss_fn: Any, loss_only: bool, for_export: bool) -> Any:
         setting = current_context(self.device), torch.get_default_dtype(), self.model.training
-        return setting, identity(loss_fn), loss_only, for_export, inputs.kinds
+        effects = tuple(self._advice.effects.values())
+        return setting, identity(loss_fn), loss_only, for_export, inputs.kinds, effects
 
     def holds_for_one_row(self, made: Trace, inputs: Inputs) -> bool:
         """A symbolic size is taken to be at least 2, so only a second trace can tell."""
@@ -156,6 +158,10 @@ class Traces:
     def give_up(self, untraced: Untraced) -> None:
         """The latest trace turned out to be of no use."""
         self._entries[0].trace = untraced
+
+    def expect(self, effects: Mapping[str, Effects]) -> None:
+        """Until further notice, these modules have effects that their probes do not show."""
+        self._advice.effects = effects
 
     def distrust(self, path: str) -> None:
         """An opaque module returned a shape that its probe did not foresee."""

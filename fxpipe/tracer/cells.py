@@ -41,7 +41,8 @@ class Cell:
     def write(self, contents: Contents) -> None:
         for key in self.read().keys() - contents.keys():
             del self.holder[key]
-        self.holder.update(contents)
+        for key, item in contents.items():  # a `Counter`'s `update` would add
+            self.holder[key] = item
 
 
 class Namespace(Cell):

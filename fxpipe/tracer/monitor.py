@@ -212,6 +212,19 @@ def _on_users_behalf(frame: FrameType | None) -> bool:
     return frame is not None and is_user_code(frame.f_code.co_filename)
 
 
+def is_users_output(frame: FrameType | None) -> bool:
+    """Whether `frame` prints or logs for the user's code, and not for a debugger."""
+    is_debugger = frame is not None and frame.f_globals.get("__name__") in ("pdb", "bdb", "cmd")
+    return not is_debugger and _on_users_behalf(frame)
+
+
+def is_called_by_torch() -> bool:
+    """Whether torch's own Python has made the call that a function mode is handling."""
+    codes = (code for code, _ in _stack() if code.co_name != "__torch_function__")
+    caller = next(code for code in codes if not code.co_filename.startswith(_OURS))
+    return caller.co_filename.startswith(_TORCH)
+
+
 def _choose(lines: Iterator[tuple[CodeType, int]]) -> Line | None:
     """Of a call stack, innermost first, the first line of the model's own code."""
     fallback = None

@@ -2,22 +2,45 @@
 
 from __future__ import annotations
 
+import contextvars
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fxpipe import torch_internals as internals
 from fxpipe.colocate import Colocate
+from fxpipe.tracer import autograd_use
+from fxpipe.tracer.cells import Address, Cell
 from fxpipe.tracer.graph import Untraceable
 from fxpipe.tracer.state import State
 from fxpipe.tracer.structure import Constant, Spec, build, fingerprint, flatten, paths
 
 _locks: weakref.WeakKeyDictionary[nn.Module, threading.RLock] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True, eq=False)
+class Effects:
+    """What a module has done in a step, though not in its probes."""
+
+    what: str
+    cells: Mapping[Address, Cell] = field(default_factory=dict)  # Python state that it wrote
+    altered: frozenset[Hashable] = frozenset()  # tensors by their storage, weights by their name
+    needs_parent: bool = False  # it is right only as a part of the module around it
+
+    def joined(self, other: Effects) -> Effects:
+        """This very object if `other` adds nothing, so that its traces still serve."""
+        is_known = other.cells.keys() <= self.cells.keys() and other.altered <= self.altered
+        if is_known and other.needs_parent <= self.needs_parent:
+            return self
+        cells, altered = {**self.cells, **other.cells}, self.altered | other.altered
+        return Effects(other.what, cells, altered, self.needs_parent or other.needs_parent)
 
 
 class Opaque:
@@ -38,9 +61,13 @@ class Opaque:
         self.arguments = arguments  # the recipe for (args, kwargs)
         self.parameters: dict[str, Tensor] = {}  # by their names in the model
         self.buffers: list[str] = []
+        self.foreseen: dict[Address, Cell] = {}  # the Python state that its probes wrote
         self._home = home  # where the user had the model, and so its loose tensors
         self._slots: list[tuple[dict[str, Any], str, str]] = []
         modules = list(callee.modules()) if isinstance(callee, nn.Module) else []
+        # Under any function mode, this module computes its padding instead of zeroing it.
+        self.has_fast_path = any(isinstance(m, nn.TransformerEncoder) for m in modules)
+        self._has_backward_hooks = any(map(internals.has_backward_hooks, modules))
         self._locks = [_locks.setdefault(m, threading.RLock()) for m in sorted(modules, key=id)]
         for module in modules:
             parameters, buffers = internals.weight_tables(module)
@@ -68,12 +95,26 @@ class Opaque:
         before = fingerprint(call)
         objects = State(*(e.value for _, e in paths(self.arguments) if isinstance(e, Constant)))
         try:
-            result = self.invoke(parameters, *call)
+            result = contextvars.copy_context().run(self._probe, parameters, *call)
             changed = bool(objects.changes(objects.initial))
         finally:
             objects.restore(objects.initial)
         if changed or fingerprint(call) != before:
             raise Untraceable("changes an object that it is passed")
+        return result
+
+    def _probe(self, parameters: Mapping[str, Tensor], args: Any, kwargs: Any) -> Any:
+        """Goes on to run any backward hooks, so that their effects are seen too."""
+        operands = [t for t in flatten((args, kwargs))[0] if isinstance(t, Tensor)]
+        with _AutogradCheck([*operands, *parameters.values()]) as check:
+            result = self.invoke(parameters, args, kwargs)
+        outputs = [tensor for tensor in flatten(result)[0] if tensor.requires_grad]
+        sources = [tensor for tensor in operands if tensor.requires_grad]
+        sources = sources or [tensor for tensor in parameters.values() if tensor.requires_grad]
+        if (check.saw_hook or self._has_backward_hooks) and outputs and sources:
+            grads = [tensor.detach() for tensor in outputs]
+            with suppress(RuntimeError):  # as with a reentrant checkpoint; the step will see them
+                torch.autograd.grad(outputs, sources, grads, retain_graph=True, allow_unused=True)
         return result
 
     def invoke(self, parameters: Mapping[str, Tensor], args: Any, kwargs: Any) -> Any:
@@ -95,6 +136,20 @@ class Opaque:
                 stack.callback(table.__setitem__, key, table[key])
                 table[key] = parameters[name]
             yield
+
+
+class _AutogradCheck(TorchFunctionMode):
+    def __init__(self, operands: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._operands, self.saw_hook = operands, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_compiling() and func in autograd_use.FUNCTIONS:
+            if objection := autograd_use.objection(func, args, kwargs, self._operands):
+                raise Untraceable(objection)
+            self.saw_hook |= func in autograd_use.HOOKS
+        return func(*args, **kwargs)
 
 
 def _class_if_module(end: Spec) -> Any:

@@ -35,6 +35,7 @@ REFUSED = {
         (Tensor.backward, torch.autograd.grad, torch.autograd.backward, *_getters("grad")),
         "works with gradients",
     ),
+    **dict.fromkeys(_getters("grad_fn", "is_leaf"), "reads a tensor's autograd history"),
     **dict.fromkeys((Tensor.resize_, Tensor.set_, Tensor.as_strided_), "resizes a tensor in place"),
 }
 # Fake tensors cannot run these, or only by unrolling them over a fixed length.

@@ -177,6 +177,12 @@ class State:
             mine.names.add(name)
             self.initial[key] = mine.read()
 
+    def cells_at(self, addresses: Iterable[Address]) -> dict[Address, Cell]:
+        """In the order in which they were found, which is the same in every process."""
+        wanted = list(addresses)
+        order = {key: index for index, key in enumerate(self.cells if wanted else ())}
+        return {a: self.cells[a[0]] for a in sorted(wanted, key=lambda a: order[a[0]])}
+
     def poison(self, addresses: Iterable[Address]) -> None:
         for key, name in addresses:
             cell = self.cells[key]
@@ -228,8 +234,6 @@ class Guard:
     def __init__(self, state: State, volatile: set[Address]) -> None:
         self._volatile = volatile
         loose = {key for key, _ in volatile}
-        drawn = (cell for key, cell in state.cells.items() if key in loose)  # by opaque calls
-        self.generators = [cell for cell in drawn if isinstance(cell, RandomSource)]
         self._cells = {
             key: (cell, cell.read())
             for key, cell in state.cells.items()

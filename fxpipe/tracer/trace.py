@@ -127,6 +127,7 @@ class _Tracing:
             variables=[*self.variables],
             unrolls=unrolls,
             cuts=self.advice.cuts,
+            effects=self.advice.effects,
         )
 
     def run(self) -> Trace:

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import queue
 import threading
 
 import pytest
@@ -116,18 +117,19 @@ def test_a_checkpoint_on_the_default_generator_itself():
 
 
 def test_a_quiet_modules_checkpoint_leaves_alone_the_generator_that_others_draw_from():
-    model, seen = Net(), []
+    model, seen = Net(), queue.SimpleQueue()  # unlike a list, not taken for the module's state
 
     def recomputed(x):
         if in_a_stage() and torch.is_grad_enabled():
-            seen.append(randomness.thread_generator())
+            seen.put(randomness.thread_generator())
         return x.tanh()
 
     model.blocks[0] = opaque(lambda x: checkpoint(recomputed, x, use_reentrant=True))
     model.blocks[3] = Layer(lambda _, x: dropout(x))
     pipe = auto_pipeline(model, devices=["cpu"] * 2, **OPTIONS)
     pipe.train_step(rows())
-    assert len(seen) == 3 and torch.default_generator not in seen[1:]
+    generators = [seen.get() for _ in range(seen.qsize())]
+    assert len(generators) == 3 and torch.default_generator not in generators[1:]
 
 
 def test_threads_draw_what_one_thread_would(device):
@@ -143,14 +145,16 @@ def test_threads_draw_what_one_thread_would(device):
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_noisy_stages_overlap(phase, device):
     """Both stages wait inside their modules, for different micro-batches, until the other comes."""
-    barrier, thread, met = threading.Barrier(2, timeout=20), threading.local(), []
+    barrier, met = threading.Barrier(2, timeout=20), queue.SimpleQueue()
 
     def meeting_at(call):
+        calls = queue.SimpleQueue()
+
         def meet(*_):
             if in_a_stage():
-                thread.calls = getattr(thread, "calls", 0) + 1
-                if thread.calls == call:
-                    met.append(barrier.wait())
+                calls.put(None)
+                if calls.qsize() == call:
+                    met.put(barrier.wait())
 
         def noise(x):
             x = checkpoint(dropout, x, use_reentrant=False)
@@ -168,7 +172,7 @@ def test_noisy_stages_overlap(phase, device):
     pipe = auto_pipeline(model, devices=two_devices(device), **options)
     for _ in range(2):  # on the CPU, a module's first call has the generator to itself
         pipe.train_step(rows())
-    assert sorted(met) == [0, 1]
+    assert met.qsize() == 2
 
 
 def test_a_noisy_module_that_two_stages_share():

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import queue
 import signal
 import subprocess
 import sys
@@ -132,14 +133,16 @@ def test_a_silent_stage_times_out():
 
 def test_stages_really_overlap():
     """Stage 0's second micro-batch meets stage 1's first, or the barrier breaks."""
-    barrier, calls = threading.Barrier(2, timeout=20), threading.local()
+    barrier = threading.Barrier(2, timeout=20)
 
     def meet_at(turn):
+        calls = queue.SimpleQueue()  # unlike a list, it is not taken for the module's state
+
         def body(layer, x):
             x.sum(-1).tolist()
             if threading.current_thread().name.startswith("fxpipe"):
-                calls.count = getattr(calls, "count", 0) + 1
-                if calls.count == turn:
+                calls.put(None)
+                if calls.qsize() == turn:
                     barrier.wait()
             return x
 

@@ -33,7 +33,6 @@ from fxpipe.runtime.compiled import Compiled
 from fxpipe.runtime.crew import Crew
 from fxpipe.runtime.distributed import agreement
 from fxpipe.runtime.distributed.averaging import Averaging
-from fxpipe.runtime.distributed.draws import Draws
 from fxpipe.runtime.distributed.exchange import exchange
 from fxpipe.runtime.distributed.replicas import Replicas
 from fxpipe.runtime.distributed.residence import SpreadResidence
@@ -270,9 +269,6 @@ class Processes(Crew):
         if known and len(set(plans)) == 1:
             return known
         return self.world.decide("plans", lambda: known or make(), self._replica)
-
-    def draws(self, compiled: Compiled) -> Draws | None:
-        return Draws(self, compiled) if compiled.program.trace.state.generators else None
 
     def exchange(
         self, purpose: str, parcels: Iterable[Parcel], optional: bool = False, wait: bool = True

@@ -1,0 +1,425 @@
+"""Catches the side effects of opaque calls that no probe foresaw, as on a branch that none took.
+
+Micro-batches and recomputation would repeat them. So a step keeps a journal of what the user's code
+writes. If code that was taken to be pure has written anything, the step is undone, and the call
+runs again with that module on the whole batch.
+
+    Python state   is compared with a snapshot after each pass through the schedule
+    a tensor       is copied just before the first torch call that writes it
+    output         is held back: see `hush.intercepting`
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fxpipe import hush
+from fxpipe import torch_internals as internals
+from fxpipe.absent import has_values, is_plain
+from fxpipe.codegen import loader
+from fxpipe.comm import Aborted
+from fxpipe.comm.port import PeerTimeout
+from fxpipe.runtime.compiled import Compiled
+from fxpipe.tracer import autograd_use
+from fxpipe.tracer.cells import Address, Cell, RandomSource
+from fxpipe.tracer.functions import Apply
+from fxpipe.tracer.graph import info, leaves_of, where
+from fxpipe.tracer.monitor import is_users_output
+from fxpipe.tracer.opaque import Effects, Opaque
+from fxpipe.tracer.program import has_effects
+from fxpipe.tracer.reach import Change, Place, Reach, Snapshot
+from fxpipe.tracer.stand_ins import storage_of
+from fxpipe.tracer.structure import flatten
+
+
+class UnforeseenEffect(RuntimeError):
+    def __init__(self, module: str, what: str) -> None:
+        super().__init__(
+            f"{where(module, None)} {what}, which it did not do when it was probed. Micro-batches "
+            "and recomputation would repeat that."
+        )
+        self.module = module
+
+
+@dataclass
+class Finding:
+    """What one module has done, in terms that every process understands."""
+
+    what: str
+    entries: set[tuple[Place, Any]] = field(default_factory=set)  # of Python state
+    tensors: set[Place] = field(default_factory=set)
+    parameters: set[str] = field(default_factory=set)
+    needs_parent: bool = False  # it is right only as a part of the module around it
+
+
+class Watchlist:
+    """The user's code in a program, and a snapshot of what it can reach, kept from step to step."""
+
+    def __init__(self, compiled: Compiled) -> None:
+        program, body = compiled.program, set(compiled.program.body)
+        pure: dict[str, dict[str, Any]] = {}  # by the module's path
+        effectful: dict[str, Any] = {}
+        self.foreseen: dict[Address, Cell] = {}  # what probes have seen written, if only a cache
+        self.writes_inputs: set[str] = set()
+        self.stages_have_effects = False
+        for node in (*program.body, *program.tail):
+            about = info(node)
+            if isinstance(node.target, Opaque):
+                code = {about.module: node.target.callee}
+                self.foreseen |= node.target.foreseen
+            elif isinstance(node.target, Apply):
+                code = {node.target.function.__qualname__: node.target.function}
+            else:
+                continue
+            if has_effects(node):
+                effectful |= code
+                self.stages_have_effects |= node in body
+            elif node in body:
+                pure.setdefault(about.module, {}).update(code)
+            if about.op and about.op.writes:
+                self.writes_inputs.add(about.module)
+        self.generators = [c for c in self.foreseen.values() if isinstance(c, RandomSource)]
+        effectful |= {f"generator {i}": cell.holder for i, cell in enumerate(self.generators)}
+        self.pure = {path: Snapshot(Reach(roots)) for path, roots in pure.items()}
+        self.effectful = Snapshot(Reach(effectful))
+
+    @classmethod
+    def of(cls, compiled: Compiled) -> Watchlist:
+        if cls not in compiled.notes:
+            compiled.notes[cls] = cls(compiled)
+        return compiled.notes[cls]
+
+    def renew(self) -> tuple[dict[str, Snapshot], Snapshot]:
+        self.pure = {path: snapshot.renewed() for path, snapshot in self.pure.items()}
+        self.effectful = self.effectful.renewed()
+        return self.pure, self.effectful
+
+
+class _Original(NamedTuple):
+    tensor: Tensor
+    view: Tensor  # of the memory that it had
+    values: Tensor
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> _Original:
+        return cls(tensor, tensor.data, tensor.data.clone())
+
+    @property
+    def is_intact(self) -> bool:
+        same = _placement(self.tensor) == _placement(self.view)
+        return same and bool(torch.isclose(self.view, self.values, 0, 0, equal_nan=True).all())
+
+    def restore(self) -> None:
+        with torch.inference_mode(self.view.is_inference()):
+            self.view.data.copy_(self.values)
+            if _placement(self.tensor) != _placement(self.view):
+                self.tensor.data = self.view
+
+
+class Journal:
+    """What the user's code writes during one step. `also` are tensors that traced code writes."""
+
+    def __init__(self, watchlist: Watchlist, also: Iterable[Tensor]) -> None:
+        self.watchlist = watchlist
+        self.findings: dict[str, Finding] = {}
+        self.is_complete = True  # `undo` will leave nothing behind
+        self.is_late = False  # the call has returned
+        self._written: dict[Place, Tensor] = {}  # in place, by the code that has effects
+        self._traced = list(filter(_is_dense, also))
+        self._open()
+        self._originals = {_placement(t): _Original.of(t) for t in self._traced}
+
+    def _open(self) -> None:
+        self.pure, self.effectful = self.watchlist.renew()
+        self.expect_writes(self.effectful.reach)
+        exempt = {*self._expected, *map(internals.storage_id, self._traced)}
+        self._held = {path: _by_storage(snapshot.reach) for path, snapshot in self.pure.items()}
+        self._versions = [
+            (path, place, tensor, internals.version(tensor))
+            for path, held in self._held.items()
+            for storage, (place, tensor) in held.items()
+            if storage not in exempt and not tensor.is_inference()
+        ]
+
+    def close(self) -> None:
+        """The call has returned, and will not be undone."""
+        self.is_late, self._originals = True, {}
+
+    def expect_writes(self, reach: Reach) -> None:
+        self._expected = _by_storage(reach)
+
+    def take_written(self) -> dict[Place, Tensor]:
+        written, self._written = self._written, {}
+        return written
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Surrounds code that makes opaque calls, in this thread or with its `CallerContext`."""
+        token = loader.observer.set(self._observe)
+        try:
+            yield
+        finally:
+            loader.observer.reset(token)
+
+    @contextmanager
+    def reopened(self, recomputes: bool) -> Iterator[None]:
+        """Surrounds a backward pass that comes after the call, and after more of the caller's code.
+        Modules that it `recomputes` must find their attributes as they were, such as `training`."""
+        earlier, shared = self.pure.values() if recomputes else (), self._shared()
+        changes = [c for s in earlier for c in s.changes() if _may_rewind(c, s.reach, shared)]
+        for change in changes:
+            change.cell.write(change.old)
+        try:
+            self._open()
+            yield
+        finally:
+            self.close()
+            for change in changes:
+                change.cell.write(change.new)
+
+    def _observe(
+        self, opaque: Opaque, parameters: Mapping[str, Tensor], arguments: Any
+    ) -> AbstractContextManager[Any]:
+        if opaque.has_fast_path:
+            return nullcontext()
+        return _Observer(self, opaque, parameters, arguments).observing()
+
+    def observe_backward(self, function: Callable[..., Any], *args: Any) -> Any:
+        with _Observer(self).observing():
+            return function(*args)
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Surrounds a pass through the schedule. A repeated effect may be why it fails."""
+        try:
+            with hush.intercepting(_Observer.holds_back) if self.pure else nullcontext():
+                yield
+        except (Aborted, PeerTimeout):  # Another process has failed, and will not try again.
+            raise
+        except (Exception, SystemExit):
+            self._check()
+            raise
+        self._check()
+
+    def _check(self) -> None:
+        for path, snapshot in self.pure.items():
+            for change in snapshot.changes():
+                if keys := self._unforeseen(change):
+                    finding = self.note(path, _describe(change.cell, keys[0]))
+                    finding.entries |= {
+                        (change.place, k if change.cell.by_key else 0) for k in keys
+                    }
+        saved = {internals.storage_id(original.view) for original in self._originals.values()}
+        for path, place, tensor, version in self._versions:
+            if internals.version(tensor) != version and internals.storage_id(tensor) not in saved:
+                self.note(path, "changes one of its tensors").tensors.add(place)
+                self.is_complete = False
+        for path, finding in self.findings.items():
+            raise UnforeseenEffect(path, finding.what)
+
+    def _shared(self) -> set[int]:
+        return {id(cell.holder) for cell in self.effectful.reach.cells.values()}
+
+    def _unforeseen(self, change: Change) -> list[Any]:
+        holder, foreseen = id(change.cell.holder), self.watchlist.foreseen
+        if holder in self._shared():
+            return []
+        if not change.cell.by_key and any(holder == known for known, _ in foreseen):
+            return []
+        keys = (key for key in change.keys if (holder, key) not in foreseen)
+        return [key for key in keys if not _has_moved(change.old.get(key), change.new.get(key))]
+
+    def note(self, path: str, what: str) -> Finding:
+        return self.findings.setdefault(path, Finding(what))
+
+    def keep(self, tensor: Tensor) -> _Original:
+        if (key := _placement(tensor)) not in self._originals:
+            self._originals[key] = _Original.of(tensor)
+        return self._originals[key]
+
+    def holders(self, storage: int, path: str | None) -> Iterator[tuple[str, Place]]:
+        """The pure modules that reach this memory, if the code with effects does not: the one at
+        `path`, or any."""
+        for holder in self._held if path is None else self._held.keys() & {path}:
+            if storage in self._held[holder] and storage not in self._expected:
+                yield holder, self._held[holder][storage][0]
+
+    def expects(self, storage: int) -> bool:
+        """Notes a write, if it is to memory that the code with effects can reach."""
+        if found := self._expected.get(storage):
+            self._written[found[0]] = found[1]
+        return bool(found)
+
+    def undo(self) -> None:
+        for original in reversed(self._originals.values()):
+            original.restore()
+        for snapshot in (*self.pure.values(), self.effectful):
+            snapshot.restore()
+
+    def effects(self, path: str, finding: Finding) -> Effects:
+        """A finding of any process, in terms of this one's objects."""
+        reach = self.pure[path].reach
+        cells = ((reach.cells.get(place), key) for place, key in finding.entries)
+        tensors = (reach.tensors[place] for place in finding.tensors if place in reach.tensors)
+        return Effects(
+            finding.what,
+            {(id(cell.holder), key): cell for cell, key in cells if cell},
+            frozenset({*finding.parameters, *map(storage_of, tensors)}),
+            finding.needs_parent,
+        )
+
+
+class _Observer(TorchFunctionMode):
+    """Watches the torch calls of one opaque call, or of a backward pass."""
+
+    _running = threading.local()
+
+    def __init__(
+        self,
+        journal: Journal,
+        opaque: Opaque | None = None,
+        parameters: Mapping[str, Tensor] | None = None,
+        arguments: Any = (),
+    ) -> None:
+        super().__init__()
+        self._journal, self._opaque, self._path = journal, opaque, opaque and opaque.path
+        self._parameters, self._arguments = parameters or {}, arguments
+        self._suspects: list[tuple[_Original, Callable[[], Any]]] = []  # each with its accusation
+
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        outer, self._running.observer = getattr(self._running, "observer", None), self
+        try:
+            with self:
+                yield
+        finally:
+            self._running.observer = outer
+            for original, accuse in self._suspects:
+                if not original.is_intact:
+                    accuse()
+
+    @classmethod
+    def holds_back(cls, frame: Any) -> bool:
+        """Whether what this thread prints or logs comes from a pure module."""
+        self = getattr(cls._running, "observer", None)
+        if self is None or self._path not in self._journal.pure or not is_users_output(frame):
+            return False
+        self._journal.note(self._path, "prints or logs")
+        return True
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_compiling() and (kwargs or _is_notable(func)):
+            self._inspect(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _inspect(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if func in autograd_use.FUNCTIONS:
+            if self._path in self._journal.pure:
+                operands = [*self._inputs, *self._parameters.values()]
+                if objection := autograd_use.objection(func, args, kwargs, operands):
+                    self._refuse(objection)
+            return
+        in_place = _is_notable(func) or (kwargs.get("inplace") and kwargs.get("training", True))
+        if targets := kwargs.get("out", args[:1] if in_place else None):
+            for tensor in filter(_is_dense, leaves_of(targets, Tensor)):
+                self._before_write(tensor, only_exposed=func in _EXPOSES)
+
+    def _before_write(self, tensor: Tensor, only_exposed: bool) -> None:
+        journal, path, storage = self._journal, self._path, internals.storage_id(tensor)
+        if journal.expects(storage):
+            journal.keep(tensor)
+            return
+        for holder, place in journal.holders(storage, path):
+            self._suspect(tensor, functools.partial(self._accuse, holder, place))
+        if only_exposed or not self._opaque:
+            return
+        name = self._operands.get(storage)
+        if name and has_values(weight := self._opaque.parameters[name]):
+            journal.keep(weight)  # which follows its stand-in to any other memory
+        if name and path in journal.pure:
+            self._suspect(tensor, lambda: self._changed().parameters.add(name))
+        elif name == "" and path in journal.pure and path not in journal.watchlist.writes_inputs:
+            self._suspect(tensor, lambda: self._refuse("changes one of its inputs"))
+
+    def _suspect(self, tensor: Tensor, accuse: Callable[[], Any]) -> None:
+        self._suspects.append((self._journal.keep(tensor)._replace(tensor=tensor), accuse))
+
+    def _accuse(self, holder: str, place: Place) -> None:
+        self._journal.note(holder, "changes one of its tensors").tensors.add(place)
+
+    def _changed(self) -> Finding:
+        return self._journal.note(str(self._path), "changes one of its parameters")
+
+    def _refuse(self, what: str) -> None:
+        finding = self._journal.note(str(self._path), what)
+        finding.what, finding.needs_parent = what, True
+
+    @functools.cached_property
+    def _inputs(self) -> list[Tensor]:
+        return flatten(self._arguments)[0]
+
+    @functools.cached_property
+    def _operands(self) -> dict[int, str]:
+        """The names of the parameters, by their memory. An input's is empty."""
+        named = [*(("", tensor) for tensor in self._inputs), *self._parameters.items()]
+        return {internals.storage_id(tensor): name for name, tensor in named if _is_dense(tensor)}
+
+
+_EXPOSES = {Tensor.numpy, Tensor.__array__}
+_ASSIGNS = {Tensor.data.__set__, Tensor.__setitem__}  # type: ignore[attr-defined]
+_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_IN_PLACE_OPERATORS = {f"__i{name}__" for name in _OPERATORS.split()}
+_KEEP_VALUES = ("requires_grad_", "detach_", "share_memory_")
+
+
+@functools.lru_cache(4096)
+def _is_notable(func: Any) -> bool:
+    """Whether a torch function may write its first argument, or concerns autograd."""
+    if func in _EXPOSES or func in _ASSIGNS or func in autograd_use.FUNCTIONS:
+        return True
+    name = getattr(func, "__name__", "").partition(".")[0]
+    if name.endswith("__"):
+        return name in _IN_PLACE_OPERATORS
+    return name.endswith("_") and name not in _KEEP_VALUES
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return is_plain(tensor) and has_values(tensor) and tensor.layout == torch.strided
+
+
+def _placement(tensor: Tensor) -> Hashable:
+    return internals.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _by_storage(reach: Reach) -> dict[int, tuple[Place, Tensor]]:
+    dense = (entry for entry in reach.tensors.items() if _is_dense(entry[1]))
+    return {internals.storage_id(tensor): (place, tensor) for place, tensor in dense}
+
+
+def _has_moved(old: Any, new: Any) -> bool:
+    """As by `self.mask = self.mask.to(x.device)`, which a probe on another device does not see."""
+    both = isinstance(old, Tensor) and isinstance(new, Tensor)
+    return both and old.shape == new.shape and old.device != new.device
+
+
+def _may_rewind(change: Change, reach: Reach, shared: set[int]) -> bool:
+    """Per-thread values are left to `CallerContext`, which can tell the two passes apart."""
+    per_thread = isinstance(reach.objects.get(change.place), (threading.local, ContextVar))
+    return change.cell.by_key and not per_thread and id(change.cell.holder) not in shared
+
+
+def _describe(cell: Any, key: Any) -> str:
+    if isinstance(cell, RandomSource):
+        return "draws random numbers in Python"
+    return f"writes {key!r}" if cell.by_key else f"changes a {type(cell.holder).__name__}"

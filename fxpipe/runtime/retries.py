@@ -1,0 +1,115 @@
+"""Undoes a call in which an opaque module did what no probe foresaw, and prepares the next try."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from fxpipe.comm import RankFailure
+from fxpipe.runtime.crew import Crew
+from fxpipe.runtime.distributed.patches import UnsharedState
+from fxpipe.runtime.effects import Finding, Journal, UnforeseenEffect
+from fxpipe.standalone import ShapeError
+from fxpipe.tracer import Traces
+from fxpipe.tracer.opaque import Effects
+
+_RARE = 100  # calls between two effects of a module, for it to get its micro-batches back
+_SURPRISES = ShapeError, UnforeseenEffect
+
+
+class _Report(NamedTuple):
+    """What one process has found."""
+
+    findings: dict[str, Finding]
+    misshapen: str | None  # the module
+    repeatable: bool
+
+
+class Retries:
+    def __init__(self, crew: Crew) -> None:
+        self._crew = crew
+        self.journal: Journal | None = None  # of the call under way
+        self.repeatable = True  # that call has changed nothing that its journal cannot undo
+        self._calls = 0
+        self._known: dict[str, Effects] = {}  # by module
+        self._seen_at: dict[str, int] = {}
+        self._lasting: set[str] = set()
+        self._now: set[str] = set()  # have effects in this call, and perhaps in no other
+
+    @property
+    def expected(self) -> dict[str, Effects]:
+        """The modules that are to be traced as having effects."""
+        return {path: self._known[path] for path in sorted(self._lasting | self._now)}
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """Surrounds a call, with all its tries."""
+        self._calls += 1
+        try:
+            yield
+        finally:
+            if self.journal:
+                self.journal.close()
+            self.journal, self.repeatable, self._now = None, True, set()
+
+    def recover(self, error: BaseException, traces: Traces) -> bool:
+        """Returns whether to try the call again."""
+        if self.journal and _is_kind(error, UnsharedState):
+            self.journal.undo()
+        if not _is_kind(error, *_SURPRISES):
+            return False
+        reports = self._undo(error, self.journal, self.repeatable)
+        for module in filter(None, (report.misshapen for report in reports)):
+            traces.distrust(module)
+        paths = self._learn(reports, self.journal)
+        again = all(report.repeatable for report in reports) and not self._crew.is_busy
+        if not again:
+            self._lasting |= paths
+            error.add_note("Clear the gradients and call again: it will run on the whole batch.")
+        self.journal, self.repeatable = None, True
+        return again
+
+    @contextmanager
+    def after_the_call(self, journal: Journal) -> Iterator[None]:
+        """Surrounds a backward pass that the caller starts, which cannot be tried again."""
+        try:
+            yield
+        except (UnforeseenEffect, RankFailure) as error:
+            if _is_kind(error, *_SURPRISES):
+                self._lasting |= self._learn(self._undo(error, journal, False), journal)
+                error.add_note(
+                    "Clear the gradients and call again: it will run on the whole batch."
+                )
+            raise
+
+    def _undo(self, error: BaseException, journal: Journal | None, clean: bool) -> list[_Report]:
+        if journal:
+            journal.undo()
+        misshapen = error.module if isinstance(error, ShapeError) else None
+        findings = journal.findings if journal else {}
+        ours = _Report(findings, misshapen, clean and (not journal or journal.is_complete))
+        if self._crew.is_busy:  # the other processes cannot be reached, and must not fall behind
+            return [_Report({}, None, False)]
+        with self._crew.operation("recovers"):
+            return self._crew.gather("tells what went wrong", ours)
+
+    def _learn(self, reports: list[_Report], journal: Journal | None) -> set[str]:
+        found = [entry for report in reports for entry in report.findings.items()]
+        for path, finding in found:
+            effects = journal.effects(path, finding) if journal else Effects(finding.what)
+            self._known[path] = (
+                self._known[path].joined(effects) if path in self._known else effects
+            )
+        paths = {path for path, _ in found}
+        self._lasting |= {p for p in paths if self._calls - self._seen_at.get(p, -_RARE) < _RARE}
+        self._seen_at |= dict.fromkeys(paths, self._calls)
+        self._now |= paths
+        return paths
+
+
+def _is_kind(error: BaseException, *kinds: type) -> bool:
+    """Whether this rank or another has raised such an error."""
+    if isinstance(error, RankFailure):
+        return bool(error.status and error.status.kind in (kind.__name__ for kind in kinds))
+    return isinstance(error, kinds)

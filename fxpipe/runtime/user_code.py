@@ -1,0 +1,105 @@
+"""Surrounds a step's stages, so that the user's code in them runs as if the caller had called it.
+
+It reads the caller's per-thread values (`caller`), and what it writes is checked (`effects`) and
+reaches the other processes (`distributed/python_state`). A program without such code pays nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, cast
+
+from torch import Tensor
+from torch.nn.attention import sdpa_kernel
+
+from fxpipe import torch_internals as internals
+from fxpipe.partition.plan import Plan
+from fxpipe.partition.schedule import Schedule
+from fxpipe.runtime.caller import CallerContext
+from fxpipe.runtime.compiled import Compiled
+from fxpipe.runtime.crew import Crew
+from fxpipe.runtime.distributed.python_state import SharedState, aligned_generators
+from fxpipe.runtime.effects import Journal, Watchlist
+from fxpipe.runtime.executor import Pass, Runners
+from fxpipe.runtime.retries import Retries
+
+if TYPE_CHECKING:
+    from fxpipe.runtime.distributed.processes import Processes
+
+
+class UserCode:
+    def __init__(self, compiled: Compiled, plan: Plan, crew: Crew) -> None:
+        self._compiled, self._plan, self._crew = compiled, plan, crew
+        self._is_present = any(stage.runs_user_code for stage in compiled.stages)
+        self._attention = internals.attention_backends()
+        self._journal: Journal | None = None
+        self._retries: Retries | None = None
+        self._at_first: CallerContext | None = None  # for recomputation, which may come much later
+        self._recomputes = False
+
+    @contextmanager
+    def journaled(
+        self, retries: Retries, inputs: Sequence[Tensor], in_place: bool
+    ) -> Iterator[None]:
+        """Surrounds the step. `in_place`: its stages add to `.grad` as they go."""
+        watchlist, spans = Watchlist.of(self._compiled), self._crew.spans_processes
+        with ExitStack() as stack:
+            if spans and watchlist.generators:
+                crew = cast("Processes", self._crew)
+                stack.enter_context(aligned_generators(crew, watchlist.generators))
+            if watchlist.pure or (spans and watchlist.stages_have_effects):
+                self._retries, self._journal = retries, self._open_journal(watchlist, inputs)
+                stack.enter_context(self._journal.recording())
+            weights = self._compiled.program.trace.weights.values() if in_place else ()
+            spoils_gradients = any(w.is_leaf and w.grad is not None for w in weights)
+            can_undo = self._journal is not None or not self._compiled.has_effects
+            retries.journal, retries.repeatable = self._journal, can_undo and not spoils_gradients
+            yield
+
+    def _open_journal(self, watchlist: Watchlist, inputs: Sequence[Tensor]) -> Journal:
+        trace = self._compiled.program.trace
+        stored = (trace.weights[name] for name in self._compiled.stores)
+        return Journal(watchlist, [*stored, *(inputs[index] for index in trace.updates)])
+
+    @contextmanager
+    def returning(self) -> Iterator[None]:
+        """Surrounds the backward pass."""
+        with ExitStack() as stack:
+            if self._journal and self._journal.is_late and self._retries:
+                stack.enter_context(self._journal.reopened(self._recomputes))
+                stack.enter_context(self._retries.after_the_call(self._journal))
+            yield
+
+    @contextmanager
+    def running(self, schedule: Schedule, work: Pass) -> Iterator[None]:
+        """Surrounds one pass through the schedule."""
+        self._recomputes = any(stage.recomputes for stage in work.stages.values())
+        with ExitStack() as stack:
+            # Recomputation must draw the same masks, and threads may undo each other's choices.
+            if self._recomputes or self._is_present:
+                stack.enter_context(sdpa_kernel(self._attention))
+            if self._is_present:
+                self._prepare(stack, schedule, work)
+            yield
+
+    def _prepare(self, stack: ExitStack, schedule: Schedule, work: Pass) -> None:
+        journal, crew = self._journal, self._crew
+        if journal:
+            stack.enter_context(journal.recording())
+            if len(crew.peers) > len(crew.ranks) and journal.watchlist.stages_have_effects:
+                shared = SharedState(cast("Processes", crew), self._compiled, schedule, journal)
+                work.around = shared.taking_turn
+                stack.push(lambda failed, *_: None if failed else shared.exchange())
+            ran_once = self._plan.microbatches == 1 and not self._recomputes
+            if not (journal.is_late and ran_once and not crew.spans_processes):
+                stack.enter_context(journal.checking())
+        caller = CallerContext()
+        stack.callback(caller.deliver)
+        if self._recomputes and self._at_first is None:
+            self._at_first = CallerContext(frozen=True)
+        backward = partial(caller.run, journal.observe_backward) if journal else caller.run
+        for stage in work.stages.values():
+            if stage.wiring.runs_user_code:
+                stage.runners = Runners(caller.run, (self._at_first or caller).run, backward)

@@ -1,0 +1,323 @@
+"""The Python state and the tensors that some code can reach, and snapshots of them.
+
+The search starts at a module or a function. It opens every module and container, but of other
+objects, classes and globals only the names that the code mentions. So it stays out of most of a
+trainer or a data loader, which other threads change.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import dis
+import functools
+import inspect
+import operator
+import random
+import sys
+import threading
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fxpipe import torch_internals as internals
+from fxpipe.tracer.cells import (
+    MISSING,
+    Address,
+    Array,
+    Cell,
+    Contents,
+    Items,
+    Mentioned,
+    Namespace,
+    RandomSource,
+    Slots,
+    Variable,
+    differences,
+    is_untouched,
+)
+from fxpipe.tracer.state import is_user_code
+from fxpipe.tracer.structure import PLAIN, PLAIN_TORCH
+
+# How the search came to an object: (the place of its holder, a step). It is equal in all processes.
+Place = tuple[Any, ...]
+
+_WIDTH = 1000  # items followed in each container
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_INERT = (*PLAIN, *PLAIN_TORCH, np.memmap)
+# What these packages' code writes is their own business, such as a kernel cache or a queue.
+_INFRASTRUCTURE = sys.stdlib_module_names | {"torch", "triton", "numpy", "fxpipe"}
+_RECORDS = (
+    "types",
+    "argparse",
+    "collections",
+    "_thread",
+)  # their objects only hold the user's data
+_IMPLICIT = (  # methods that run without being mentioned
+    *("forward", "backward", "setup_context", "__call__", "__enter__", "__exit__", "__next__"),
+    *("__getattr__", "__setattr__", "__getitem__", "__setitem__", "__iadd__"),
+)
+
+
+class ContextValue(Namespace):
+    """A context variable, in the current context."""
+
+    def read(self) -> Contents:
+        try:
+            return {self.holder.name: self.holder.get()}
+        except LookupError:
+            return {}
+
+    def write(self, contents: Contents) -> None:
+        for item in contents.values():
+            self.holder.set(item)
+
+
+class Reach:
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        self.roots = roots
+        self.places: dict[int, Place] = {}  # of the objects, by their ids
+        self.objects: dict[Place, Any] = {}
+        self.cells: dict[Place, Cell] = {}
+        self.tensors: dict[Place, Tensor] = {}  # other than the modules' parameters
+        self._names = set(_IMPLICIT)
+        self._unmentioned: dict[str, list[tuple[Place, Any, bool]]] = {}
+        self._globals: dict[int, tuple[Place, Mentioned]] = {}  # by the namespace's id
+        self._pending: deque[tuple[Place, Any, bool]] = deque(
+            (((), name), root, False) for name, root in roots.items()
+        )
+        while self._pending:
+            self._visit(*self._pending.popleft())
+        if "random" in self._names:
+            for source in (random, np.random):
+                self._visit(((), source.__name__), source, False)
+
+    def _visit(self, place: Place, item: Any, in_library: bool) -> None:
+        """`in_library`: a library's object holds it, so another such object is not opened."""
+        kind = type(item)
+        if issubclass(kind, _INERT) or id(item) in self.places:
+            return
+        self.objects[place], self.places[id(item)] = item, place
+        if issubclass(kind, Tensor):
+            self.tensors[place] = item
+        elif issubclass(kind, nn.Module):
+            self._open_module(place, item)
+        elif cell := _container(item):
+            self.cells[place] = cell
+            if not isinstance(cell, (RandomSource, Array)) and not isinstance(item, set):
+                self._follow(place, cell.read().items(), in_library)
+        elif issubclass(kind, tuple):
+            self._follow(place, enumerate(item), in_library)
+        elif issubclass(kind, (type, types.ModuleType)):
+            self._open_definition(place, item)
+        elif kind is types.FunctionType:
+            self._open_function(place, item)
+        elif parts := _wrapped(item):
+            self._follow(place, enumerate(parts))
+        elif _is_users(kind) or not in_library:
+            self._open_object(place, item)
+
+    def _follow(self, place: Place, parts: Iterable[Any], in_library: bool = False) -> None:
+        """A key such as a hook's number differs between processes, so its position stands in."""
+        for index, (key, item) in enumerate(islice(parts, _WIDTH)):
+            if not issubclass(type(item), _INERT):
+                self._pending.append(
+                    ((place, key if type(key) is str else index), item, in_library)
+                )
+
+    def _follow_mentioned(self, place: Place, entries: Any, in_library: bool = False) -> None:
+        for name, item in list(entries.items()):
+            waiting = self._unmentioned.setdefault(name, []) if name not in self._names else None
+            (self._pending if waiting is None else waiting).append(
+                ((place, name), item, in_library)
+            )
+
+    def _open_module(self, place: Place, module: nn.Module) -> None:
+        self.cells[place] = Namespace(vars(module))
+        entries = (entry for entry in vars(module).items() if entry[0] not in internals.BOOKKEEPING)
+        self._follow(place, chain(entries, [("__class__", type(module))]))
+
+    def _open_object(self, place: Place, item: Any) -> None:
+        kind = type(item)
+        is_plain = _is_users(kind) or _package(kind) in _RECORDS
+        if not is_plain and _package(kind) in _INFRASTRUCTURE:
+            return
+        if kind.__dictoffset__ or issubclass(kind, threading.local):
+            self.cells[place] = Namespace(vars(item))
+        elif hasattr(kind, "__slots__"):
+            self.cells[place] = Slots(item)
+        else:
+            return
+        in_library = not is_plain
+        self._follow_mentioned(place, self.cells[place].read(), in_library)
+        self._follow(place, [("__class__", kind)])
+
+    def _open_definition(self, place: Place, item: type | types.ModuleType) -> None:
+        """A class or a Python module. Of a library's, only a class's methods are followed."""
+        if _is_users(item):
+            cell = self.cells[place] = Mentioned(item)
+            cell.names = self._names
+            self._follow_mentioned(place, vars(item))
+        elif isinstance(item, type) and _package(item) not in _INFRASTRUCTURE:
+            methods = {k: v for k, v in vars(item).items() if callable(v) or _wrapped(v)}
+            self._follow_mentioned(place, methods, in_library=True)
+        if isinstance(item, type):
+            self._follow(place, ((f"<{base.__name__}>", base) for base in item.__bases__))
+
+    def _watch_globals(self, namespace: dict[str, Any], names: frozenset[str]) -> None:
+        first = ((), f"the globals of {namespace.get('__name__')}"), Mentioned(namespace)
+        place, cell = self._globals.setdefault(id(namespace), first)
+        self.cells[place] = cell
+        cell.names |= names
+        self._follow(place, ((name, namespace.get(name)) for name in sorted(names)))
+
+    def _open_function(self, place: Place, function: types.FunctionType) -> None:
+        code, namespace = function.__code__, function.__globals__
+        if is_users := is_user_code(code.co_filename):
+            self._watch_globals(namespace, _globals_in(code))
+        if is_users or _package(namespace.get("__name__")) not in _INFRASTRUCTURE:
+            fresh = _names_in(code) - self._names
+            self._names |= fresh
+            for name in sorted(fresh):
+                self._pending += self._unmentioned.pop(name, ())
+        defaults = (
+            ("__defaults__", function.__defaults__),
+            ("__kwdefaults__", function.__kwdefaults__),
+        )
+        closure = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        self._follow(place, chain(defaults, closure), in_library=not is_users)
+
+
+class Change(NamedTuple):
+    """What has happened to one container since a snapshot."""
+
+    place: Place
+    cell: Cell
+    old: Contents
+    new: Contents
+    keys: list[Any]
+
+    @property
+    def addresses(self) -> list[Address]:
+        return [(id(self.cell.holder), key) for key in self.keys]
+
+
+class Snapshot:
+    """The contents of everything within a reach. Tensors count by their identity alone."""
+
+    def __init__(self, reach: Reach) -> None:
+        self.reach = reach
+        self._contents = {place: cell.read() for place, cell in reach.cells.items()}
+        # Most cells are plain dictionaries, which can be compared together at C speed.
+        plain = {place for place, cell in reach.cells.items() if type(cell) in (Cell, Namespace)}
+        self._dicts = [reach.cells[place].holder for place in plain]
+        self._lengths, self._entries = list(map(len, self._dicts)), list(self._flattened())
+        self._rest = [place for place in reach.cells if place not in plain]
+
+    def _flattened(self) -> Iterator[Any]:
+        filled = list(filter(None, self._dicts))
+        return chain.from_iterable(chain(map(dict.keys, filled), map(dict.values, filled)))
+
+    def _touched(self) -> Iterator[Change]:
+        same_lengths = list(map(len, self._dicts)) == self._lengths
+        same = same_lengths and all(map(operator.is_, self._flattened(), self._entries))
+        for place in self._rest if same else self._contents:
+            cell, old = self.reach.cells[place], self._contents[place]
+            if not is_untouched(old, new := cell.read()):
+                by_value = isinstance(cell, (RandomSource, Array))
+                keys = differences(old, new) if by_value else _replaced(old, new)
+                if keys := [key for key in keys if not _is_bookkeeping(key)]:
+                    yield Change(place, cell, old, new, keys)
+
+    def changes(self) -> list[Change]:
+        """Leaves out entries that have been replaced by their equals."""
+        found = (c._replace(keys=_unequal(c)) for c in self._touched())
+        return [change for change in found if change.keys]
+
+    def restore(self) -> None:
+        for change in list(self._touched()):
+            change.cell.write(change.old)
+
+    def renewed(self) -> Snapshot:
+        """A snapshot of the present. It searches again only if there may be more to find."""
+        if not (touched := list(self._touched())):
+            return self
+        held = (c.new.get(k) for c in touched if type(c.cell) is not RandomSource for k in c.keys)
+        return Snapshot(self.reach if all(map(_is_inert, held)) else Reach(self.reach.roots))
+
+
+def _replaced(old: Contents, new: Contents) -> list[Any]:
+    return [key for key in old | new if old.get(key, MISSING) is not new.get(key, MISSING)]
+
+
+def _unequal(change: Change) -> list[Any]:
+    old, new = ({k: side[k] for k in change.keys if k in side} for side in (change.old, change.new))
+    return differences(old, new)
+
+
+def _is_inert(item: Any) -> bool:
+    return issubclass(type(item), _INERT)
+
+
+def _is_bookkeeping(key: Any) -> bool:
+    return type(key) is str and key in internals.BOOKKEEPING
+
+
+def _container(item: Any) -> Cell | None:
+    kind = type(item)
+    if issubclass(kind, dict):
+        return Cell(item)
+    if issubclass(kind, (list, set, deque)):
+        return Items(item)
+    if issubclass(kind, _GENERATORS) or item is random or item is np.random:
+        return RandomSource(item)
+    if issubclass(kind, np.ndarray) and not item.dtype.hasobject:
+        return Array(item)
+    if kind is contextvars.ContextVar:
+        return ContextValue(item)
+    return Variable(item) if kind is types.CellType else None
+
+
+def _wrapped(item: Any) -> tuple[Any, ...]:
+    """What a method, a property or a partial function calls, and on what."""
+    kind = type(item)
+    if issubclass(kind, functools.partial):
+        return item.func, item.args, item.keywords
+    if kind is property:
+        return item.fget, item.fset
+    if kind in (types.MethodType, types.BuiltinMethodType, staticmethod, classmethod):
+        return getattr(item, "__func__", None), getattr(item, "__self__", None)
+    return ()
+
+
+@functools.lru_cache(4096)
+def _names_in(code: types.CodeType) -> frozenset[str]:
+    """With its strings, since `getattr` takes one, and the names of the functions inside it."""
+    inner = (_names_in(item) for item in code.co_consts if isinstance(item, types.CodeType))
+    strings = (item for item in code.co_consts if isinstance(item, str) and item.isidentifier())
+    return frozenset(chain(code.co_names, strings, *inner))
+
+
+@functools.lru_cache(4096)
+def _globals_in(code: types.CodeType) -> frozenset[str]:
+    inner = (_globals_in(item) for item in code.co_consts if isinstance(item, types.CodeType))
+    own = (step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL"))
+    return frozenset(chain(own, *inner))
+
+
+def _package(item: type | str | None) -> str:
+    name = item.__module__ if isinstance(item, type) else item
+    return str(name).partition(".")[0]
+
+
+@functools.lru_cache(1024)
+def _is_users(item: type | types.ModuleType) -> bool:
+    module = inspect.getmodule(item)
+    if module is None or module.__name__ == "__main__":
+        return True
+    return is_user_code(getattr(module, "__file__", None) or "<frozen>")
