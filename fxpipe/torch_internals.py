@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -190,12 +191,12 @@ def allow_foreach(cls: type[Tensor]) -> None:
 
 def total_norm_implementation() -> Callable[..., Tensor]:
     """The function inside the decorator of `get_total_norm`."""
-    return nn.utils.get_total_norm.__wrapped__
+    return inspect.unwrap(nn.utils.get_total_norm)
 
 
 def set_total_norm_implementation(function: Callable[..., Tensor]) -> None:
     """Also reaches code that has imported `get_total_norm` by name already."""
-    (cell,) = nn.utils.get_total_norm.__closure__
+    (cell,) = nn.utils.get_total_norm.__closure__ or ()
     cell.cell_contents = function
 
 

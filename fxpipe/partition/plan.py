@@ -148,7 +148,7 @@ class Plan:
         if isinstance(stages := data.get("stages"), list) and len(stages) > _MOST_STAGES:
             raise ValueError(f"This plan has too many stages: the most is {_MOST_STAGES:,}.")
         try:
-            plan: Plan = reader(cls)({"forecast": None, **_upgraded(data)})
+            plan: Plan = reader(cls)({"forecast": None, **_upgraded(data)})  # type: ignore[arg-type]
             plan._check_consistent()
         except Misread as error:
             raise ValueError(f"This plan is damaged; make it again. plan{error}") from None

@@ -118,6 +118,8 @@ def total_norms(device):
         clip_grads_with_norm_(model.parameters(), 0.01, norm := get_total_norm(gradients(model)))
         assert f"{norm:.3f}" == f"{float(norm):.3f}"
     assert_same_state(pipe, twin)
+    with pytest.raises(RuntimeError, match="copies of this rank's gradients"):
+        get_total_norm([grad.float() for grad in gradients(pipe)])
     with pytest.raises(RuntimeError, match="Remove this all_reduce"):
         dist.all_reduce(get_total_norm(gradients(pipe)) ** 2)
 

@@ -55,19 +55,20 @@ def _get_total_norm(
     **kwargs: Any,
 ) -> Tensor:
     given = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-    crews, placed, known = list(_spread), dict[int, bool](), set()
-    for crew in crews:
-        placed |= (ours := _placed_gradients(crew))
-        if not ours.keys().isdisjoint(map(_memory, given)):
-            known.add(crew)
+    crews = list(_spread)
+    placed = {crew: _placed_gradients(crew) for crew in crews}
+    memory = set(map(_memory, given)) if crews else set()
     # A rank that has none of the gradients in question passes an empty list.
-    if (crew := next(iter(known if given else crews), None)) is None:  # type: ignore[assignment]
+    crew = next((c for c in crews if not given or not memory.isdisjoint(placed[c])), None)
+    if crew is None:
+        for each in crews:
+            _refuse_copies(each, given)
         return _local_norm(given, norm_type, error_if_nonfinite, *args, **kwargs)
 
     def norm(some: list[Tensor], order: float) -> Tensor:
         return _local_norm(some, order, False, *args, **kwargs)
 
-    total = _total_norm(crew, "calls get_total_norm", given, placed, float(norm_type), norm)
+    total = _total_norm(crew, "calls get_total_norm", given, placed[crew], float(norm_type), norm)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"The total norm of order {norm_type} of the gradients is non-finite.")
     return move(total, crew.device).as_subclass(TotalNorm)
@@ -76,8 +77,20 @@ def _get_total_norm(
 def _placed_gradients(crew: Processes) -> dict[int, bool]:
     """By the memory of each gradient here, whether the pipeline's other ranks lack it."""
     residence = crew.residence
-    parameters = (p for p in residence.model.parameters() if p.grad is not None)
-    return {_memory(p.grad): id(p) in residence.placed for p in parameters}
+    pairs = ((p, p.grad) for p in residence.model.parameters())
+    return {_memory(grad): id(p) in residence.placed for p, grad in pairs if grad is not None}
+
+
+def _refuse_copies(crew: Processes, given: Sequence[Tensor]) -> None:
+    """Copies of just this rank's gradients can be told only by their shapes."""
+    parameters = list(crew.residence.model.parameters())
+    if [t.shape for t in given] == [p.shape for p in parameters if p.grad is not None] and any(
+        absent.is_absent(p) and p.requires_grad for p in parameters
+    ):
+        raise RuntimeError(
+            "get_total_norm was given copies of this rank's gradients, which are a part of the "
+            "model's. Pass the gradients themselves, on every rank, for the norm of them all."
+        )
 
 
 def _memory(tensor: Tensor) -> int:

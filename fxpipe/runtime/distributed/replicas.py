@@ -221,13 +221,12 @@ class BatchShard:
         """The program, with stages that exchange what they need with the other replicas'."""
         if not self.scopes.mixing:
             return self.compiled
-        joined = copy.copy(self.compiled)
-        joined.stages = [
-            stage
-            if self.scopes.mixing.keys().isdisjoint(stage.segment.nodes)
-            else replace(stage, generate=partial(StageAcrossReplicas, self, stage.segment, device))
-            for stage, device in zip(joined.stages, joined.devices, strict=True)
-        ]
+        joined, mixing = copy.copy(self.compiled), self.scopes.mixing.keys()
+        joined.stages = list(joined.stages)
+        for stage, device in zip(self.compiled.stages, joined.devices, strict=True):
+            if not mixing.isdisjoint(stage.segment.nodes):
+                generate: Any = partial(StageAcrossReplicas, self, stage.segment, device)
+                joined.stages[stage.index] = replace(stage, generate=generate)
         return joined
 
     def runs(self, segment: Segment) -> list[tuple[Segment, bool]]:
