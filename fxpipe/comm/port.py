@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
+from traceback import walk_tb
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch import Tensor
 
 from fxpipe.comm.backend import Aborted, Backend, Manifest, Message
 from fxpipe.comm.log import Log
+
+_PACKING = ("fxpipe.comm.buffers", "fxpipe.comm.pool", "fxpipe.kernels")
 
 
 class PeerTimeout(TimeoutError):
@@ -35,9 +38,9 @@ class Operator:
         self.awaits, began = peer, perf_counter()
         try:
             result = action(*args)
-        except torch.OutOfMemoryError:
-            raise
         except (RuntimeError, OSError) as error:
+            if _is_local(error):
+                raise
             if perf_counter() - began < 0.99 * self.timeout:
                 raise self.lost(peer, str(error)) from error
             raise self.timed_out(peer) from None
@@ -54,6 +57,13 @@ class Operator:
             f"Rank {self.rank} heard nothing from rank {peer} for {self.timeout:g} s. If a step "
             "can take that long, pass a larger timeout."
         )
+
+
+def _is_local(error: Exception) -> bool:
+    """Whether this rank's own device has failed, or the packing of its tensors."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
+    in_packing = any(module.startswith(_PACKING) for module in modules)
+    return in_packing or isinstance(error, (torch.OutOfMemoryError, torch.AcceleratorError))
 
 
 class Port:

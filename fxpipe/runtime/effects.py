@@ -13,11 +13,11 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,11 +25,12 @@ from torch.overrides import TorchFunctionMode
 
 from fxpipe import hush
 from fxpipe import torch_internals as internals
-from fxpipe.absent import has_values, is_plain
+from fxpipe.absent import has_values
 from fxpipe.codegen import loader
 from fxpipe.comm import Aborted
 from fxpipe.comm.port import PeerTimeout
 from fxpipe.runtime.compiled import Compiled
+from fxpipe.runtime.originals import Original, is_dense, placement
 from fxpipe.tracer import autograd_use
 from fxpipe.tracer.cells import Address, Cell, RandomSource
 from fxpipe.tracer.functions import Apply
@@ -105,27 +106,6 @@ class Watchlist:
         return self.pure, self.effectful
 
 
-class _Original(NamedTuple):
-    tensor: Tensor
-    view: Tensor  # of the memory that it had
-    values: Tensor
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> _Original:
-        return cls(tensor, tensor.data, tensor.data.clone())
-
-    @property
-    def is_intact(self) -> bool:
-        same = _placement(self.tensor) == _placement(self.view)
-        return same and bool(torch.isclose(self.view, self.values, 0, 0, equal_nan=True).all())
-
-    def restore(self) -> None:
-        with torch.inference_mode(self.view.is_inference()):
-            self.view.data.copy_(self.values)
-            if _placement(self.tensor) != _placement(self.view):
-                self.tensor.data = self.view
-
-
 class Journal:
     """What the user's code writes during one step. `also` are tensors that traced code writes."""
 
@@ -135,9 +115,9 @@ class Journal:
         self.is_complete = True  # `undo` will leave nothing behind
         self.is_late = False  # the call has returned
         self._written: dict[Place, Tensor] = {}  # in place, by the code that has effects
-        self._traced = list(filter(_is_dense, also))
+        self._traced = list(filter(is_dense, also))
         self._open()
-        self._originals = {_placement(t): _Original.of(t) for t in self._traced}
+        self._originals = {placement(t): Original.of(t) for t in self._traced}
 
     def _open(self) -> None:
         self.pure, self.effectful = self.watchlist.renew()
@@ -242,9 +222,9 @@ class Journal:
     def note(self, path: str, what: str) -> Finding:
         return self.findings.setdefault(path, Finding(what))
 
-    def keep(self, tensor: Tensor) -> _Original:
-        if (key := _placement(tensor)) not in self._originals:
-            self._originals[key] = _Original.of(tensor)
+    def keep(self, tensor: Tensor) -> Original:
+        if (key := placement(tensor)) not in self._originals:
+            self._originals[key] = Original.of(tensor)
         return self._originals[key]
 
     def holders(self, storage: int, path: str | None) -> Iterator[tuple[str, Place]]:
@@ -294,7 +274,7 @@ class _Observer(TorchFunctionMode):
         super().__init__()
         self._journal, self._opaque, self._path = journal, opaque, opaque and opaque.path
         self._parameters, self._arguments = parameters or {}, arguments
-        self._suspects: list[tuple[_Original, Callable[[], Any]]] = []  # each with its accusation
+        self._suspects: list[tuple[Original, Callable[[], Any]]] = []  # each with its accusation
 
     @contextmanager
     def observing(self) -> Iterator[None]:
@@ -332,7 +312,7 @@ class _Observer(TorchFunctionMode):
             return
         in_place = _is_notable(func) or (kwargs.get("inplace") and kwargs.get("training", True))
         if targets := kwargs.get("out", args[:1] if in_place else None):
-            for tensor in filter(_is_dense, leaves_of(targets, Tensor)):
+            for tensor in filter(is_dense, leaves_of(targets, Tensor)):
                 self._before_write(tensor, only_exposed=func in _EXPOSES)
 
     def _before_write(self, tensor: Tensor, only_exposed: bool) -> None:
@@ -373,7 +353,7 @@ class _Observer(TorchFunctionMode):
     def _operands(self) -> dict[int, str]:
         """The names of the parameters, by their memory. An input's is empty."""
         named = [*(("", tensor) for tensor in self._inputs), *self._parameters.items()]
-        return {internals.storage_id(tensor): name for name, tensor in named if _is_dense(tensor)}
+        return {internals.storage_id(tensor): name for name, tensor in named if is_dense(tensor)}
 
 
 _EXPOSES = {Tensor.numpy, Tensor.__array__}
@@ -394,16 +374,8 @@ def _is_notable(func: Any) -> bool:
     return name.endswith("_") and name not in _KEEP_VALUES
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return is_plain(tensor) and has_values(tensor) and tensor.layout == torch.strided
-
-
-def _placement(tensor: Tensor) -> Hashable:
-    return internals.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
-
-
 def _by_storage(reach: Reach) -> dict[int, tuple[Place, Tensor]]:
-    dense = (entry for entry in reach.tensors.items() if _is_dense(entry[1]))
+    dense = (entry for entry in reach.tensors.items() if is_dense(entry[1]))
     return {internals.storage_id(tensor): (place, tensor) for place, tensor in dense}
 
 

@@ -45,12 +45,12 @@ class Engine:
         self.plan = planning.planner.placement  # of the latest call
         self.latest: Inputs | None = None  # kept for export, which traces the current mode
         self.lock = threading.RLock()
-        self._placed, self._warned = False, set[str]()
+        self.is_placed, self._warned = False, set[str]()
         self._retries = Retries(crew)
 
     def prepare(self, inputs: Inputs, seed: StepSeed, for_loss: bool) -> None:
         """The first time, plans and moves each weight to the device of its stage."""
-        if not self._placed:
+        if not self.is_placed:
             decide = partial(self.crew.decide, "places the weights")
             traceable = with_two_rows(inputs) if self.crew.replicas else inputs
             self.place(self.planning.place(traceable, seed, for_loss, decide))
@@ -61,7 +61,7 @@ class Engine:
         self.crew.residence.place(plan)
         owners = self.crew.residence.owners
         self.store.place({name: self.crew.devices[rank] for name, rank in owners.items()})
-        self._placed = True
+        self.is_placed = True
         if self.planning.planner.parallelism.replaces_parameters:  # which the first trace holds
             self.planning = self.planning.afresh()
 

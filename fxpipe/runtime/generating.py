@@ -25,7 +25,7 @@ from fxpipe.transfers import Readback, device_guard
 def generate(engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
     model: Any = engine.planning.model
     crew, seed = engine.crew, StepSeed()
-    if engine.latest is None and getattr(model, "main_input_name", None) != "input_ids":
+    if not engine.is_placed and getattr(model, "main_input_name", None) != "input_ids":
         engine.store.fill()
         return model.generate(*args, **kwargs)  # it is still whole, and we have no batch for it
     # Streamers and the like may differ between processes; prompts and settings may not.
@@ -35,7 +35,7 @@ def generate(engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
     inputs = Inputs.of(model.generate, args, settings)
     with engine.lock, crew.calling("generates", inputs, seed, Readback()):
         crew.agree(None)
-        if engine.latest is None:
+        if not engine.is_placed:
             with torch.inference_mode(False):
                 example, for_loss = _example(engine, inputs)
                 engine.prepare(example, seed, for_loss)

@@ -62,9 +62,13 @@ class Retries:
         reports = self._undo(error, self.journal, self.repeatable)
         for module in filter(None, (report.misshapen for report in reports)):
             traces.distrust(module)
+        before = self.expected
         paths = self._learn(reports, self.journal)
-        again = all(report.repeatable for report in reports) and not self._crew.is_busy
-        if not again:
+        has_learnt = self.expected != before or any(report.misshapen for report in reports)
+        again = has_learnt and all(report.repeatable for report in reports)
+        if self._crew.is_busy:
+            error.add_note("Call the pipeline on this batch first: it will run the module whole.")
+        elif not again:
             self._lasting |= paths
             error.add_note("Clear the gradients and call again: it will run on the whole batch.")
         self.journal, self.repeatable = None, True

@@ -17,11 +17,13 @@ from fxpipe.absent import is_absent
 from fxpipe.colocate import following_devices
 from fxpipe.randomness import StepSeed
 from fxpipe.runtime.distributed.dtensors import full
+from fxpipe.runtime.originals import Original, is_dense
 from fxpipe.swapping import swapped_weights
 from fxpipe.tracer import Inputs
 from fxpipe.tracer.attempt import default_loss, main_tensors
-from fxpipe.tracer.graph import ROOT, where
+from fxpipe.tracer.graph import LOSS, ROOT, where
 from fxpipe.tracer.noise import Silence
+from fxpipe.tracer.reach import Reach, Snapshot
 from fxpipe.tracer.state import State
 from fxpipe.tracer.structure import flatten
 
@@ -229,8 +231,10 @@ def _plain(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def _undone(model: nn.Module, loss_fn: Any) -> Iterator[None]:
-    """Starts with no gradients, and puts back the gradients, weights, buffers and Python state."""
-    state = State.around(model, loss_fn)
+    """Starts with no gradients, and puts back the gradients, all tensors and the Python state."""
+    state, reach = State.around(model, loss_fn), Reach({ROOT: model, LOSS: loss_fn})
+    snapshot, owned = Snapshot(reach), {*map(id, model.buffers()), *map(id, model.parameters())}
+    loose = [Original.of(t) for t in reach.tensors.values() if id(t) not in owned and is_dense(t)]
     gradients = {p: p.grad for p in model.parameters()}
     weights = *model.parameters(), *model.buffers()
     saved = {t: t.detach().clone() for t in weights if not is_absent(t)}
@@ -242,10 +246,13 @@ def _undone(model: nn.Module, loss_fn: Any) -> Iterator[None]:
             yield
     finally:
         state.restore(state.initial)
-        for tensor, original in saved.items():
-            if tensor.shape == original.shape:
-                tensor.data.copy_(original)
+        snapshot.restore()  # which has the globals too
+        for original in loose:
+            original.restore()
+        for tensor, values in saved.items():
+            if tensor.shape == values.shape:
+                tensor.data.copy_(values)
             else:  # a buffer that grows
-                tensor.data = original
+                tensor.data = values
         for parameter, grad in gradients.items():
             parameter.grad = grad

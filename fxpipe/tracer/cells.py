@@ -108,6 +108,26 @@ class Variable(Namespace):
             del self.holder.cell_contents
 
 
+class ContextValue(Namespace):
+    """A context variable. Only whoever first set it in a context can unset it there."""
+
+    _first_set: Any = None  # the token, if that was this cell
+
+    def read(self) -> Contents:
+        try:
+            return {self.holder.name: self.holder.get()}
+        except LookupError:
+            return {}
+
+    def write(self, contents: Contents) -> None:
+        if contents:
+            token = self.holder.set(contents[self.holder.name])
+            self._first_set = token if token.old_value is token.MISSING else self._first_set
+        elif self._first_set:
+            self.holder.reset(self._first_set)
+            self._first_set = None
+
+
 class Array(Cell):
     def read(self) -> Contents:
         return {"values": self.holder.tobytes()}

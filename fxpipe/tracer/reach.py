@@ -32,6 +32,7 @@ from fxpipe.tracer.cells import (
     Array,
     Cell,
     Contents,
+    ContextValue,
     Items,
     Mentioned,
     Namespace,
@@ -62,20 +63,6 @@ _IMPLICIT = (  # methods that run without being mentioned
     *("forward", "backward", "setup_context", "__call__", "__enter__", "__exit__", "__next__"),
     *("__getattr__", "__setattr__", "__getitem__", "__setitem__", "__iadd__"),
 )
-
-
-class ContextValue(Namespace):
-    """A context variable, in the current context."""
-
-    def read(self) -> Contents:
-        try:
-            return {self.holder.name: self.holder.get()}
-        except LookupError:
-            return {}
-
-    def write(self, contents: Contents) -> None:
-        for item in contents.values():
-            self.holder.set(item)
 
 
 class Reach:

@@ -17,6 +17,7 @@ import types
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ from fxpipe.tracer.cells import (
     Array,
     Cell,
     Contents,
+    ContextValue,
     Items,
     Mentioned,
     Namespace,
@@ -128,6 +130,8 @@ class State:
             cell = Items(item)
         elif isinstance(item, types.CellType):
             cell = Variable(item)
+        elif isinstance(item, ContextVar):
+            cell = ContextValue(item)
         elif isinstance(item, (tuple, functools.partial)) or inspect.isroutine(item):
             return _captured(item)
         elif vars(type(item)).get("__slots__") and _is_users(type(item)):

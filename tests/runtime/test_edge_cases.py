@@ -1,8 +1,9 @@
 """Unusual models and calls, which must give the unsplit model's answer or a clear error."""
 
+import copy
 import gc
 import multiprocessing
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -10,6 +11,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from fxpipe import auto_pipeline
+from fxpipe.comm import Aborted, Manifest, buffers
+from fxpipe.comm.backend import spec_of
+from fxpipe.comm.pool import Pool
+from fxpipe.comm.port import Operator
 from fxpipe.runtime.gradients import Gradient
 from fxpipe.runtime.planning import Planning
 from tests.compare import assert_same_state, check_step, split, spread, square
@@ -155,3 +160,46 @@ def test_a_forked_child_gets_an_error():
 def test_pipeline_parallel_must_agree_with_the_devices():
     with pytest.raises(ValueError, match="pipeline_parallel=4, but devices="):
         auto_pipeline(Net(), devices=["cpu"] * 2, pipeline_parallel=4)
+
+
+CALLS = []
+
+
+def test_verify_leaves_loose_tensors_and_globals_as_they_were():
+    def body(layer, x):
+        layer.total += x.detach().sum()
+        layer.held[0].data = layer.held[0] + 1
+        CALLS.append(x.tolist())
+        return x
+
+    model = Net()
+    model.blocks[1] = layer = Layer(body)
+    layer.total, layer.held = torch.zeros((), dtype=torch.float64), [torch.zeros(2)]
+    split(model, loss_fn=square)[0].verify(rows())
+    assert (layer.total.item(), layer.held[0].tolist(), CALLS) == (0, [0, 0], [])
+
+
+def test_a_failure_to_pack_a_message_is_not_blamed_on_the_peer():
+    unreadable, operator = [torch.empty(2, device="meta")], Operator(0, 60)
+    manifest, pool = Manifest.of("", (spec_of(unreadable[0]),)), Pool(torch.device("cpu"))
+    with pytest.raises(RuntimeError, match="meta"):
+        operator.attend("", 1, None, buffers.pack, unreadable, manifest, pool)
+    with pytest.raises(Aborted, match="lost touch with rank 1"):
+        operator.attend("", 1, None, Mock(side_effect=ConnectionResetError))
+
+
+class Generates(Net):
+    def generate(self, x):
+        return self(x).argmax(-1)
+
+
+def generates_from_a_saved_plan():
+    model, x = Generates(), rows()
+    expected = model.generate(x)
+    options = dict(fsdp=True)
+    plan = spread(copy.deepcopy(model), example_args=(x,), **options)[0].plan
+    assert torch.equal(spread(model, plan=plan, **options)[0].generate(x), expected)
+
+
+def test_generate_knows_that_a_saved_plan_has_placed_the_weights():
+    on_ranks(3, generates_from_a_saved_plan)

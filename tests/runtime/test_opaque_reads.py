@@ -68,6 +68,17 @@ def test_a_later_backward_pass_recomputes_with_the_settings_of_its_call():
     assert not pipe.blocks[0].training and torch.backends.cuda.flash_sdp_enabled()
 
 
+def test_a_value_that_the_model_sets_around_an_opaque_call():
+    def body(net, x):
+        token = VARIABLE.set(3.0)
+        x = net.plain(x)
+        VARIABLE.reset(token)
+        return x
+
+    pipe, twin = split(Net(body, lambda: Layer(opaque(lambda _, x: x * scale()))), loss_fn=square)
+    check_step(pipe, twin, rows())
+
+
 @pytest.mark.parametrize("freezes", [False, True])
 def test_a_thread_local_that_is_made_later_is_found(freezes):
     CallerContext()

@@ -2,8 +2,10 @@ import copy
 
 import pytest
 import torch
+from torch.optim.optimizer import _global_optimizer_pre_hooks as hooks
 
 from fxpipe import auto_pipeline
+from fxpipe.runtime.optimizers import bring_state_along
 from tests.compare import assert_close, square
 from tests.models import Net, rows
 
@@ -22,3 +24,12 @@ def test_state_from_before_the_first_batch_follows_the_weights():
             optimizer.zero_grad()
     assert not model.head.weight.is_cpu
     assert_close(dict(pipe.full_state_dict()), dict(twin.state_dict()))
+
+
+def test_the_hook_that_moves_state_goes_when_its_work_is_done():
+    weights = list(Net().parameters())
+    before = set(hooks)
+    bring_state_along(weights)
+    for part, is_done in ((weights[:2], False), (weights[2:], True)):
+        torch.optim.SGD(part).step()
+        assert (set(hooks) <= before) == is_done

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxpipe.absent import has_values, is_plain
 from fxpipe.comm.backend import raw_bytes
+from fxpipe.runtime.originals import is_dense
 from fxpipe.tracer.cells import Items
 from fxpipe.tracer.reach import Change, Place, Reach
 
@@ -174,7 +174,7 @@ class _Pickler(pickle.Pickler):
         return ("object", place) if place else None
 
     def _add(self, tensor: Tensor) -> int:
-        if not (is_plain(tensor) and has_values(tensor) and tensor.layout == torch.strided):
+        if not is_dense(tensor):
             raise TypeError(f"a {type(tensor).__name__} with layout {tensor.layout}")
         self.parts.append(raw_bytes(tensor).cpu())
         start = self.specs[-1].stop if self.specs else 0
