@@ -200,19 +200,25 @@ class Snapshot:
     def __init__(self, reach: Reach) -> None:
         self.reach = reach
         self._contents = {place: cell.read() for place, cell in reach.cells.items()}
-        # Most cells are plain dictionaries, which can be compared together at C speed.
-        plain = {place for place, cell in reach.cells.items() if type(cell) in (Cell, Namespace)}
-        self._dicts = [reach.cells[place].holder for place in plain]
+        # Most cells are empty tables or plain dictionaries, which can be compared at C speed.
+        self._empty: list[Any] = []
+        self._dicts: list[dict[Any, Any]] = []
+        self._rest: list[Place] = []
+        for place, cell in reach.cells.items():
+            if type(cell) in (Cell, Namespace, Items) and not self._contents[place]:
+                self._empty.append(cell.holder)
+            elif type(cell) in (Cell, Namespace):
+                self._dicts.append(cell.holder)
+            else:
+                self._rest.append(place)
         self._lengths, self._entries = list(map(len, self._dicts)), list(self._flattened())
-        self._rest = [place for place in reach.cells if place not in plain]
 
     def _flattened(self) -> Iterator[Any]:
-        filled = list(filter(None, self._dicts))
-        return chain.from_iterable(chain(map(dict.keys, filled), map(dict.values, filled)))
+        return chain.from_iterable(chain(self._dicts, map(dict.values, self._dicts)))
 
     def _touched(self) -> Iterator[Change]:
-        same_lengths = list(map(len, self._dicts)) == self._lengths
-        same = same_lengths and all(map(operator.is_, self._flattened(), self._entries))
+        same = not any(self._empty) and list(map(len, self._dicts)) == self._lengths
+        same = same and all(map(operator.is_, self._flattened(), self._entries))
         for place in self._rest if same else self._contents:
             cell, old = self.reach.cells[place], self._contents[place]
             if not is_untouched(old, new := cell.read()):
