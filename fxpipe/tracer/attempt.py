@@ -77,7 +77,7 @@ class Attempt:
             self.recorder.builder.weights, self.recorder.symbols.hints, subject.device, subject.seed
         )
         self.prober, prober.real = prober, self._values.of
-        prober.resized = self._resized
+        prober.resized, prober.symbols = self._resized, fakes.symbols
         self.recorder.heads = [] if subject.loss_only and not lessons.needs_logits else None
         self.recorder.fuses = not subject.for_export
         self.recorder.fake_checks.declined = lessons.declined

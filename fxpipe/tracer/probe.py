@@ -18,15 +18,16 @@ from fxpipe.absent import has_values
 from fxpipe.hush import hushed
 from fxpipe.randomness import reseeded
 from fxpipe.tracer.cells import Address
-from fxpipe.tracer.graph import concrete, value
+from fxpipe.tracer.consistency import Consistency, Inconsistent
+from fxpipe.tracer.graph import Untraceable, concrete, value
 from fxpipe.tracer.harness import Harness
 from fxpipe.tracer.hidden_writes import HiddenWrites
-from fxpipe.tracer.monitor import Monitor
 from fxpipe.tracer.noise import Silence
-from fxpipe.tracer.sizes import Point, depends_on_data, evaluate, numel
+from fxpipe.tracer.sizes import Point, Symbols, depends_on_data, evaluate, numel
 from fxpipe.tracer.stand_ins import StandIns, storage_of
 from fxpipe.tracer.state import State
 from fxpipe.tracer.structure import flatten
+from fxpipe.tracer.tripwires import Tripwires
 from fxpipe.transfers import device_guard
 
 CHEAP = 2**18  # up to this many input elements, a probe runs at the real sizes
@@ -71,6 +72,7 @@ class Prober:
         self.state, self.device = state, device
         self.real: Callable[[Node], Tensor | None] = lambda node: None  # a node's true value
         self.resized: Callable[[Node, Point], Tensor | None] = lambda node, point: None
+        self.symbols: Symbols  # of the attempt under way
         # For each kind of call that needs the accelerator: that, and which of a survey's sizes.
         self.settings: dict[Hashable, tuple[torch.device, int]] = {}
         self._made: set[StorageWeakRef] = set()
@@ -103,27 +105,41 @@ class Prober:
             return nn.Parameter(tensor, meta.requires_grad)
         return tensor.clone().requires_grad_(meta.requires_grad)
 
+    def consistency(self, arguments: Any, trial: Trial) -> Consistency:
+        return Consistency(arguments, trial.inputs, trial.point, self.symbols, self.real)
+
     def run(
         self, call: Callable[..., Any], arguments: Any, trial: Trial, quiet: bool = False
     ) -> Trial:
-        """Runs inside a sandbox that the caller has opened."""
+        """Runs inside a sandbox that the caller has opened.
+
+        Raises `Inconsistent` rather than hand a kernel arguments that disagree, and `Untraceable`
+        rather than write to the outside world.
+        """
+        fault = self.consistency(arguments, trial).fault() if trial.inputs else None
         # A tensor that is no leaf may be written in place.
         tensors = {n: t if n.op == "get_attr" else t.clone() for n, t in trial.inputs.items()}
         self._made.update(storage_of(t) for n, t in tensors.items() if n.op != "get_attr")
         args, kwargs = concrete(arguments, tensors.__getitem__, trial.point, trial.device)
         before, harness = self.state.snapshot(), Harness(self._made, trial.contrary, self.stand_ins)
         weights = {storage_of(t): n.target for n, t in tensors.items() if n.op == "get_attr"}
-        monitor = Monitor(self.state, lambda effect: setattr(trial, "reaches_outside", True))
+        monitor = Tripwires(self.state, lambda _: setattr(trial, "reaches_outside", True), fault)
         try:
             noise = Silence() if quiet else contextlib.nullcontext()
             current = device_guard(trial.device)
             seeded, hidden = reseeded(self.device, 0), HiddenWrites(harness)
-            with current, hushed(), seeded, harness, hidden, noise, monitor.installed():
+            watched = torch.autograd.set_multithreading_enabled(False)  # for backward passes
+            with watched, current, hushed(), seeded, harness, hidden, noise, monitor.installed():
                 trial.result = call(*args, **kwargs)
             changed = set(map(internals.storage_id, harness.written.values()))
             mine = {internals.storage_id(t): n for n, t in tensors.items()}
             written = (mine[storage] for storage in changed & mine.keys())
             trial.writes = {node: tensors[node].detach().clone() for node in written}
+        except Untraceable as refusal:
+            if not monitor.stopped_kernel:
+                raise
+            self.state.restore(before)
+            raise Inconsistent(refusal.reason) from None
         finally:
             altered = harness.undo()
             self.state.rebound += harness.rebound

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import nn
 
 from fxpipe.colocate import Colocate
 from fxpipe.randomness import StepSeed
-from fxpipe.tracer.graph import LOSS, ROOT
+from fxpipe.tracer.graph import LOSS, ROOT, Untraceable
 from fxpipe.tracer.inputs import Inputs
 from fxpipe.tracer.probe import Prober, Trial
 from fxpipe.tracer.state import State
@@ -50,7 +51,7 @@ class Subject:
                 self.loss_fn(output, *extra)
 
         prober = Prober(State.around(self.model, self.loss_fn), self.device)
-        with prober.state.sandbox(), Colocate():
+        with prober.state.sandbox(), Colocate(), suppress(Untraceable):
             prober.run(step, ((), {}), Trial({}, {}, self.device))
 
     def is_large(self, path: str) -> bool:

@@ -17,6 +17,7 @@ import torch
 from torch.fx import Node
 
 from fxpipe.tracer.cells import Address
+from fxpipe.tracer.consistency import Inconsistent
 from fxpipe.tracer.graph import Op, Slot, Untraceable, current_context, leaves_of, value
 from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.ops import dense_meta
@@ -83,7 +84,7 @@ class Survey:
             if _form(first) != _form(again):
                 raise Untraceable("returns a shape that depends on its data")
             groups, fixed, shapes = self._generalise(again, base)
-            injects_gradient = self._injects_gradient(again)
+            backward = self._backward(again)
             typical = again
             if self.device != self.prober.device:  # dtypes and strides are the real device's
                 typical = self._run(base, 0, self.prober.device)
@@ -96,9 +97,11 @@ class Survey:
             if not _is_same_tensor(first.changes.get(address), trial.changes.get(address))
         ]
         op = _summarise([typical, first, again], shapes, self.operands)
-        op.effects = effects = again.effects or bool(lasting)
         in_python = again.reaches_outside or not all(map(_lists_weights, lasting))
-        op.only_tensor_effects, op.injects_gradient = effects and not in_python, injects_gradient
+        in_python |= backward.reaches_outside or bool(backward.changes)
+        op.effects = effects = in_python or again.effects or bool(lasting)
+        op.only_tensor_effects = effects and not in_python
+        op.injects_gradient = any(g.to_dense().nan_to_num(0, 0, 0).any() for g in backward.outputs)
         op.needs_accelerator = self.device.type != "cpu"
         op.shares = tuple(self._sharing(op))
         op.saved = _saved(op, [trial for trial in self.trials if trial.device == self.device])
@@ -148,23 +151,25 @@ class Survey:
                     out_of_range.add(choice)
         else:
             self.device, choice = last
-            trial = self._trial(choices[choice])
+            try:
+                trial = self._trial(choices[choice])
+            except Inconsistent as error:  # the module around it computes them for real
+                raise Untraceable(str(error)) from None
         if kind and self.device.type != "cpu":
             self.prober.settings[kind] = self.device, choice
         return trial
 
-    def _injects_gradient(self, trial: Trial) -> bool:
-        """Back-propagates zeros, to see if the call adds a gradient, as balancing losses may."""
+    def _backward(self, trial: Trial) -> Trial:
+        """Back-propagates zeros, which shows what hooks do and what gradient the call adds."""
         stand_ins, roots = self.prober.stand_ins, [t for t in trial.outputs if t.requires_grad]
         sources = [t for t in trial.inputs.values() if t.requires_grad and t not in stand_ins]
-        if not roots or not sources:
-            return False
         zeros = [torch.zeros_like(root) for root in roots]
-        backward = partial(torch.autograd.grad, roots, sources, zeros, allow_unused=True)
-        with contextlib.suppress(Exception):
-            grads = self.prober.run(backward, ((), {}), Trial(trial.point, {}, trial.device))
-            return any(grad.to_dense().nan_to_num(0, 0, 0).any() for grad in grads.outputs)
-        return False
+        grad = partial(torch.autograd.grad, roots, sources, zeros, allow_unused=True)
+        backward = Trial(trial.point, {}, trial.device)
+        if roots and sources:
+            with contextlib.suppress(Exception):
+                self.prober.run(grad, ((), {}), backward)
+        return backward
 
     def _sharing(self, op: Op) -> Iterator[tuple[int, int]]:
         """A module that skips itself at random may return its input on a day that no probe saw."""
@@ -205,7 +210,9 @@ class Survey:
                 [tuple(vectors), (), tuple(same_axis), *((s,) for s in equal), tuple(equal)]
             )
             size = base[symbol.name]
-            for group, other in (((symbol, *c), n) for c in company for n in (size + 3, size * 2)):
+            larger, smaller = (size + 3, size * 2), [n for n in (size // 2, size - 1) if n > 1]
+            for others, other in (*product(company, larger), *product(company, smaller)):
+                group = symbol, *others
                 changed = self._try({**base, **{s.name: other for s in group}})
                 if changed and _form(changed)[0] == _form(trial)[0]:
                     left[:] = [s for s in left if s not in group]
@@ -224,7 +231,11 @@ class Survey:
         point, sample = self.sizes.point(changes), self.prober.sample
         inputs = {n: sample(n, point, seed + i, device) for i, n in enumerate(self.operands)}
         dtype = current_context(self.prober.device).autocast
+        trial = Trial(point, inputs, device)
         with torch.autocast(device.type, dtype, enabled=dtype is not None):
+            with contextlib.suppress(Inconsistent):
+                return self.prober.run(self.call, self.arguments, trial)
+            inputs = self.prober.consistency(self.arguments, trial).clamped()
             return self.prober.run(self.call, self.arguments, Trial(point, inputs, device))
 
     def _try(self, changes: Point) -> Trial | None:
