@@ -88,8 +88,10 @@ class Pins:
         if not (plan := self.plan):
             return None
         recomputes = any(stage.recompute for stage in plan.stages)
+        starts = [units.index(stage.start) for stage in plan.stages if stage.start in units]
         suits = (
-            all(stage.start in units for stage in plan.stages)
+            len(starts) == len(plan.stages)
+            and starts == sorted(starts)
             and plan.backward == request.backward
             and plan.parallelism == request.parallelism
             and request.microbatches == plan.microbatches <= request.rows

@@ -85,6 +85,8 @@ class Survey:
                 raise Untraceable("returns a shape that depends on its data")
             groups, fixed, shapes = self._generalise(again, base)
             backward = self._backward(again)
+            if backward.reaches_outside or backward.changes:  # perhaps only to set itself up
+                backward = self._backward(first)
             typical = again
             if self.device != self.prober.device:  # dtypes and strides are the real device's
                 typical = self._run(base, 0, self.prober.device)
