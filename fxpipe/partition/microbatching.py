@@ -41,7 +41,7 @@ def microbatch_notes(program: Program, point: Point, pins: Pins) -> Iterator[str
         if _allows_any_count(program.for_microbatches(), point, pins):
             note += " Pass microbatches=N to let each micro-batch stand for the batch there."
         yield note
-    if program.obstacle and count > 1:
+    if program.per_microbatch:
         yield f"Each micro-batch stands for the whole batch where {program.obstacle}."
 
 

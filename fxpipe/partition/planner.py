@@ -95,7 +95,7 @@ class Planner:
         """`like` is the same program's on other ranks, and saves analysing it again."""
         if like:
             return like.on(self.cluster, self._profiles)
-        if (self.pins.microbatches or 1) > 1:
+        if (self.pins.microbatches or 0) * self.parallelism.data > 1:
             program = program.for_microbatches()
         shared = self.model, self.cluster, self._profiles, self.parallelism
         return Costs(program, *shared, self.split_axes)
