@@ -198,7 +198,7 @@ def lengths_and_counts():
 
     model = Net()
     model.head = Layer(lambda layer, y: y.mean() if y.mean().isfinite() else y.sum())
-    with pytest.raises(ValueError, match=r"head .*cannot be weighed"):
+    with pytest.raises(ValueError, match=r"head .*returns only a total"):
         spread(model, data_parallel=2, microbatches=1)[0].train_step(rows())
 
 
