@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,6 +24,7 @@ HALVES = (torch.bfloat16, torch.float16)
 _MARGIN = 1.25  # by which a kernel must beat the default, so that noise does not decide
 _BLOCK = 2**21  # elements of a matrix that are widened at a time, and then stay in the cache
 _FEW_ROWS = 4  # below this, widening a weight takes longer than applying it
+_MOST_TERMS = 768  # in a sum that oneDNN adds; its error is then about twice that of the BLAS
 _HUGE = 2**22  # bytes
 _LARGEST_KEPT = 31 * 2**20
 _ALIGNMENT = 64
@@ -128,13 +129,23 @@ def _transposed(matrices: Tensor) -> Tensor:
 
 
 def _through_onednn(left: Tensor, right: Tensor) -> Tensor:
+    """oneDNN adds a sum's terms one by one, where the default BLAS adds them in blocks. A sum over
+    a slice of the vocabulary would be forty times less exact, so long ones are divided here."""
+    count = max(-(-len(right) // _MOST_TERMS), 1)
+    parts = map(_in_one_call, left.tensor_split(count, 1), right.tensor_split(count))
+    return reduce(Tensor.add_, parts)
+
+
+def _in_one_call(left: Tensor, right: Tensor) -> Tensor:
     if left.numel() * right.shape[1] < 2**20:  # it takes longer to set up
         return left @ right
     return onednn_linear(left, right.t())
 
 
 def _through_float32(left: Tensor, right: Tensor) -> Tensor:
-    return (route_for(torch.float32) or torch.mm)(left.float(), right.float())
+    """Rounding to half precision hides the order of the additions."""
+    multiply = _in_one_call if route_for(torch.float32) else torch.mm
+    return multiply(left.float(), right.float())
 
 
 @cache

@@ -1,13 +1,14 @@
 """The gradients of a 3 x 3 convolution by Winograd's method, which torch's CPU kernels do not use.
 
 A convolution is a product of polynomials, and that is an elementwise product of their values. So a
-tile of 4 x 4 results takes 6 x 6 multiplications for each pair of channels, and not 144:
+tile of 3 x 3 results takes 5 x 5 multiplications for each pair of channels, and not 81:
 
     result = A' [(G weight G') * (B' pixels B)] A
 
 Each pair of matrices is applied as one, their Kronecker product, to all tiles at once. The rounding
-is a few times that of the plain sum. That is harmless in a backward pass, which is linear. In a
-forward pass it would tip values over a ReLU's edge, so that stays torch's own.
+is up to three times that of the plain sum, and larger tiles would make it five times. That is
+harmless in a backward pass, which is linear. In a forward pass it would tip values over a ReLU's
+edge, so that stays torch's own.
 """
 
 from __future__ import annotations
@@ -23,10 +24,10 @@ from torch import Tensor
 
 from fxpipe.layers import cpu
 
-_POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # where the polynomials are evaluated, besides at infinity
-_SIDE, _REACH = 4, 6  # of a tile of results, and of the pixels that it reads
+_POINTS = (0.375, -0.375, 1.25, -1.25)  # where the polynomials are evaluated, besides at infinity
+_SIDE, _REACH = 3, 5  # of a tile of results, and of the pixels that it reads
 _LEAST_CHANNELS = 128
-_LEAST_TILES = 48  # with fewer, transforming the weight takes as long as is saved
+_LEAST_TILES = 64  # with fewer, transforming the weight takes as long as is saved
 _BLOCK = 2**21  # elements of a transformed tensor that exist at a time
 
 
