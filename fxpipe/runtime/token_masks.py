@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxpipe.codegen.segments import Segment
+from fxpipe.comm.world import launched
 from fxpipe.randomness import StepSeed
 from fxpipe.tracer import Program
 from fxpipe.tracer.chunks import InChunks
@@ -62,6 +63,8 @@ class TokenMasks:
 
     def _follows_from_own_rows(self, node: Node) -> bool:
         """Then it is the same here as in the prologue, whatever other replicas hold."""
+        if not info(node).free and launched() > 1:  # a weight, which another process may hold
+            return False
         batching = self._program.batching
         verdict = batching.verdicts.get(node)
         if verdict and (verdict.mixes or verdict.counts_rows or verdict.reads_row_numbers):

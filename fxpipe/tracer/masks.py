@@ -1,4 +1,4 @@
-"""Why a token may be needed. Each function gives a flat mask, from values that need no weight."""
+"""Why a token may be needed. Each function gives a flat mask, and runs before the step."""
 
 from __future__ import annotations
 
@@ -80,6 +80,12 @@ def _attended(mask: Tensor, bars: bool, dtype: torch.dtype) -> Tensor:
     allowed = ~mask if bars else mask
     # A query that is barred from every key may take their mean.
     return (allowed | ~allowed.any(-1, keepdim=True)).any(1)
+
+
+def unbounded(table: Tensor, shape: tuple[int, int]) -> Tensor:
+    """Every key, if a table of attention biases has an entry that could outweigh a mask."""
+    is_small = table.detach().abs().amax() <= torch.finfo(torch.float16).max
+    return (~is_small).expand(shape).flatten()
 
 
 def earlier(queries: Tensor, shape: tuple[int, int]) -> Tensor:

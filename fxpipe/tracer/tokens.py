@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from fxpipe.tracer import blanks, masks
+from fxpipe.tracer.barring import find_barring, is_free
 from fxpipe.tracer.chunks import InChunks
 from fxpipe.tracer.demand import RESHAPES, Need, Shapes, Some, Walk, either, some
 from fxpipe.tracer.graph import (
@@ -43,7 +44,6 @@ from fxpipe.tracer.switches import Rewrite
 from fxpipe.tracer.weights import layer_weight
 
 LEAST_WEIGHT = 2**16  # elements; packing for a smaller layer costs about what it saves
-_MOVES = {"clone", "to_copy", "index", "unsafe_view"}
 _KEEPS_ORDER = RESHAPES | {"alias", "clone", "slice"}
 
 
@@ -68,6 +68,9 @@ class Needed:
     def measure(self, real: Callable[[Node], Any], point: Point, device: torch.device) -> None:
         known: dict[Node, Any] = {}
         for mask in self.masks:
+            if mask.target is masks.unbounded:  # Its weight may have no values here.
+                known[mask] = torch.tensor(False, device=device)
+                continue
             given = {n: known[n] if n in known else real(n) for n in mask.all_input_nodes}
             if any(tensor is None or tensor.is_meta for tensor in given.values()):
                 return
@@ -160,16 +163,16 @@ class _Search:
         found: list[tuple[Any, Need]] = []
         if target is F.scaled_dot_product_attention:
             found = self._attention(node, need)
-        elif target in (F.cross_entropy, F.nll_loss) and _is_free(args[1]):
+        elif target in (F.cross_entropy, F.nll_loss) and is_free(args[1]):
             logits, labels = map(value, args[:2])  # type: ignore[arg-type]
             if not labels.dtype.is_floating_point and labels.shape:
                 ignored = node.kwargs.get("ignore_index", -100)
                 scored = Reason.of(masks.differs, args[1], ignored, sized(labels.shape))
                 found = [(args[0], some(logits.shape, [0, *range(2, len(logits.shape))], scored))]
         elif need is None and target in (torch.where, Tensor.mul, torch.mul) and len(args) > 1:
-            commutes = target is not torch.where and not _is_free(args[0])
+            commutes = target is not torch.where and not is_free(args[0])
             gate, gated = args[1::-1] if commutes else args[:2]
-            if _is_free(gate) and isinstance(gated, Node):
+            if is_free(gate) and isinstance(gated, Node):
                 found = [(gated, self._gated(node, gate, gated))]  # type: ignore[arg-type]
         if not found:
             return None
@@ -193,14 +196,18 @@ class _Search:
             return []
         of_queries = need if need and set(need.axes) <= {0, 2} else None
         keys, dtype = shapes[2], value(query).dtype
-        barring = _barring(given.get("attn_mask"), dtype)
+        barring = find_barring(given.get("attn_mask"), dtype)
         tokens, reasons = sized((keys[0], keys[2])), frozenset[Reason]()
         # In self-attention the keys' need includes the queries', so that layers are packed alike.
         own = some(keys, (0, 2)) if self._shapes.equal(keys[2:3], shapes[1][2:3]) else None
         if of_queries and own and own.axes == of_queries.axes:
             reasons = of_queries.reasons
         if barring and not given.get("is_causal"):  # under both, barred keys may be all that show
-            reasons = _through_mask(reasons, *barring, dtype, tokens)
+            bounds = {r for r in reasons if r.func is masks.unbounded}
+            reasons = _through_mask(reasons - bounds, barring.mask, barring.bars, dtype, tokens)
+            if barring.table:
+                bounds.add(Reason.of(masks.unbounded, barring.table, tokens))
+            reasons |= bounds
         elif given.get("is_causal") and given.get("attn_mask") is None:
             spread = (r for r in reasons if r.func is not masks.earlier)
             reasons |= {Reason.of(masks.earlier, frozenset([r]), tokens) for r in spread}
@@ -305,10 +312,6 @@ def _is_large_matrix(weight: Node) -> bool:
     return len(shape) == 2 and shape[0] * shape[1] >= LEAST_WEIGHT
 
 
-def _is_free(item: Any) -> bool:
-    return isinstance(item, Node) and info(item).free and not value(item).requires_grad
-
-
 def _is_irregular(node: Node) -> bool:
     op = info(node).op
     return bool(op) and any(depends_on_data(s.shape) for step in op.steps for s in step.outputs)  # type: ignore[union-attr]
@@ -332,35 +335,3 @@ def _through_mask(queries: frozenset[Reason], *attention: Any) -> frozenset[Reas
     if queries and not closures:
         return queries | {Reason.of(masks.reached, *attention, queries)}
     return queries | {Reason.of(masks.visible, *attention)}
-
-
-def _barring(mask: Any, dtype: torch.dtype) -> tuple[Node, bool] | None:
-    """What bars keys from attention, though a learnt bias is mixed in; and whether true bars."""
-    if not isinstance(mask, Node):
-        return None
-    if _is_free(mask):
-        return mask, False
-    target, args = mask.target, mask.args
-    if target is Tensor.contiguous:
-        return _barring(args[0], dtype)
-    lowest = len(args) == 3 and isinstance(args[2], float) and args[2] <= -masks.hiding_gap(dtype)
-    options: list[tuple[Any, Any, bool]] = []  # the bias, the mask, and whether true bars
-    if target is torch.where and lowest:
-        options = [(args[1], args[0], False)]
-    elif target in (Tensor.masked_fill, torch.masked_fill) and lowest:
-        options = [(args[0], args[1], True)]
-    elif target in (Tensor.add, torch.add) and len(args) == 2 and not mask.kwargs:
-        added = ((bias, other) for bias, other in (args, args[::-1]) if _is_free(other))
-        options = [(b, m, False) for b, m in added if value(m).dtype.is_floating_point]  # type: ignore[arg-type]
-    return next(((m, bars) for bias, m, bars in options if _is_free(m) and _is_bias(bias)), None)
-
-
-def _is_bias(node: Any) -> bool:
-    """Whether it comes straight from weights. Under a second mask, barred keys may be the best."""
-    while isinstance(node, Node) and not info(node).free:
-        if node.op == "get_attr" or node.target in (F.embedding, F.linear):
-            return True
-        steps = op.steps if (op := info(node).op) else None
-        moves = steps is not None and all(s.op.is_view or s.name in _MOVES for s in steps)
-        node = node.all_input_nodes[0] if moves or node.target is pick else None
-    return False

@@ -148,6 +148,46 @@ def test_wide_convolutions_in_a_pipeline(dtype, rivals_win, monkeypatch):
             check_step(pipe, twin, x, tolerance=TOLERANCE[dtype])
 
 
+def error(found, exact):
+    return float((found - exact).norm())
+
+
+def test_winograds_error_is_at_most_four_times_torchs():
+    x, grad, weight = (
+        torch.randn(2, 128, 18, 18),
+        torch.randn(2, 128, 18, 18),
+        torch.randn(128, 128, 3, 3),
+    )
+
+    def gradients(*tensors):
+        options = None, (1, 1), (1, 1), (1, 1), False, (0, 0), 1, (True, True, False)
+        return torch.ops.aten.convolution_backward(*tensors, *options)[:2]
+
+    ours = winograd.input_gradient(grad, x, weight), winograd.weight_gradient(grad, x)
+    exact = gradients(grad.double(), x.double(), weight.double())
+    for found, usual, right in zip(ours, gradients(grad, x, weight), exact, strict=True):
+        assert error(found, right) <= 4 * error(usual, right)
+
+
+def test_a_long_sum_through_onednn_is_at_most_four_times_less_exact():
+    shares, weight = torch.randn(32, 8192).softmax(-1), torch.randn(8192, 128) + 3
+    exact = shares.double() @ weight.double()
+    assert error(cpu._through_onednn(shares, weight), exact) <= 4 * error(shares @ weight, exact)
+
+
+@pytest.mark.parametrize("noisy", [False, True])
+def test_attention_under_autocast_rounds_its_mask_as_torch_does(noisy, turn):
+    """A row of float32's lowest becomes one of -inf, for which the result is zero."""
+    x, mask = torch.randn(1, 1, 4, 8), torch.full((4, 4), torch.finfo(torch.float32).min)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    with torch.autocast("cpu", torch.bfloat16):
+        if noisy:
+            found = layers.attention((0, False), x, x, x, mask, 0.5)
+        else:
+            found = layers.widened(torch.bfloat16, attend, x, x, x, mask)
+        assert torch.equal(found, attend(x, x, x, mask, 0.5 if noisy else 0))
+
+
 def test_winograds_method_needs_products_at_full_precision(monkeypatch):
     monkeypatch.setattr(winograd, "_is_faster", lambda: True)
     assert winograd.suits([128, 128, 3, 3])

@@ -1,6 +1,7 @@
 """Tokens on which no result depends are left out, and the answer stays the same."""
 
 import importlib
+import math
 import random
 
 import pytest
@@ -76,7 +77,7 @@ ATTENTION = {
     "padding": sdpa,
     "additive": lambda q, k, v, mask: sdpa(q, k, v, lowest(q, mask)),
     "a weak penalty": lambda q, k, v, mask: sdpa(q, k, v, (~mask).to(q.dtype) * -3),
-    "learnt bias": lambda q, k, v, mask: sdpa(q, k, v, q[..., :1].masked_fill(~mask, LOWEST)),
+    "learnt bias": lambda q, k, v, mask: sdpa(q, k, v, q[..., :1].masked_fill(~mask, -math.inf)),
     "masked twice": lambda q, k, v, mask: sdpa(
         q, k, v, q[..., :1].masked_fill(~window(q), LOWEST).masked_fill(~mask, LOWEST)
     ),
@@ -139,6 +140,72 @@ def test_a_microbatch_may_need_no_token(device):
     ids, mask, labels = on(device, text())
     labels[2:4] = -100
     check_step(pipe, twin, ids, mask, labels, loss_fn=loss)
+
+
+@pytest.mark.parametrize(("penalty", "scale"), [(-65504.0, 1e7), (-1e9, 1e12)])
+def test_scores_may_outweigh_a_finite_mask(penalty, scale, device):
+    def attend(q, k, v, mask):
+        return sdpa(q.detach(), k.detach(), v, (~mask).to(q.dtype) * penalty, scale=scale)
+
+    pipe, twin = split(Encoder(attend, SCORES["labels"]).double(), device, loss_fn=loss)
+    check_step(pipe, twin, *on(device, text()), loss_fn=loss)
+
+
+class Biased(nn.Module):
+    """Attention with a learnt bias for the keys after a query, and another for the rest."""
+
+    def __init__(self, combine):
+        super().__init__()
+        self.table, self.combine = nn.Embedding(2, 1), combine
+
+    def forward(self, q, k, v, mask):
+        places = torch.arange(q.shape[2], device=q.device)
+        bias = self.table((places[:, None] >= places).long())[..., 0]
+        return sdpa(q, k, v, self.combine(bias, mask))
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda bias, mask: torch.where(mask, bias, LOWEST),
+        lambda bias, mask: bias + lowest(bias, mask),
+    ],
+    ids=["filled", "added"],
+)
+def test_a_bias_that_becomes_infinite_shows_masked_keys(combine, seen, device):
+    model = Encoder(Biased(combine), lambda y, mask, labels: y[:, 1].square().mean()).double()
+    pipe, twin = split(model, device, loss_fn=loss, microbatches=2)
+    batch = on(device, text(left=True))
+    check_step(pipe, twin, *batch, loss_fn=loss)
+    assert max(seen) < ROWS // 2 * LENGTH
+    for each in (model, twin):
+        each.attend.table.weight.data[0] = -math.inf
+    check_step(pipe, twin, *batch, loss_fn=loss)
+
+
+UNSAFE = {
+    "packed": lambda x, y: (x - y).log(),
+    "in place": lambda x, y: (x - y).log_(),
+    "transposed": lambda x, y: (x - y).mT.log().mT,
+    "in a slice": lambda x, y: (x - y)[:, 1:3].log().sum(-1, keepdim=True),
+}
+
+
+@pytest.mark.parametrize("name", UNSAFE)
+def test_tokens_that_are_left_out_cause_no_nan(name, device, monkeypatch):
+    class Ratio(nn.Sequential):
+        def forward(self, x, mask):
+            logs = UNSAFE[name](self[1](self[0](x)).square() + x + 1, x)
+            return (logs * mask[:, : logs.shape[1], None]).sum()
+
+    monkeypatch.setattr(layers.tokens, "_LEAST_SHARE", 0.3)
+    model = Ratio(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)).double()
+    pipe, twin = split(model, device, 2, microbatches=1)
+    mask = text()[1]
+    mask[0, 1] = False
+    check_step(
+        pipe, twin, *on(device, (torch.randn(ROWS, LENGTH, WIDTH).double(), mask)), loss_fn=loss
+    )
 
 
 def test_two_rows_stand_for_a_large_batch_when_planning(monkeypatch):
