@@ -51,9 +51,10 @@ def current() -> Turn:
 
 
 def seeded(serial: int, shared: bool = False) -> Any:
-    """`shared`: noise with no batch axis is drawn alike for every micro-batch."""
+    """`shared`: noise with no batch axis is drawn alike for every micro-batch and replica."""
     turn = current()
+    seed = turn.seed.common if shared else turn.seed
     key = serial, 0 if shared else turn.microbatch
     if turn.generators is None:
-        return turn.seed.seeded(turn.device, *key)
-    return turn.seed.seeded_by(partial(turn.generators.reseeded, serial), *key)
+        return seed.seeded(turn.device, *key)
+    return seed.seeded_by(partial(turn.generators.reseeded, serial), *key)
