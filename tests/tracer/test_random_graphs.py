@@ -3,6 +3,8 @@
 These are the first seeds of `python -m benchmarks.fuzz`, which runs thousands.
 """
 
+from functools import cache
+
 import pytest
 
 from benchmarks.fuzz.check import check
@@ -10,12 +12,13 @@ from fxpipe.tracer.switches import Rewrite
 from tests.ranks import on_ranks
 
 SEEDS = range(40)
+outcome = cache(check)
 
 
 def test_no_difference_in_threads(device):
-    outcomes = {seed: check(seed, device) for seed in SEEDS}
+    outcomes = {seed: outcome(seed, device) for seed in SEEDS}
     assert not {seed: each.difference for seed, each in outcomes.items() if each.difference}
-    fired = set().union(*(outcome.fired for outcome in outcomes.values()))
+    fired = set().union(*(each.fired for each in outcomes.values()))
     # An accelerator skips tokens only by the hundred.
     expected = set(Rewrite) if device == "cpu" else set(Rewrite) - {Rewrite.TOKEN_SKIPPING}
     assert fired >= {rewrite.value for rewrite in expected}
@@ -23,11 +26,11 @@ def test_no_difference_in_threads(device):
 
 @pytest.mark.parametrize("seed", SEEDS[:4])
 def test_no_difference_across_processes(seed, device):
-    assert [outcome.difference for outcome in on_ranks(2, check, seed, device)] == [None, None]
+    assert [each.difference for each in on_ranks(2, check, seed, device)] == [None, None]
 
 
 @pytest.mark.parametrize("rewrite", Rewrite, ids=lambda rewrite: rewrite.value)
 def test_a_rewrite_can_be_turned_off(rewrite):
-    seed = next(seed for seed in SEEDS if rewrite.value in check(seed).fired)
-    outcome = check(seed, without=[rewrite])
-    assert outcome.difference is None and rewrite.value not in outcome.fired
+    seed = next(seed for seed in SEEDS if rewrite.value in outcome(seed, "cpu").fired)
+    plain = check(seed, without=[rewrite])
+    assert plain.difference is None and rewrite.value not in plain.fired
