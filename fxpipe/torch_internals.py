@@ -54,6 +54,7 @@ __all__ = [
 CALL_OVERRIDE = "_compiled_call_impl"
 # Attributes of a module that torch or we replace as it runs, and that hold nothing of the user's.
 BOOKKEEPING = {CALL_OVERRIDE, "_parameters", "_flat_weights", "_flat_weight_refs"}
+CALL_WITH_HOOKS = nn.Module._call_impl.__code__
 GLOBAL_HOOKS = (
     nn.modules.module._global_forward_hooks,
     nn.modules.module._global_forward_pre_hooks,
@@ -69,6 +70,9 @@ TAKES_CPU_LENGTHS = {
 }
 
 without_torch_function = torch._C.DisableTorchFunction
+dispatch_depth = torch._C._len_torch_dispatch_stack
+saved_tensor_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
+make_subclass: Callable[[type, Tensor], Any] = Tensor._make_subclass
 swap_contents = torch._C._swap_tensor_impl
 scale_all = torch._foreach_mul_
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
@@ -119,24 +123,20 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def make_subclass(cls: type, like: Tensor) -> Any:
-    return Tensor._make_subclass(cls, like)
-
-
 def schema(op: OpOverload) -> Any:
     return op._schema
 
 
 def checkpoint_region() -> object | None:
     """Identifies the `torch.utils.checkpoint` call that is running, if one is."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    hooks = saved_tensor_hooks()
     inside = hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
     return hooks[0] if inside else None
 
 
 def interceptors() -> list[Any]:
     """The dispatch modes and saved-tensor hooks in force, other than torch's own."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False) or ()
+    hooks = saved_tensor_hooks() or ()
     found = (*_get_current_dispatch_mode_stack(), *hooks)
     return [each for each in found if not getattr(each, "__module__", "").startswith("torch.")]
 

@@ -7,9 +7,13 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[1]
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the suite needs Linux")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="the suite needs Linux"),
+    pytest.mark.skipif(torch.__version__ < "2.12", reason="the peer's ranks send to themselves"),
+]
 
 
 def run(*arguments):

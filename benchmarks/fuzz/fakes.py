@@ -28,10 +28,10 @@ def sharing_fakes() -> Iterator[None]:
 
     def attempt(original: Any, tracer: Any, prober: Any, fakes: Fakes | None = None) -> Any:
         subject = tracer.subject
-        if fakes or subject.inputs.tensors[0].shape != USUAL_SHAPES[0] or not tracer.limited:
+        is_usual = subject.inputs.tensors[0].shape == USUAL_SHAPES[0] and not tracer.advice.numbers
+        if fakes or not is_usual or not tracer.limited:
             return original(tracer, prober, fakes)
-        numbers = [cell.read()[name] for (_, name), cell in tracer.variables.items()]
-        if (key := (subject.device, repr(numbers))) not in _shared:
+        if (key := subject.device) not in _shared:
             _shared[key] = Fakes(Symbols(limited=True), subject.device)
         fakes = _shared[key]
         before.setdefault(key, (len(fakes.known), len(fakes.symbols.env.guards)))
@@ -56,8 +56,6 @@ def _holds_at_usual_shapes(symbols: Symbols, start: int) -> bool:
 def _rolled_back(fakes: Fakes, calls: int, guards: int) -> Fakes:
     """A copy with only the first `calls` and `guards`."""
     old, new = fakes.symbols, Symbols(limited=True)
-    for index, symbol in enumerate(old.numbers):
-        new.new_number(old.hints[symbol.name], index)
     for symbol, place in old.axes.items():
         new.new(old.hints[symbol.name], *place)
     for guard in old.env.guards[:guards]:

@@ -30,6 +30,11 @@ def to_torch_pipelining(
     from torch.distributed.pipelining import schedules
 
     kind = schedules.get_schedule_class(schedule)
+    if torch.__version__ < "2.12":  # type: ignore[operator]
+        raise RuntimeError(
+            f"The stages of torch {torch.__version__}'s pipelining cannot send integers to each "
+            "other. Upgrade torch, or use auto_pipeline."
+        )
     if not dist.is_initialized():
         raise RuntimeError(
             "There is no process group. Start the script with torchrun, and call "

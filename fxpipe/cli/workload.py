@@ -18,8 +18,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from fxpipe.cli.arguments import Input
 from fxpipe.tracer import Inputs
-from fxpipe.tracer.attempt import default_loss
 from fxpipe.tracer.structure import flatten
+from fxpipe.tracer.subject import default_loss
 
 _LARGEST = 2**32  # elements of one input
 

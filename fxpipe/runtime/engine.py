@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
 
 from fxpipe.codegen.export import export
 from fxpipe.codegen.package import PackageSource
@@ -25,15 +24,16 @@ from fxpipe.runtime.crew import Crew
 from fxpipe.runtime.distributed.branches import trace_shard
 from fxpipe.runtime.one_row import with_two_rows
 from fxpipe.runtime.planning import Planning, Prepared, Variant, explaining
+from fxpipe.runtime.python_run import PythonRun
 from fxpipe.runtime.retries import Retries
 from fxpipe.runtime.step import Step, scale
 from fxpipe.storage.store import Store
 from fxpipe.tracer import Inputs, Program, Trace, Untraced
-from fxpipe.tracer.attempt import default_loss
 from fxpipe.tracer.functions import is_tracing
 from fxpipe.tracer.graph import LOSS, Untraceable, value
-from fxpipe.tracer.sizes import Point, evaluate
+from fxpipe.tracer.sizes import Point
 from fxpipe.tracer.structure import build, flatten
+from fxpipe.tracer.subject import default_loss
 from fxpipe.transfers import Readback, device_guard
 
 
@@ -73,21 +73,25 @@ class Engine:
         with self.lock, self._retries.calling():
             while True:
                 self.planning.traces.expect(self._retries.expected)
+                python, readback = PythonRun(), Readback()
                 try:
-                    with self.crew.calling(what, inputs, seed, readback := Readback()):
-                        return self._call(inputs, loss_scale, seed, readback)
+                    with python, self.crew.calling(what, inputs, seed, readback):
+                        return self._call(inputs, loss_scale, seed, readback, python)
                 except Exception as error:
                     if not self._retries.recover(error, self.planning.traces):
                         raise
 
-    def _call(self, inputs: Inputs, loss_scale: Any, seed: StepSeed, readback: Readback) -> Any:
+    def _call(
+        self, inputs: Inputs, loss_scale: Any, seed: StepSeed, readback: Readback, python: PythonRun
+    ) -> Any:
         for_loss = loss_scale is not None
         given = (*inputs.tensors, loss_scale)
         contained = for_loss and not any(getattr(item, "requires_grad", False) for item in given)
-        known = self.planning.find(inputs, seed, for_loss, readback, bool(self.crew.replicas))
+        is_shard = bool(self.crew.replicas)
+        python.match, known = self.planning.find(inputs, seed, for_loss, readback, is_shard)
         known = known and replace(known, self_contained=contained)
         agreed = self.crew.agree(known)
-        ready = known if agreed else self._trace_and_plan(inputs, seed, for_loss, contained)
+        ready = known if agreed else self._trace_and_plan(inputs, seed, for_loss, contained, python)
         if isinstance(ready, Untraced):
             with (
                 self.crew.residence.running_whole(ready.reason),
@@ -97,16 +101,22 @@ class Engine:
                 result = self._call_untraced(inputs, loss_scale)
         else:
             assert ready
-            result = self._call_traced(Step(ready, seed, self.crew), inputs, loss_scale)
+            result = self._call_traced(Step(ready, seed, self.crew), inputs, loss_scale, python)
         self.latest = inputs.detached()
         return result
 
     def _trace_and_plan(
-        self, inputs: Inputs, seed: StepSeed, for_loss: bool, contained: bool
+        self, inputs: Inputs, seed: StepSeed, for_loss: bool, contained: bool, python: PythonRun
     ) -> Prepared | Untraced:
         self.prepare(inputs, seed, for_loss)
         planning, replicas = self.planning, self.crew.replicas
-        get = partial(planning.trace, seed=seed, for_loss=for_loss)
+
+        def get(batch: Inputs) -> tuple[Trace | Untraced, Point]:
+            if replicas or not python.match:
+                python.undo()
+                python.match = planning.match(batch, seed, for_loss)
+            return planning.planner.localise(python.match.trace), python.match.point
+
         trace, point = trace_shard(replicas, inputs, seed, get) if replicas else get(inputs)
         if isinstance(trace, Untraced):
             plan = planning.plan_untraced(trace)
@@ -119,7 +129,7 @@ class Engine:
         self.crew.compare_shards(prepared)
         return prepared
 
-    def _call_traced(self, step: Step, inputs: Inputs, loss_scale: Any) -> Any:
+    def _call_traced(self, step: Step, inputs: Inputs, loss_scale: Any, python: PythonRun) -> Any:
         program, trace, for_loss = step.program, step.trace, loss_scale is not None
         step.stages.in_place = for_loss and self.planning.is_tight(step.plan)
         self._adopt(step.plan, program.obstacle if step.plan.microbatches == 1 else None)
@@ -130,9 +140,12 @@ class Engine:
         ):
             with explaining(inputs):
                 results = step.forward(inputs.tensors, loss_scale)
+            kept = (results[node].to(home) for node in trace.kept)
+            python.fill(map(Tensor.detach, kept) if for_loss else kept)
             if trace.loss is not None and for_loss:
                 return _back_propagate(results[trace.loss], loss_scale).to(home)
-        return _output(trace, results, step.point, home)
+        moved = {node: tensor.to(home) for node, tensor in results.items()}
+        return python.output(trace, moved, step.point)
 
     @contextmanager
     def _undoing_gradients(self, step: Step) -> Iterator[None]:
@@ -248,9 +261,3 @@ def _back_propagate(loss: Tensor, loss_scale: Any) -> Tensor:
     with torch.autograd.set_multithreading_enabled(False):
         scale(loss, loss_scale).backward()
     return loss.detach()
-
-
-def _output(trace: Trace, results: Mapping[Node, Tensor], point: Point, home: torch.device) -> Any:
-    moved = {node: tensor.to(home) for node, tensor in results.items()}
-    leaves = [moved[x] if isinstance(x, Node) else evaluate(x.expr, point) for x in trace.results]
-    return build(trace.output, leaves)

@@ -33,6 +33,7 @@ from fxpipe.standalone import GuardError
 from fxpipe.tracer import Inputs, Program, Trace, Traces, Untraced
 from fxpipe.tracer.cache import CAPACITY
 from fxpipe.tracer.graph import value
+from fxpipe.tracer.lookup import Match
 from fxpipe.tracer.sizes import Point
 from fxpipe.transfers import Readback
 
@@ -175,15 +176,22 @@ class Planning:
             )
         return self.planner.localise(made), point
 
+    def match(self, inputs: Inputs, seed: StepSeed, for_loss: bool) -> Match:
+        """As `trace`, for a call that is going to run."""
+        with explaining(inputs):
+            return self.traces.match(inputs, self.loss_fn if for_loss else None, seed, for_loss)
+
     def find(
         self, inputs: Inputs, seed: StepSeed, for_loss: bool, readback: Readback, is_shard: bool
-    ) -> Prepared | None:
-        """What earlier calls have traced, planned and compiled, if it all serves for this one."""
+    ) -> tuple[Match | None, Prepared | None]:
+        """The trace of an earlier call that holds for this one, and what was planned and compiled
+        for it, if that serves too."""
         traceable = with_two_rows(inputs) if is_shard else inputs
         candidates: dict[Trace, Prepared] = {}
 
         def prepare(made: Trace, point: Point, speculative: bool) -> None:
             trace = self.planner.localise(made)
+            candidates.pop(made, None)  # found with other numbers
             if not isinstance(trace, Trace) or (trace, for_loss) not in self._variants:
                 return
             variant = self.variant(trace, for_loss)
@@ -200,9 +208,9 @@ class Planning:
 
         loss_fn = self.loss_fn if for_loss else None
         with explaining(inputs):
-            found = self.traces.find(traceable, loss_fn, seed, for_loss, False, readback, prepare)
+            found = self.traces.find(traceable, loss_fn, seed, for_loss, readback, prepare)
         readback.wait()
-        return candidates.get(found[0]) if found else None  # type: ignore[arg-type]
+        return found, found and candidates.get(found.trace)  # type: ignore[arg-type]
 
     def variant(self, trace: Trace, for_loss: bool) -> Variant:
         """For the loss alone, outputs that nobody reads are never computed."""

@@ -20,12 +20,13 @@ from fxpipe.runtime.distributed.dtensors import full
 from fxpipe.runtime.originals import Original, is_dense
 from fxpipe.swapping import swapped_weights
 from fxpipe.tracer import Inputs
-from fxpipe.tracer.attempt import default_loss, main_tensors
+from fxpipe.tracer.attempt import main_tensors
 from fxpipe.tracer.graph import LOSS, ROOT, where
 from fxpipe.tracer.noise import Silence
 from fxpipe.tracer.reach import Reach, Snapshot
 from fxpipe.tracer.state import State
 from fxpipe.tracer.structure import flatten
+from fxpipe.tracer.subject import default_loss
 
 if TYPE_CHECKING:
     from fxpipe.runtime.engine import Engine

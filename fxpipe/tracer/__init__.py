@@ -2,7 +2,8 @@
 
 cache, trace, attempt          keep traces, and try again until one holds
 recorder, builder, ops         turn the running model's torch calls into nodes
-state, cells, monitor          watch its Python for effects, and for what a trace assumes
+tape, replay, lookup           run its Python again at each call, to see that a trace still holds
+state, cells, monitor, undo    find its Python's effects, and undo those of a trial
 opaque, survey, probe          learn about a module that has to run as it is
 rows, rules, independence      find the batch axis, and where rows meet
 tokens, demand, masks          find the tokens that no result needs

@@ -10,7 +10,8 @@ from fxpipe.tracer.cells import Address, Cell
 from fxpipe.tracer.graph import info
 from fxpipe.tracer.opaque import Effects
 from fxpipe.tracer.recorder import ValueGuard
-from fxpipe.tracer.structure import Path
+from fxpipe.tracer.replay import Divergence
+from fxpipe.tracer.tape import Site
 
 _PATIENCE = 2  # short-lived traces that one cause may end before it is no longer traced
 _SHORT_LIFE = 20  # calls
@@ -26,9 +27,9 @@ class Advice:
     cuts: Collection[str] = ()  # modules that are to begin stages
     found_axis: tuple[str, int] | None = None  # the input axis along which rows stayed apart
     varying: set[tuple[int, int]] = field(default_factory=set)  # input axes seen at several sizes
-    numbers: set[Path] = field(default_factory=set)  # Python arguments seen with several values
-    variables: dict[Address, Cell] = field(default_factory=dict)  # numbers that the user changed
-    volatile: dict[Address, Cell] = field(default_factory=dict)  # state that no trace can follow
+    numbers: set[Site] = field(default_factory=set)  # arguments seen with several values
+    unstable: set[str] = field(default_factory=set)  # modules that keep making other calls
+    volatile: dict[Address, Cell] = field(default_factory=dict)  # what opaque modules read changes
     no_guards: set[str] = field(default_factory=set)  # modules whose value guards keep failing
     shortcuts: bool = True  # until those that libraries take have ended too many traces
     irregular: set[str] = field(default_factory=set)  # opaque modules with unforeseen shapes
@@ -46,10 +47,15 @@ class Advice:
             # A flag has few values, and so soon has a trace for each.
             is_flag = cell.by_key and isinstance(cell.read().get(key), (bool, type(None)))
             cause = address if cell.by_key else holder
-            if is_flag or not cell.may_be_volatile or not self.exhausted(cause, calls):
-                continue
-            is_number = cell.by_key and type(cell.read().get(key)) in (int, float)
-            (self.variables if is_number else self.volatile)[address] = cell
+            if not is_flag and self.exhausted(cause, calls):
+                self.volatile[address] = cell
+
+    def note_divergence(self, divergence: Divergence, kind: Hashable, calls: int) -> None:
+        """A mode soon has a trace of its own. Modules of one `kind` share their strikes."""
+        if divergence.sites - self.numbers:
+            self.numbers |= divergence.sites
+        elif self.exhausted(kind, calls, leniency=3):
+            self.unstable.add(divergence.module)
 
     def note_failed_guard(self, guard: ValueGuard, mode: Hashable, calls: int) -> None:
         """Shortcuts soon have a trace for each answer, in each `mode` of calling the model."""
@@ -58,9 +64,3 @@ class Advice:
             self.shortcuts &= not self.exhausted(("shortcuts", mode), calls, leniency=4)
         elif self.exhausted(module, calls, leniency=3):
             self.no_guards.add(module)
-
-    def distrust_variables(self, calls: int) -> None:
-        """A trace has pinned one of its numbers down, as `range(n)` does."""
-        if self.variables and self.exhausted("variables", calls):
-            self.volatile |= self.variables
-            self.variables = {}

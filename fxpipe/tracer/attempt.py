@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -16,7 +15,6 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from fxpipe import torch_internals as internals
-from fxpipe.tracer.builder import Handle
 from fxpipe.tracer.cells import Address, Poison
 from fxpipe.tracer.graph import (
     LOSS,
@@ -36,10 +34,12 @@ from fxpipe.tracer.recorder import LongLoop, Recorder
 from fxpipe.tracer.rematerialization import outgrows_inputs
 from fxpipe.tracer.shortcuts import CallStack
 from fxpipe.tracer.sizes import Point, Size, evaluate, expression
-from fxpipe.tracer.structure import Constant, Spec, fingerprint, flatten, paths
-from fxpipe.tracer.subject import Subject
+from fxpipe.tracer.structure import Constant, Spec, build, fingerprint, flatten, paths
+from fxpipe.tracer.subject import Subject, call_model, call_plainly
 from fxpipe.tracer.survey import Finding
+from fxpipe.tracer.tape import KEEPS, RETURNS, OpaqueCall, Site, by_path, returned, with_symbols
 from fxpipe.tracer.values import Values
+from fxpipe.tracer.writes import Writes
 
 _PINS_THE_BATCH = "uses the batch size as a Python number"
 MOST_CALLS = 1024  # that one run of a module makes itself, not counting its submodules' own
@@ -50,11 +50,12 @@ class Lessons:
     """What the attempts so far have found out."""
 
     opaque: dict[str, str] = field(default_factory=dict)  # module path -> why
-    volatile: set[Address] = field(default_factory=set)  # state that differs from step to step
-    suspects: set[Address] = field(default_factory=set)  # state that some traced module writes
+    volatile: set[Address] = field(default_factory=set)  # state that opaque modules write
+    suspects: set[Address] = field(default_factory=set)  # state whose writers cannot be traced
     needs_logits: bool = False  # the loss reads them elsewhere too, so a head must stay whole
     irregular: Collection[str] = ()  # opaque modules whose shapes belied their probes
-    variables: Collection[Address] = ()  # numbers that the graph takes as they come
+    varying: Collection[Site] = ()  # numbers that the graph takes as they come
+    unstable: Collection[str] = ()  # modules that keep making other calls
     loops: set[type] = field(default_factory=set)  # classes of modules that make too many calls
     unrolls: bool = False  # those cannot be opaque, so they are traced however long it takes
     cuts: Collection[str] = ()  # modules that begin stages, so a loop around one is unrolled too
@@ -72,7 +73,7 @@ class Lessons:
 class Attempt:
     def __init__(self, subject: Subject, prober: Prober, lessons: Lessons, fakes: Fakes) -> None:
         self.subject, self.lessons, self.state = subject, lessons, prober.state
-        self.recorder = Recorder(subject.weights, prober, lessons.findings, fakes)
+        self.recorder = Recorder(subject.weights, prober, lessons.findings, fakes, lessons.varying)
         self._values = Values(
             self.recorder.builder.weights, self.recorder.symbols.hints, subject.device, subject.seed
         )
@@ -83,9 +84,10 @@ class Attempt:
         self.recorder.fake_checks.declined = lessons.declined
         self.recorder.probed, self._probed = lessons.probed, len(lessons.probed)
         self.learnt = False  # if so, part of this run was made on wrong assumptions
-        self.changes: set[Address] = set()
-        self.left_tensors = False  # among those changes
-        self.healed = self.cached_noise = False
+        self.writes = Writes(self.state, subject.for_export)
+        self.changes: set[Address] = set()  # those of its writes that a replay would get wrong
+        self.kept: list[Node] = []  # the tensors that it stores in Python state
+        self.finished = self.healed = self.cached_noise = False
         self.placeholders: list[Node] = []
         self.returns: list[tuple[str, list[Node]]] = []  # of each module call, as it ended
         self.pinned: str | None = None  # what fixed the size of the first input's first axis
@@ -94,18 +96,18 @@ class Attempt:
         """`symbolic(input, axis)` says which sizes the graph should generalise over."""
         try:
             self._run(symbolic)
-            self.left_tensors = any(self._holds_tensors(address) for address in self.changes)
         except LongLoop as loop:  # It has pinned its length, at which a probe would be as slow.
             self.lessons.loops.add(type(self.subject.modules[loop.args[0]]))
             self.learnt = True
         finally:
-            self._heal()
+            self._release()
 
     @property
     def outputs(self) -> list[Node]:
-        """The tensors that the caller reads."""
+        """The tensors that the caller reads, or that the model keeps."""
         read = [self.loss] if self.subject.loss_only else self.results
-        return [leaf for leaf in (*read, *self.updates.values()) if isinstance(leaf, Node)]
+        leaves = *read, *self.updates.values(), *self.kept
+        return [leaf for leaf in leaves if isinstance(leaf, Node)]
 
     def _resized(self, node: Node, point: Point) -> Tensor | None:
         """A large value at a probe's sizes, without computing it at the real ones.
@@ -123,34 +125,44 @@ class Attempt:
             return values.of(node)
         return None
 
-    def _holds_tensors(self, address: Address) -> bool:
-        leaves, _ = flatten(self.state.cells[address[0]].read().get(address[1]))
-        return any(isinstance(leaf, (Handle, torch.SymInt)) for leaf in leaves)
-
-    def _heal(self) -> None:
-        """A handle that stayed in a cache out of our sight, as `lru_cache` is, turns real."""
-        for handle, node in self.recorder.builder.release():
+    def _release(self) -> None:
+        """Finds the handles that the model has kept. One that needs no parameter turns real, since
+        it may be in a cache that cannot be undone, as `lru_cache` is."""
+        recorder, self._baseline = self.recorder, {}
+        is_final = self.finished and not self.learnt
+        held = sorted(recorder.builder.release(is_final), key=lambda pair: pair[0].tape_index)
+        if is_final:
+            kept = [(handle, tracked) for handle, tracked in held if handle.tape_index >= 0]
+            self.kept = [recorder.builder.node(tracked) for _, tracked in kept]
+            recorder.writer.note(KEEPS, [handle.tape_index for handle, _ in kept], ROOT)
+            needed = ancestors(self.outputs)
+            if any(head.must_stay_whole(needed) for head in recorder.heads or ()):
+                self.lessons.needs_logits = self.learnt = True
+        for handle, tracked in held:
+            node = tracked.node
             with suppress(Exception):  # the attempt may have ended because this value fails
                 if node.op == "call_function" and (real := self._values.of(node)) is not None:
-                    torch.utils.swap_tensors(handle, real.detach().clone())
+                    handle.become(real.detach().clone())
                     self.healed = True
                     self.cached_noise |= any(map(is_noisy, ancestors([node])))
 
     def _run(self, symbolic: Callable[[int, int], bool]) -> None:
-        recorder, inputs = self.recorder, self.subject.inputs
+        recorder, subject, inputs = self.recorder, self.subject, self.subject.inputs
         handles: list[Tensor] = []
         for index in range(len(inputs.tensors)):
             twin = inputs.twins.get(index)
             handles.append(self._input(index, symbolic) if twin is None else handles[twin])
             self.placeholders.append(recorder.track(handles[-1]).node)
-        args, kwargs, extra = given = inputs.fill(handles, self._symbolic_numbers())
+        given = build(inputs.spec, handles)
         before = fingerprint(given)
         self.state.poison(self.lessons.volatile)
         self._baseline = self.state.snapshot()
         try:
             with recorder.recording():
-                output, loss = self.record(args, kwargs, extra)
-            self.changes |= self.state.changes(self._baseline)
+                output, loss = call_model(self.enter, subject.model, subject.loss_fn, given)
+            self.changes = self.writes.finish(
+                self._baseline, recorder.builder.graph, recorder.shards
+            )
         finally:
             self.state.cure()
         if fingerprint(given) != before:
@@ -162,29 +174,11 @@ class Attempt:
         self.results = [self._result(leaf) for leaf in leaves]
         self.loss = self._result(loss) if isinstance(loss, Tensor) else None
         self.learnt |= len(self.lessons.probed) > self._probed
-        needed = ancestors([self.loss] if self.loss else [])
-        if any(head.must_stay_whole(needed) for head in recorder.heads or ()):
-            self.lessons.needs_logits = self.learnt = True
         final = map(self._result, handles)
         self.updates = {i: n for i, n in enumerate(final) if n is not self.placeholders[i]}
-
-    def _symbolic_numbers(self) -> list[Any]:
-        """Stand-ins for the arguments that vary. Those for the attributes are put in place."""
-        new, index = self.recorder.symbols.new_number, itertools.count()
-        numbers = [
-            Poison(n, "a text argument") if isinstance(n, str) else new(n, next(index))
-            for n in self.subject.inputs.numbers
-        ]
-        for key, name in self.lessons.variables:
-            self.state.substitute((key, name), new(self.state.cells[key].read()[name], next(index)))
-        return numbers
-
-    def record(self, args: Any, kwargs: Any, extra: Any) -> tuple[Any, Any]:
-        model, loss_fn = self.subject.model, self.subject.loss_fn
-        output = self.enter(ROOT, model, *args, **kwargs)
-        if loss_fn is None:
-            return output, default_loss(output)
-        return output, self.enter(LOSS, loss_fn, output, *extra)
+        recorder.writer.note(RETURNS, returned([] if subject.loss_only else leaves, loss), ROOT)
+        recorder.writer.tape.overrides = recorder.monitor.overrides
+        self.finished = True
 
     def _input(self, index: int, symbolic: Callable[[int, int], bool]) -> Tensor:
         tensor, symbols = self.subject.inputs.tensors[index], self.recorder.symbols
@@ -199,6 +193,7 @@ class Attempt:
         meta = dense_meta(shape, tensor, tensor.requires_grad)
         handle = self.recorder.builder.input(self.subject.inputs.names[index], meta)
         self._values.known[self.recorder.track(handle).node] = tensor
+        self.recorder.writer.number(handle)
         return handle
 
     def _result(self, leaf: Any) -> Any:
@@ -206,12 +201,13 @@ class Attempt:
             return self.recorder.builder.node(self.recorder.track(leaf))
         return Size(expression(leaf))
 
-    def enter(self, path: str, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for every module's `__call__`."""
-        recorder = self.recorder
-        call = partial(internals.call_with_hooks, callee) if path != LOSS else callee
+    def enter(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for every module's `__call__`, and for `loss_fn`."""
+        recorder, call = self.recorder, partial(call_plainly, callee)
         if not recorder.is_recording():
             return call(*args, **kwargs)
+        path = self.subject.paths.get(id(callee), LOSS)
+        recorder.writer.tape.modules.add(path)
         if path not in self.lessons.opaque:
             self._check_suspects()
             try:
@@ -220,8 +216,14 @@ class Attempt:
                     return self._noted(path, result)
             except (Untraceable, Exception) as error:
                 self._give_up_on(path, error)
+
+        def record(values: dict[Any, Any]) -> Any:
+            return self._call_opaque(path, callee, *with_symbols((args, kwargs), values))
+
         with recorder.aside():
-            return self._noted(path, self._call_opaque(path, callee, args, kwargs))
+            recorder.writer.tape.opaque.add(id(callee))
+            result = recorder.taped(OpaqueCall(id(callee)), record, by_path((args, kwargs)))
+            return self._noted(path, result)
 
     @contextmanager
     def _inside(self, path: str, kind: type) -> Iterator[None]:
@@ -246,6 +248,8 @@ class Attempt:
     def _trace(self, path: str, callee: Any, call: Callable[[], Any]) -> Any:
         if isinstance(callee, nn.Module) and internals.has_backward_hooks(callee):
             raise Untraceable("has a backward hook")
+        if path in self.lessons.unstable:
+            raise Untraceable("makes other torch calls from step to step")
         if path in self.lessons.irregular:
             raise Untraceable("makes a call whose shape depends on its data")
         if path in self.lessons.effects:
@@ -264,10 +268,10 @@ class Attempt:
     def _check_suspects(self) -> None:
         """Blames the running module for a change made since the last module began or ended."""
         if suspects := self.lessons.suspects:
-            changed = self.state.changes(self._baseline, {key for key, _ in suspects}) & suspects
-            if changed:
-                reason = self.state.describe(next(iter(changed)))
-                raise Untraceable(reason)
+            with self.recorder.aside():
+                changed = self.state.changes(self._baseline, {key for key, _ in suspects})
+            if changed & suspects:
+                raise Untraceable(self.state.describe(next(iter(changed & suspects))))
 
     def _give_up_on(self, path: str, error: BaseException) -> None:
         failure = error if isinstance(error, Untraceable) else _explain(error)
@@ -281,13 +285,12 @@ class Attempt:
 
     def _call_opaque(self, path: str, callee: Any, args: Any, kwargs: Any) -> Any:
         recorder, subject, reason = self.recorder, self.subject, self.lessons.opaque[path]
-        # Whatever a caller has set for the length of this call would not be set at run time.
-        self.changes |= self.state.changes(self._baseline)
         if path in self.lessons.irregular:
             raise Untraceable("returns a shape that depends on its data", place=where(path, None))
         leaves, spec = flatten((args, kwargs))
         if _is_poisoned(spec):
             raise Untraceable("passes on a Python value that changes from step to step")
+        self.writes.note_opaque_call(self._baseline)
         opaque = Opaque(path, callee, spec, reason, subject.names, subject.home)
         arguments, operands, originals = recorder.convert(opaque, (leaves, opaque.parameters), {})
         key = path, spec, recorder.signature(arguments, operands)
@@ -331,13 +334,6 @@ def main_tensors(result: Any) -> list[Tensor]:
     return [part for part in parts if isinstance(part, Tensor)]
 
 
-def default_loss(output: Any) -> Any:
-    """The output's `loss`, or the output if it is a scalar."""
-    if isinstance(output, Tensor):
-        return output if output.dim() == 0 or tuple(output.shape) == (1,) else None
-    return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-
-
 def _is_poisoned(spec: Spec) -> bool:
     return any(isinstance(end, Constant) and type(end.value) is Poison for _, end in paths(spec))
 
@@ -351,18 +347,3 @@ def _explain(error: BaseException) -> Untraceable:
     assert isinstance(error, Exception)
     summary = str(error).strip().partition("\n")[0][:120].rstrip(".")
     return Untraceable(f"does not run on fake tensors ({type(error).__name__}: {summary})", error)
-
-
-@contextmanager
-def intercepting(modules: Mapping[str, nn.Module], enter: Callable[..., Any]) -> Iterator[None]:
-    """Routes calls to these modules, and no others in the process, through `enter`."""
-    previous = {path: vars(module).get(internals.CALL_OVERRIDE) for path, module in modules.items()}
-    for path, module in modules.items():
-        vars(module)[internals.CALL_OVERRIDE] = partial(enter, path, module)
-    try:
-        yield
-    finally:
-        for path, module in modules.items():
-            vars(module).pop(internals.CALL_OVERRIDE)
-            if previous[path]:
-                vars(module)[internals.CALL_OVERRIDE] = previous[path]

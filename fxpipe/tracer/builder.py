@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import re
 import weakref
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -49,18 +50,26 @@ class Handle(internals.FakeTensor):
     device, layout, is_mkldnn = Tensor.device, Tensor.layout, Tensor.is_mkldnn  # type: ignore[assignment]
     tolist, to_dense = Tensor.tolist, Tensor.to_dense  # type: ignore[assignment]
 
+    tape_index = -1  # counts the handles that the model has been given
+
     @staticmethod
     def of(meta: Meta) -> Handle:
         shape = tuple(1 if dim == 1 else 2 for dim in meta.shape)  # argument parsing looks at this
-        return internals.make_subclass(Handle, _blank(shape, meta.dtype))
+        return internals.make_subclass(Handle, blank(shape, meta.dtype))
 
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
         raise Untraceable("calls compiled code")
 
+    def become(self, tensor: Tensor) -> None:
+        """Turns into an ordinary tensor, for whatever holds it."""
+        internals.swap_contents(self, tensor.view_as(tensor) if tensor.grad_fn else tensor.detach())
+        vars(self).pop("tape_index", None)
+        self.__class__ = Tensor  # type: ignore[assignment]
 
-@cache
-def _blank(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+
+@lru_cache(maxsize=4096)
+def blank(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
@@ -116,11 +125,16 @@ class Builder:
     def rebind(self, tensor: Tensor, tracked: Tracked) -> None:
         self._tracked[id(tensor)] = tensor, tracked
 
-    def release(self) -> list[tuple[Handle, Node]]:
-        """Forgets every handle. Returns those that something else still holds, such as a cache."""
-        held = [(weakref.ref(t), tracked.node) for t, tracked in self._tracked.values()]
+    def release(self, collect: bool) -> list[tuple[Handle, Tracked]]:
+        """Forgets every handle. Returns those that something else still holds, such as a cache.
+
+        With `collect`, reference cycles do not count.
+        """
+        held = [(weakref.ref(t), x) for t, x in self._tracked.values() if isinstance(t, Handle)]
         self._tracked.clear()
-        return [(handle, node) for ref, node in held if isinstance(handle := ref(), Handle)]
+        if collect and any(reference() is not None for reference, _ in held):
+            gc.collect()
+        return [(handle, tracked) for ref, tracked in held if (handle := ref()) is not None]
 
     def knows(self, tensor: Tensor) -> bool:
         return id(tensor) in self._tracked or id(tensor) in self._names

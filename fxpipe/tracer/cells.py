@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import operator
 import random
+import threading
 from itertools import repeat
+from types import ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from fxpipe.tracer.graph import Untraceable
 from fxpipe.tracer.structure import Sealed, contents, identity
@@ -28,15 +30,6 @@ class Cell:
 
     def read(self) -> Contents:
         return dict(self.holder) if self.holder else {}  # most are a module's empty tables
-
-    @property
-    def may_be_volatile(self) -> bool:
-        """Whether poison can stand in for its entries, so that their readers are found."""
-        structural = (nn.Module, nn.Parameter)
-        return not isinstance(self.holder, (set, np.ndarray)) and not any(
-            isinstance(item, structural) or callable(item)
-            for item in (() if self.by_key else self.read().values())
-        )
 
     def write(self, contents: Contents) -> None:
         for key in self.read().keys() - contents.keys():
@@ -63,7 +56,8 @@ class Mentioned(Namespace):
     def write(self, contents: Contents) -> None:
         now, is_dict = self.read(), isinstance(self.holder, dict)
         for name in now.keys() - contents.keys():
-            (operator.delitem if is_dict else delattr)(self.holder, name)
+            if not issubclass(type(now[name]), ModuleType):  # which no second import would put back
+                (operator.delitem if is_dict else delattr)(self.holder, name)
         for name, item in contents.items():
             if now.get(name, MISSING) is not item:
                 (operator.setitem if is_dict else setattr)(self.holder, name, item)
@@ -169,6 +163,7 @@ class _Drawn:
 
 
 def _same(old: Any, new: Any) -> bool:
+    old, new = (item.hidden if type(item) is Withheld else item for item in (old, new))
     if old is new:
         return True
     if type(old) is _Drawn:
@@ -209,3 +204,24 @@ class Poison(Sealed):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         raise Untraceable("reads a value that changes from step to step")
+
+
+class Withheld(Sealed):
+    """Stands in for an iterator, which cannot be wound back, in a run that may be undone."""
+
+    def __init__(self, hidden: Any) -> None:
+        self.hidden, self._thread = hidden, threading.get_ident()
+
+    def _use(self) -> Any:
+        if threading.get_ident() == self._thread:
+            raise Untraceable("advances an iterator")
+        return self.hidden
+
+    def __iter__(self) -> Withheld:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._use())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._use(), name)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from fxpipe import function_calls
@@ -45,6 +46,13 @@ def listener() -> Listener | None:
 
 def is_tracing() -> bool:
     return threading.get_ident() in _listeners
+
+
+def run_checkpointed(run: Callable[..., Any], preserves_rng: bool, *inputs: Any) -> Any:
+    """The forward pass of a reentrant `torch.utils.checkpoint`, as ordinary calls."""
+    needed = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+    with torch.set_grad_enabled(needed and torch.is_grad_enabled()):
+        return run(*inputs)
 
 
 def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:

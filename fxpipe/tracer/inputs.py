@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -21,7 +21,6 @@ from fxpipe.tracer.structure import (
     flatten,
     leaf_paths,
     paths,
-    with_constants,
 )
 
 
@@ -31,8 +30,6 @@ class Inputs:
     spec: Spec  # of (args, kwargs, what loss_fn takes after the output)
     forward: Callable[..., Any]
     given: Any = None  # the caller's own objects, which an untraced model may change
-    number_paths: tuple[Path, ...] = ()  # Python values for which `spec` holds only the type
-    numbers: tuple[Any, ...] = ()
     twins: dict[int, int] = field(default_factory=dict)  # a tensor passed again -> its first place
 
     @classmethod
@@ -41,27 +38,15 @@ class Inputs:
         return cls(*flatten(given), forward, given)
 
     def call(self) -> tuple[Any, Any, Any]:
-        return self.given or self.fill(self.tensors, self.numbers)
+        return self.given or build(self.spec, self.tensors)
 
-    def fill(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> Any:
-        """The same call with other tensors and numbers."""
-        values = dict(zip(self.number_paths, numbers, strict=True))
-        return build(with_constants(self.spec, values), tensors)
-
-    def generalised(self, wanted: Collection[Path]) -> Inputs:
-        """Takes these numbers and strings out of the recipe, so that one trace serves any value."""
+    def with_twins(self) -> Inputs:
+        """Notes which tensors are passed more than once."""
         # Attention asks whether `query is key`. Labels that are the input ids need no such care.
         first: dict[int, int] = {}
         floats = ((i, t) for i, t in enumerate(self.tensors) if t.is_floating_point())
         twins = {i: first[id(t)] for i, t in floats if first.setdefault(id(t), i) != i}
-        if not wanted and not twins:
-            return self
-        found = {
-            p: n for p, n in self.constants.items() if p in wanted and type(n) in (int, float, str)
-        }
-        spec = with_constants(self.spec, {path: type(number) for path, number in found.items()})
-        numbers = tuple(found.values())
-        return replace(self, spec=spec, number_paths=tuple(found), numbers=numbers, twins=twins)
+        return replace(self, twins=twins) if twins else self
 
     def detached(self) -> Inputs:
         """The same call, without a hold on the graph that computed its tensors."""
@@ -74,6 +59,10 @@ class Inputs:
 
     def without_target(self) -> Inputs:
         return Inputs.of(self.forward, *self.call()[:2])
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [() if tensor.is_nested else tuple(tensor.shape) for tensor in self.tensors]
 
     @property
     def kinds(self) -> tuple[Any, ...]:

@@ -9,17 +9,16 @@ import sys
 import sysconfig
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import CodeType, FrameType, TracebackType, UnionType
-from typing import Any, Union, get_args, get_origin
+from types import CodeType, FrameType, TracebackType
+from typing import Any
 
 import torch
 
 from fxpipe import torch_internals as internals
-from fxpipe.tracer.builder import Handle
-from fxpipe.tracer.functions import listener
 from fxpipe.tracer.graph import Line, Untraceable
+from fxpipe.tracer.overrides import BUILTINS, Override, can_override, overriding
 from fxpipe.tracer.state import State, is_user_code
 
 _OURS = str(Path(__file__).parents[1]) + os.sep
@@ -32,86 +31,8 @@ _OUTSIDE_WORLD: dict[object, str] = {
     **dict.fromkeys((time.time, time.perf_counter, time.monotonic), "reads the clock"),
     time.sleep: "sleeps",
 }
-_PLAIN = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 _SWAPS = torch.utils.swap_tensors.__code__
-_LOGS, _READS_ENVIRONMENT, _SPELLS_SIZE = (
-    logging.Logger.handle.__code__,
-    type(os.environ).__getitem__.__code__,
-    torch.SymInt.__repr__.__code__,
-)
-
-
-def _symbolic_len(item: Any) -> Any:
-    """Python's own `len` turns a symbolic size into a number."""
-    return item.shape[0] if isinstance(item, torch.Tensor) and item.dim() else len(item)
-
-
-def _symbolic_isinstance(item: Any, kinds: Any) -> bool:
-    if isinstance(item, Handle) and (recorder := listener()):
-        classes = list(_classes(kinds))
-        others = (kind for kind in classes if kind is not internals.FakeTensor)
-        if any(_will_be_instance(item, kind) for kind in others):
-            return True
-        return any(kind is internals.FakeTensor for kind in classes) and recorder.claims_fake(item)
-    return isinstance(item, kinds) or (
-        type(item) in _PLAIN and isinstance(_PLAIN[type(item)], kinds)
-    )
-
-
-def _classes(kinds: Any) -> Iterator[Any]:
-    """The alternatives in the second argument of `isinstance`."""
-    if get_origin(kinds) in (Union, UnionType):
-        kinds = get_args(kinds)
-    if isinstance(kinds, tuple):
-        for kind in kinds:
-            yield from _classes(kind)
-    else:
-        yield kinds
-
-
-def _will_be_instance(handle: Handle, kind: Any) -> bool:
-    """`torch.LongTensor` and its like would read the device without asking the recorder."""
-    if isinstance(kind, type(torch.LongTensor)):
-        place = "cuda" if kind.is_cuda else "cpu"
-        return (handle.dtype, handle.layout, handle.device.type) == (kind.dtype, kind.layout, place)
-    return isinstance(handle, kind)
-
-
-def _careful_next(iterator: Any, *default: Any) -> Any:
-    """An iterator that outlives the call cannot be wound back, so not even a probe may use it."""
-    monitor = getattr(sys.getprofile(), "__self__", None)
-    if isinstance(monitor, Monitor) and monitor.state.holds(iterator):
-        raise Untraceable("advances an iterator")
-    return next(iterator, *default)
-
-
-class _ActsAsType(type):
-    def __instancecheck__(cls, item: Any) -> bool:
-        return isinstance(item, type)
-
-    def __subclasscheck__(cls, kind: type) -> bool:
-        return issubclass(kind, type)
-
-    def __getitem__(cls, item: Any) -> Any:
-        return type[item]
-
-
-class _RealType(type, metaclass=_ActsAsType):
-    """Gives the class that a traced tensor or size will have when the step runs."""
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1:
-            return type.__new__(type if cls is _RealType else cls, *args, **kwargs)
-        kind = type(args[0])
-        return torch.Tensor if kind is Handle else type(_PLAIN[kind]) if kind in _PLAIN else kind
-
-
-_STAND_INS = {
-    "len": _symbolic_len,
-    "isinstance": _symbolic_isinstance,
-    "next": _careful_next,
-    "type": _RealType,
-}
+_LOGS, _SPELLS_SIZE = logging.Logger.handle.__code__, torch.SymInt.__repr__.__code__
 
 
 class Monitor:
@@ -120,20 +41,20 @@ class Monitor:
     def __init__(self, state: State, on_effect: Callable[[str], None]) -> None:
         self.state, self._on_effect = state, on_effect
         self._seen: set[CodeType] = set()
-        self._patched: list[tuple[dict[str, Any], str]] = []
+        self._stack = ExitStack()
+        self.overrides: list[Override] = []
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         previous = sys.getprofile()
-        self.resume()
-        try:
-            yield
-        finally:
-            # cProfile's hook is an object that has to put itself back.
-            sys.setprofile(previous if callable(previous) else None)
-            getattr(previous, "enable", lambda: None)()
-            for namespace, name in self._patched:
-                namespace.pop(name, None)
+        with self._stack, self.state.withholding_iterators():
+            self.resume()
+            try:
+                yield
+            finally:
+                # cProfile's hook is an object that has to put itself back.
+                sys.setprofile(previous if callable(previous) else None)
+                getattr(previous, "enable", lambda: None)()
 
     def pause(self) -> None:
         sys.setprofile(None)
@@ -145,7 +66,7 @@ class Monitor:
         if event == "call":
             if frame.f_code not in self._seen:
                 self._first_call(frame.f_code, frame.f_globals)
-            if frame.f_code.co_name in ("handle", "__getitem__", "__repr__"):
+            if frame.f_code.co_name in ("handle", "__repr__"):
                 self._notable_call(frame)
             elif frame.f_code is _SWAPS:  # which no mode sees, and no probe could undo
                 raise Untraceable("swaps two tensors")
@@ -160,13 +81,11 @@ class Monitor:
                 self._on_effect(effect)
 
     def _notable_call(self, frame: FrameType) -> None:
-        notable = frame.f_code in (_LOGS, _READS_ENVIRONMENT, _SPELLS_SIZE)
+        notable = frame.f_code in (_LOGS, _SPELLS_SIZE)
         if not notable or not _on_users_behalf(frame.f_back):
             return
         if frame.f_code is _LOGS:
             self._on_effect("writes to a log")
-        elif frame.f_code is _READS_ENVIRONMENT:
-            self.state.watch(vars(os.environ)["_data"])
         else:
             int(frame.f_locals["self"])  # pins the size, so that its text is its number
 
@@ -179,11 +98,10 @@ class Monitor:
             return
         if is_user_code(file) and code.co_name != "<module>" and "__spec__" in namespace:
             self.state.watch_code(code.replace(co_names=_own_names(code)), namespace)
-        # A library may well ask for a type in order to tell that it is being traced.
-        names = _STAND_INS.keys() - (() if is_user_code(file) else ["type"])
-        for name in names.intersection(code.co_names) - namespace.keys():
-            namespace[name] = _STAND_INS[name]  # as `torch.fx.wrap` does; each acts as the builtin
-            self._patched.append((namespace, name))
+        names = BUILTINS.keys() & code.co_names
+        overrides = [(namespace, name) for name in names if can_override(namespace, name)]
+        self._stack.enter_context(overriding(overrides))
+        self.overrides += overrides
 
 
 def _would_drop_padding(frame: FrameType) -> bool:
@@ -196,7 +114,7 @@ def _would_drop_padding(frame: FrameType) -> bool:
 
 
 def _own_names(code: CodeType) -> tuple[str, ...]:
-    return tuple("" if name in _STAND_INS else name for name in code.co_names)
+    return tuple("" if name in BUILTINS else name for name in code.co_names)
 
 
 def _is_standard(file: str) -> bool:
@@ -230,7 +148,7 @@ def _choose(lines: Iterator[tuple[CodeType, int]]) -> Line | None:
     fallback = None
     for code, number in lines:
         if code.co_filename.startswith(_OURS):
-            if code.co_name == "record":  # above this lies the caller, not the model
+            if code.co_name == "call_model":  # above this lies the caller, not the model
                 break
         elif not code.co_filename.startswith((_TORCH, "<")) and not _is_standard(code.co_filename):
             return Line(code.co_filename, number, code.co_name)

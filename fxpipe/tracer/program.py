@@ -56,7 +56,7 @@ class Program:
         """`per_microbatch`: wherever the model mixes rows, it mixes those of one micro-batch."""
         self.trace, self.batching, self.loss = trace, trace.batching, loss
         self.per_microbatch = per_microbatch
-        wanted = [*results, *([loss] if loss else []), *trace.updates.values()]
+        wanted = [*results, *([loss] if loss else []), *trace.updates.values(), *trace.kept]
         self.results = list(dict.fromkeys(wanted))
         nodes = trace.graph.nodes
         live = ancestors([*self.results, *filter(has_effects, nodes)])

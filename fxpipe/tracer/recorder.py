@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,7 +20,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from fxpipe import torch_internals as internals
 from fxpipe.absent import has_values
 from fxpipe.tracer.builder import Builder, Call, Handle, Tracked
-from fxpipe.tracer.functions import Apply, listener, listening
+from fxpipe.tracer.functions import Apply, listener, listening, run_checkpointed
 from fxpipe.tracer.fusions import PRODUCTS, fuse
 from fxpipe.tracer.graph import (
     LOSS,
@@ -44,11 +43,12 @@ from fxpipe.tracer.rematerialization import outgrows_inputs
 from fxpipe.tracer.rewrites import RESHAPES_IN_PLACE, REWRITES, classification_loss
 from fxpipe.tracer.shortcuts import CallStack, FakeChecks
 from fxpipe.tracer.sizes import Size, depends_on_data, expression
-from fxpipe.tracer.special import DATA, DESCRIBES, PROBED, READS, REFUSED
+from fxpipe.tracer.special import DATA, DESCRIBES, PROBED, READS, REFUSED, SHAPE_QUERIES
 from fxpipe.tracer.structure import SYMBOLIC, Constant, build, identity
 from fxpipe.tracer.survey import Finding, Survey
+from fxpipe.tracer.tape import ASKS_IF_FAKE, CHECKPOINTS, Site, TapeWriter
 
-_texts = itertools.count()
+TEXT = "<traced tensor>"
 _MAX_READ = 4096  # elements of a tensor that a guard may compare
 
 
@@ -77,11 +77,13 @@ class Recorder(TorchFunctionMode):
         prober: Prober,
         findings: dict[Any, Finding],
         fakes: Fakes,
+        varying: Container[Site] = (),
     ) -> None:
         super().__init__()
         self.prober, self.device = prober, prober.device
         self.fakes, self.symbols = fakes, fakes.symbols
         self.builder = Builder(weights, current_context(self.device))
+        self.writer = TapeWriter(self.builder, self.symbols, self.device, varying)
         self.monitor = Monitor(prober.state, self._on_effect)
         self.guards: list[ValueGuard] = []
         self.reads: dict[Node, tuple[str, CallStack]] = {}  # the module and place of each guard
@@ -95,6 +97,7 @@ class Recorder(TorchFunctionMode):
         self.probed: set[Any] = set()  # further functions to probe
         self.fuses = False  # whether to replace functions that the model spells out
         self.busy = False
+        self._inside_call = False  # what a rewrite calls is not on the tape
         self._findings = findings
         self._interceptors = internals.interceptors()  # the caller's, which are not the model's
         self._regions: dict[object, int] = {}
@@ -128,6 +131,9 @@ class Recorder(TorchFunctionMode):
 
     def claims_fake(self, handle: Tensor) -> bool:
         """The answer to code that asks whether a tensor is fake."""
+        return self.taped(ASKS_IF_FAKE, self._claims_fake, handle)
+
+    def _claims_fake(self, handle: Tensor) -> bool:
         with self.aside():
             node = self.builder.node(self.track(handle))
             if not info(node).free or outgrows_inputs(node, self.symbols.hints):
@@ -144,6 +150,26 @@ class Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.busy:
             return func(*args, **kwargs)
+        if func in SHAPE_QUERIES and not self.writer.tape.needs(args):
+            return self._record(func, *args, **kwargs)
+        return self.taped(func, partial(self._record, func), *args, **kwargs)
+
+    def taped(self, func: Any, record: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Records a call of the model's, and writes it on the tape with its answer."""
+        if self._inside_call:
+            return record(*args, **kwargs)
+        with self.aside():
+            call, args, kwargs = self.writer.begin(func, args, kwargs, self.module)
+        self._inside_call = True
+        try:
+            result = record(*args, **kwargs)
+        finally:
+            self._inside_call = False
+        with self.aside():
+            self.writer.end(call, result)
+        return result
+
+    def _record(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         if internals.inside_custom_function():  # its `apply` was bound before tracing began
             raise Untraceable("calls a custom autograd function")
         if func in self._rewrites:
@@ -160,8 +186,8 @@ class Recorder(TorchFunctionMode):
         if func in DESCRIBES:
             return self._answer(func, args, kwargs)
         if func in (Tensor.__repr__, Tensor.__format__):
-            # Mostly for an error message that goes unused. Text that is kept differs each time.
-            return f"<traced tensor {next(_texts)}>"
+            # Mostly for an error message that goes unused. A module that keeps it is not traced.
+            return TEXT
         if func in REFUSED:
             raise Untraceable(REFUSED[func])
         if internals.inside_functorch():
@@ -386,16 +412,18 @@ class Recorder(TorchFunctionMode):
     def apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         """Stands in for `autograd.Function.apply`."""
         if function is not CheckpointFunction:
-            with self.aside():
-                return self.call(Apply(function), args, kwargs, probe=True)
-        run, _, *inputs = args
-        needed = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+            return self.taped(Apply(function), partial(self._apply, function), *args, **kwargs)
+        with self.aside():
+            self.writer.note(CHECKPOINTS, (), self.module)
         outer, self._reentrant = self._reentrant, self._reentrant or object()
         try:
-            with torch.set_grad_enabled(needed and torch.is_grad_enabled()):
-                return run(*inputs)
+            return run_checkpointed(*args)
         finally:
             self._reentrant = outer
+
+    def _apply(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self.aside():
+            return self.call(Apply(function), args, kwargs, probe=True)
 
 
 def as_leaf(tensor: Tensor, requires_grad: bool) -> Tensor:

@@ -91,10 +91,8 @@ class Symbols:
         self.axes[symbol], self.hints[symbol.name] = (input_index, axis), size
         return self.symint(symbol)
 
-    def new_number(self, number: float, index: int) -> Any:
-        """For a Python argument, which unlike a size may be zero or negative."""
-        if index < len(self.numbers):
-            return self.symbolic(self.numbers[index])
+    def new_number(self, number: float) -> Any:
+        """For a Python number, which unlike a size may be zero or negative."""
         source = internals.ConstantSource(f"number{len(self.numbers)}")
         symbol = self.env.create_unspecified_symbol(number, source, internals.DimDynamic.DYNAMIC)
         self.numbers.append(symbol)
@@ -203,7 +201,7 @@ class Symbols:
 @dataclass(frozen=True)
 class Sizes:
     axes: Mapping[sympy.Symbol, tuple[int, int]]
-    numbers: Sequence[sympy.Symbol]  # Python arguments that may take any value
+    numbers: Sequence[sympy.Symbol]  # Python numbers that may take any value
     resolved: Mapping[sympy.Symbol, Dim]  # each symbol in terms of the independent ones
     guards: tuple[Dim, ...]
     hints: Point  # the sizes that were traced, and a placeholder for those that depend on data
@@ -235,14 +233,15 @@ class Sizes:
         facts = (fact for guard in guards for fact in sympy.And.make_args(guard))
         return floors + [f for f in facts if not _is_true(f.xreplace(large))]
 
-    def bind(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> Point | None:
+    def bind(self, tensors: Sequence[torch.Tensor]) -> Point | None:
         """The sizes of these inputs, or None if the trace does not hold for them."""
-        point = {**self.hints, **{s.name: n for s, n in zip(self.numbers, numbers, strict=True)}}
-        point.update((s.name, tensors[i].shape[axis]) for s, (i, axis) in self.axes.items())
-        holds = all(evaluate(guard, point) for guard in self.guards) and all(
+        sizes = {s.name: tensors[i].shape[axis] for s, (i, axis) in self.axes.items()}
+        return point if self.hold_at(point := {**self.hints, **sizes}) else None
+
+    def hold_at(self, point: Point) -> bool:
+        return all(evaluate(guard, point) for guard in self.guards) and all(
             evaluate(dim, point) == point[symbol.name] for symbol, dim in self.resolved.items()
         )
-        return point if holds else None
 
     def vary(self, point: Point, changes: Point) -> Point:
         """`point` with some independent sizes changed, and the others following them."""

@@ -14,10 +14,11 @@ def _getters(*names: str) -> set[Any]:
 
 
 # Questions that a fake tensor answers.
-DESCRIBES = _getters("shape", "dtype", "device", "ndim", "requires_grad", "is_cuda", "layout") | {
+SHAPE_QUERIES = _getters("shape", "dtype", "ndim") | {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__),
     *(torch.is_floating_point, torch.numel),
 }
+DESCRIBES = SHAPE_QUERIES | _getters("device", "requires_grad", "is_cuda", "layout")
 DATA = _getters("data")
 # These bring a tensor's value into Python.
 READS = {

@@ -1,21 +1,23 @@
 """The Python state that a model's code can reach: attributes, closures, globals and generators.
 
-One set of watched containers serves three ends. Comparing it across a trace finds side effects,
-restoring it undoes them, and comparing it before each call says whether a trace still holds.
+Comparing these containers across a run finds its side effects, and restoring them undoes a run
+that was only a trial.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
+import io
 import logging
 import operator
 import random
 import site
+import sys
 import sysconfig
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import chain, islice
@@ -41,12 +43,13 @@ from fxpipe.tracer.cells import (
     RandomSource,
     Slots,
     Variable,
+    Withheld,
     differences,
     is_untouched,
 )
-from fxpipe.tracer.structure import PLAIN, PLAIN_TORCH, SYMBOLIC
+from fxpipe.tracer.structure import PLAIN, PLAIN_TORCH
 
-_DEPTH = 5  # containers and objects followed from a module, function or argument
+_DEPTH = 5  # containers and objects followed from a module or function, and then only by name
 _WIDTH = 1000  # items followed in each
 _LIBRARIES = (
     *site.getsitepackages(),
@@ -57,7 +60,7 @@ _LIBRARIES = (
     "<frozen",
 )
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-_UNWATCHED = (*PLAIN, *PLAIN_TORCH, logging.Logger, torch.optim.Optimizer)
+_UNWATCHED = (*PLAIN, *PLAIN_TORCH, logging.Logger, Poison, Withheld)
 
 
 def is_user_code(filename: str) -> bool:
@@ -65,13 +68,17 @@ def is_user_code(filename: str) -> bool:
 
 
 class State:
-    def __init__(self, *roots: Any) -> None:
+    def __init__(self, *roots: Any, known: Container[int] = ()) -> None:
+        """Watches what the roots lead to, apart from the objects whose ids are `known`."""
         self.cells: dict[int, Cell] = {}
         self.initial: dict[int, Contents] = {}
         self.rebound: list[tuple[Tensor, Tensor]] = []  # in a sandbox, each with its former `.data`
         self._seen: dict[int, Any] = {}
-        self._real: dict[Address, Any] = {}
-        self._classes: list[type] = []
+        self._known = known
+        self._beyond: list[Any] = []  # the objects that lie too deep
+        self._scopes: list[Any] = []  # the classes and Python modules that were met
+        self._iterators: set[int] = set()  # the cells that hold one
+        self._withholding = False
         for root in roots:
             self.watch(root)
 
@@ -90,16 +97,20 @@ class State:
         pending = deque([(root, _DEPTH)])
         while pending:
             item, depth = pending.popleft()
-            if type(item) is Poison or isinstance(item, _UNWATCHED) or id(item) in self._seen:
+            is_known = id(item) in self._seen or id(item) in self._known
+            if is_known or issubclass(type(item), _UNWATCHED):
                 continue
-            self._seen[id(item)] = item
             depth = _DEPTH if isinstance(item, nn.Module) else depth - 1
-            if depth >= 0:
+            if depth < 0:
+                self._beyond.append(item)
+            else:
+                self._seen[id(item)] = item
                 pending.extend((child, depth) for child in self._open(item))
 
     def watch_code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
-        """Watches the globals and class attributes that a function about to run may use."""
-        holders: list[Any] = [namespace, *self._classes]
+        """Watches what a function that is about to run mentions: globals, the attributes of classes
+        and Python modules, and objects at any depth."""
+        holders: list[Any] = [namespace, *self._scopes]
         for holder in holders:
             cell = self.cells.get(id(holder)) or self._add(Mentioned(holder))
             if not isinstance(cell, Mentioned):
@@ -108,14 +119,35 @@ class State:
             cell.names |= fresh
             found = {name: item for name, item in cell.read().items() if name in fresh}
             self.initial[id(holder)].update(found)
+            self._note_iterators(cell, found.values())
             for item in found.values():
-                if type(item) is not Poison and isinstance(item, (type, types.ModuleType)):
-                    holders += [item] if _is_users(item) and item not in holders else []
-                else:
+                if not issubclass(type(item), (type, types.ModuleType)):
                     self.watch(item)
+                elif item not in holders and not _is_standard(item):
+                    holders.append(item)
+        self._deepen({*code.co_names, *(c for c in code.co_consts if isinstance(c, str))})
+
+    def _deepen(self, names: set[str]) -> None:
+        """Goes on from each object that lay too deep and that is known by one of these names."""
+        while self._beyond:
+            beyond = set(map(id, self._beyond))
+            named = (c[name] for c in self.initial.values() if c for name in names & c.keys())
+            found = {id(item): item for item in named if id(item) in beyond}
+            if not found:
+                break
+            self._beyond = [item for item in self._beyond if id(item) not in found]
+            for item in found.values():
+                self.watch(item)
+
+    def reachable_from(self, *roots: Any) -> set[int]:
+        """The cells that code can get at if it has these objects, and any that are global."""
+        mentioned = {key: c for key, c in self.cells.items() if isinstance(c, Mentioned)}
+        globals_ = (item for key in mentioned for item in self.initial[key].values())
+        return mentioned.keys() | (State(*roots, *globals_).cells.keys() & self.cells.keys())
 
     def _add(self, cell: Cell) -> Cell:
         self.cells[id(cell.holder)], self.initial[id(cell.holder)] = cell, cell.read()
+        self._note_iterators(cell, self.initial[id(cell.holder)].values())
         return cell
 
     def _open(self, item: Any) -> Iterable[Any]:
@@ -136,10 +168,14 @@ class State:
             return _captured(item)
         elif vars(type(item)).get("__slots__") and _is_users(type(item)):
             cell = Slots(item)
-        elif hasattr(item, "__dict__") and not isinstance(item, (type, types.ModuleType, Tensor)):
+        elif isinstance(item, (type, types.ModuleType)):
+            if item not in self._scopes and not _is_standard(item):
+                self._scopes.append(item)
+            return ()
+        elif hasattr(item, "__dict__") and not isinstance(item, Tensor):
             cell = Namespace(vars(item))
-            classes = [c for c in type(item).__mro__ if c not in self._classes and _is_users(c)]
-            self._classes += classes
+            classes = [c for c in type(item).__mro__ if c not in self._scopes and _is_users(c)]
+            self._scopes += classes
             self._add(cell)
             methods = (m for c in classes for m in vars(c).values() if inspect.isfunction(m))
             own = (v for k, v in cell.holder.items() if k != internals.CALL_OVERRIDE)
@@ -172,9 +208,10 @@ class State:
     def restore(self, snapshot: Mapping[int, Contents]) -> None:
         for key, old, _ in self._touched(snapshot, self.cells):
             self.cells[key].write(old)
+        self._exchange_iterators()
 
     def adopt(self, address: Address, cell: Cell) -> None:
-        """Watches an address that an earlier trace came upon."""
+        """Watches an address that another state came upon."""
         key, name = address
         mine = self.cells.get(key) or self._add(type(cell)(cell.holder))
         if isinstance(mine, Mentioned):
@@ -187,6 +224,36 @@ class State:
         order = {key: index for index, key in enumerate(self.cells if wanted else ())}
         return {a: self.cells[a[0]] for a in sorted(wanted, key=lambda a: order[a[0]])}
 
+    @contextmanager
+    def withholding_iterators(self) -> Iterator[None]:
+        """Inside, code that advances an iterator which outlives the call is not traced."""
+        outer, self._withholding = self._withholding, True
+        self._exchange_iterators()
+        try:
+            yield
+        finally:
+            self._withholding = outer
+            self._exchange_iterators()
+
+    def find_iterators(self) -> None:
+        for cell in self.cells.values():
+            self._note_iterators(cell, cell.read().values())
+
+    def _note_iterators(self, cell: Cell, items: Iterable[Any]) -> None:
+        if any(map(is_iterator, set(map(type, items)))):
+            self._iterators.add(id(cell.holder))
+            self._exchange_iterators()
+
+    def _exchange_iterators(self) -> None:
+        for cell in map(self.cells.__getitem__, self._iterators):
+            contents = cell.read()
+            if self._withholding:
+                other = {k: Withheld(v) for k, v in contents.items() if _cannot_rewind(v)}
+            else:
+                other = {k: v.hidden for k, v in contents.items() if type(v) is Withheld}
+            if other:
+                cell.write(contents | other)
+
     def poison(self, addresses: Iterable[Address]) -> None:
         for key, name in addresses:
             cell = self.cells[key]
@@ -197,16 +264,7 @@ class State:
                         contents[entry] = Poison(old, entry if cell.by_key else "a collection")
                 cell.write(contents)
 
-    def substitute(self, address: Address, symbolic: Any) -> None:
-        """Stands a symbolic number in for a real one, until `cure`."""
-        key, name = address
-        self._real[address] = (contents := self.cells[key].read())[name]
-        self.cells[key].write(contents | {name: symbolic})
-
     def cure(self) -> None:
-        for (key, name), real in self._real.items():
-            if type((contents := self.cells[key].read()).get(name)) in SYMBOLIC:
-                self.cells[key].write(contents | {name: real})
         for cell in self.cells.values():
             if Poison in map(type, (contents := cell.read()).values()):
                 real = {k: v.hidden if type(v) is Poison else v for k, v in contents.items()}
@@ -233,14 +291,14 @@ class State:
 
 
 class Guard:
-    """Says whether the watched state is still what it was when this was made."""
+    """Says whether the cells with these `keys` are still what they were when this was made."""
 
-    def __init__(self, state: State, volatile: set[Address]) -> None:
+    def __init__(self, state: State, keys: Iterable[int], volatile: set[Address]) -> None:
         self._volatile = volatile
         loose = {key for key, _ in volatile}
         self._cells = {
             key: (cell, cell.read())
-            for key, cell in state.cells.items()
+            for key, cell in ((key, state.cells[key]) for key in keys)
             if not isinstance(cell, RandomSource) and (cell.by_key or key not in loose)
         }
         # Most cells are plain dictionaries, which can be compared together at C speed.
@@ -265,6 +323,27 @@ class Guard:
             for name in (*differences(old, new), *moved):
                 if (key, name) not in self._volatile:
                     yield (key, name), cell
+
+
+@functools.lru_cache(maxsize=1024)
+def is_iterator(kind: type) -> bool:
+    """Whether its position is hidden from Python. That of a class written in Python is watched."""
+    return hasattr(kind, "__next__") and not inspect.isfunction(kind.__next__)
+
+
+def _cannot_rewind(item: Any) -> bool:
+    """An open file is an iterator too, but one that can be written is most likely a log."""
+    if not is_iterator(type(item)):
+        return False
+    return not isinstance(item, io.IOBase) or not (item.closed or item.writable())
+
+
+def _is_standard(item: type | types.ModuleType) -> bool:
+    """Whether it belongs to Python, torch or fxpipe, or is a library's class."""
+    if isinstance(item, type):
+        return not _is_users(item)
+    package = item.__name__.partition(".")[0]
+    return package in sys.stdlib_module_names or package in ("torch", "fxpipe")
 
 
 def _is_users(item: type | types.ModuleType) -> bool:

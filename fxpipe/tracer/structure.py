@@ -94,20 +94,21 @@ def identity(value: Any) -> Any:
 def flatten(value: Any) -> tuple[list[Any], Spec]:
     """The tensors and symbolic numbers inside `value`, and the recipe for `build`."""
     leaves: list[Any] = []
+    return leaves, _visit(value, leaves, ())
 
-    def visit(item: Any, ancestors: tuple[int, ...]) -> Spec:
-        if issubclass(type(item), (Tensor, *SYMBOLIC)):
-            leaves.append(item)
-            return Leaf(len(leaves) - 1)
-        sealed = issubclass(type(item), _SEALED) or inspect.isroutine(item)
-        if sealed or id(item) in ancestors or len(ancestors) > _MAX_DEPTH:
-            return Constant(item)
-        found, inside = len(leaves), (*ancestors, id(item))
-        parts = tuple((step, visit(child, inside)) for step, child in contents(item))
-        is_data = isinstance(item, (tuple, list, dict)) or dataclasses.is_dataclass(item)
-        return Branch(type(item), parts) if is_data or len(leaves) > found else Constant(item)
 
-    return leaves, visit(value, ())
+def _visit(item: Any, leaves: list[Any], ancestors: tuple[int, ...]) -> Spec:
+    """No closure, whose reference to itself would keep the leaves until garbage is collected."""
+    if issubclass(type(item), (Tensor, *SYMBOLIC)):
+        leaves.append(item)
+        return Leaf(len(leaves) - 1)
+    sealed = issubclass(type(item), _SEALED) or inspect.isroutine(item)
+    if sealed or id(item) in ancestors or len(ancestors) > _MAX_DEPTH:
+        return Constant(item)
+    found, inside = len(leaves), (*ancestors, id(item))
+    parts = tuple((step, _visit(child, leaves, inside)) for step, child in contents(item))
+    is_data = isinstance(item, (tuple, list, dict)) or dataclasses.is_dataclass(item)
+    return Branch(type(item), parts) if is_data or len(leaves) > found else Constant(item)
 
 
 def fingerprint(value: Any) -> Any:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from fxpipe import torch_internals as internals
 from fxpipe.colocate import Colocate
 from fxpipe.randomness import StepSeed
 from fxpipe.tracer.graph import LOSS, ROOT, Untraceable
@@ -36,6 +37,7 @@ class Subject:
 
     def __post_init__(self) -> None:
         self.modules = dict(self.model.named_modules())
+        self.paths = {id(module): path for path, module in self.modules.items()}
         self.weights = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
         self.names = {id(tensor): name for name, tensor in self.weights.items()}
         self._large: dict[str, bool] = {ROOT: True, LOSS: False}
@@ -43,12 +45,10 @@ class Subject:
 
     def rehearse(self) -> None:
         """Runs the model for real and undoes it, so that a mistake raises before anything moves."""
-        args, kwargs, extra = self.inputs.copied().call()
+        given = self.inputs.copied().call()
 
         def step() -> None:
-            output = self.model(*args, **kwargs)
-            if self.loss_fn:
-                self.loss_fn(output, *extra)
+            call_model(call_plainly, self.model, self.loss_fn, given)
 
         prober = Prober(State.around(self.model, self.loss_fn), self.device)
         with prober.state.sandbox(), Colocate(), suppress(Untraceable):
@@ -60,3 +60,26 @@ class Subject:
             size = sum({id(p): p.numel() for some in below for p in some}.values())
             self._large[path] = size > _LARGE * self._size
         return self._large[path]
+
+
+def call_model(
+    enter: Callable[..., Any], model: nn.Module, loss_fn: Callable[..., Any] | None, given: Any
+) -> tuple[Any, Any]:
+    """The output and the loss. `enter(callee, *args, **kwargs)` makes each of the two calls."""
+    args, kwargs, extra = given
+    output = enter(model, *args, **kwargs)
+    return output, default_loss(output) if loss_fn is None else enter(loss_fn, output, *extra)
+
+
+def call_plainly(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A module runs with its hooks, but not through whatever has been put in place of its call."""
+    if isinstance(callee, nn.Module):
+        return internals.call_with_hooks(callee, *args, **kwargs)
+    return callee(*args, **kwargs)
+
+
+def default_loss(output: Any) -> Any:
+    """The output's `loss`, or the output if it is a scalar."""
+    if isinstance(output, Tensor):
+        return output if output.dim() == 0 or tuple(output.shape) == (1,) else None
+    return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)

@@ -11,10 +11,11 @@ import torch
 from torch import nn
 from torch.fx import Graph, Node
 
+from fxpipe import torch_internals as internals
 from fxpipe.tracer.advice import Advice
-from fxpipe.tracer.attempt import Attempt, Lessons, intercepting
+from fxpipe.tracer.attempt import Attempt, Lessons
 from fxpipe.tracer.axes import Axes, row_axes
-from fxpipe.tracer.cells import Cell, RandomSource
+from fxpipe.tracer.cells import RandomSource
 from fxpipe.tracer.graph import (
     ROOT,
     Context,
@@ -30,6 +31,7 @@ from fxpipe.tracer.graph import (
 from fxpipe.tracer.hoisting import hoist_upkeep
 from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.ops import Fakes
+from fxpipe.tracer.overrides import intercepting
 from fxpipe.tracer.probe import Prober
 from fxpipe.tracer.recorder import ValueGuard
 from fxpipe.tracer.rematerialization import Rematerialization
@@ -41,7 +43,9 @@ from fxpipe.tracer.stand_ins import StandIns
 from fxpipe.tracer.state import Guard, State
 from fxpipe.tracer.structure import Spec
 from fxpipe.tracer.subject import Subject
+from fxpipe.tracer.tape import Tape
 from fxpipe.tracer.tokens import Needed, find_needed
+from fxpipe.tracer.undo import Undo
 from fxpipe.tracer.values import Values
 
 _MOST_ATTEMPTS = 40  # an attempt finds all the opaque modules that it can, so a few are usual
@@ -63,9 +67,10 @@ class Trace:
     guards: list[ValueGuard]
     returns: list[tuple[str, list[Node]]]  # the tensors of each module call, as it ended
     batching: Batching
-    state: Guard
-    variables: list[tuple[Cell, Any]]  # where to read the numbers that follow the arguments'
-    modules: list[nn.Module]
+    kept: list[Node]  # the tensors that the model stores in Python state
+    tape: Tape
+    undo: Undo
+    state: Guard  # of what the opaque modules can read, since a replay does not run those
     needed: Needed = field(default_factory=Needed)
 
     @property
@@ -113,25 +118,20 @@ class _Tracing:
         self, subject: Subject, advice: Advice, symbolic: Callable[[int, int], bool], limited: bool
     ) -> None:
         self.subject, self.advice, self.symbolic, self.limited = subject, advice, symbolic, limited
-        self.variables = {
-            address: cell
-            for address, cell in advice.variables.items()
-            if type(cell.read().get(address[1])) in (int, float)
-        }
         self.lessons, self.stand_ins = self._first_lessons(), StandIns()
 
     def _first_lessons(self, unrolls: bool = False) -> Lessons:
         return Lessons(
-            volatile=set(self.advice.volatile),
             irregular=self.advice.irregular,
-            variables=[*self.variables],
+            varying=self.advice.numbers,
+            unstable=self.advice.unstable,
             unrolls=unrolls,
             cuts=self.advice.cuts,
             effects=self.advice.effects,
         )
 
     def run(self) -> Trace:
-        with intercepting(self.subject.modules, self._enter):
+        with intercepting(self.subject.modules.values(), self._enter):
             state = self._watch()
             try:
                 attempt, batching = self._second_opinion(*self._analysed(self._converge(state)))
@@ -139,7 +139,14 @@ class _Tracing:
             except BaseException:
                 state.restore(state.initial)
                 raise
-        recorder = attempt.recorder
+            attempt.state.restore(attempt.state.initial)
+        recorder, writes, volatile = attempt.recorder, attempt.writes, self.lessons.volatile
+        tape, ignored = recorder.writer.tape, {*volatile, *writes.written, *self.advice.volatile}
+        tape.intercepted = [
+            module
+            for module in self.subject.modules.values()
+            if id(module) in tape.opaque or vars(module).get(internals.CALL_OVERRIDE)
+        ]
         return Trace(
             recorder.builder.graph,
             batching.sizes,
@@ -154,9 +161,10 @@ class _Tracing:
             recorder.guards,
             attempt.returns,
             batching,
-            Guard(attempt.state, self.lessons.volatile | {*self.variables}),
-            [(cell, name) for (_, name), cell in self.variables.items()],
-            list(self.subject.modules.values()),
+            attempt.kept,
+            tape,
+            Undo(attempt.state, volatile),
+            Guard(attempt.state, writes.shared, ignored),
             Needed() if self.subject.for_export else self._needed(attempt, batching),
         )
 
@@ -185,13 +193,11 @@ class _Tracing:
     def _watch(self) -> State:
         subject = self.subject
         passed = subject.inputs.constants.values()
-        state = State.around(subject.model, subject.loss_fn, *passed)
-        for address, cell in (self.advice.volatile | self.variables).items():
-            state.adopt(address, cell)
-        return state
+        return State.around(subject.model, subject.loss_fn, *passed)
 
     def _attempt(self, prober: Prober, fakes: Fakes | None = None) -> Attempt:
         """Starts with fresh symbols unless given some: a failed run leaves needless guards."""
+        prober.state.restore(prober.state.initial)
         fakes = fakes or Fakes(Symbols(self.limited), self.subject.device)
         attempt = self._current = Attempt(self.subject, prober, self.lessons, fakes)
         attempt.recorder.no_guards = self.advice.no_guards
@@ -209,27 +215,25 @@ class _Tracing:
                 if self.lessons.unrolls or not self.lessons.loops:
                     raise
                 self.lessons = self._first_lessons(unrolls=True)
-                state.restore(state.initial)
                 continue
             if attempt.cached_noise and cold:  # it is drawn once, and a constant from now on
                 cold = False
             elif not attempt.learnt:
                 if not attempt.changes:
                     return attempt
-                if settled := self._settle(attempt):
+                if self.subject.for_export and (settled := self._settle(attempt)):
                     return settled
                 if attempt.changes <= self.lessons.suspects:
                     raise Untraceable(state.describe(next(iter(attempt.changes))))
                 if not (attempt.healed and cold):  # a cache that it filled may be the difference
                     self.lessons.suspects |= attempt.changes
                 cold = False
-            state.restore(state.initial)
         raise Untraceable("changes other Python state each time that it runs")
 
     def _settle(self, first: Attempt) -> Attempt | None:
-        """A write that happens once, as a library sets itself up, is made and not traced."""
+        """A write that happens once, as a library sets itself up, is made and not exported."""
         draws = any(isinstance(first.state.cells[key], RandomSource) for key, _ in first.changes)
-        if draws or first.left_tensors or self.lessons.suspects:
+        if draws or first.writes.leaves_tensors or self.lessons.suspects:
             return None
         state = self._watch()
         for address in self.lessons.volatile:
@@ -277,7 +281,6 @@ class _Tracing:
                 again = self._analysed(self._converge(attempt.state))
                 if not again[1].middle:
                     return again
-            attempt.state.restore(attempt.state.initial)
         self.lessons = lessons
         return attempt, batching
 
@@ -297,7 +300,6 @@ class _Tracing:
                     _, its_batching = self._analysed(other)
                     if self._may_replace(other, its_batching, general, batching):
                         return other, its_batching
-            state.restore(state.initial)
             return None
 
         found = with_most_shortcuts(checks, attempt)

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from fxpipe.adapters import to_torch_pipelining
 from tests.models import Language, tokens
@@ -15,6 +16,8 @@ def test_two_ranks_train_like_the_unsplit_model(engine, tmp_path):
     """In processes of their own, since each engine takes the default process group."""
     if not importlib.util.find_spec(engine):
         pytest.skip(f"needs {engine}")
+    if engine == "torch" and torch.__version__ < "2.12":
+        pytest.skip("its stages cannot send integers")
     settings = dict(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", DS_ACCELERATOR="cpu")
     logs, ranks = [tmp_path / f"{rank}.log" for rank in range(2)], []
     try:
@@ -31,6 +34,6 @@ def test_two_ranks_train_like_the_unsplit_model(engine, tmp_path):
     assert codes == [0, 0], "\n".join(log.read_text()[-4000:] for log in logs)
 
 
-def test_a_missing_process_group_is_explained():
-    with pytest.raises(RuntimeError, match="torchrun"):
+def test_what_is_missing_is_explained():
+    with pytest.raises(RuntimeError, match="Upgrade" if torch.__version__ < "2.12" else "torchrun"):
         to_torch_pipelining(Language(), tokens())

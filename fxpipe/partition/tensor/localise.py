@@ -44,10 +44,11 @@ class LocalWeights(TracedWeights):
 
     def __init__(self, weights: TracedWeights) -> None:
         self.update(weights)
-        self.parts = weights.parts
+        self.parts, self._traced = weights.parts, weights
 
     def __getitem__(self, name: str) -> Tensor:
-        weight = super().__getitem__(name)
+        # A replay may have put another tensor under a name.
+        weight = self._traced[name] if name in self else super().__getitem__(name)
         return weight.to_local() if internals.is_dtensor(weight) else weight  # type: ignore[attr-defined]
 
 
@@ -88,7 +89,7 @@ class _Localiser:
                     " Plan from an example of this call, or leave the module out of tp_plan."
                 )
         assert self.axes.keys().isdisjoint(map(trace.weights.whole, trace.weights.parts))
-        wanted = {*trace.results, trace.loss, *trace.updates.values()}
+        wanted = {*trace.results, trace.loss, *trace.updates.values(), *trace.kept}
         whole: dict[Any, Node] = {}
         nodes = list(trace.graph.nodes)  # a graph's own iterator starts again once it has ended
         for _, run in groupby(nodes, lambda node: info(node).group or node):
@@ -110,6 +111,7 @@ class _Localiser:
             results=[whole[leaf] if isinstance(leaf, Node) else leaf for leaf in trace.results],
             loss=whole.get(trace.loss),
             updates={index: whole[node] for index, node in trace.updates.items()},
+            kept=[whole[node] for node in trace.kept],
             guards=[replace(guard, node=whole[guard.node]) for guard in trace.guards],
             returns=[
                 (path, [whole[node] for node in takewhile(whole.__contains__, nodes)])

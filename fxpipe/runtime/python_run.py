@@ -1,0 +1,47 @@
+"""The one run of the model's Python that a call keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from fxpipe.tracer import Trace
+from fxpipe.tracer.lookup import Match
+from fxpipe.tracer.sizes import Point, Size, evaluate
+from fxpipe.tracer.structure import build, leaf_paths, with_constants
+
+
+class PythonRun:
+    """Surrounds a call. If the call fails, what its replay has written is undone."""
+
+    match: Match | None = None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type | None, *details: object) -> None:
+        if kind:
+            self.undo()
+
+    def undo(self) -> None:
+        if self.match:
+            self.match.undo()
+            self.match = None
+
+    def fill(self, kept: Iterable[Tensor]) -> None:
+        """Gives their values to the tensors that the model has stored."""
+        assert self.match
+        for handle, tensor in zip(self.match.kept, kept, strict=True):
+            handle.become(tensor)
+
+    def output(self, trace: Trace, results: Mapping[Node, Tensor], point: Point) -> Any:
+        """What the model returned, with the step's results in it."""
+        assert self.match and self.match.output
+        # A replica may have been replayed with other rows than its own.
+        leaves = zip(leaf_paths(trace.output), trace.results, strict=True)
+        sizes = {path: evaluate(x.expr, point) for path, x in leaves if isinstance(x, Size)}
+        tensors = [results[leaf] for leaf in trace.results if isinstance(leaf, Node)]
+        return build(with_constants(self.match.output, sizes), tensors)

@@ -1,0 +1,113 @@
+"""Compares the calls of a replay with those on one tape."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fxpipe.tracer.builder import Handle, blank
+from fxpipe.tracer.graph import Meta
+from fxpipe.tracer.ops import meta_of
+from fxpipe.tracer.sizes import Dim, Point, Size, evaluate
+from fxpipe.tracer.structure import Sealed, contents, identity
+from fxpipe.tracer.tape import Captured, Signature, Site, Tape, TapedCall, Variable
+
+_DEPTH = 8  # to which two objects are compared
+
+
+class Matcher:
+    """One tape at one call's sizes. It collects the values that the graph takes as they come."""
+
+    def __init__(self, tape: Tape, point: Point) -> None:
+        self.tape, self.point = tape, dict(point)
+        self.tensors: dict[Captured, Tensor] = {}
+        self._sizes: dict[Dim, Any] = {}
+        self._blanks: dict[int, Tensor] = {}
+
+    def matches(self, call: TapedCall, found: Signature, objects: Mapping[int, Any]) -> bool:
+        return self.differences(call, found, objects) == []
+
+    def differences(
+        self, call: TapedCall, found: Signature, objects: Mapping[int, Any]
+    ) -> list[int] | None:
+        """The indices of the arguments that differ, or None if it is another kind of call."""
+        if call.signature[:3] != found[:3]:
+            return None
+        pairs = enumerate(zip(call.signature.values, found.values, strict=True))
+        return [i for i, (old, new) in pairs if old != new and not self._accepts(old, new, objects)]
+
+    def changed_numbers(
+        self, call: TapedCall, found: Signature, objects: Mapping[int, Any]
+    ) -> list[Site] | None:
+        """The sites at which a call differs, or None if it differs in more than numbers."""
+        differences = self.differences(call, found, objects)
+        kinds = [kind for kind in found.kinds if _is_leaf(kind)]
+        if differences is None or any(kinds[index] not in (int, float) for index in differences):
+            return None
+        return [call.site(index) for index in differences]
+
+    def size(self, expr: Dim) -> Any:
+        if type(expr) is int:
+            return expr
+        if expr not in self._sizes:
+            self._sizes[expr] = evaluate(expr, self.point)
+        return self._sizes[expr]
+
+    def blank(self, meta: Meta) -> Tensor:
+        """A tensor without values that has a result's shape."""
+        if (found := self._blanks.get(id(meta))) is None:
+            found = self._blanks[id(meta)] = blank(tuple(map(self.size, meta.shape)), meta.dtype)
+        return found
+
+    def _accepts(self, old: Any, new: Any, objects: Mapping[int, Any]) -> bool:
+        kind = type(old)
+        if kind is Size:  # sympy orders the arithmetic of a float in its own way
+            size = self.size(old.expr)
+            return size == new or (type(new) is float and math.isclose(size, new, rel_tol=1e-14))
+        if kind is Variable:
+            self.point[old.symbol] = new
+            return True
+        if kind is Captured:
+            tensor = objects[new[0]]
+            tensor = torch.from_numpy(tensor.copy()) if type(tensor) is np.ndarray else tensor
+            fits = tensor is old.tensor or _is_like(tensor, old.tensor)
+            return fits and self.tensors.setdefault(old, tensor) is tensor
+        if kind is tuple:
+            return _are_alike(self.tape.objects[old[0]], objects[new[0]])
+        return identity(old) == identity(new)  # as NaN is
+
+
+def _is_leaf(kind: Any) -> bool:
+    """Whether an entry in a signature's kinds has a value."""
+    return kind is Handle or (isinstance(kind, type) and not issubclass(kind, (tuple, list, slice)))
+
+
+def _is_like(new: Tensor, old: Tensor) -> bool:
+    return type(new) is type(old) and new.layout == old.layout and meta_of(new) == meta_of(old)
+
+
+def _are_alike(old: Any, new: Any, depth: int = _DEPTH) -> bool:
+    """Whether an object that each run makes afresh, such as a closure, can stand for the other."""
+    if identity(old) == identity(new):
+        return True
+    if type(old) is not type(new) or isinstance(old, (Tensor, Sealed, type)) or not depth:
+        return False
+    ours, theirs = _parts(old), _parts(new)
+    if ours is None or theirs is None or ours.keys() != theirs.keys():
+        return False
+    return all(_are_alike(part, theirs[key], depth - 1) for key, part in ours.items())
+
+
+def _parts(item: Any) -> dict[Any, Any] | None:
+    """None for an object whose state Python cannot see."""
+    if inspect.isfunction(item):
+        captured = [cell.cell_contents for cell in item.__closure__ or ()]
+        return dict(enumerate((item.__code__, item.__defaults__, item.__kwdefaults__, *captured)))
+    parts = dict(contents(item))
+    return parts if parts or isinstance(item, (tuple, list, dict)) else None
