@@ -109,6 +109,7 @@ class Crew:
         self, what: str, inputs: Inputs, seed: StepSeed, readback: Readback
     ) -> Iterator[None]:
         """An operation on a batch, which begins with `agree`. `readback` is its one host wait."""
+        self._workers.check_process()
         with self._restoring_buffers(), self._clearing_uncommitted():
             yield
 

@@ -48,9 +48,12 @@ class Workers:
             _order(theirs, ours)
             futures.clear()
 
-    def _hire(self) -> list[_Worker]:
+    def check_process(self) -> None:
         if any(self._workers):
             check_not_forked(self._process)
+
+    def _hire(self) -> list[_Worker]:
+        self.check_process()
         if None in self._workers:
             self._process = os.getpid()
             cores = torch.get_num_threads()
