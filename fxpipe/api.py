@@ -131,8 +131,7 @@ def _hire(model: nn.Module, options: Options) -> tuple[Crew, Cluster]:
     processes = launched()
     if processes > 1 and options.backend != "in-process":
         backend, grid = options.backend or "processes", _grid(processes, options)
-        settings = options.timeout, backend, options.pins.microbatches
-        crew = Processes(model, options.loss_fn, options.devices, grid, *settings)
+        crew = Processes(model, options.loss_fn, options.devices, grid, options.timeout, backend)
         return crew, crew.cluster
     grid_of_sizes(1, None, *options.sizes[1:])
     cluster = _as_found(_cluster(options), model)

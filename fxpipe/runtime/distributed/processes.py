@@ -61,7 +61,6 @@ class Processes(Crew):
         grid: np.ndarray,
         timeout: float,
         backend: str,
-        microbatches: int | None,
     ) -> None:
         self.device = device = _own_device(devices, grid)
         super().__init__(model, [device] * len(grid), timeout, backend)
@@ -82,7 +81,7 @@ class Processes(Crew):
         with world.together():
             self.cluster = self._meet()
             agreement.unify(world, self.connect(), agreement.initial_tensors(model, loss_fn))
-        self.replicas = Replicas(self, microbatches is not None) if mesh.size(DATA) > 1 else None
+        self.replicas = Replicas(self) if mesh.size(DATA) > 1 else None
 
     def _meet(self) -> Cluster:
         """The devices of this process's pipeline."""

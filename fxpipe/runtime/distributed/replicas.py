@@ -64,9 +64,7 @@ class ShardSummary(NamedTuple):
 
 
 class Replicas:
-    def __init__(self, crew: Processes, pinned: bool) -> None:
-        """`pinned`: by passing `microbatches`, the user lets each stand for the batch."""
-        self._pinned = pinned
+    def __init__(self, crew: Processes) -> None:
         self.crew, self.team, self.index = crew, crew.mesh.team(DATA), crew.mesh.index(DATA)
         self.deferring = False  # inside `no_sync`
         self.behind = False  # `.grad` holds something that has not been averaged
@@ -88,8 +86,7 @@ class Replicas:
         """`digests` has one for each input, by name."""
         compiled, point = prepared.compiled, prepared.point
         program, plan = compiled.program, prepared.plan
-        exact = plan.microbatches == 1 and not (self._pinned and program.divisible)
-        self.scopes = scopes = Scopes.of(compiled, exact)
+        self.scopes = scopes = Scopes.of(compiled)
         if (symbol := program.batching.symbol) is None:
             raise ValueError(
                 "Replicas cannot share this batch exactly, because "
@@ -185,10 +182,10 @@ class BatchShard:
         self.batches = Microbatches(program, self.point, rows)
         self.scopes, self.sizes = replicas.scopes, compiled.sizes(self.point, sum(rows))
         check_length_branches(replicas, program, point)
-        self.check_rows_apart()
+        self._check_exchanges()
         self._joined: dict[Node, tuple[Tensor, Tensor]] = {}
 
-    def check_rows_apart(self) -> None:
+    def _check_exchanges(self) -> None:
         """Refuses a step whose stages need rows that the replicas cannot give each other."""
         scopes = self.scopes
         if node := scopes.unshareable:

@@ -54,19 +54,20 @@ def join_name(node: Node) -> str:
 
 
 class Scopes:
-    """The scope of each node. Unless `exact`, each micro-batch stands for the batch in a stage."""
+    """The scope of each node of a program."""
 
     @classmethod
-    def of(cls, compiled: Compiled, exact: bool) -> Scopes:
-        if (cls, exact) not in compiled.notes:
-            compiled.notes[cls, exact] = cls(compiled, exact)
-        return compiled.notes[cls, exact]
+    def of(cls, compiled: Compiled) -> Scopes:
+        if cls not in compiled.notes:
+            compiled.notes[cls] = cls(compiled)
+        return compiled.notes[cls]
 
-    def __init__(self, compiled: Compiled, exact: bool) -> None:
+    def __init__(self, compiled: Compiled) -> None:
         program = compiled.program
         self._program, self._stretches = program, dict[Segment, list[Stretch]]()
         self._stages = [stage.segment for stage in compiled.stages]
-        self.mixing = self._find_mixing() if exact and program.obstacle else {}  # in the stages
+        mixes = program.obstacle and not program.per_microbatch
+        self.mixing = self._find_mixing() if mixes else {}  # in the stages
         self.row_indices = set(filter(self._only_picks_rows, program.prologue))
         groups = {info(node).group for node in program.prologue if self._needs_all_rows(node)}
         self.everywhere = {n for n in program.prologue if info(n).group in groups} | {*program.tail}
