@@ -123,8 +123,8 @@ class Generated:
 def _call(opaque: Opaque, slots: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
     parameters = {name: slots[name][0][slots[name][1]] for name in opaque.parameters}
     places = {name: stand_in.data_ptr() for name, stand_in in parameters.items()}
-    with observer.get()(opaque, parameters, (args, kwargs)):
-        result = opaque.invoke(parameters, args, kwargs)
+    watching = observer.get()(opaque, parameters, (args, kwargs))
+    result = opaque.invoke(parameters, args, kwargs, watching)
     for name, stand_in in parameters.items():
         if stand_in.data_ptr() != places[name]:  # the module assigned to `weight.data`
             opaque.parameters[name].data = stand_in.data.to(opaque.parameters[name].device)

@@ -115,6 +115,7 @@ class Journal:
         self.is_complete = True  # `undo` will leave nothing behind
         self.is_late = False  # the call has returned
         self._written: dict[Place, Tensor] = {}  # in place, by the code that has effects
+        self._names: dict[tuple[int, ...], dict[int, str]] = {}
         self._traced = list(filter(is_dense, also))
         self._open()
         self._originals = {placement(t): Original.of(t) for t in self._traced}
@@ -234,6 +235,13 @@ class Journal:
             if storage in self._held[holder] and storage not in self._expected:
                 yield holder, self._held[holder][storage][0]
 
+    def parameter_names(self, parameters: Mapping[str, Tensor]) -> dict[int, str]:
+        """By their memory, which is the same for every micro-batch."""
+        if (key := tuple(map(id, parameters.values()))) not in self._names:
+            dense = (entry for entry in parameters.items() if is_dense(entry[1]))
+            self._names[key] = {internals.storage_id(tensor): name for name, tensor in dense}
+        return self._names[key]
+
     def expects(self, storage: int) -> bool:
         """Notes a write, if it is to memory that the code with effects can reach."""
         if found := self._expected.get(storage):
@@ -324,13 +332,14 @@ class _Observer(TorchFunctionMode):
             self._suspect(tensor, functools.partial(self._accuse, holder, place))
         if only_exposed or not self._opaque:
             return
-        name = self._operands.get(storage)
-        if name and has_values(weight := self._opaque.parameters[name]):
-            journal.keep(weight)  # which follows its stand-in to any other memory
-        if name and path in journal.pure:
-            self._suspect(tensor, lambda: self._changed().parameters.add(name))
-        elif name == "" and path in journal.pure and path not in journal.watchlist.writes_inputs:
-            self._suspect(tensor, lambda: self._refuse("changes one of its inputs"))
+        if name := journal.parameter_names(self._parameters).get(storage):
+            if is_dense(weight := self._opaque.parameters[name]):
+                journal.keep(weight)  # which follows its stand-in to any other memory
+            if path in journal.pure:
+                self._suspect(tensor, lambda: self._changed().parameters.add(name))
+        elif path in journal.pure and path not in journal.watchlist.writes_inputs:
+            if storage in self._input_storages:
+                self._suspect(tensor, lambda: self._refuse("changes one of its inputs"))
 
     def _suspect(self, tensor: Tensor, accuse: Callable[[], Any]) -> None:
         self._suspects.append((self._journal.keep(tensor)._replace(tensor=tensor), accuse))
@@ -350,10 +359,8 @@ class _Observer(TorchFunctionMode):
         return flatten(self._arguments)[0]
 
     @functools.cached_property
-    def _operands(self) -> dict[int, str]:
-        """The names of the parameters, by their memory. An input's is empty."""
-        named = [*(("", tensor) for tensor in self._inputs), *self._parameters.items()]
-        return {internals.storage_id(tensor): name for name, tensor in named if is_dense(tensor)}
+    def _input_storages(self) -> set[int]:
+        return set(map(internals.storage_id, filter(is_dense, self._inputs)))
 
 
 _EXPOSES = {Tensor.numpy, Tensor.__array__}

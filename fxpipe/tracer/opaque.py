@@ -6,7 +6,7 @@ import contextvars
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -106,8 +106,8 @@ class Opaque:
     def _probe(self, parameters: Mapping[str, Tensor], args: Any, kwargs: Any) -> Any:
         """Goes on to run any backward hooks, so that their effects are seen too."""
         operands = [t for t in flatten((args, kwargs))[0] if isinstance(t, Tensor)]
-        with _AutogradCheck([*operands, *parameters.values()]) as check:
-            result = self.invoke(parameters, args, kwargs)
+        check = _AutogradCheck([*operands, *parameters.values()])
+        result = self.invoke(parameters, args, kwargs, check)
         outputs = [tensor for tensor in flatten(result)[0] if tensor.requires_grad]
         sources = [tensor for tensor in operands if tensor.requires_grad]
         sources = sources or [tensor for tensor in parameters.values() if tensor.requires_grad]
@@ -117,12 +117,18 @@ class Opaque:
                 torch.autograd.grad(outputs, sources, grads, retain_graph=True, allow_unused=True)
         return result
 
-    def invoke(self, parameters: Mapping[str, Tensor], args: Any, kwargs: Any) -> Any:
+    def invoke(
+        self,
+        parameters: Mapping[str, Tensor],
+        args: Any,
+        kwargs: Any,
+        observer: AbstractContextManager[Any],
+    ) -> Any:
         """Runs the module on stand-ins for its parameters, which collect this call's gradients."""
         buffers = self.callee.buffers() if isinstance(self.callee, nn.Module) else ()
         held = [*parameters.values(), *buffers, *flatten((args, kwargs))[0]]
         away = any(tensor.device != self._home for tensor in held)
-        with self._swapped(parameters), Colocate() if away else ExitStack():
+        with self._swapped(parameters), Colocate() if away else ExitStack(), observer:
             if isinstance(self.callee, nn.Module):
                 return internals.call_with_hooks(self.callee, *args, **kwargs)
             return self.callee(*args, **kwargs)
