@@ -108,7 +108,8 @@ class _ThreadLocals:
 
 
 def _subclasses(kind: type) -> list[type]:
-    return [kind, *(each for child in kind.__subclasses__() for each in _subclasses(child))]
+    children: list[type] = kind.__subclasses__()
+    return [kind, *(each for child in children for each in _subclasses(child))]
 
 
 def _globals_of(*packages: str) -> Iterator[Any]:

@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,7 +25,6 @@ from torch.overrides import TorchFunctionMode
 
 from fxpipe import hush
 from fxpipe import torch_internals as internals
-from fxpipe.absent import has_values
 from fxpipe.codegen import loader
 from fxpipe.comm import Aborted
 from fxpipe.comm.port import PeerTimeout
@@ -249,8 +248,9 @@ class Journal:
         return bool(found)
 
     def undo(self) -> None:
-        for original in reversed(self._originals.values()):
-            original.restore()
+        with suppress(torch.AcceleratorError):  # the step's own error says more
+            for original in reversed(self._originals.values()):
+                original.restore()
         for snapshot in (*self.pure.values(), self.effectful):
             snapshot.restore()
 
@@ -280,7 +280,7 @@ class _Observer(TorchFunctionMode):
         arguments: Any = (),
     ) -> None:
         super().__init__()
-        self._journal, self._opaque, self._path = journal, opaque, opaque and opaque.path
+        self._journal, self._opaque, self._path = journal, opaque, opaque.path if opaque else None
         self._parameters, self._arguments = parameters or {}, arguments
         self._suspects: list[tuple[Original, Callable[[], Any]]] = []  # each with its accusation
 
@@ -337,9 +337,8 @@ class _Observer(TorchFunctionMode):
                 journal.keep(weight)  # which follows its stand-in to any other memory
             if path in journal.pure:
                 self._suspect(tensor, lambda: self._changed().parameters.add(name))
-        elif path in journal.pure and path not in journal.watchlist.writes_inputs:
-            if storage in self._input_storages:
-                self._suspect(tensor, lambda: self._refuse("changes one of its inputs"))
+        elif path in journal.pure and storage in self._input_storages:
+            self._suspect(tensor, lambda: self._refuse("changes one of its inputs"))
 
     def _suspect(self, tensor: Tensor, accuse: Callable[[], Any]) -> None:
         self._suspects.append((self._journal.keep(tensor)._replace(tensor=tensor), accuse))
@@ -360,7 +359,9 @@ class _Observer(TorchFunctionMode):
 
     @functools.cached_property
     def _input_storages(self) -> set[int]:
-        return set(map(internals.storage_id, filter(is_dense, self._inputs)))
+        """Those that it is not known to write."""
+        is_known = self._path in self._journal.watchlist.writes_inputs
+        return set(map(internals.storage_id, filter(is_dense, () if is_known else self._inputs)))
 
 
 _EXPOSES = {Tensor.numpy, Tensor.__array__}

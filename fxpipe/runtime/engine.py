@@ -75,7 +75,11 @@ class Engine:
                 self.planning.traces.expect(self._retries.expected)
                 python, readback = PythonRun(), Readback()
                 try:
-                    with python, self.crew.calling(what, inputs, seed, readback):
+                    with (
+                        python,
+                        self._retries.trying(),
+                        self.crew.calling(what, inputs, seed, readback),
+                    ):
                         return self._call(inputs, loss_scale, seed, readback, python)
                 except Exception as error:
                     if not self._retries.recover(error, self.planning.traces):

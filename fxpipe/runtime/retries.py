@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from fxpipe.comm import RankFailure
 from fxpipe.runtime.crew import Crew
-from fxpipe.runtime.distributed.patches import UnsharedState
 from fxpipe.runtime.effects import Finding, Journal, UnforeseenEffect
 from fxpipe.standalone import ShapeError
 from fxpipe.tracer import Traces
@@ -53,13 +52,21 @@ class Retries:
                 self.journal.close()
             self.journal, self.repeatable, self._now = None, True, set()
 
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        """Surrounds one try, and undoes what its journal has if it fails."""
+        try:
+            yield
+        except BaseException:
+            if self.journal:
+                self.journal.undo()
+            raise
+
     def recover(self, error: BaseException, traces: Traces) -> bool:
         """Returns whether to try the call again."""
-        if self.journal and _is_kind(error, UnsharedState):
-            self.journal.undo()
-        if not _is_kind(error, *_SURPRISES):
+        if not _is_surprise(error):
             return False
-        reports = self._undo(error, self.journal, self.repeatable)
+        reports = self._compare(error, self.journal, self.repeatable)
         for module in filter(None, (report.misshapen for report in reports)):
             traces.distrust(module)
         before = self.expected
@@ -80,16 +87,15 @@ class Retries:
         try:
             yield
         except (UnforeseenEffect, RankFailure) as error:
-            if _is_kind(error, *_SURPRISES):
-                self._lasting |= self._learn(self._undo(error, journal, False), journal)
+            if _is_surprise(error):
+                journal.undo()
+                self._lasting |= self._learn(self._compare(error, journal, False), journal)
                 error.add_note(
                     "Clear the gradients and call again: it will run on the whole batch."
                 )
             raise
 
-    def _undo(self, error: BaseException, journal: Journal | None, clean: bool) -> list[_Report]:
-        if journal:
-            journal.undo()
+    def _compare(self, error: BaseException, journal: Journal | None, clean: bool) -> list[_Report]:
         misshapen = error.module if isinstance(error, ShapeError) else None
         findings = journal.findings if journal else {}
         ours = _Report(findings, misshapen, clean and (not journal or journal.is_complete))
@@ -112,8 +118,8 @@ class Retries:
         return paths
 
 
-def _is_kind(error: BaseException, *kinds: type) -> bool:
-    """Whether this rank or another has raised such an error."""
+def _is_surprise(error: BaseException) -> bool:
+    """Whether an opaque module has belied its probes, on this rank or another."""
     if isinstance(error, RankFailure):
-        return bool(error.status and error.status.kind in (kind.__name__ for kind in kinds))
-    return isinstance(error, kinds)
+        return bool(error.status and error.status.kind in [kind.__name__ for kind in _SURPRISES])
+    return isinstance(error, _SURPRISES)

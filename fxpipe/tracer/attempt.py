@@ -36,7 +36,7 @@ from fxpipe.tracer.shortcuts import CallStack
 from fxpipe.tracer.sizes import Point, Size, evaluate, expression
 from fxpipe.tracer.structure import Constant, Spec, build, fingerprint, flatten, paths
 from fxpipe.tracer.subject import Subject, call_model, call_plainly
-from fxpipe.tracer.survey import Finding
+from fxpipe.tracer.survey import Finding, ProbedOp
 from fxpipe.tracer.tape import KEEPS, RETURNS, OpaqueCall, Site, by_path, returned, with_symbols
 from fxpipe.tracer.values import Values
 from fxpipe.tracer.writes import Writes
@@ -323,6 +323,7 @@ class Attempt:
             raise Untraceable(reason)
         for address, cell in effects.cells.items():
             self.state.adopt(address, cell)
+        assert isinstance(finding.op, ProbedOp)
         op = replace(finding.op, effects=True, only_tensor_effects=False)
         changes = finding.changes | effects.cells.keys()
         return replace(finding, op=op, changes=changes, altered=finding.altered | effects.altered)

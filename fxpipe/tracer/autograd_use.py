@@ -6,7 +6,7 @@ and hooks on gradients that other readers add to, would then get other answers t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ _HISTORY = {Tensor.grad_fn.__get__, Tensor.is_leaf.__get__}  # type: ignore[attr
 _GRADIENT = {Tensor.grad.__get__, Tensor.grad.__set__, Tensor.retain_grad}  # type: ignore[union-attr]
 HOOKS = {Tensor.register_hook, Tensor.register_post_accumulate_grad_hook}
 _PASSES = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
-FUNCTIONS: set[Callable[..., Any]] = _HISTORY | _GRADIENT | HOOKS | _PASSES
+FUNCTIONS: set[Any] = _HISTORY | _GRADIENT | HOOKS | _PASSES
 
 
 def objection(func: Any, args: Any, kwargs: Any, operands: Sequence[Tensor]) -> str | None:

@@ -19,7 +19,6 @@ from fxpipe.tracer.stand_ins import StandIns, storage_of
 
 _CHOICES = ("topk", "argmax", "max", "sort", "multinomial")
 _PICKS = ("select", "index", "unbind")
-_MOST_COMPARED = 2**20  # elements; a larger tensor is taken for a weight that kernels only read
 
 
 class Harness(internals.TorchDispatchMode):
@@ -79,7 +78,7 @@ class Harness(internals.TorchDispatchMode):
         """Code that torch does not see has been given the memory of this tensor."""
         if not (is_plain(tensor) and has_values(tensor) and tensor.layout == torch.strided):
             return
-        if tensor.numel() <= _MOST_COMPARED and storage_of(tensor) not in self.made:
+        if storage_of(tensor) not in self._own and tensor not in self._stand_ins:
             if _placement(tensor) not in self._originals:
                 self._exposed.add(_placement(tensor))
             self._keep_original(tensor)
@@ -139,21 +138,25 @@ class Harness(internals.TorchDispatchMode):
         returned = {storage_of(tensor) for tensor in results if tensor.layout == torch.strided}
         return sum(n for s, n in self._own.items() if not s.expired() and s not in returned)
 
-    def undo(self) -> list[Tensor]:
-        """Puts the values back, and returns the tensors that were written out of torch's sight."""
-        hidden = []
-        for placement, (view, original) in reversed(self._originals.items()):
-            if placement in self._exposed:
-                if torch.equal(_bits(view), _bits(original)):
-                    continue
-                hidden.append(view)
+    def find_hidden_writes(self) -> None:
+        """Adds to `written` the tensors that were written out of torch's sight."""
+        while self._exposed:
+            view, original = self._originals[placement := self._exposed.pop()]
+            if torch.equal(_bits(view), _bits(original)):
+                del self._originals[placement]  # it may not even be writable
+            else:
+                self.written[id(view)] = view
+
+    def undo(self) -> None:
+        self.find_hidden_writes()
+        for view, original in reversed(self._originals.values()):
             view.data.copy_(original)
-        return hidden
 
 
 def _bits(tensor: Tensor) -> Tensor:
     """In this form NaN equals itself."""
-    return tensor.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
+    flat = tensor.resolve_conj().resolve_neg().contiguous()
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
 
 
 def _placement(tensor: Tensor) -> Hashable:

@@ -123,14 +123,17 @@ class Prober:
         args, kwargs = concrete(arguments, tensors.__getitem__, trial.point, trial.device)
         before, harness = self.state.snapshot(), Harness(self._made, trial.contrary, self.stand_ins)
         weights = {storage_of(t): n.target for n, t in tensors.items() if n.op == "get_attr"}
+        hidden = HiddenWrites(harness, call, tensors.values())
         monitor = Tripwires(self.state, lambda _: setattr(trial, "reaches_outside", True), fault)
+        monitor.on_extension = hidden.before_extension
         try:
             noise = Silence() if quiet else contextlib.nullcontext()
             current = device_guard(trial.device)
-            seeded, hidden = reseeded(self.device, 0), HiddenWrites(harness)
+            seeded = reseeded(self.device, 0)
             watched = torch.autograd.set_multithreading_enabled(False)  # for backward passes
             with watched, current, hushed(), seeded, harness, hidden, noise, monitor.installed():
                 trial.result = call(*args, **kwargs)
+            harness.find_hidden_writes()
             changed = set(map(internals.storage_id, harness.written.values()))
             mine = {internals.storage_id(t): n for n, t in tensors.items()}
             written = (mine[storage] for storage in changed & mine.keys())
@@ -141,7 +144,7 @@ class Prober:
             self.state.restore(before)
             raise Inconsistent(refusal.reason) from None
         finally:
-            altered = harness.undo()
+            harness.undo()
             self.state.rebound += harness.rebound
         stores = (
             internals.storage_id(t) if t.layout == torch.strided else 0 for t in trial.outputs
@@ -152,7 +155,7 @@ class Prober:
             address: cells[address[0]].read().get(address[1])
             for address in self.state.changes(before)
         }
-        altered += [former for _, former in harness.rebound]
+        altered = [former for _, former in harness.rebound]
         altered += [t for t in harness.written.values() if internals.storage_id(t) not in mine]
         trial.altered = {weights.get(storage, storage) for storage in map(storage_of, altered)}
         trial.random, trial.reads, trial.draws = harness.random, harness.reads, harness.draws

@@ -308,7 +308,6 @@ def _package(item: type | str | None) -> str:
     return str(name).partition(".")[0]
 
 
-@functools.lru_cache(1024)
 def _is_users(item: type | types.ModuleType) -> bool:
     module = inspect.getmodule(item)
     if module is None or module.__name__ == "__main__":

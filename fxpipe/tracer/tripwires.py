@@ -62,6 +62,7 @@ class Tripwires(Monitor):
         super().__init__(state, self._hear)
         self._listener, self._fault = on_effect, fault
         self.stopped_kernel = False
+        self.on_extension: Callable[[], None] = lambda: None  # is told before each call to one
         self._refusal: Untraceable | None = None
 
     @contextmanager
@@ -106,6 +107,8 @@ class Tripwires(Monitor):
             if self._fault and (_is_compiled_kernel(callee) if callee else _enters_kernel(frame)):
                 self.stopped_kernel = True
                 self._refuse(f"gives a kernel {self._fault}")
+            if callee and _is_extension(callee):
+                self.on_extension()
         super()._hook(frame, event, callee)
 
     def _compiled_write(self, callee: Any) -> str | None:
@@ -148,4 +151,8 @@ def _is_compiled_kernel(callee: Any) -> bool:
     """Whether a function belongs to an extension, or hands a tensor's memory to one."""
     if callee.__name__ in _EXPOSE_MEMORY:
         return isinstance(callee.__self__, torch.Tensor)
+    return _is_extension(callee)
+
+
+def _is_extension(callee: Any) -> bool:
     return (callee.__module__ or "torch").partition(".")[0] not in _CHECKED

@@ -126,6 +126,19 @@ def test_traced_code_sees_a_rare_effect_in_the_same_step():
         check_step(pipe, twin, rows() * scale)
 
 
+def test_the_effects_of_traced_code_are_not_repeated():
+    def body(net, x):
+        net.blocks[1].notes.calls += 1
+        return net.plain(x)
+
+    model = watchful(lambda layer, x: layer.count.add_(1), body)
+    model.blocks[1].notes.calls = 0
+    pipe, twin = split(model, loss_fn=square)
+    for scale in (1, HUGE**2):
+        check_step(pipe, twin, rows() * scale)
+    assert model.blocks[1].notes.calls == 2
+
+
 def test_a_rare_write_to_an_input():
     def body(net, x):
         x = net.blocks[0](x)

@@ -1,8 +1,14 @@
 """A probe leaves no mark on the model, however an opaque module changes its tensors."""
 
+import ctypes
+import zlib
+from unittest.mock import patch
+
 import pytest
 import torch
 
+from fxpipe import torch_internals as internals
+from fxpipe.tracer import tripwires
 from tests.compare import check_step, split, square
 from tests.models import WIDTH, Layer, Net, rows
 
@@ -75,6 +81,49 @@ def test_other_kinds_of_tensor(change, kind):
 @pytest.mark.parametrize("change", [writes_through_numpy, only_numpy_writes])
 def test_a_buffer_that_numpy_writes(change):
     check(net(change, "buffer"))
+
+
+def test_a_large_buffer_that_numpy_writes():
+    model = net(only_numpy_writes, "buffer")
+    model.blocks[1].state = torch.rand(2**20 + 1).double()
+    check(model)
+
+
+def test_a_pointer_that_was_taken_when_the_module_was_built():
+    def doubles(tensor):
+        ctypes.c_double.from_address(addresses[id(tensor)]).value *= 2
+
+    model = net(doubles, "buffer")
+    pipe, twin = split(model, loss_fn=square)
+    addresses = {id(m.blocks[1].state): m.blocks[1].state.data_ptr() for m in (model, twin)}
+    check_step(pipe, twin, rows())
+
+
+def test_a_parameter_that_an_extension_writes():
+    def doubles(tensor):
+        with internals.without_torch_function():  # as in C++, no mode sees the pointer taken
+            array = tensor.detach().numpy()
+            zlib.crc32(b"")
+            array *= 2
+
+    with patch.object(tripwires, "_CHECKED", tripwires._CHECKED - {"zlib"}):
+        check(net(doubles, "parameter"))
+
+
+def test_an_input_that_numpy_writes():
+    class Halves(torch.nn.Module):
+        def forward(self, x):
+            only_numpy_writes(x)
+            return x.sin()
+
+    def body(model, x):
+        x = model.blocks[0][0](x)
+        return model.plain(model.halves(x)) + x[:, :3]
+
+    model = Net(body)
+    model.halves = Halves()
+    pipe, twin = split(model, loss_fn=square, split_at=["halves", "blocks.2"], recompute=True)
+    check_step(pipe, twin, rows())
 
 
 @pytest.mark.parametrize("kind", ["buffer", "parameter"])
