@@ -71,6 +71,7 @@ class Watchlist:
         effectful: dict[str, Any] = {}
         self.foreseen: dict[Address, Cell] = {}  # what probes have seen written, if only a cache
         self.writes_inputs: set[str] = set()
+        self.stores = compiled.stores  # the weights that the graph knows to be written
         self.stages_have_effects = False
         for node in (*program.body, *program.tail):
             about = info(node)
@@ -122,13 +123,13 @@ class Journal:
     def _open(self) -> None:
         self.pure, self.effectful = self.watchlist.renew()
         self.expect_writes(self.effectful.reach)
-        exempt = {*self._expected, *map(internals.storage_id, self._traced)}
+        self._exempt = {*self._expected, *map(internals.storage_id, self._traced)}
         self._held = {path: _by_storage(snapshot.reach) for path, snapshot in self.pure.items()}
         self._versions = [
             (path, place, tensor, internals.version(tensor))
             for path, held in self._held.items()
             for storage, (place, tensor) in held.items()
-            if storage not in exempt and not tensor.is_inference()
+            if storage not in self._exempt and not tensor.is_inference()
         ]
 
     def close(self) -> None:
@@ -228,10 +229,10 @@ class Journal:
         return self._originals[key]
 
     def holders(self, storage: int, path: str | None) -> Iterator[tuple[str, Place]]:
-        """The pure modules that reach this memory, if the code with effects does not: the one at
+        """The pure modules that reach this memory, unless it is known to be written: the one at
         `path`, or any."""
         for holder in self._held if path is None else self._held.keys() & {path}:
-            if storage in self._held[holder] and storage not in self._expected:
+            if storage in self._held[holder] and storage not in self._exempt:
                 yield holder, self._held[holder][storage][0]
 
     def parameter_names(self, parameters: Mapping[str, Tensor]) -> dict[int, str]:
@@ -335,7 +336,7 @@ class _Observer(TorchFunctionMode):
         if name := journal.parameter_names(self._parameters).get(storage):
             if is_dense(weight := self._opaque.parameters[name]):
                 journal.keep(weight)  # which follows its stand-in to any other memory
-            if path in journal.pure:
+            if path in journal.pure and name not in journal.watchlist.stores:
                 self._suspect(tensor, lambda: self._changed().parameters.add(name))
         elif path in journal.pure and storage in self._input_storages:
             self._suspect(tensor, lambda: self._refuse("changes one of its inputs"))
