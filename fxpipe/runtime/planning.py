@@ -210,7 +210,7 @@ class Planning:
         with explaining(inputs):
             found = self.traces.find(traceable, loss_fn, seed, for_loss, readback, prepare)
         readback.wait()
-        return found, found and candidates.get(found.trace)  # type: ignore[arg-type]
+        return found, candidates.get(found.trace) if found else None  # type: ignore[arg-type]
 
     def variant(self, trace: Trace, for_loss: bool) -> Variant:
         """For the loss alone, outputs that nobody reads are never computed."""

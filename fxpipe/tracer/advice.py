@@ -54,7 +54,7 @@ class Advice:
         """A mode soon has a trace of its own. Modules of one `kind` share their strikes."""
         if divergence.sites - self.numbers:
             self.numbers |= divergence.sites
-        elif self.exhausted(kind, calls, leniency=3):
+        elif self.exhausted(kind, calls, leniency=4):
             self.unstable.add(divergence.module)
 
     def note_failed_guard(self, guard: ValueGuard, mode: Hashable, calls: int) -> None:

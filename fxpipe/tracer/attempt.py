@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from fxpipe import torch_internals as internals
-from fxpipe.tracer.cells import Address, Poison
+from fxpipe.tracer.cells import Address, Contents, Poison
 from fxpipe.tracer.graph import (
     LOSS,
     ROOT,
@@ -86,6 +86,7 @@ class Attempt:
         self.learnt = False  # if so, part of this run was made on wrong assumptions
         self.writes = Writes(self.state, subject.for_export)
         self.changes: set[Address] = set()  # those of its writes that a replay would get wrong
+        self._baseline: dict[int, Contents] = {}
         self.kept: list[Node] = []  # the tensors that it stores in Python state
         self.finished = self.healed = self.cached_noise = False
         self.placeholders: list[Node] = []
@@ -128,7 +129,8 @@ class Attempt:
     def _release(self) -> None:
         """Finds the handles that the model has kept. One that needs no parameter turns real, since
         it may be in a cache that cannot be undone, as `lru_cache` is."""
-        recorder, self._baseline = self.recorder, {}
+        recorder = self.recorder
+        self._baseline.clear()
         is_final = self.finished and not self.learnt
         held = sorted(recorder.builder.release(is_final), key=lambda pair: pair[0].tape_index)
         if is_final:

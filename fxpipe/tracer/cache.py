@@ -132,7 +132,7 @@ class Traces:
             advice.varying |= {(index, axis) for axis, size in enumerate(old) if size != new[axis]}
         advice.note_changes(dict(last.trace.state.changes()), last.calls)
         if (divergence := lookup.divergence) and (divergence.calls or not lookup.failed_guard):
-            kind = type(dict(self.model.named_modules()).get(divergence.module))
+            kind = type(dict(self.model.named_modules()).get(divergence.module)).__name__
             advice.note_divergence(divergence, (kind, lookup.key), last.calls)
         elif guard := lookup.failed_guard:
             advice.note_failed_guard(guard, lookup.key, last.calls)

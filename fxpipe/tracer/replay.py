@@ -52,6 +52,7 @@ from fxpipe.tracer.tape import (
     describe,
     has_tensors,
     mode_reader,
+    repeats,
     returned,
 )
 
@@ -178,11 +179,13 @@ class Replay(TorchFunctionMode):
         if call.signature != found:
             if func in tape.tensorless and not has_tensors(found):
                 return func(*args, **(kwargs or {}))
+            if log and repeats(log[-1], found):
+                return args[0]
             call = self._reconcile(call, found)
         log.append(found)
         if call.result is None:
             return self._new(self.matcher.blank(call.leaves[0]))
-        return build(call.result, [self._answer(leaf, found) for leaf in call.leaves])
+        return build(call.result, [self._answer(leaf, call, found) for leaf in call.leaves])
 
     def _new(self, like: Tensor) -> Handle:
         handle = internals.make_subclass(Handle, like)
@@ -190,7 +193,7 @@ class Replay(TorchFunctionMode):
         self._handles.append(handle)
         return handle
 
-    def _answer(self, leaf: Any, found: Signature) -> Any:
+    def _answer(self, leaf: Any, call: TapedCall, found: Signature) -> Any:
         kind = type(leaf)
         if kind is Meta:
             return self._new(self.matcher.blank(leaf))
@@ -201,7 +204,8 @@ class Replay(TorchFunctionMode):
                 internals.swap_contents(handle, reshaped)
             return handle
         if kind is Argument:
-            return self._objects[found.values[leaf.position][0]]
+            captured = self.matcher.tensors.get(call.signature.values[leaf.position])
+            return self._objects[found.values[leaf.position][0]] if captured is None else captured
         return self.matcher.size(leaf.expr) if kind is Size else leaf
 
     def _note(self, event: str, values: Iterable[Any]) -> None:

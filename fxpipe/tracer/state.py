@@ -240,7 +240,7 @@ class State:
             self._note_iterators(cell, cell.read().values())
 
     def _note_iterators(self, cell: Cell, items: Iterable[Any]) -> None:
-        if any(map(is_iterator, set(map(type, items)))):
+        if has_iterator(items):
             self._iterators.add(id(cell.holder))
             self._exchange_iterators()
 
@@ -325,15 +325,15 @@ class Guard:
                     yield (key, name), cell
 
 
-@functools.lru_cache(maxsize=1024)
-def is_iterator(kind: type) -> bool:
-    """Whether its position is hidden from Python. That of a class written in Python is watched."""
-    return hasattr(kind, "__next__") and not inspect.isfunction(kind.__next__)
+def has_iterator(items: Iterable[Any]) -> bool:
+    """The position of one whose class is written in Python is watched, and so does not count."""
+    methods = (getattr(kind, "__next__", None) for kind in set(map(type, items)))
+    return any(method and not inspect.isfunction(method) for method in methods)
 
 
 def _cannot_rewind(item: Any) -> bool:
     """An open file is an iterator too, but one that can be written is most likely a log."""
-    if not is_iterator(type(item)):
+    if not has_iterator([item]):
         return False
     return not isinstance(item, io.IOBase) or not (item.closed or item.writable())
 

@@ -213,7 +213,8 @@ class TapeWriter:
             return leaf
 
         generalised = map_leaves(generalise, (args, kwargs))
-        return call, *((args, kwargs) if signature.values == given else generalised)
+        args, kwargs = (args, kwargs) if signature.values == given else generalised
+        return call, args, kwargs
 
     def end(self, call: TapedCall, result: Any) -> None:
         leaves, spec = flatten(result)
@@ -221,6 +222,8 @@ class TapeWriter:
         tensorless = not (has_tensors(call.signature) or any(isinstance(x, Tensor) for x in leaves))
         if tensorless and is_torch_function(call.signature.func):
             self.tape.tensorless.add(call.signature.func)  # such as a change of mode
+            return
+        if self.tape.calls and repeats(self.tape.calls[-1].signature, call.signature):
             return
         call.leaves = tuple(self._answer(leaf, values) for leaf in leaves)
         is_new_handle = isinstance(spec, Leaf) and isinstance(call.leaves[0], Meta)
@@ -259,6 +262,12 @@ class TapeWriter:
 def returned(leaves: Iterable[Any], loss: Any) -> list[Any]:
     """What a tape has of a call's results."""
     return [leaf for leaf in (*leaves, loss) if isinstance(leaf, Tensor)]
+
+
+def repeats(last: Signature, signature: Signature) -> bool:
+    """Whether a call adds nothing to the last. Libraries register one more hook that makes this
+    call whenever checkpointing is turned on."""
+    return signature.func is Tensor.requires_grad_ and Handle in last.kinds and signature == last
 
 
 def is_torch_function(func: Any) -> bool:

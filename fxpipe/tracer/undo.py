@@ -9,7 +9,7 @@ from operator import not_
 from typing import Any
 
 from fxpipe.tracer.cells import Address, Cell, Items, Namespace
-from fxpipe.tracer.state import State, is_iterator
+from fxpipe.tracer.state import State, has_iterator
 
 
 class Undo:
@@ -34,7 +34,7 @@ class Undo:
         items = list(chain.from_iterable(map(dict.values, filter(None, chain(copies, named)))))
         new = list(compress(items, map(not_, map(self._known.__contains__, map(id, items)))))
         attached = State(*new, *passed, known=self._known)
-        if any(is_iterator(type(item)) for item in new):
+        if has_iterator(new):
             state.find_iterators()
 
         def undo() -> None:

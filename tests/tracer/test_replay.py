@@ -75,6 +75,7 @@ def test_a_setting_is_current_wherever_it_lives(where, device, tmp_path):
 ARRAYS = {
     "shared": lambda array, x: torch.from_numpy(array).to(x.device),
     "copied": lambda array, x: torch.tensor(array * 2, device=x.device),
+    "converted": lambda array, x: torch.as_tensor(array).to(x.device),
     "written": lambda array, x: torch.from_numpy(array.copy()).add_(1).to(x.device),
 }
 
@@ -164,6 +165,30 @@ def test_switching_between_modes_reuses_traces_and_repeats_nothing(device):
                 net.saves_memory, net.adapts = flags
             check_step(pipe, twin, rows(device))
     assert pipe.traces == 4 and counter.calls - before == 4 and pipe.plan.microbatches == 2
+
+
+def test_adapters_and_checkpointing_of_a_real_model_are_switched_freely():
+    transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+    config = transformers.LlamaConfig(
+        vocab_size=50,
+        hidden_size=8,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+    )
+    adapters = peft.LoraConfig(r=2, init_lora_weights=False)
+    model = peft.get_peft_model(transformers.LlamaForCausalLM(config), adapters).train()
+    pipe, twin = split(model, ranks=2, microbatches=2)
+    for _ in range(3):
+        ids = torch.randint(50, (4, 6))
+        for net in (model, twin):
+            net.gradient_checkpointing_enable()
+        check_step(pipe, twin, input_ids=ids, labels=ids, loss_fn=lambda out: out.loss)
+        for net in (model, twin):
+            net.gradient_checkpointing_disable()
+        with torch.no_grad(), model.disable_adapter(), twin.disable_adapter():
+            assert_close(*(net(input_ids=ids, use_cache=False).logits for net in (pipe, twin)))
+    assert pipe.traces == 2
 
 
 def test_a_failed_call_leaves_no_write(device):
