@@ -284,6 +284,19 @@ def test_an_error_that_the_model_catches(device):
     check_step(*split(Net(block=lambda: Layer(tries)), device, loss_fn=square), rows(device))
 
 
+def test_a_default_dtype_that_forward_sets(device):
+    def body(layer, x):
+        torch.set_default_dtype(torch.float64)
+        try:
+            return x * torch.full((), 0.1, device=x.device)
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    model = Net()
+    model.blocks[1] = Layer(body)
+    check_step(*split(model, device, loss_fn=square), rows(device))
+
+
 def test_an_import_inside_forward_stays(tmp_path, monkeypatch):
     (tmp_path / "lazy").mkdir()
     (tmp_path / "lazy" / "part.py").write_text("SCALE = 2")
