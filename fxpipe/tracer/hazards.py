@@ -14,11 +14,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch.fx import Node
 
-from fxpipe.tracer.graph import LOSS, ancestors, descendants, info, reachable, value, where
+from fxpipe.tracer.graph import (
+    LOSS,
+    ancestors,
+    descendants,
+    info,
+    leaves_of,
+    reachable,
+    value,
+    where,
+)
 from fxpipe.tracer.layouts import MEAN, SHARED, SUM, Batch, Feed, Rows
 from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.recorder import ValueGuard
-from fxpipe.tracer.sizes import Point, depends_on_data, evaluate, python
+from fxpipe.tracer.sizes import Point, Size, depends_on_data, evaluate, python, symbols
 from fxpipe.tracer.structure import Constant, Leaf, Spec, children
 from fxpipe.tracer.survey import ProbedOp
 
@@ -35,15 +44,17 @@ class Hazards:
         self.batch = Batch(self.batching.sizes, self.batching.symbol)
         # A loss_fn is applied to the joined outputs, so it may read the whole batch.
         self.body = [node for node in program.body if info(node).module != LOSS]
+        self.tail = [node for node in program.tail if info(node).module != LOSS]
         self.mixing = list(filter(self.batching.meets, self.body))
         self.mixed = descendants(self.mixing)
 
     def first(self, point: Point, counts: Iterable[int]) -> str | None:
         """Describes one that bars dividing the batch at `point` in one of these `counts`."""
         searches = (
-            self._undivided_inputs(),
+            self._undivided_inputs(point),
             self._undivided_arguments(point[self.batch.symbol.name]),
             self._whole_batch_values(),
+            self._whole_batch_factors(),
             self._branches(),
             self._size_conditions(point, counts),
             self._injected_gradients(),
@@ -51,23 +62,24 @@ class Hazards:
         )
         return next((hazard for search in searches for hazard in search), None)
 
-    def _undivided_inputs(self) -> Iterator[str]:
-        """Such as images or labels, which belong to rows in a way that no shape shows."""
-        for node in self.body:
-            operands = node.all_input_nodes
-            looks_up = any(n in self.mixed and _is_integer(n) for n in operands)
-            if not (looks_up or self.batching.meets(node)):
+    def _undivided_inputs(self, point: Point) -> Iterator[str]:
+        """Such as images or labels, which belong to rows in a way that no shape shows. One is
+        suspect if it takes part in mixing, or if it is as long as the batch."""
+        for source in self.program.trace.placeholders:
+            name, shape = source.target, value(source).shape
+            is_stated = name in self.rowless and not self._has_batch_size(source)
+            if not shape or is_stated or isinstance(self.batching.layouts[source], Rows):
                 continue
-            for source in sorted(self._rowless_ancestors(operands)):
-                name = source.target
-                if source.op != "placeholder" or not value(source).shape:
-                    continue
-                if name not in self.rowless or self._has_batch_size(source):
-                    yield (
-                        f"{_place(node)} reads the input {name!r}, which cannot be divided among "
-                        "the micro-batches. If all of it belongs to every row, pass "
-                        f"batch_axes={{{name!r}: None}}"
-                    )
+            mixers = filter(self._combines_rows, self.body)
+            readers = [n for n in mixers if source in self._rowless_ancestors(n.all_input_nodes)]
+            if not readers and evaluate(shape[0], point) == point[self.batch.symbol.name]:
+                readers = sorted(n for n in ancestors(self.body + self.tail) if _reads(n, source))
+            if readers:
+                yield (
+                    f"{_place(readers[0])} reads the input {name!r}, which cannot be divided among "
+                    "the micro-batches. If all of it belongs to every row, pass "
+                    f"batch_axes={{{name!r}: None}}"
+                )
 
     def _undivided_arguments(self, rows: int) -> Iterator[str]:
         for node in self.mixing:
@@ -96,6 +108,17 @@ class Hazards:
                 yield f"{_place(node)} updates a weight once for the whole batch"
             elif self._reads_whole_batch(node):
                 yield f"{_place(node)} computes a value from the whole batch's inputs"
+
+    def _whole_batch_factors(self) -> Iterator[str]:
+        """Dividing by a count of the whole batch only weighs the micro-batches."""
+        for node in self.tail:
+            op = info(node).op
+            divides = op and op.steps and any(step.name == "div" for step in op.steps)
+            sources = ancestors(filter(_is_in_prologue, node.all_input_nodes))
+            for source in sorted(filter(self._reads_whole_batch, sources)):
+                mixes = self.batching.verdicts[source].mixes and self.batching.has_rows(source)
+                if mixes or not divides:
+                    yield f"{_place(source)} computes a value from the whole batch's inputs"
 
     def _branches(self) -> Iterator[str]:
         for guard in self.program.trace.guards:
@@ -144,6 +167,11 @@ class Hazards:
 
         return reachable(rowless(nodes), lambda node: rowless(node.all_input_nodes))
 
+    def _combines_rows(self, node: Node) -> bool:
+        """Whether it mixes them, or looks something up with indices that mixing has given."""
+        indices = (n for n in node.all_input_nodes if n in self.mixed and _is_integer(n))
+        return self.batching.meets(node) or any(indices)
+
     def _reads_whole_batch(self, node: Node) -> bool:
         verdict = self.batching.verdicts.get(node)
         if not verdict or not (
@@ -181,6 +209,12 @@ def _may_hold_rows(spec: Spec, rows: int) -> bool:
     items = list(children(spec).values())
     is_list = issubclass(spec.kind, (list, tuple)) and not any(isinstance(i, Leaf) for i in items)
     return (is_list and len(items) == rows) or any(_may_hold_rows(item, rows) for item in items)
+
+
+def _reads(node: Node, source: Node) -> bool:
+    """Whether a call is passed a tensor, or its length."""
+    sizes = (size.expr for size in leaves_of((node.args, node.kwargs), Size))
+    return source in node.all_input_nodes or bool(symbols(sizes) & symbols(value(source).shape[:1]))
 
 
 def _is_in_prologue(node: Node) -> bool:

@@ -112,7 +112,8 @@ class Program:
         # Where rows mix in the middle, each micro-batch stands for the batch, state updates too.
         middle = [node for node in batching.middle if node in live]
         if self.per_microbatch:
-            inside = (node for node in nodes if info(node).module != LOSS and batching.meets(node))
+            after = descendants(filter(batching.meets, nodes))
+            inside = (node for node in nodes if node in after and info(node).module != LOSS)
             middle += [node for node in inside if not self._weighs_totals(node)]
         modules = {info(node).module for node in middle}
         middle += [node for node in nodes if info(node).stores and info(node).module in modules]

@@ -82,6 +82,7 @@ ARRANGED = {
     "batch norm after the last layer": lambda net, x: net.last_norm(normed(net, x)),
     "centring after the last layer": lambda net, x: centre(normed(net, x)).exp(),
     "centring in an opaque call": lambda net, x: net.plain(net.untraced(centre, net.blocks[0](x))),
+    "a sum over the batch's size": lambda net, x: (y := normed(net, x)) - y.sum(0) / len(y),
     "a contrastive loss": contrasts,
     "a root of a mean": lambda net, x: normed(net, x).square().mean().sqrt(),
     "an assertion": asserts,
@@ -130,6 +131,8 @@ REFUSED = {
         "is passed a list",
     ),
     "statistics of the inputs": (lambda net, x: normed(net, centre(x)), "whole batch's inputs"),
+    "a loss that they scale": (lambda net, x: square(normed(net, x)) * x.std(), "batch's inputs"),
+    "a total of an input": (lambda net, x, y: normed(net, x) / y.sum(), "input 'arg1'", labels),
     "row numbers": (lambda net, x: normed(net, x) + numbers(x), "place in the whole batch"),
     "the batch size": (lambda net, x: normed(net, x) / len(x), "size of the whole batch"),
     "a branch": (lambda net, x: normed(net, x if x.mean() > 0 else -x), "whole batch in Python"),
@@ -157,6 +160,16 @@ def test_what_cannot_be_arranged_is_refused_and_not_recommended(name):
     pipe, twin = split(model_with(body), **options)
     check_step(pipe, twin, *inputs)
     assert not any(ADVICE in note for note in pipe.plan.notes)
+
+
+def test_a_mean_over_tokens_weighs_microbatches_by_their_counts(device):
+    x, target = rows(device), torch.tensor([0, -100, -100, 1, 2, 0]).to(device)
+    model = model_with(lambda net, x, target: F.cross_entropy(normed(net, x), target))
+    pipe, twin = split(model, device, 2, microbatches=2)
+    expected = (twin(x[:3], target[:3]) + 3 * twin(x[3:], target[3:])) / 4
+    expected.backward()
+    assert_close(pipe.train_step(x, target), expected)
+    assert_same_state(pipe, twin)
 
 
 def test_microbatches_are_recommended_where_they_work():
