@@ -172,9 +172,11 @@ class AcrossRows(Block):
 
 
 def _attend(block: Attention, x: Tensor, y: Tensor, mask: Tensor | None = None, **options):
-    query = block.layer(y).unflatten(-1, (2, -1)).transpose(1, 2)
-    key = block.keys(x).unflatten(-1, (2, -1)).transpose(1, 2)
-    mixed = F.scaled_dot_product_attention(query, key, key, mask, **options)
+    query, key = block.layer(y), block.keys(x)
+    if "scale" in options:  # The gradient of large scores is nothing but rounding.
+        query, key = query.detach(), key.detach()
+    heads = (each.unflatten(-1, (2, -1)).transpose(1, 2) for each in (query, key, x))
+    mixed = F.scaled_dot_product_attention(*heads, mask, **options)
     return y + mixed.transpose(1, 2).flatten(2)
 
 
