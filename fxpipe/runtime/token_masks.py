@@ -58,7 +58,7 @@ class TokenMasks:
         values.known.update(zip(trace.placeholders, inputs, strict=True))
         # The masks are no part of the graph, so each needs what it reads to be known already.
         for node in (*self._sources, *self._masks):
-            values.of(node)
+            values.known[node] = values.of(node)
         return {mask: readback.start(values.of(mask)) for mask in self._read}
 
     def _follows_from_own_rows(self, node: Node) -> bool:

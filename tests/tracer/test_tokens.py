@@ -134,7 +134,8 @@ def test_padding_costs_nothing_in_any_layer(attention, options, seen, device):
     assert sum(seen) == 5 * mask.sum() * (2 if "recompute" in options else 1)
 
 
-def test_a_microbatch_may_need_no_token(device):
+def test_a_microbatch_may_need_no_token_or_part_of_a_tile(device, monkeypatch):
+    monkeypatch.setattr(layers.tokens, "_TILE", 8)
     model = Encoder(sdpa, SCORES["labels"]).double()
     pipe, twin = split(model, device, loss_fn=loss, microbatches=3)
     ids, mask, labels = on(device, text())
