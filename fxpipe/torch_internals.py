@@ -73,6 +73,7 @@ without_torch_function = torch._C.DisableTorchFunction
 dispatch_depth = torch._C._len_torch_dispatch_stack
 saved_tensor_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 make_subclass: Callable[[type, Tensor], Any] = Tensor._make_subclass
+without_dispatch_modes = torch._C._DisableTorchDispatch
 swap_contents = torch._C._swap_tensor_impl
 scale_all = torch._foreach_mul_
 after_backward = torch.autograd.Variable._execution_engine.queue_callback

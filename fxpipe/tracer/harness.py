@@ -8,38 +8,32 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fxpipe import torch_internals as internals
 from fxpipe.absent import has_values, is_plain
-from fxpipe.tracer.graph import leaves_of, op_name
+from fxpipe.tracer.graph import leaves_of
 from fxpipe.tracer.ops import bind, is_random, written_by
 from fxpipe.tracer.stand_ins import StandIns, storage_of
 
-_CHOICES = ("topk", "argmax", "max", "sort", "multinomial")
-_PICKS = ("select", "index", "unbind")
 
 
 class Harness(internals.TorchDispatchMode):
-    """Notes and undoes writes to tensors that were there before, and sees what Python reads."""
+    """Notes and undoes writes to tensors that were there before."""
 
-    def __init__(self, made: set[StorageWeakRef], contrary: bool, stand_ins: StandIns) -> None:
+    def __init__(self, made: set[StorageWeakRef], stand_ins: StandIns) -> None:
         super().__init__()
         self._stand_ins = stand_ins
-        self.made, self._contrary = made, contrary
+        self.made = made
         self.written: dict[int, Tensor] = {}
         self.rebound: list[tuple[Tensor, Tensor]] = []  # each with a view of its former memory
         self._originals: dict[Hashable, tuple[Tensor, Tensor]] = {}  # views, and their old values
         self._exposed: set[Hashable] = set()  # those of them that were kept by `may_write`
         self._paused = False
         self.random, self.draws = False, 0
-        self.reads: set[torch.dtype] = set()  # of the statistics of the batch that Python read
         self.steps: list[Any] = []
         self._own: dict[StorageWeakRef, int] = {}  # bytes
-        self._routed: set[StorageWeakRef] = set()  # follows from a choice made for each row
-        self._tests: set[StorageWeakRef] = set()  # comparisons of the data
-        self._statistics: set[StorageWeakRef] = set()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._paused:
@@ -110,28 +104,7 @@ class Harness(internals.TorchDispatchMode):
         for storage in outputs.keys() - inputs.keys():
             self.made.add(storage)
             self._own[storage] = outputs[storage].untyped_storage().nbytes()
-        name = op_name(op)
-        if name == "local_scalar_dense" and not self._statistics.isdisjoint(inputs):
-            self.reads.add(args[0].dtype)
-            return not result if self._contrary and isinstance(result, bool) else result
-        self._follow(name, inputs, outputs)
         return result
-
-    def _follow(self, name: str, inputs: dict[Any, Tensor], outputs: dict[Any, Tensor]) -> None:
-        """Asking whether an expert got any rows is harmless; asking about the data is not."""
-        chooses = name in _CHOICES and any(tensor.numel() > 1 for tensor in outputs.values())
-        if chooses or not self._routed.isdisjoint(inputs):
-            self._routed.update(outputs)
-            return
-        data = any(
-            tensor.numel() > 1 and (tensor.is_floating_point() or storage in self._tests)
-            for storage, tensor in inputs.items()
-            if not isinstance(tensor, nn.Parameter)
-        )
-        if data:
-            self._tests.update(s for s, tensor in outputs.items() if not tensor.is_floating_point())
-        if (data and name not in _PICKS) or not self._statistics.isdisjoint(inputs):
-            self._statistics.update(s for s, tensor in outputs.items() if tensor.numel() == 1)
 
     def kept_bytes(self, results: Sequence[Tensor]) -> int:
         """What the run made and is still there besides its results, as for the backward pass."""

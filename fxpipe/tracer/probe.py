@@ -41,11 +41,9 @@ class Trial:
     point: Point
     inputs: dict[Node, Tensor]
     device: torch.device
-    contrary: bool = False  # Python gets the opposite answer to each question about the batch
     result: Any = None
     random: bool = False
     reaches_outside: bool = False  # it prints, logs, reads the clock or the like
-    reads: set[torch.dtype] = field(default_factory=set)
     changes: dict[Address, Any] = field(default_factory=dict)  # Python state, as the call left it
     writes: dict[Node, Tensor] = field(default_factory=dict)  # inputs, as the call left them
     # What else it changed: tensors by their storage, and operands that are weights by their name.
@@ -121,7 +119,7 @@ class Prober:
         tensors = {n: t if n.op == "get_attr" else t.clone() for n, t in trial.inputs.items()}
         self._made.update(storage_of(t) for n, t in tensors.items() if n.op != "get_attr")
         args, kwargs = concrete(arguments, tensors.__getitem__, trial.point, trial.device)
-        before, harness = self.state.snapshot(), Harness(self._made, trial.contrary, self.stand_ins)
+        before, harness = self.state.snapshot(), Harness(self._made, self.stand_ins)
         weights = {storage_of(t): n.target for n, t in tensors.items() if n.op == "get_attr"}
         hidden = HiddenWrites(harness, call, tensors.values())
         monitor = Tripwires(self.state, lambda _: setattr(trial, "reaches_outside", True), fault)
@@ -158,7 +156,7 @@ class Prober:
         altered = [former for _, former in harness.rebound]
         altered += [t for t in harness.written.values() if internals.storage_id(t) not in mine]
         trial.altered = {weights.get(storage, storage) for storage in map(storage_of, altered)}
-        trial.random, trial.reads, trial.draws = harness.random, harness.reads, harness.draws
+        trial.random, trial.draws = harness.random, harness.draws
         trial.steps, trial.kept_bytes = tuple(harness.steps), harness.kept_bytes(trial.outputs)
         return trial
 

@@ -31,7 +31,7 @@ from fxpipe.tracer.layouts import MEAN, SHARED, SUM, Batch, Layout, Mixes, Rows,
 from fxpipe.tracer.opaque import Opaque
 from fxpipe.tracer.probe import Prober
 from fxpipe.tracer.rules import NoRule, Site
-from fxpipe.tracer.sizes import Sizes
+from fxpipe.tracer.sizes import Dim, Sizes, evaluate
 from fxpipe.tracer.structure import leaf_paths
 
 
@@ -45,6 +45,7 @@ class Verdict:
     counts_rows: bool = False  # it uses the batch size as a number, which stays the whole batch's
     reads_row_numbers: bool = False  # as values, and not just to index the batch or to pass them on
     mixed_outputs: frozenset[int] = frozenset()  # where only some of an opaque call's results mix
+    size_bound: bool = False  # it rests on a comparison, which says nothing about a larger batch
 
 
 @dataclass(eq=False)
@@ -99,6 +100,7 @@ def choose_batching(graph: Graph, axes: Axes, prober: Prober) -> Batching:
         if not any(info(node).stores for node in chosen.middle):
             chosen.rival = axes.rival(chosen.symbol, fewest.symbol)
     _separate_mixed_outputs(graph, chosen)
+    chosen.sizes = replace(chosen.sizes, limits=_size_limits(chosen))
     return chosen
 
 
@@ -204,20 +206,17 @@ class _Analysis:
             return self._test(node, guessed)
 
     def _test(self, node: Node, guessed: Verdict) -> Verdict:
-        """Where no rule applies, a probe decides."""
+        """Where shapes do not tell, the call is watched as it runs."""
         is_opaque = isinstance(node.target, Opaque)
         if info(node).free or (is_opaque and info(node).module == LOSS):
             return replace(guessed, mixes=True)
-        apart = independent_outputs(
+        found = independent_outputs(
             node, guessed.operands, guessed.outputs, self.batch, self.prober
         )
-        if apart is not None and all(apart):
-            return guessed
-        if is_opaque and apart and any(apart):
-            return replace(
-                guessed, mixed_outputs=frozenset(i for i, ok in enumerate(apart) if not ok)
-            )
-        return replace(guessed, mixes=True)
+        if found is None or not (is_opaque or all(found.apart)):
+            return replace(guessed, mixes=True)
+        mixed = frozenset(index for index, apart in enumerate(found.apart) if not apart)
+        return replace(guessed, mixed_outputs=mixed, size_bound=found.unseen)
 
     def _guess(self, node: Node, shape: Sequence[Any], operands: Sequence[Layout]) -> Layout:
         """From shapes alone: rows where the batch size is, laid out like an operand's."""
@@ -267,6 +266,18 @@ class _Analysis:
             raise Mixes
         operands = tuple(x if i in numbers_used else _unnumbered(x) for i, x in pairs)
         return Verdict(operands, tuple(map(_unnumbered, outputs)), counts_rows=as_number)
+
+
+def _size_limits(batching: Batching) -> tuple[Dim, ...]:
+    """Code that could only be compared is compared again for more rows, or twice the elements."""
+    sizes, verdicts = batching.sizes, batching.verdicts
+    compared = [node for node in verdicts if verdicts[node].size_bound and batching.has_rows(node)]
+    if not compared or batching.middle:
+        return ()
+    shapes = {value(operand).shape for node in compared for operand in info(node).operands}
+    counts = {sizes.resolve(sympy.Mul(*shape)) for shape in shapes}
+    limits = [count <= 2 * evaluate(count, sizes.hints) for count in counts if count.free_symbols]
+    return batching.symbol <= evaluate(batching.symbol, sizes.hints), *limits
 
 
 def _contributing(steps: Sequence[Step], outputs: Iterable[int]) -> list[Step]:

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import sympy
 import torch
 
+from fxpipe import torch_internals as internals
 from fxpipe.tracer.graph import Slot, Step
 from fxpipe.tracer.layouts import MEAN, SHARED, SUM, Batch, Layout, Mixes, Rows
 from fxpipe.tracer.sizes import Dim
@@ -22,9 +23,44 @@ class NoRule(Exception):
     """No rule covers an operation."""
 
 
+T = TypeVar("T")
+
+
+class Table(Generic[T]):
+    """Something for each of a set of operators, by their full names. An in-place form shares it."""
+
+    def __init__(self) -> None:
+        self.entries: dict[str, T] = {}
+
+    def register(self, names: str) -> Callable[[T], T]:
+        """`names` are in the `aten` namespace, with spaces between them."""
+
+        def add(entry: T) -> T:
+            self.entries.update((f"aten::{name}", entry) for name in names.split())
+            return entry
+
+        return add
+
+    def find(self, op: Any) -> T | None:
+        name = internals.schema(op).name
+        return self.entries.get(name) or self.entries.get(name.removesuffix("_"))
+
+
 Rule = Callable[["Site"], "list[Layout]"]
-_RULES: dict[str, Rule] = {}
+Core = Mapping[str, "int | Callable[[Mapping[str, Any]], int]"]
+_RULES: Table[Rule] = Table()
+_CORES: Table[Core] = Table()
+rule = _RULES.register
 _SIZE_ARGUMENTS = {"size", "shape", "output_size", "repeats", "end", "stride", "N"}
+
+BATCH_NORMS = (
+    "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training "
+    "cudnn_batch_norm miopen_batch_norm"
+)
+LOSSES = (
+    "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy "
+    "binary_cross_entropy_with_logits"
+)
 
 
 @dataclass
@@ -47,9 +83,7 @@ class Site:
         return [(slot, rows) for slot in self.step.inputs if (rows := self.rows(slot))]
 
     def named_axes(self) -> set[int]:
-        """The axes of the first input that the step works along; naming none means all."""
-        rank = max(len(self.step.inputs[0].shape), 1)
-        return {axis % rank for axis in self.step.named_axes} or set(range(rank))
+        return named_axes(self.step)
 
     def carry(self, keep_numbers: bool = False) -> list[Layout]:
         """The rows pass through as they are. Every input with rows must hold them alike."""
@@ -88,20 +122,48 @@ def apply(site: Site) -> list[Layout]:
     axes = [site.batch.axis(slot.shape) for slot in (*step.inputs, *step.outputs)]
     if not site.split and all(axis is None for axis in axes):
         return [SHARED] * len(step.outputs)
-    if step.name in _RULES:
-        return _RULES[step.name](site)
-    if torch.Tag.pointwise in step.op.tags:
+    if found := _RULES.find(step.op):
+        return found(site)
+    if is_elementwise(step):
         return site.carry()
     raise NoRule
 
 
 def covers(step: Step) -> bool:
-    return step.name in _RULES or torch.Tag.pointwise in step.op.tags
+    return bool(_RULES.find(step.op)) or is_elementwise(step)
 
 
 def is_elementwise(step: Step) -> bool:
-    listed = _RULES.get(step.name) is _elementwise and not step.name.startswith("view_as")
-    return listed or torch.Tag.pointwise in step.op.tags
+    """Whether each element of a result follows from the inputs' elements at its place."""
+    is_tagged = step.op.namespace == "aten" and torch.Tag.pointwise in step.op.tags
+    return is_tagged or _RULES.find(step.op) is _elementwise
+
+
+def named_axes(step: Step) -> set[int]:
+    """The axes of the first input that a step works along; naming none means all."""
+    rank = max(len(step.inputs[0].shape), 1)
+    return {axis % rank for axis in step.named_axes} or set(range(rank))
+
+
+def names_its_axes(step: Step) -> bool:
+    return _RULES.find(step.op) is _along_axes
+
+
+def core_axes(step: Step) -> dict[str, set[int]] | None:
+    """For each input, the axes that a step works across. It loops over the others."""
+    inputs = set(map(id, step.inputs))
+    tensors = {name: item for name, item in step.arguments.items() if id(item) in inputs}
+    if names_its_axes(step):
+        return dict.fromkeys(tensors, named_axes(step))
+    if (core := _CORES.find(step.op)) is None:
+        return None
+    axes = {}
+    for name, tensor in tensors.items():
+        rank = len(tensor.shape)
+        count = core.get(name, rank)
+        count = count(step.arguments) if callable(count) else count
+        axes[name] = set(range(1 if count < 0 else max(rank - count, 0), rank))
+    return axes
 
 
 def _combine_totals(site: Site) -> list[Layout]:
@@ -124,27 +186,25 @@ def uses_batch_as_size(step: Step, batch: Batch) -> bool:
     return batch.varies([v for key, v in step.arguments.items() if key in _SIZE_ARGUMENTS])
 
 
-def rule(names: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(names.split(), function))
-        return function
-
-    return register
-
-
-@rule("alias clone detach permute squeeze t to_copy transpose unsqueeze lift_fresh")
+@rule("alias clone detach permute squeeze t _to_copy transpose unsqueeze lift_fresh")
 def _moves_axes(site: Site) -> list[Layout]:
     return site.carry(keep_numbers=site.step.outputs[0].dtype != torch.bool)
 
 
 @rule(
     "copy fill zero masked_fill where floor_divide rsub native_dropout bernoulli normal uniform "
-    "poisson standard_gamma rrelu_with_noise exponential "
-    "rand_like randn_like randint_like zeros_like ones_like full_like empty_like "
-    "gelu hardswish hardsigmoid hardtanh leaky_relu log_sigmoid_forward softplus elu mish "
-    "prelu_kernel view_as_real view_as_complex complex polar conj"
+    "poisson _standard_gamma rrelu_with_noise exponential binomial random cauchy geometric "
+    "log_normal rand_like randn_like randint_like zeros_like ones_like full_like empty_like "
+    "gelu hardswish hardsigmoid hardtanh leaky_relu log_sigmoid_forward softplus elu celu mish "
+    "hardshrink softshrink threshold _prelu_kernel complex polar _conj _neg_view "
+    "fake_quantize_per_tensor_affine_cachemask"
 )
 def _elementwise(site: Site) -> list[Layout]:
+    return site.carry()
+
+
+@rule("view_as_real view_as_complex")
+def _pairs_numbers(site: Site) -> list[Layout]:
     return site.carry()
 
 
@@ -167,9 +227,9 @@ def _arange(site: Site) -> list[Layout]:
     return [Rows(0, numbered=True)]
 
 
-@rule("grouped_mm")
-def _grouped(site: Site) -> list[Layout]:
-    """Its offsets count through the whole batch. A probe would find that too, at great cost."""
+@rule("_grouped_mm masked_scatter histc bincount")
+def _counts_through_rows(site: Site) -> list[Layout]:
+    """These count through all rows, which watching them would find too, at greater cost."""
     raise Mixes
 
 
@@ -189,7 +249,7 @@ def _repeat(site: Site) -> list[Layout]:
     return site.place(rows.outer * getattr(times, "expr", times))
 
 
-@rule("view unsafe_view reshape reshape_alias")
+@rule("view _unsafe_view reshape _reshape_alias")
 def _view(site: Site) -> list[Layout]:
     """The count of elements that lie before the batch in row-major order cannot change."""
     shape = site.step.outputs[0].shape
@@ -202,13 +262,14 @@ def _view(site: Site) -> list[Layout]:
 
 
 @rule(
-    "softmax log_softmax safe_softmax cumsum cumprod cummax cummin logcumsumexp sort topk kthvalue "
-    "select unbind split split_with_sizes unsafe_split flip roll unfold diagonal glu argmax argmin "
-    "max min amax amin any all prod var std var_mean std_mean median mode logsumexp norm "
-    "linalg_vector_norm fft_r2c fft_c2c fft_c2r select_scatter slice_scatter"
+    "_softmax _log_softmax _safe_softmax cumsum cumprod cummax cummin logcumsumexp sort topk "
+    "kthvalue select unbind split split_with_sizes unsafe_split unsafe_split_with_sizes flip roll "
+    "unfold diagonal glu argmax argmin max min amax amin aminmax any all prod nansum count_nonzero "
+    "var std var_mean std_mean median nanmedian mode logsumexp norm linalg_vector_norm "
+    "linalg_cross _fft_r2c _fft_c2c _fft_c2r select_scatter slice_scatter diagonal_scatter"
 )
 def _along_axes(site: Site) -> list[Layout]:
-    if torch.Tag.pointwise in site.step.op.tags:
+    if is_elementwise(site.step):  # as `max` of two tensors is
         return site.carry()
     rows = site.rows(site.step.inputs[0])
     if not rows or rows.axis in site.named_axes():
@@ -234,8 +295,7 @@ def _total(site: Site) -> list[Layout]:
     return [SUM if site.step.name == "sum" else MEAN]
 
 
-@rule("mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy")
-@rule("binary_cross_entropy_with_logits")
+@rule(LOSSES)
 def _loss(site: Site) -> list[Layout]:
     if site["reduction"] == 0:
         return site.carry()
@@ -282,7 +342,7 @@ def _gather(site: Site) -> list[Layout]:
     return site.carry()
 
 
-@rule("index_select index_add index_copy index_fill")
+@rule("index_select index_add index_copy index_fill index_reduce")
 def _index_select(site: Site) -> list[Layout]:
     if site.step.name == "index_select" and not site.rows(site["self"]):
         return site.carry()
@@ -291,7 +351,7 @@ def _index_select(site: Site) -> list[Layout]:
     return _along_axes(site)
 
 
-@rule("index unsafe_index index_put unsafe_index_put")
+@rule("index _unsafe_index index_put _unsafe_index_put _index_put_impl")
 def _index(site: Site) -> list[Layout]:
     """The batch axis is left alone, or masked row by row, or indexed by its own row numbers."""
     rows, axis, puts = site.rows(site["self"]), 0, site["values"] is not None
@@ -320,44 +380,80 @@ def _index(site: Site) -> list[Layout]:
     return site.carry()
 
 
-def _leading(names: str, **core: int | Callable[[Site], int]) -> None:
+def _loops_over_leading_axes(site: Site) -> list[Layout]:
+    core = core_axes(site.step) or {}
+    loops = {name: site[name].shape[: min(axes, default=None)] for name, axes in core.items()}
+    for name, shape in loops.items():
+        if rows := site.rows(site[name]):
+            back = rows.axis - len(shape)
+            shared = (s for other, s in loops.items() if not site.rows(site[other]))
+            # An input without rows has to broadcast. Heads in groups would go by position.
+            if back >= 0 or any(len(s) >= -back and s[back] != 1 for s in shared):
+                raise Mixes
+    return site.carry()
+
+
+def _leading(names: str, **core: int | Callable[[Mapping[str, Any]], int]) -> None:
     """Operations on the last `core` axes of each input; -1 leaves only the first axis free."""
-
-    def check(site: Site) -> list[Layout]:
-        for name, slot in site.step.arguments.items():
-            if isinstance(slot, Slot) and (rows := site.rows(slot)):
-                count = core.get(name, len(slot.shape))
-                count = count(site) if callable(count) else count
-                if rows.axis >= (1 if count < 0 else len(slot.shape) - count):
-                    raise Mixes
-        return site.carry()
-
-    rule(names)(check)
+    _CORES.register(names)(core)
+    rule(names)(_loops_over_leading_axes)
 
 
-_leading("convolution native_group_norm grid_sampler_2d grid_sampler_3d", input=-1, grid=-1)
-_leading("native_layer_norm fused_rms_norm", input=lambda site: len(site["normalized_shape"]))
-_leading("constant_pad_nd", self=lambda site: _padded_axes(site["pad"]))
-_leading("tril triu", self=2)
-_leading("multinomial", self=1)
+_leading("convolution _convolution native_group_norm channel_shuffle", input=-1, self=-1)
+_leading("grid_sampler_2d grid_sampler_3d cudnn_grid_sampler", input=-1, self=-1, grid=-1)
+_leading("affine_grid_generator cudnn_affine_grid_generator", theta=-1)
+_leading("native_layer_norm _fused_rms_norm", input=lambda given: len(given["normalized_shape"]))
+_leading("constant_pad_nd", self=lambda given: _padded_axes(given["pad"]))
+_leading("bucketize isin", self=0, elements=0)
+_leading(
+    "searchsorted",
+    sorted_sequence=1,
+    sorter=1,
+    self=lambda given: int(len(given["sorted_sequence"].shape) > 1),
+)
+_leading("multinomial diag_embed _sample_dirichlet", self=1)
 _leading("reflection_pad1d replication_pad1d", self=1)
 _leading(
-    "avg_pool2d adaptive_avg_pool2d max_pool2d_with_indices adaptive_max_pool2d reflection_pad2d "
-    "replication_pad2d upsample_nearest1d upsample_nearest2d upsample_nearest3d "
-    "upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d",
+    "upsample_nearest1d _upsample_nearest_exact1d upsample_linear1d tril triu "
+    "avg_pool2d _adaptive_avg_pool2d max_pool2d_with_indices adaptive_max_pool2d max_unpool2d "
+    "reflection_pad2d replication_pad2d upsample_nearest2d _upsample_nearest_exact2d "
+    "upsample_bilinear2d _upsample_bilinear2d_aa upsample_bicubic2d _upsample_bicubic2d_aa col2im",
     self=2,
+    indices=2,
 )
-_leading("avg_pool3d adaptive_avg_pool3d max_pool3d_with_indices im2col pixel_shuffle", self=3)
-_leading("pixel_unshuffle", self=3)
 _leading(
-    "scaled_dot_product_flash_attention scaled_dot_product_flash_attention_for_cpu "
-    "scaled_dot_product_efficient_attention scaled_dot_product_cudnn_attention",
+    "avg_pool3d _adaptive_avg_pool3d max_pool3d_with_indices adaptive_max_pool3d max_unpool3d "
+    "reflection_pad3d replication_pad3d upsample_nearest3d _upsample_nearest_exact3d "
+    "upsample_trilinear3d im2col pixel_shuffle pixel_unshuffle",
+    self=3,
+    indices=3,
+)
+_leading(
+    "linalg_inv_ex linalg_cholesky_ex cholesky_inverse _linalg_det _linalg_slogdet _linalg_eigh "
+    "linalg_eig _linalg_svd linalg_qr linalg_lu linalg_lu_factor_ex linalg_matrix_exp linalg_pinv",
+    self=2,
+    A=2,
+)
+_leading("linalg_solve_triangular cholesky_solve triangular_solve", self=2, A=2, B=2, input2=2)
+_leading("_linalg_solve_ex", A=2, B=lambda given: min(len(given["B"].shape) - 1, 2) or 1)
+_leading("_cdist_forward _euclidean_dist", x1=lambda given: _points(given["x2"]), x2=2)
+_leading("_int_mm _scaled_mm _weight_int8pack_mm", self=1, scale_a=1)
+_leading("_thnn_fused_lstm_cell _thnn_fused_gru_cell", input_gates=1, hidden_gates=1, cx=1, hx=1)
+_leading(
+    "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu "
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention "
+    "_scaled_dot_product_fused_attention_overrideable",
     query=2,
     key=2,
     value=2,
     attn_mask=2,
     attn_bias=2,
 )
+
+
+def _points(others: Slot) -> int:
+    """Each point is compared with all the others, so against one list it stands alone."""
+    return 1 if len(others.shape) == 2 else 2
 
 
 @rule("embedding")
@@ -379,8 +475,7 @@ def _matmul(site: Site) -> list[Layout]:
     return site.carry()
 
 
-@rule("native_batch_norm native_batch_norm_legit native_batch_norm_legit_no_training")
-@rule("cudnn_batch_norm miopen_batch_norm")
+@rule(BATCH_NORMS)
 def _batch_norm(site: Site) -> list[Layout]:
     rows = site.rows(site["input"])
     if rows and rows.axis == 1:  # instance norm, which folds the batch into the channels

@@ -205,6 +205,7 @@ class Sizes:
     resolved: Mapping[sympy.Symbol, Dim]  # each symbol in terms of the independent ones
     guards: tuple[Dim, ...]
     hints: Point  # the sizes that were traced, and a placeholder for those that depend on data
+    limits: tuple[Dim, ...] = ()  # beyond these the graph holds, but what is known of rows may not
 
     @property
     def independent(self) -> list[sympy.Symbol]:
@@ -239,7 +240,7 @@ class Sizes:
         return point if self.hold_at(point := {**self.hints, **sizes}) else None
 
     def hold_at(self, point: Point) -> bool:
-        return all(evaluate(guard, point) for guard in self.guards) and all(
+        return all(evaluate(guard, point) for guard in self.guards + self.limits) and all(
             evaluate(dim, point) == point[symbol.name] for symbol, dim in self.resolved.items()
         )
 

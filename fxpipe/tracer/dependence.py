@@ -1,0 +1,235 @@
+"""Decides from taints whether a call keeps rows apart, on every path that its code can take."""
+
+from __future__ import annotations
+
+import dis
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
+from torch.fx import Node
+
+from fxpipe.tracer import taint as taints
+from fxpipe.tracer.graph import info, reachable
+from fxpipe.tracer.layouts import Layout, Rows
+from fxpipe.tracer.sizes import evaluate
+from fxpipe.tracer.structure import flatten
+from fxpipe.tracer.experiment import Experiment, is_close
+from fxpipe.tracer.taint import (
+    MIXED,
+    NONE,
+    POSITION,
+    ROUTED,
+    ROWS,
+    SOME,
+    STATISTIC,
+    TOTAL,
+    UNKNOWN,
+    Taint,
+    bits_of,
+)
+from fxpipe.tracer.taint_tracker import Detour, Question, Site, Tracker
+
+_MOST_PATHS = 32
+
+
+@dataclass
+class Dependence:
+    """What watching a call has shown."""
+
+    apart: list[bool]  # for each output, whether no element follows from another row
+    unseen: bool = False  # part of the call could not be watched, and so is not vouched for
+
+
+@dataclass
+class _Path:
+    """One watched run."""
+
+    tracker: Tracker
+    apart: list[bool] = field(default_factory=list)
+    results: list[tuple[Tensor, Taint]] = field(default_factory=list)  # outputs first
+    effects: set[Any] = field(default_factory=set)
+    error: Exception | None = None
+
+
+def find_dependence(
+    experiment: Experiment, inputs: dict[Node, Tensor]
+) -> Dependence | None:
+    """Takes each branch on the batch both ways. A micro-batch may answer differently from the whole
+    batch, so the other way has to raise or give the same results.
+
+    None if the call as a whole needs every row.
+    """
+    usual = _watch(experiment, inputs, Tracker(Detour()))
+    if usual.error:
+        raise usual.error
+    if usual.tracker.mixes:
+        return None
+    found, known = Dependence(usual.apart, usual.tracker.unseen), set[Site]()
+    pending = [*_detours(usual, known)]
+    for _ in range(_MOST_PATHS):
+        if not pending:
+            return found
+        start, detour, may_change, may_fail = pending.pop(0)
+        path = _watch(experiment, inputs, Tracker(detour))
+        if path.error and _is_deliberate(path.error):
+            continue
+        if path.effects - usual.effects:
+            info(experiment.node).op.effects = True  # type: ignore[union-attr]
+            return None
+        if path.tracker.mixes or (path.error and not may_fail):
+            return None
+        if not path.error:
+            same = _compare(start, path, may_change)
+            found.apart = [all(each) for each in zip(found.apart, path.apart, same, strict=True)]
+        found.unseen |= path.tracker.unseen and may_change == 0
+        pending += _detours(path if not path.error else replace(start, tracker=path.tracker), known)
+    return None
+
+
+def _detours(path: _Path, known: set[Site]) -> Iterator[tuple[_Path, Detour, int | None, bool]]:
+    """The ways to leave a path at places that are new. With each: the taints of the elements that
+    may change, or None for all, and whether a torch operation may fail for lack of data."""
+    tracker = path.tracker
+    for site, question in tracker.questions.items():
+        if site in known:
+            continue
+        for answer in (True, False):
+            if set(question.answers) != {answer}:
+                answers = {**tracker.detour.answers, site: (answer, len(question.answers))}
+                detour, exists = replace(tracker.detour, answers=answers), _exists(question)
+                yield path, detour, _may_change(question, answer), exists
+    # A selection that has never held two rows has not shown what is done with it.
+    sparse = {site for site, several in tracker.selections.items() if not several}
+    if sparse - known:
+        yield path, replace(tracker.detour, selects_all=frozenset(sparse)), None, True
+    known.update(tracker.questions, tracker.selections)
+
+
+def _exists(question: Question) -> bool:
+    """Whether it asks only if there are any, as in `if mask.any()`."""
+    return question.taint & STATISTIC in (SOME, NONE)
+
+
+def _may_change(question: Question, answer: bool) -> int:
+    """Work that is done for no row must change nothing. Work that is skipped may matter to the
+    elements that chose it, and a question about one row may matter to that row."""
+    if _exists(question):
+        return 0 if answer == bool(question.taint & SOME) else ROUTED | TOTAL | UNKNOWN
+    return 0 if question.taint & STATISTIC else question.taint & ROWS | TOTAL
+
+
+def _compare(start: _Path, path: _Path, may_change: int | None) -> list[bool]:
+    count = len(start.apart)
+    if may_change is None:
+        return [True] * count
+    same = []
+    for (expected, before), (found, after) in zip(start.results, path.results, strict=False):
+        if expected.shape != found.shape:
+            return [False] * count
+        fixed = torch.from_numpy(np.asarray((before | after) & may_change == 0)).to(found.device)
+        same.append(is_close(expected[fixed], found[fixed]))
+    return [is_same and all(same[count:]) for is_same in same[:count]]
+
+
+def _is_deliberate(error: Exception) -> bool:
+    """Whether a `raise` or an `assert` made it, as opposed to an operation that failed."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if not last or last.tb_frame.f_globals.get("__name__", "").startswith("fxpipe."):
+        return False
+    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+
+
+def _watch(experiment: Experiment, inputs: dict[Node, Tensor], tracker: Tracker) -> _Path:
+    path = _Path(tracker)
+
+    def run(tensors: dict[Node, Tensor], call: Callable[[], Any]) -> None:
+        try:
+            _Watch(experiment, path, tensors).run(call)
+        except Exception as error:
+            path.error = error
+
+    trial = experiment.run(inputs, around=run)
+    path.effects = {*trial.changes, *trial.altered, *(["the world"] if trial.reaches_outside else [])}
+    return path
+
+
+class _Watch:
+    def __init__(self, experiment: Experiment, path: _Path, tensors: dict[Node, Tensor]) -> None:
+        self.experiment, self.path, self.tensors = experiment, path, tensors
+        self.tracker, self.memory = path.tracker, path.tracker.memory
+
+    def run(self, call: Callable[[], Any]) -> None:
+        experiment, tracker = self.experiment, self.tracker
+        operands = [(tensor, experiment.operands[node]) for node, tensor in self.tensors.items()]
+        for tensor, layout in operands:
+            if isinstance(layout, Rows):
+                tracker.label(tensor, self._expected(tensor, layout))
+        trained = experiment.differentiated(self.tensors)
+        sources = [pair for pair in operands if pair[0] in trained]
+        edges, given = [get_gradient_edge(t) for t, _ in sources], {t.grad_fn for t, _ in operands}
+        with tracker.watching():
+            result = call()
+        outputs = list(zip(flatten(result)[0], experiment.outputs, strict=True))
+        apart = [self._check(tensor, layout) for tensor, layout in outputs]
+        rest = [self._check(*pair) for pair in operands if pair[0] in self.memory]  # if written
+        roots = [pair for pair, ok in zip(outputs, apart, strict=True) if ok and pair[0].grad_fn]
+        is_custom = tracker.has_hooks or _has_custom_backward([t for t, _ in roots], given)
+        if sources and roots and is_custom and not tracker.detour.selects_all:
+            gradients = self._backward(roots, edges)
+            pairs = zip(gradients, sources, strict=True)
+            rest += [self._check(g, x, is_gradient=True) for g, (_, x) in pairs if g is not None]
+        tracker.mixes |= not all(rest)
+        self.path.apart = apart
+
+    def _backward(self, roots: Sequence[tuple[Tensor, Layout]], edges: list[Any]) -> Sequence[Any]:
+        """Built-in derivatives follow their operations, but a custom one can do anything."""
+        generator, seeds = torch.Generator().manual_seed(0), []
+        for output, layout in roots:
+            seeds.append(torch.randn(output.shape, generator=generator).to(output))
+            is_divided = isinstance(layout, Rows)
+            self.memory[seeds[-1]] = self._expected(output, layout) if is_divided else TOTAL
+        # Given edges for tensors, `grad` leaves torch function modes on.
+        starts = [get_gradient_edge(output) for output, _ in roots]
+        with self.tracker.watching():
+            return torch.autograd.grad(starts, edges, seeds, allow_unused=True)
+
+    def _expected(self, tensor: Tensor, layout: Layout) -> Taint:
+        """The row that each element belongs to."""
+        if not isinstance(layout, Rows):
+            return taints.uniform(0, ())
+        point, rows = self.experiment.point, self.experiment.rows
+        outer = round(evaluate(layout.outer, point))
+        inner = tensor.shape[layout.axis] // (outer * rows)
+        line = np.tile(taints.of_rows(rows).repeat(inner), outer)
+        return line.reshape(-1, *[1] * (tensor.dim() - 1 - layout.axis))
+
+    def _check(self, tensor: Tensor, layout: Layout, is_gradient: bool = False) -> bool:
+        """Whether each element follows from its own row alone."""
+        if tensor.layout != torch.strided:
+            self.tracker.unseen = True
+            return True
+        taint = self.memory[tensor]
+        found, has_rows = bits_of(taint), isinstance(layout, Rows)
+        self.path.results.append((tensor.detach().clone(), taint.copy()))
+        # Rows that follow from nothing have been computed out of sight.
+        self.tracker.unseen |= bool(found & UNKNOWN or (has_rows and not found & ROWS))
+        if is_gradient and not has_rows:
+            return not found & (MIXED | POSITION)
+        foreign = taint & ROWS & ~self._expected(tensor, layout)
+        return not (found & (STATISTIC | POSITION) or foreign.any())
+
+
+def _has_custom_backward(outputs: Sequence[Tensor], given: set[Any]) -> bool:
+    def sources(node: Any) -> list[Any]:
+        return [] if node in given else [source for source, _ in node.next_functions if source]
+
+    nodes = reachable((output.grad_fn for output in outputs), sources)
+    return any(isinstance(node, BackwardCFunction) or "CppNode" in node.name() for node in nodes)  # type: ignore[union-attr]
