@@ -5,7 +5,7 @@ from __future__ import annotations
 import dis
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,11 +15,11 @@ from torch.autograd.graph import get_gradient_edge
 from torch.fx import Node
 
 from fxpipe.tracer import taint as taints
+from fxpipe.tracer.experiment import Experiment, is_close
 from fxpipe.tracer.graph import info, reachable
 from fxpipe.tracer.layouts import Layout, Rows
 from fxpipe.tracer.sizes import evaluate
 from fxpipe.tracer.structure import flatten
-from fxpipe.tracer.experiment import Experiment, is_close
 from fxpipe.tracer.taint import (
     MIXED,
     NONE,
@@ -57,70 +57,74 @@ class _Path:
     error: Exception | None = None
 
 
-def find_dependence(
-    experiment: Experiment, inputs: dict[Node, Tensor]
-) -> Dependence | None:
+class _Turn(NamedTuple):
+    """A way to leave a path that has been watched."""
+
+    start: _Path
+    detour: Detour
+    may_change: int | None  # the taints of the elements that may differ; None for all
+    may_fail: bool  # whether a torch operation may fail on it, for lack of data
+
+
+def find_dependence(experiment: Experiment, inputs: dict[Node, Tensor]) -> Dependence | None:
     """Takes each branch on the batch both ways. A micro-batch may answer differently from the whole
     batch, so the other way has to raise or give the same results.
 
     None if the call as a whole needs every row.
     """
-    usual = _watch(experiment, inputs, Tracker(Detour()))
+    usual = _watch(experiment, inputs, Detour())
     if usual.error:
         raise usual.error
     if usual.tracker.mixes:
         return None
     found, known = Dependence(usual.apart, usual.tracker.unseen), set[Site]()
-    pending = [*_detours(usual, known)]
+    pending = list(_turns(usual, usual.tracker, known))
     for _ in range(_MOST_PATHS):
         if not pending:
             return found
-        start, detour, may_change, may_fail = pending.pop(0)
-        path = _watch(experiment, inputs, Tracker(detour))
+        turn = pending.pop(0)
+        path = _watch(experiment, inputs, turn.detour)
         if path.error and _is_deliberate(path.error):
             continue
         if path.effects - usual.effects:
             info(experiment.node).op.effects = True  # type: ignore[union-attr]
             return None
-        if path.tracker.mixes or (path.error and not may_fail):
+        if path.tracker.mixes or (path.error and not turn.may_fail):
             return None
         if not path.error:
-            same = _compare(start, path, may_change)
+            same = _compare(turn.start, path, turn.may_change)
             found.apart = [all(each) for each in zip(found.apart, path.apart, same, strict=True)]
-        found.unseen |= path.tracker.unseen and may_change == 0
-        pending += _detours(path if not path.error else replace(start, tracker=path.tracker), known)
+        found.unseen |= path.tracker.unseen and turn.may_change == 0
+        pending += _turns(turn.start if path.error else path, path.tracker, known)
     return None
 
 
-def _detours(path: _Path, known: set[Site]) -> Iterator[tuple[_Path, Detour, int | None, bool]]:
-    """The ways to leave a path at places that are new. With each: the taints of the elements that
-    may change, or None for all, and whether a torch operation may fail for lack of data."""
-    tracker = path.tracker
+def _turns(start: _Path, tracker: Tracker, known: set[Site]) -> Iterator[_Turn]:
+    """At the places that a run was the first to reach."""
+    detour = tracker.detour
     for site, question in tracker.questions.items():
-        if site in known:
-            continue
         for answer in (True, False):
-            if set(question.answers) != {answer}:
-                answers = {**tracker.detour.answers, site: (answer, len(question.answers))}
-                detour, exists = replace(tracker.detour, answers=answers), _exists(question)
-                yield path, detour, _may_change(question, answer), exists
+            if site in known or set(question.answers) == {answer}:
+                continue
+            answers = {**detour.answers, site: (answer, len(question.answers))}
+            is_existence = question.taint & STATISTIC in (SOME, NONE)  # as `if mask.any()` is
+            if is_existence and answer == bool(question.taint & SOME):
+                # Work that is done for no row must change nothing.
+                yield _Turn(start, replace(detour, answers=answers), 0, may_fail=True)
+            else:
+                other = replace(detour, answers=answers, misleads=True)
+                yield _Turn(start, other, _may_change(question, is_existence), is_existence)
     # A selection that has never held two rows has not shown what is done with it.
-    sparse = {site for site, several in tracker.selections.items() if not several}
+    sparse = frozenset(site for site, several in tracker.selections.items() if not several)
     if sparse - known:
-        yield path, replace(tracker.detour, selects_all=frozenset(sparse)), None, True
+        yield _Turn(start, replace(detour, selects_all=sparse, misleads=True), None, may_fail=True)
     known.update(tracker.questions, tracker.selections)
 
 
-def _exists(question: Question) -> bool:
-    """Whether it asks only if there are any, as in `if mask.any()`."""
-    return question.taint & STATISTIC in (SOME, NONE)
-
-
-def _may_change(question: Question, answer: bool) -> int:
-    """Work that is done for no row must change nothing. Work that is skipped may matter to the
-    elements that chose it, and a question about one row may matter to that row."""
-    if _exists(question):
-        return 0 if answer == bool(question.taint & SOME) else ROUTED | TOTAL | UNKNOWN
+def _may_change(question: Question, is_existence: bool) -> int:
+    """Skipped work may matter to the elements that chose it, and a row's own branch to that row."""
+    if is_existence:
+        return ROUTED | TOTAL | UNKNOWN
     return 0 if question.taint & STATISTIC else question.taint & ROWS | TOTAL
 
 
@@ -147,8 +151,8 @@ def _is_deliberate(error: Exception) -> bool:
     return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
-def _watch(experiment: Experiment, inputs: dict[Node, Tensor], tracker: Tracker) -> _Path:
-    path = _Path(tracker)
+def _watch(experiment: Experiment, inputs: dict[Node, Tensor], detour: Detour) -> _Path:
+    path = _Path(Tracker(detour))
 
     def run(tensors: dict[Node, Tensor], call: Callable[[], Any]) -> None:
         try:
@@ -157,7 +161,9 @@ def _watch(experiment: Experiment, inputs: dict[Node, Tensor], tracker: Tracker)
             path.error = error
 
     trial = experiment.run(inputs, around=run)
-    path.effects = {*trial.changes, *trial.altered, *(["the world"] if trial.reaches_outside else [])}
+    path.effects = {*trial.changes, *trial.altered}
+    if trial.reaches_outside:
+        path.effects.add("outside")
     return path
 
 

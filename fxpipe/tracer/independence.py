@@ -7,7 +7,7 @@ the real batch, at its real size.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -20,10 +20,9 @@ from torch.fx import Node
 from fxpipe.tracer import graph
 from fxpipe.tracer.dependence import Dependence, find_dependence
 from fxpipe.tracer.experiment import Experiment, finite_norm, is_close
-from fxpipe.tracer.graph import Untraceable, info, value
+from fxpipe.tracer.graph import Untraceable, info
 from fxpipe.tracer.layouts import Batch, Layout, Rows, unflatten_rows
 from fxpipe.tracer.probe import Prober, Trial, shrunk
-from fxpipe.tracer.sizes import evaluate, symbols
 
 _LEAST_ROWS = 4
 # (scale, shift) of the first row, then of the others. A statistic of the batch comes out very
@@ -57,7 +56,6 @@ def independent_outputs(
             with prober.state.sandbox():
                 return _examine(experiment)
         except (Exception, Untraceable):
-            __import__('os').environ.get('DBG') and __import__('traceback').print_exc(-4)  # DBG
             continue
     return None
 

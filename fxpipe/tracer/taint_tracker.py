@@ -7,7 +7,7 @@ noted: a branch on the batch becomes a `Question`, which a later run can answer 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxpipe import torch_internals as internals
 from fxpipe.tracer import taint as taints
+from fxpipe.tracer.consistency import Inconsistent
 from fxpipe.tracer.counts import Count, plain
 from fxpipe.tracer.graph import Step, leaves_of, map_leaves
 from fxpipe.tracer.ops import bind, written_by
@@ -69,6 +70,7 @@ class Detour:
     # An answer, and how many times to give it: a loop has to end.
     answers: Mapping[Site, tuple[bool, int]] = field(default_factory=dict)
     selects_all: frozenset[Site] = frozenset()
+    misleads: bool = False  # the code may then give a kernel arguments that disagree
 
 
 class Tracker:
@@ -84,6 +86,7 @@ class Tracker:
         self._function: Any = None  # the torch function that is running
         self._counts: list[Count] = []  # its arguments that depend on the batch
         self._entry: Any = None
+        self._has_departed = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -117,6 +120,7 @@ class Tracker:
         question = self.questions.setdefault(site, Question())
         forced, times = self.detour.answers.get(site, (None, 0))
         is_forced = len(question.answers) < times
+        self._has_departed |= is_forced
         question.taint |= taint
         question.answers += answers
         return forced if is_forced else None
@@ -132,6 +136,8 @@ class Tracker:
 
     def operate(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         step = _step(op, args, kwargs)
+        if self.detour.selects_all and internals.inside_custom_function():
+            self._check_kernel()
         if op.namespace != "aten":
             return self._run_unseen(step, args, kwargs)
         with _aside():
@@ -149,10 +155,15 @@ class Tracker:
         return result
 
     def _run_unseen(self, step: Step, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._check_kernel()
         result = step.op(*args, **kwargs)
         with _aside():
             self._lose(step._replace(outputs=tuple(leaves_of(result, Tensor))))
         return result
+
+    def _check_kernel(self) -> None:
+        if self._has_departed and self.detour.misleads:
+            raise Inconsistent("arguments from a path that the data does not take")
 
     def _lose(self, step: Step) -> None:
         """Only a comparison can tell what this step does to rows."""
@@ -211,7 +222,9 @@ class Tracker:
         elif taints.has_several_rows(taints.union(taint)).any():
             site, several = self._site(), taints.has_several_rows(taints.union(taint[chosen]))
             self.selections[site] = self.selections.get(site, False) or bool(several.any())
-            return True if site in self.detour.selects_all else None
+            if site in self.detour.selects_all:
+                self._has_departed = True
+                return True
         return None
 
     def _read_inside(self, step: Step, value: Any) -> Any:
@@ -284,6 +297,7 @@ class Tracker:
 
     def _expose(self, tensor: Tensor) -> None:
         """A kernel may now write to it."""
+        self._check_kernel()
         if not isinstance(tensor, torch.nn.Parameter):
             self._exposed.append((tensor, tensor.detach().clone()))
 

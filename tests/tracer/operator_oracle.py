@@ -2,7 +2,7 @@
 
     python -m tests.tracer.operator_oracle [--samples N] [--seed N] [NAME ...]
 
-Each ATen call that a sample makes is turned into a batch of three rows, along axes chosen at random.
+Each ATen call that a sample makes becomes a batch of three rows, along axes chosen at random.
 Where a row rule vouches for it, the batch must equal its rows computed alone. And when one row is
 replaced, each element that changes must carry that row's taint.
 """
@@ -21,9 +21,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fxpipe.tracer import rules, taint
+from fxpipe.tracer import rules, taint, taint_rules
 from fxpipe.tracer.graph import Slot, Step, leaves_of, map_leaves
-from fxpipe.tracer.layouts import MEAN, SHARED, SUM, Batch, Mixes, Rows, take_rows
+from fxpipe.tracer.layouts import MEAN, SHARED, SUM, Batch, Mixes, Rows
 from fxpipe.tracer.ops import bind, is_random
 from fxpipe.tracer.sizes import Size, Sizes
 from fxpipe.tracer.taint_tracker import Detour, Tracker
@@ -31,6 +31,7 @@ from fxpipe.tracer.taint_tracker import Detour, Tracker
 ROWS, LAYOUTS_PER_CALL, MOST_ELEMENTS = 3, 6, 20_000
 B = sympy.Symbol("s0", integer=True, positive=True)
 BATCH = Batch(Sizes({B: (0, 0)}, [], {B: B}, (), {"s0": ROWS}), B)
+BAD_ARGUMENTS = RuntimeError, IndexError, ValueError
 # Their kernels do not check that the operands' sizes agree, or else they read raw memory.
 UNCHECKED = ("as_strided", "resize", "set", "embedding_bag", "segment_reduce", "linalg_lu_solve")
 
@@ -43,7 +44,7 @@ class Log(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         arguments = bind(op, args, kwargs or {})
         tensors = leaves_of(arguments, Tensor)
-        if tensors and all(t.layout == torch.strided and t.numel() < MOST_ELEMENTS for t in tensors):
+        if all(t.layout == torch.strided and t.numel() < MOST_ELEMENTS for t in tensors):
             self.calls.append((op, map_leaves(copied, arguments)))
         return op(*args, **(kwargs or {}))
 
@@ -113,30 +114,29 @@ class Case:
     def check_row_rule(self, whole):
         """Returns whether a rule vouched for the call."""
         try:
-            two = self.run([0, 1])
-            outputs = [Slot(i, fit(*pair), None) for i, pair in enumerate(zip(two, whole, strict=True))]
-        except (RuntimeError, IndexError, ValueError):
+            shapes = map(fit, self.run([0, 1]), whole)
+        except BAD_ARGUMENTS:
             return False  # tracing would have fixed the batch size
+        outputs = tuple(Slot(i, shape, None) for i, shape in enumerate(shapes))
         arguments = map_leaves(self.slot, self.arguments)
-        step = Step(self.op, arguments, tuple(leaves_of(arguments, Slot)), tuple(outputs))
+        step = Step(self.op, arguments, tuple(leaves_of(arguments, Slot)), outputs)
         try:
             layouts = rules.apply(rules.Site(step, self.layouts, BATCH))
         except (Mixes, rules.NoRule):
             return False
         if is_random(self.op, self.arguments) or "empty" in step.name:
-            return True
+            return False  # it has no values to compare
         if step.name == "squeeze" and B in step.inputs[0].shape:
-            return True  # a single row is traced on its own
+            return False  # a single row is traced on its own
         parts = zip(*(self.run([row]) for row in range(ROWS)), strict=True)
         for expected, layout, pieces in zip(whole, layouts, parts, strict=True):
             if isinstance(layout, Rows):
-                wanted = [take_rows(expected, layout, {}, ROWS, r, r + 1) for r in range(ROWS)] if expected.numel() else pieces
+                found = [join(pieces, layout)]
             else:
-                totals = {SUM: [sum(pieces)], MEAN: [sum(pieces) / ROWS], SHARED: pieces}
-                pieces = totals[layout]
-                wanted = [expected] * len(pieces)
-            for a, b in zip(wanted, pieces, strict=True):
-                assert a.shape == b.shape and not differs(a, b).any(), f"is not {layout}"
+                found = {SUM: [sum(pieces)], MEAN: [sum(pieces) / ROWS], SHARED: pieces}[layout]
+            for each in found:
+                is_same = each.shape == expected.shape and not differs(expected, each).any()
+                assert is_same, f"is not {layout}"
         return True
 
     def check_taints(self):
@@ -153,7 +153,7 @@ class Case:
             return False
         try:
             others = self.run([0, ROWS, 2])
-        except (RuntimeError, IndexError, ValueError):
+        except BAD_ARGUMENTS:
             return False
         admits = 1 << 1 | taint.STATISTIC | taint.PACKED | taint.UNKNOWN
         for result, other in zip(results, others, strict=True):
@@ -171,7 +171,7 @@ class Case:
 
 
 def join(rows, layout):
-    blocks = [row.unflatten(layout.axis, (layout.outer, -1)) for row in rows]
+    blocks = [row.unflatten(layout.axis, (layout.outer, row.shape[layout.axis] // layout.outer)) for row in rows]
     return torch.stack(blocks, layout.axis + 1).flatten(layout.axis, layout.axis + 2)
 
 
@@ -208,25 +208,19 @@ def check(operator, count, rng, vouched):
         step = Step(op, arguments, (), ())
         if not any(t.dim() and t.numel() for t in leaves_of(arguments, Tensor)):
             continue
-        if step.name.startswith(UNCHECKED) or not rules.covers(step) and not covers_taints(op):
+        if step.name.startswith(UNCHECKED) or (not rules.covers(step) and not taint_rules._RULES.find(op)):
             continue
         for _ in range(LAYOUTS_PER_CALL):
             case = Case(op, arguments, rng)
             try:
                 whole = case.run(range(ROWS))
-            except (RuntimeError, IndexError, ValueError):
+            except BAD_ARGUMENTS:
                 continue  # these axes cannot grow together
             try:
                 vouched["rows", step.name] += case.check_row_rule(whole)
                 vouched["taints", step.name] += case.check_taints()
             except Exception as error:
                 yield f"{operator.name}: {case}: {error!r}"
-
-
-def covers_taints(op):
-    from fxpipe.tracer.taint_rules import _RULES
-
-    return _RULES.find(op) is not None
 
 
 def main():
@@ -250,7 +244,7 @@ def main():
     for kind in ("rows", "taints"):
         counts = [count for (its, _), count in vouched.items() if its == kind and count]
         print(f"Rules for {kind} vouched for {sum(counts)} calls of {len(counts)} operators.")
-    print(sorted(k for k,v in vouched.items() if not v))
+    print(sorted(k for k, v in vouched.items() if not v))
     print(f"{faults} faults")
     return bool(faults)
 

@@ -48,7 +48,7 @@ class Model(nn.Module):
 
 def batch(rows=6, length=5):
     """No two tokens have the same id."""
-    return torch.randn(rows, length, WIDTH), torch.arange(rows * length).view(rows, length)
+    return torch.randn(rows, length, WIDTH), torch.arange(rows * length).view(rows, length) + 500
 
 
 def overlaps(body, inputs=None):

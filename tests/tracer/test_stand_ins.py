@@ -50,7 +50,7 @@ def test_a_stand_in_takes_no_room_and_computes_as_its_values_do(use):
     weight = made.make([3, 200, 300], torch.float64, 0, torch.device("cpu"))
     assert weight.untyped_storage().nbytes() < weight.nbytes / 100
     x = torch.randn(5, 300, dtype=torch.float64)
-    with harness.Harness(set(), False, made):
+    with harness.Harness(set(), made):
         found = use(x, weight)
     torch.testing.assert_close(found, use(x, weight.contiguous()), atol=1e-5, rtol=0)
 
