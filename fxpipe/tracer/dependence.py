@@ -54,7 +54,7 @@ class _Path:
     apart: list[bool] = field(default_factory=list)
     results: list[tuple[Tensor, Taint]] = field(default_factory=list)  # outputs first
     effects: set[Any] = field(default_factory=set)
-    error: Exception | None = None
+    error: BaseException | None = None
 
 
 class _Turn(NamedTuple):
@@ -75,7 +75,7 @@ def find_dependence(experiment: Experiment, inputs: dict[Node, Tensor]) -> Depen
     usual = _watch(experiment, inputs, Detour())
     if usual.error:
         raise usual.error
-    if usual.tracker.mixes:
+    if usual.tracker.mixes or (usual.apart and not any(usual.apart)):
         return None
     found, known = Dependence(usual.apart, usual.tracker.unseen), set[Site]()
     pending = list(_turns(usual, usual.tracker, known))
@@ -141,8 +141,10 @@ def _compare(start: _Path, path: _Path, may_change: int | None) -> list[bool]:
     return [is_same and all(same[count:]) for is_same in same[:count]]
 
 
-def _is_deliberate(error: Exception) -> bool:
-    """Whether a `raise` or an `assert` made it, as opposed to an operation that failed."""
+def _is_deliberate(error: BaseException) -> bool:
+    """Whether the code meant to stop, as opposed to an operation that failed."""
+    if isinstance(error, SystemExit):
+        return True
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
@@ -157,7 +159,7 @@ def _watch(experiment: Experiment, inputs: dict[Node, Tensor], detour: Detour) -
     def run(tensors: dict[Node, Tensor], call: Callable[[], Any]) -> None:
         try:
             _Watch(experiment, path, tensors).run(call)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             path.error = error
 
     trial = experiment.run(inputs, around=run)

@@ -18,7 +18,6 @@ from fxpipe.tracer.ops import bind, is_random, written_by
 from fxpipe.tracer.stand_ins import StandIns, storage_of
 
 
-
 class Harness(internals.TorchDispatchMode):
     """Notes and undoes writes to tensors that were there before."""
 

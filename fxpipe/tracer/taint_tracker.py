@@ -290,6 +290,11 @@ class Tracker:
             return self._read_each(result, self.memory[tensor].reshape(np.shape(result)).tolist())
         elif function in _EXPORTS:
             self._export(tensor)
+        elif function in (Tensor.split, torch.split):
+            size = args[1] if args[1:] else kwargs.get("split_size")
+            axis = (args[2] if args[2:] else kwargs.get("dim", 0)) % tensor.dim()
+            if bits_of(self.memory[tensor]) & PACKED:  # chunks of all the tokens are harmless
+                self._check_cut(tensor, axis, [size])
         else:
             for axis, bounds in _cuts(function, tensor, args[1:], kwargs):
                 self._check_cut(tensor, axis, bounds)

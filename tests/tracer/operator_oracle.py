@@ -2,8 +2,8 @@
 
     python -m tests.tracer.operator_oracle [--samples N] [--seed N] [NAME ...]
 
-Each ATen call that a sample makes becomes a batch of three rows, along axes chosen at random.
-Where a row rule vouches for it, the batch must equal its rows computed alone. And when one row is
+Each ATen call of a sample becomes a batch of three rows, along axes chosen at random.
+Where a row rule vouches for it, the batch must equal its rows computed alone. When one row is
 replaced, each element that changes must carry that row's taint.
 """
 
@@ -171,7 +171,10 @@ class Case:
 
 
 def join(rows, layout):
-    blocks = [row.unflatten(layout.axis, (layout.outer, row.shape[layout.axis] // layout.outer)) for row in rows]
+    blocks = [
+        row.unflatten(layout.axis, (layout.outer, row.shape[layout.axis] // layout.outer))
+        for row in rows
+    ]
     return torch.stack(blocks, layout.axis + 1).flatten(layout.axis, layout.axis + 2)
 
 
@@ -208,7 +211,9 @@ def check(operator, count, rng, vouched):
         step = Step(op, arguments, (), ())
         if not any(t.dim() and t.numel() for t in leaves_of(arguments, Tensor)):
             continue
-        if step.name.startswith(UNCHECKED) or (not rules.covers(step) and not taint_rules._RULES.find(op)):
+        if step.name.startswith(UNCHECKED) or (
+            not rules.covers(step) and not taint_rules._RULES.find(op)
+        ):
             continue
         for _ in range(LAYOUTS_PER_CALL):
             case = Case(op, arguments, rng)
