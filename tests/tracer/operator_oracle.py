@@ -98,10 +98,8 @@ class Case:
 
     def run(self, rows):
         given = self.given(rows)
-        if "batch_norm" in self.op.__name__:  # whose kernel checks no sizes
-            source, *vectors = leaves_of(given, Tensor)
-            if any(vector.shape != source.shape[1:2] for vector in vectors):
-                raise ValueError
+        if not is_valid(self.op.__name__, leaves_of(given, Tensor)):
+            raise ValueError
         return leaves_of(self.op(**given), Tensor)
 
     def slot(self, leaf):
@@ -168,6 +166,18 @@ class Case:
     def __str__(self):
         shown = map_leaves(lambda leaf: getattr(self.slot(leaf), "shape", leaf), self.arguments)
         return f"{self.op} {shown} {list(self.layouts.values())}"
+
+
+def is_valid(name, tensors):
+    """Checks sizes for the kernels that leave that to their callers."""
+    first, *others = tensors
+    if "batch_norm" in name:
+        return all(vector.shape == first.shape[1:2] for vector in others)
+    if "scaled_dot_product" in name:
+        key, value = others[:2]
+        is_grouped = len(first) == len(key) and first.shape[1] % key.shape[1] == 0
+        return is_grouped and key.shape == value.shape
+    return True
 
 
 def join(rows, layout):
