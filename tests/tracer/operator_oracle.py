@@ -210,7 +210,7 @@ def calls_of(operator, count, rng):
     samples = list(islice(operator.sample_inputs("cpu", dtype), 200)) if dtype else []
     log = Log()
     for sample in rng.sample(samples, min(count, len(samples))):
-        with contextlib.suppress(RuntimeError, TypeError), log:
+        with contextlib.suppress(Exception), log:  # some need a GPU, for one
             operator(sample.input, *sample.args, **sample.kwargs)
     return log.calls
 
