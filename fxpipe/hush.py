@@ -71,4 +71,4 @@ def _handle(logger: logging.Logger, record: logging.LogRecord) -> None:
 
 
 def _is_dropped(frame: FrameType) -> bool:
-    return any(drops(frame) for drops in tuple(_filters))
+    return any(drops(frame) for drops in dict.fromkeys(_filters))

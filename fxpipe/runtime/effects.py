@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import functools
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -107,10 +108,17 @@ class Watchlist:
 
 
 class Journal:
-    """What the user's code writes during one step. `also` are tensors that traced code writes."""
+    """What the user's code writes during one step.
 
-    def __init__(self, watchlist: Watchlist, also: Iterable[Tensor]) -> None:
+    `also` are tensors that traced code writes. `shown` counts what each module has printed or
+    logged in earlier tries of this call.
+    """
+
+    def __init__(
+        self, watchlist: Watchlist, also: Iterable[Tensor], shown: Counter[str | None]
+    ) -> None:
         self.watchlist = watchlist
+        self._shown, self._said = shown, Counter[str | None]()
         self.findings: dict[str, Finding] = {}
         self.is_complete = True  # `undo` will leave nothing behind
         self.is_late = False  # the call has returned
@@ -146,9 +154,10 @@ class Journal:
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Surrounds code that makes opaque calls, in this thread or with its `CallerContext`."""
-        token = loader.observer.set(self._observe)
+        token, needed = loader.observer.set(self._observe), self.pure or self._shown
         try:
-            yield
+            with hush.intercepting(_Observer.holds_back) if needed else nullcontext():
+                yield
         finally:
             loader.observer.reset(token)
 
@@ -171,7 +180,7 @@ class Journal:
     def _observe(
         self, opaque: Opaque, parameters: Mapping[str, Tensor], arguments: Any
     ) -> AbstractContextManager[Any]:
-        if opaque.has_fast_path:
+        if opaque.has_fast_path():
             return nullcontext()
         return _Observer(self, opaque, parameters, arguments).observing()
 
@@ -183,8 +192,7 @@ class Journal:
     def checking(self) -> Iterator[None]:
         """Surrounds a pass through the schedule. A repeated effect may be why it fails."""
         try:
-            with hush.intercepting(_Observer.holds_back) if self.pure else nullcontext():
-                yield
+            yield
         except (Aborted, PeerTimeout):  # Another process has failed, and will not try again.
             raise
         except (Exception, SystemExit):
@@ -222,6 +230,16 @@ class Journal:
 
     def note(self, path: str, what: str) -> Finding:
         return self.findings.setdefault(path, Finding(what))
+
+    def holds_back(self, path: str | None) -> bool:
+        """A pure module's output waits for the next try. Any other is shown only once."""
+        if path is not None and path in self.pure:
+            self.note(path, "prints or logs")
+            return True
+        self._said[path] += 1
+        is_repeated = self._said[path] <= self._shown[path]
+        self._shown[path] = max(self._shown[path], self._said[path])
+        return is_repeated
 
     def keep(self, tensor: Tensor) -> Original:
         if (key := placement(tensor)) not in self._originals:
@@ -299,12 +317,9 @@ class _Observer(TorchFunctionMode):
 
     @classmethod
     def holds_back(cls, frame: Any) -> bool:
-        """Whether what this thread prints or logs comes from a pure module."""
+        """Whether to drop what this thread prints or logs."""
         self = getattr(cls._running, "observer", None)
-        if self is None or self._path not in self._journal.pure or not is_users_output(frame):
-            return False
-        self._journal.note(self._path, "prints or logs")
-        return True
+        return bool(self and is_users_output(frame) and self._journal.holds_back(self._path))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -30,6 +31,7 @@ class Retries:
         self._crew = crew
         self.journal: Journal | None = None  # of the call under way
         self.repeatable = True  # that call has changed nothing that its journal cannot undo
+        self.shown: Counter[str | None] = Counter()  # what it has printed or logged, by module
         self._calls = 0
         self._known: dict[str, Effects] = {}  # by module
         self._seen_at: dict[str, int] = {}
@@ -44,7 +46,7 @@ class Retries:
     @contextmanager
     def calling(self) -> Iterator[None]:
         """Surrounds a call, with all its tries."""
-        self._calls += 1
+        self._calls, self.shown = self._calls + 1, Counter()
         try:
             yield
         finally:

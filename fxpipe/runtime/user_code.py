@@ -49,8 +49,9 @@ class UserCode:
             if spans and watchlist.generators:
                 crew = cast("Processes", self._crew)
                 stack.enter_context(aligned_generators(crew, watchlist.generators))
-            if watchlist.pure or (spans and watchlist.stages_have_effects):
-                self._retries, self._journal = retries, self._open_journal(watchlist, inputs)
+            if watchlist.pure or retries.shown or (spans and watchlist.stages_have_effects):
+                self._retries = retries
+                self._journal = Journal(watchlist, self._traced_writes(inputs), retries.shown)
                 stack.enter_context(self._journal.recording())
             weights = self._compiled.program.trace.weights.values() if in_place else ()
             spoils_gradients = any(w.is_leaf and w.grad is not None for w in weights)
@@ -58,10 +59,10 @@ class UserCode:
             retries.journal, retries.repeatable = self._journal, can_undo and not spoils_gradients
             yield
 
-    def _open_journal(self, watchlist: Watchlist, inputs: Sequence[Tensor]) -> Journal:
+    def _traced_writes(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         trace = self._compiled.program.trace
         stored = (trace.weights[name] for name in self._compiled.stores)
-        return Journal(watchlist, [*stored, *(inputs[index] for index in trace.updates)])
+        return [*stored, *(inputs[index] for index in trace.updates)]
 
     @contextmanager
     def returning(self) -> Iterator[None]:

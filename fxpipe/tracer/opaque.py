@@ -65,8 +65,7 @@ class Opaque:
         self._home = home  # where the user had the model, and so its loose tensors
         self._slots: list[tuple[dict[str, Any], str, str]] = []
         modules = list(callee.modules()) if isinstance(callee, nn.Module) else []
-        # Under any function mode, this module computes its padding instead of zeroing it.
-        self.has_fast_path = any(isinstance(m, nn.TransformerEncoder) for m in modules)
+        self._encoders = [m for m in modules if isinstance(m, nn.TransformerEncoder)]
         self._has_backward_hooks = any(map(internals.has_backward_hooks, modules))
         self._locks = [_locks.setdefault(m, threading.RLock()) for m in sorted(modules, key=id)]
         for module in modules:
@@ -76,6 +75,10 @@ class Opaque:
                 if id(parameter) in names:
                     self.parameters[names[id(parameter)]] = parameter
                     self._slots.append((parameters, key, names[id(parameter)]))
+
+    def has_fast_path(self) -> bool:
+        """Whether a function mode would make it compute its padding, instead of zeroing that."""
+        return any(not encoder.training for encoder in self._encoders)
 
     def kind(self) -> Hashable:
         """Equal for modules that differ at most in their tensors and in whole numbers, such as

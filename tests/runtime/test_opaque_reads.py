@@ -48,7 +48,8 @@ def test_thread_locals_and_context_variables_are_current(body, device):
     pipe, twin = split(model, device, loss_fn=square, microbatches=2, recompute=True)
     for factor in (0.5, 0.25):
         set_scale(factor)
-        check_step(pipe, twin, rows(device))
+        with torch.autograd.set_multithreading_enabled(False):  # for the twin's backward pass
+            check_step(pipe, twin, rows(device))
 
 
 def test_a_later_backward_pass_recomputes_with_the_settings_of_its_call():

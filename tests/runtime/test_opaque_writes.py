@@ -149,19 +149,21 @@ def test_a_rare_write_to_an_input():
         check_step(pipe, twin, rows() * scale)
 
 
-def test_the_steps_other_effects_are_not_repeated():
+def test_the_steps_other_effects_are_not_repeated(capsys):
     model = watchful(everything)
     model.blocks[2] = nn.BatchNorm1d(WIDTH).double()
     model.blocks[3] = Watchful(everything)
-    model.blocks[3].register_forward_hook(lambda layer, x, y: everything(layer, opaque_rows(y)))
+
+    def reports(layer, args, output):
+        everything(layer, output)
+        print(len(output))
+
+    model.blocks[3].register_forward_hook(reports)
     pipe, twin = split(model, loss_fn=square)
     for scale in (1, HUGE**2):
         check_step(pipe, twin, rows() * scale)
         assert model.blocks[3].state() == twin.blocks[3].state()
-
-
-def opaque_rows(tensor):
-    return tensor.tolist()
+        assert capsys.readouterr().out == "6\n" * 2  # the twin's and ours
 
 
 def test_a_step_that_cannot_be_tried_again_is_undone_and_names_the_module():
@@ -210,6 +212,37 @@ def test_a_tensor_hook_with_an_effect_runs_once():
     assert_close(model.blocks[1].log, twin.blocks[1].log)
 
 
+SPIKES = []
+
+
+class NotesSpikes(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        if grad.abs().max() > HUGE:
+            SPIKES.append(len(grad))
+        return grad
+
+
+def rare_effect_in_the_callers_backward_pass(device, make=spread):
+    SPIKES.clear()
+    pipe, _ = make(
+        Net(block=lambda: Layer(lambda _, x: NotesSpikes.apply(x))), device, microbatches=2
+    )
+    with pytest.raises(RuntimeError, match=r"blocks\.\d changes a list"):
+        square(pipe(rows(device))).mul(HUGE**3).backward()
+    assert SPIKES == []
+    square(pipe(rows(device))).mul(HUGE**3).backward()
+    assert SPIKES == [6] * 4
+
+
+def test_a_backward_pass_that_cannot_be_tried_again_is_right_the_next_time():
+    rare_effect_in_the_callers_backward_pass("cpu", split)
+
+
 # Across processes
 
 TALLY = collections.Counter()
@@ -226,7 +259,7 @@ def writes_everywhere():
         layer.last, layer.peak = x.detach(), x.abs().max().item()
         layer.shared["order"].append((layer, calls, TALLY["rows"], random.random()))
         layer.shared.setdefault("sums", []).append(x.detach().sum(0))
-        layer.total += x.detach().mean()
+        layer.total += x.detach().mean().cpu()
         x.register_hook(lambda grad: layer.shared["order"].append((layer, grad)))
         return x * len(layer.shared["order"]) * layer.total.clone() + np.random.rand()
 
@@ -319,6 +352,7 @@ def state_that_cannot_be_sent(device):
         rare_effect_in_another_process,
         tensors_written_under_micro_batches,
         state_that_cannot_be_sent,
+        rare_effect_in_the_callers_backward_pass,
     ],
 )
 def test_across_processes(check, device):
