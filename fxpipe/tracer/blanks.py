@@ -33,7 +33,28 @@ def is_safe(node: Node, blanked: list[Node]) -> bool:
         return False  # It may be an index or a divisor.
     if node.target in (F.layer_norm, F.rms_norm):
         return node.kwargs.get("eps") != 0
+    if _only_step(node, "sqrt", "rsqrt", "div") and _is_positive(info(node).operands[-1]):
+        return True
     return all(map(_is_finite, op.steps))
+
+
+def _is_positive(node: Node) -> bool:
+    """Recognises a norm's `mean(x ** 2) + eps`, and its root."""
+    if _only_step(node, "sqrt"):
+        return _is_positive(info(node).operands[0])
+    if not (add := _only_step(node, "add")) or not isinstance(eps := add.arguments["other"], float):
+        return False
+    if eps * add.arguments["alpha"] < torch.finfo(value(node).dtype).tiny ** 0.5:
+        return False  # The derivative of `rsqrt` could overflow.
+    term = info(node).operands[0]
+    term = info(term).operands[0] if _only_step(term, "mean", "sum") else term
+    power = _only_step(term, "pow")
+    return bool(_only_step(term, "var") or (power and power.arguments["exponent"] == 2))
+
+
+def _only_step(node: Node, *names: str) -> Step | None:
+    steps = op.steps if (op := info(node).op) else None
+    return steps[0] if steps and len(steps) == 1 and steps[0].name in names else None
 
 
 def _is_finite(step: Step) -> bool:

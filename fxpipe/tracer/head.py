@@ -45,31 +45,37 @@ Scores = tuple[Tensor, Tensor, Tensor]
 def score(logits: Tensor, target: Tensor, start: int, earlier: Scores | None) -> Scores:
     """The scores of the `earlier` slices together with logits that begin at class `start`."""
     wide = torch.promote_types(logits.dtype, torch.float32)
+    own = logits.detach().amax(-1).to(wide)
     # Where every logit so far is -inf, subtracting the highest would give NaN.
-    least = torch.finfo(wide).min if earlier is None else earlier[0]
-    highest = logits.detach().amax(-1).to(wide).clamp(min=least)
-    total, chosen = _Score.apply(logits, highest, target - start)
+    highest = own.clamp(min=torch.finfo(wide).min if earlier is None else earlier[0])
+    total, chosen = _Score.apply(logits, (own - highest).exp(), target - start)
     if earlier is None:
         return highest, total, chosen
     return highest, total + earlier[1] * (earlier[0] - highest).exp(), chosen + earlier[2]
 
 
 class _Score(torch.autograd.Function):
-    """Adds the two gradients in one tensor, where autograd would make three."""
+    """A slice's sum of exponentials, given the `largest` of them, and its target's logit.
+
+    It adds their two gradients in one tensor, where autograd would make three.
+    """
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, highest: Tensor, column: Tensor) -> tuple[Tensor, Tensor]:
-        shares = (logits - highest.unsqueeze(-1)).exp_()
+    def forward(ctx: Any, logits: Tensor, largest: Tensor, column: Tensor) -> tuple[Tensor, Tensor]:
+        # On the CPU, `exp` is ten times slower than `softmax` where it underflows. A slice of -inf
+        # has no softmax, but its total is zero whatever stands in for one.
+        shares = logits.softmax(-1, dtype=largest.dtype).nan_to_num_(1)
+        total = largest / shares.amax(-1)
         inside = _holds(column, logits.shape[-1]).unsqueeze(-1)
         column = column.unsqueeze(-1) * inside
-        ctx.save_for_backward(shares, column, inside)
+        ctx.save_for_backward(shares, total, column, inside)
         chosen = torch.where(inside, logits.gather(-1, column), 0).squeeze(-1)
-        return shares.sum(-1), chosen.to(highest.dtype)
+        return total, chosen.to(largest.dtype)
 
     @staticmethod
     def backward(ctx: Any, of_total: Tensor, of_chosen: Tensor) -> Any:  # type: ignore[override]
-        shares, column, inside = ctx.saved_tensors
-        grad = shares * of_total.unsqueeze(-1)
+        shares, total, column, inside = ctx.saved_tensors
+        grad = shares * (of_total * total).unsqueeze(-1)
         return grad.scatter_add_(-1, column, of_chosen.unsqueeze(-1) * inside), None, None
 
 

@@ -209,6 +209,17 @@ def test_tokens_that_are_left_out_cause_no_nan(name, device, monkeypatch):
     )
 
 
+def test_a_norm_that_cannot_be_packed_keeps_the_earlier_layers_packed(seen, device):
+    def attend(q, k, v, mask):
+        q = q * torch.rsqrt(q.pow(2).mean(-1, keepdim=True) + 1e-6)
+        return sdpa(q, k / (k.var(-1, keepdim=True) + 1e-6).sqrt(), v, mask)
+
+    pipe, twin = split(Encoder(attend, SCORES["labels"]).double(), device, loss_fn=loss)
+    ids, mask, labels = on(device, text())
+    check_step(pipe, twin, ids, mask, labels, loss_fn=loss)
+    assert sum(seen) == 5 * mask.sum()
+
+
 def test_two_rows_stand_for_a_large_batch_when_planning(monkeypatch):
     monkeypatch.setattr(
         importlib.import_module("fxpipe.tracer.trace"), "_MOST_MEASURED", 2 * LENGTH
