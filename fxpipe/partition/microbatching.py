@@ -48,7 +48,7 @@ def microbatch_notes(program: Program, point: Point, pins: Pins) -> Iterator[str
 def _allows_any_count(program: Program, point: Point, pins: Pins) -> bool:
     if not program.divisible or program.batching.rival:
         return False
-    counts = range(2, _rows(program, point) + 1)
+    counts = range(2, max(_rows(program, point) // 2, 2) + 1)  # one row has no statistics
     return Hazards(program, pins.rowless).first(point, counts) is None
 
 

@@ -130,6 +130,9 @@ class Hazards:
         total, guards = point[symbol.name], sizes.readable_guards(may_be_one=symbol)
         for rows in sorted({n for count in counts for n in (total // count, -(-total // count))}):
             part = sizes.vary(point, {symbol.name: rows})
+            for test, line in self.program.trace.size_tests.items():
+                if evaluate(test, part) != evaluate(test, point):
+                    yield f"{line} would take another branch for a micro-batch of size {rows}"
             for guard in guards:
                 if not evaluate(guard, part):
                     yield (

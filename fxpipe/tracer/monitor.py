@@ -19,6 +19,7 @@ import torch
 from fxpipe import torch_internals as internals
 from fxpipe.tracer.graph import Line, Untraceable
 from fxpipe.tracer.overrides import BUILTINS, Override, can_override, overriding
+from fxpipe.tracer.sizes import expression
 from fxpipe.tracer.state import State, is_user_code
 
 _OURS = str(Path(__file__).parents[1]) + os.sep
@@ -32,6 +33,7 @@ _OUTSIDE_WORLD: dict[object, str] = {
     time.sleep: "sleeps",
 }
 _SWAPS = torch.utils.swap_tensors.__code__
+_TESTS_SIZE = torch.SymBool.__bool__.__code__
 _LOGS, _SPELLS_SIZE = logging.Logger.handle.__code__, torch.SymInt.__repr__.__code__
 
 
@@ -43,6 +45,8 @@ class Monitor:
         self._seen: set[CodeType] = set()
         self._stack = ExitStack()
         self.overrides: list[Override] = []
+        # The conditions on sizes that the model has tested. `size > 1` leaves no guard.
+        self.size_tests: dict[Any, Line] = {}
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -68,6 +72,10 @@ class Monitor:
                 self._first_call(frame.f_code, frame.f_globals)
             if frame.f_code.co_name in ("handle", "__repr__"):
                 self._notable_call(frame)
+            elif frame.f_code is _TESTS_SIZE and (caller := frame.f_back):
+                if not (code := caller.f_code).co_filename.startswith((_OURS, _TORCH)):
+                    line = Line(code.co_filename, caller.f_lineno, code.co_name)
+                    self.size_tests.setdefault(expression(frame.f_locals["self"]), line)
             elif frame.f_code is _SWAPS:  # which no mode sees, and no probe could undo
                 raise Untraceable("swaps two tensors")
         elif event == "c_call":

@@ -19,6 +19,7 @@ from fxpipe.tracer.cells import RandomSource
 from fxpipe.tracer.graph import (
     ROOT,
     Context,
+    Line,
     TracedWeights,
     Untraceable,
     ancestors,
@@ -38,7 +39,7 @@ from fxpipe.tracer.rematerialization import Rematerialization
 from fxpipe.tracer.repeats import share_repeats
 from fxpipe.tracer.rows import Batching, choose_batching
 from fxpipe.tracer.shortcuts import CallStack, is_as_general, joins, with_most_shortcuts
-from fxpipe.tracer.sizes import Size, Sizes, Symbols, TooTangled
+from fxpipe.tracer.sizes import Dim, Size, Sizes, Symbols, TooTangled
 from fxpipe.tracer.stand_ins import StandIns
 from fxpipe.tracer.state import Guard, State
 from fxpipe.tracer.structure import Spec
@@ -71,6 +72,7 @@ class Trace:
     tape: Tape
     undo: Undo
     state: Guard  # of what the opaque modules can read, since a replay does not run those
+    size_tests: dict[Dim, Line]  # the conditions on sizes that the model branched on
     needed: Needed = field(default_factory=Needed)
 
     @property
@@ -165,6 +167,7 @@ class _Tracing:
             tape,
             Undo(attempt.state, volatile),
             Guard(attempt.state, writes.shared, ignored),
+            recorder.monitor.size_tests,
             Needed() if self.subject.for_export else self._needed(attempt, batching),
         )
 

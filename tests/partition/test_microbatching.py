@@ -136,7 +136,7 @@ REFUSED = {
     "row numbers": (lambda net, x: normed(net, x) + numbers(x), "place in the whole batch"),
     "the batch size": (lambda net, x: normed(net, x) / len(x), "size of the whole batch"),
     "a branch": (lambda net, x: normed(net, x if x.mean() > 0 else -x), "whole batch in Python"),
-    "a branch on the size": (lambda net, x: normed(net, x if len(x) > 5 else -x), "rows > 5"),
+    "a branch on the size": (lambda net, x: normed(net, x if len(x) > 5 else -x), "another branch"),
     "an injected gradient": (lambda net, x: net.plain(attach(net.blocks[0](x))), "adds a gradient"),
     "one injected in an opaque call": (
         lambda net, x: net.plain(net.untraced(attach, net.blocks[0](x))),
@@ -170,6 +170,15 @@ def test_a_mean_over_tokens_weighs_microbatches_by_their_counts(device):
     expected.backward()
     assert_close(pipe.train_step(x, target), expected)
     assert_same_state(pipe, twin)
+
+
+def test_a_branch_for_a_single_row_is_refused_only_where_a_microbatch_has_one():
+    model = Net(lambda net, x: net.plain(centre(net.blocks[0](x)) if len(x) > 1 else x))
+    pipe, twin = split(model, microbatches=2, batch_axes={"arg0": 0})
+    x = rows("cpu", 4)
+    assert_close(pipe(x), torch.cat([twin(part) for part in x.chunk(2)]))
+    with pytest.raises(ValueError, match=r"test_microbatching\.py:\d+ would take another branch"):
+        pipe(x[:3])
 
 
 def test_microbatches_are_recommended_where_they_work():
