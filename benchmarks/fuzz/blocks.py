@@ -402,5 +402,5 @@ BLOCKS: dict[type[Block], float] = {
     InPlace: 2,
     Repeats: 1.5,
     Upkeep: 1.5,
-    Stateful: 0.7,
+    Stateful: 0.4,
 }

@@ -144,7 +144,7 @@ def _magnifies_rounding(program: Program) -> bool:
 def _draw(seed: int, random: Random, device: str) -> Program:
     model = Model(random).to(device)
     first, later = USUAL_SHAPES[0], random.choice(USUAL_SHAPES)
-    if random.random() < 0.015:
+    if random.random() < 0.01:
         first, later = ((random.randint(1, 5), random.randint(2, 5)) for _ in range(2))
     elif model.has_state:  # Each change of state may need a trace.
         later = first
