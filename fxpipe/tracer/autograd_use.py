@@ -18,9 +18,9 @@ from fxpipe.tracer.monitor import current_line, is_called_by_torch
 
 _HISTORY = {Tensor.grad_fn.__get__, Tensor.is_leaf.__get__}  # type: ignore[attr-defined,union-attr]
 _GRADIENT = {Tensor.grad.__get__, Tensor.grad.__set__, Tensor.retain_grad}  # type: ignore[union-attr]
-HOOKS = {Tensor.register_hook, Tensor.register_post_accumulate_grad_hook}
+_HOOKS = {Tensor.register_hook, Tensor.register_post_accumulate_grad_hook}
 _PASSES = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
-FUNCTIONS: set[Any] = _HISTORY | _GRADIENT | HOOKS | _PASSES
+FUNCTIONS: set[Any] = _HISTORY | _GRADIENT | _HOOKS | _PASSES
 
 
 def objection(func: Any, args: Any, kwargs: Any, operands: Sequence[Tensor]) -> str | None:
@@ -35,7 +35,7 @@ def objection(func: Any, args: Any, kwargs: Any, operands: Sequence[Tensor]) -> 
         return f"differentiates beyond its own call at {current_line()}"
     is_operand = any(args[0] is operand for operand in operands)
     is_the_same_here = func in _HISTORY and isinstance(args[0], nn.Parameter)
-    if not is_operand or is_the_same_here or (func not in HOOKS and is_called_by_torch()):
+    if not is_operand or is_the_same_here or (func not in _HOOKS and is_called_by_torch()):
         return None
     return f"uses the gradient or the history of an input or a weight at {current_line()}"
 

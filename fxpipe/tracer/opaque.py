@@ -6,7 +6,7 @@ import contextvars
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,7 @@ from fxpipe import torch_internals as internals
 from fxpipe.colocate import Colocate
 from fxpipe.tracer import autograd_use
 from fxpipe.tracer.cells import Address, Cell
-from fxpipe.tracer.graph import Untraceable
+from fxpipe.tracer.graph import Untraceable, leaves_of
 from fxpipe.tracer.state import State
 from fxpipe.tracer.structure import Constant, Spec, build, fingerprint, flatten, paths
 
@@ -66,7 +66,6 @@ class Opaque:
         self._slots: list[tuple[dict[str, Any], str, str]] = []
         modules = list(callee.modules()) if isinstance(callee, nn.Module) else []
         self._encoders = [m for m in modules if isinstance(m, nn.TransformerEncoder)]
-        self._has_backward_hooks = any(map(internals.has_backward_hooks, modules))
         self._locks = [_locks.setdefault(m, threading.RLock()) for m in sorted(modules, key=id)]
         for module in modules:
             parameters, buffers = internals.weight_tables(module)
@@ -97,27 +96,15 @@ class Opaque:
         call = build(self.arguments, leaves)
         before = fingerprint(call)
         objects = State(*(e.value for _, e in paths(self.arguments) if isinstance(e, Constant)))
+        check = _AutogradCheck([*leaves_of(leaves, Tensor), *parameters.values()])
         try:
-            result = contextvars.copy_context().run(self._probe, parameters, *call)
+            args, kwargs = call
+            result = contextvars.copy_context().run(self.invoke, parameters, args, kwargs, check)
             changed = bool(objects.changes(objects.initial))
         finally:
             objects.restore(objects.initial)
         if changed or fingerprint(call) != before:
             raise Untraceable("changes an object that it is passed")
-        return result
-
-    def _probe(self, parameters: Mapping[str, Tensor], args: Any, kwargs: Any) -> Any:
-        """Goes on to run any backward hooks, so that their effects are seen too."""
-        operands = [t for t in flatten((args, kwargs))[0] if isinstance(t, Tensor)]
-        check = _AutogradCheck([*operands, *parameters.values()])
-        result = self.invoke(parameters, args, kwargs, check)
-        outputs = [tensor for tensor in flatten(result)[0] if tensor.requires_grad]
-        sources = [tensor for tensor in operands if tensor.requires_grad]
-        sources = sources or [tensor for tensor in parameters.values() if tensor.requires_grad]
-        if (check.saw_hook or self._has_backward_hooks) and outputs and sources:
-            grads = [tensor.detach() for tensor in outputs]
-            with suppress(RuntimeError):  # as with a reentrant checkpoint; the step will see them
-                torch.autograd.grad(outputs, sources, grads, retain_graph=True, allow_unused=True)
         return result
 
     def invoke(
@@ -150,14 +137,13 @@ class Opaque:
 class _AutogradCheck(TorchFunctionMode):
     def __init__(self, operands: Sequence[Tensor]) -> None:
         super().__init__()
-        self._operands, self.saw_hook = operands, False
+        self._operands = operands
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not torch.compiler.is_compiling() and func in autograd_use.FUNCTIONS:
-            if objection := autograd_use.objection(func, args, kwargs, self._operands):
-                raise Untraceable(objection)
-            self.saw_hook |= func in autograd_use.HOOKS
+        asks = not torch.compiler.is_compiling() and func in autograd_use.FUNCTIONS
+        if asks and (objection := autograd_use.objection(func, args, kwargs, self._operands)):
+            raise Untraceable(objection)
         return func(*args, **kwargs)
 
 
