@@ -1,8 +1,8 @@
 """Catches the side effects of opaque calls that no probe foresaw, as on a branch that none took.
 
-Micro-batches and recomputation would repeat them. So a step keeps a journal of what the user's code
-writes. If code that was taken to be pure has written anything, the step is undone, and the call
-runs again with that module on the whole batch.
+Micro-batches and recomputation would repeat them, and traced code would not see them in time. So a
+step keeps a journal of what the user's code writes. After an unforeseen write the step is undone,
+and the call is traced and run again with that write known.
 
     Python state   is compared with a snapshot after each pass through the schedule
     a tensor       is copied just before the first torch call that writes it
@@ -14,14 +14,14 @@ from __future__ import annotations
 import functools
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fxpipe import hush
@@ -46,8 +46,8 @@ from fxpipe.tracer.structure import flatten
 class UnforeseenEffect(RuntimeError):
     def __init__(self, module: str, what: str) -> None:
         super().__init__(
-            f"{where(module, None)} {what}, which it did not do when it was probed. Micro-batches "
-            "and recomputation would repeat that."
+            f"{where(module, None)} {what}, which it did not do when it was probed, so this step "
+            "was not planned for that."
         )
         self.module = module
 
@@ -59,7 +59,7 @@ class Finding:
     what: str
     entries: set[tuple[Place, Any]] = field(default_factory=set)  # of Python state
     tensors: set[Place] = field(default_factory=set)
-    parameters: set[str] = field(default_factory=set)
+    weights: set[str] = field(default_factory=set)
     needs_parent: bool = False  # it is right only as a part of the module around it
 
 
@@ -68,9 +68,12 @@ class Watchlist:
 
     def __init__(self, compiled: Compiled) -> None:
         program, body = compiled.program, set(compiled.program.body)
-        pure: dict[str, dict[str, Any]] = {}  # by the module's path
+        roots: dict[str, dict[str, Any]] = {}  # by the module's path
+        self.pure: set[str] = set()  # those that may run several times in a step
         effectful: dict[str, Any] = {}
         self.foreseen: dict[Address, Cell] = {}  # what probes have seen written, if only a cache
+        self.altered: set[Hashable] = set()  # the same for tensors
+        self.weights = program.trace.weights
         self.writes_inputs: set[str] = set()
         self.stores = compiled.stores  # the weights that the graph knows to be written
         self.stages_have_effects = False
@@ -79,21 +82,24 @@ class Watchlist:
             if isinstance(node.target, Opaque):
                 code = {about.module: node.target.callee}
                 self.foreseen |= node.target.foreseen
+                self.altered |= node.target.altered
             elif isinstance(node.target, Apply):
                 code = {node.target.function.__qualname__: node.target.function}
             else:
                 continue
-            if has_effects(node):
+            roots.setdefault(about.module, {}).update(code)
+            if node in body and not has_effects(node):
+                self.pure.add(about.module)
+            else:
                 effectful |= code
                 self.stages_have_effects |= node in body
-            elif node in body:
-                pure.setdefault(about.module, {}).update(code)
             if about.op and about.op.writes:
                 self.writes_inputs.add(about.module)
         self.generators = [c for c in self.foreseen.values() if isinstance(c, RandomSource)]
         effectful |= {f"generator {i}": cell.holder for i, cell in enumerate(self.generators)}
-        self.pure = {path: Snapshot(Reach(roots)) for path, roots in pure.items()}
+        self.modules = {path: Snapshot(Reach(code)) for path, code in roots.items()}
         self.effectful = Snapshot(Reach(effectful))
+        self.at_first = {id(c.holder): c for c in self.effectful.reach.cells.values()}
 
     @classmethod
     def of(cls, compiled: Compiled) -> Watchlist:
@@ -102,9 +108,9 @@ class Watchlist:
         return compiled.notes[cls]
 
     def renew(self) -> tuple[dict[str, Snapshot], Snapshot]:
-        self.pure = {path: snapshot.renewed() for path, snapshot in self.pure.items()}
+        self.modules = {path: snapshot.renewed() for path, snapshot in self.modules.items()}
         self.effectful = self.effectful.renewed()
-        return self.pure, self.effectful
+        return self.modules, self.effectful
 
 
 class Journal:
@@ -117,7 +123,7 @@ class Journal:
     def __init__(
         self, watchlist: Watchlist, also: Iterable[Tensor], shown: Counter[str | None]
     ) -> None:
-        self.watchlist = watchlist
+        self.watchlist, self.pure = watchlist, watchlist.pure
         self._shown, self._said = shown, Counter[str | None]()
         self.findings: dict[str, Finding] = {}
         self.is_complete = True  # `undo` will leave nothing behind
@@ -129,10 +135,10 @@ class Journal:
         self._originals = {placement(t): Original.of(t) for t in self._traced}
 
     def _open(self) -> None:
-        self.pure, self.effectful = self.watchlist.renew()
+        self._modules, self.effectful = self.watchlist.renew()
         self.expect_writes(self.effectful.reach)
         self._exempt = {*self._expected, *map(internals.storage_id, self._traced)}
-        self._held = {path: _by_storage(snapshot.reach) for path, snapshot in self.pure.items()}
+        self._held = {path: _by_storage(self._modules[path].reach) for path in self.pure}
         self._versions = [
             (path, place, tensor, internals.version(tensor))
             for path, held in self._held.items()
@@ -154,9 +160,9 @@ class Journal:
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Surrounds code that makes opaque calls, in this thread or with its `CallerContext`."""
-        token, needed = loader.observer.set(self._observe), self.pure or self._shown
+        token = loader.observer.set(self._observe)
         try:
-            with hush.intercepting(_Observer.holds_back) if needed else nullcontext():
+            with hush.intercepting(_Observer.holds_back):
                 yield
         finally:
             loader.observer.reset(token)
@@ -165,7 +171,7 @@ class Journal:
     def reopened(self, recomputes: bool) -> Iterator[None]:
         """Surrounds a backward pass that comes after the call, and after more of the caller's code.
         Modules that it `recomputes` must find their attributes as they were, such as `training`."""
-        earlier, shared = self.pure.values() if recomputes else (), self._shared()
+        earlier, shared = self._modules.values() if recomputes else (), self._shared()
         changes = [c for s in earlier for c in s.changes() if _may_rewind(c, s.reach, shared)]
         for change in changes:
             change.cell.write(change.old)
@@ -196,12 +202,12 @@ class Journal:
         except (Aborted, PeerTimeout):  # Another process has failed, and will not try again.
             raise
         except (Exception, SystemExit):
-            self._check()
+            self.check()
             raise
-        self._check()
+        self.check()
 
-    def _check(self) -> None:
-        for path, snapshot in self.pure.items():
+    def check(self) -> None:
+        for path, snapshot in self._modules.items():
             for change in snapshot.changes():
                 if keys := self._unforeseen(change):
                     finding = self.note(path, _describe(change.cell, keys[0]))
@@ -221,7 +227,8 @@ class Journal:
 
     def _unforeseen(self, change: Change) -> list[Any]:
         holder, foreseen = id(change.cell.holder), self.watchlist.foreseen
-        if holder in self._shared():
+        # Code with effects may be given new containers at every step, which no trace could follow.
+        if holder in self._shared() and (self.is_late or holder not in self.watchlist.at_first):
             return []
         if not change.cell.by_key and any(holder == known for known, _ in foreseen):
             return []
@@ -266,22 +273,33 @@ class Journal:
             self._written[found[0]] = found[1]
         return bool(found)
 
+    def read_too_soon(self, tensor: Tensor) -> str | None:
+        """The tensor's name, if traced code reads it without knowing that it gets written."""
+        name, altered = self._read.get(internals.storage_id(tensor)), self.watchlist.altered
+        return None if self.is_late or altered & {name, storage_of(tensor)} else name
+
+    @functools.cached_property
+    def _read(self) -> dict[int, str]:
+        weights = (e for e in self.watchlist.weights.items() if e[0] not in self.watchlist.stores)
+        loose = (e for e in weights if not isinstance(e[1], nn.Parameter) and is_dense(e[1]))
+        return {internals.storage_id(tensor): name for name, tensor in loose}
+
     def undo(self) -> None:
         with suppress(torch.AcceleratorError):  # the step's own error says more
             for original in reversed(self._originals.values()):
                 original.restore()
-        for snapshot in (*self.pure.values(), self.effectful):
+        for snapshot in (*self._modules.values(), self.effectful):
             snapshot.restore()
 
     def effects(self, path: str, finding: Finding) -> Effects:
         """A finding of any process, in terms of this one's objects."""
-        reach = self.pure[path].reach
+        reach = self._modules[path].reach
         cells = ((reach.cells.get(place), key) for place, key in finding.entries)
         tensors = (reach.tensors[place] for place in finding.tensors if place in reach.tensors)
         return Effects(
             finding.what,
             {(id(cell.holder), key): cell for cell, key in cells if cell},
-            frozenset({*finding.parameters, *map(storage_of, tensors)}),
+            frozenset({*finding.weights, *map(storage_of, tensors)}),
             finding.needs_parent,
         )
 
@@ -343,6 +361,8 @@ class _Observer(TorchFunctionMode):
         journal, path, storage = self._journal, self._path, internals.storage_id(tensor)
         if journal.expects(storage):
             journal.keep(tensor)
+            if path and (read := journal.read_too_soon(tensor)):
+                self._suspect(tensor, lambda: self._changed().weights.add(read))
             return
         for holder, place in journal.holders(storage, path):
             self._suspect(tensor, functools.partial(self._accuse, holder, place))
@@ -352,7 +372,7 @@ class _Observer(TorchFunctionMode):
             if is_dense(weight := self._opaque.parameters[name]):
                 journal.keep(weight)  # which follows its stand-in to any other memory
             if path in journal.pure and name not in journal.watchlist.stores:
-                self._suspect(tensor, lambda: self._changed().parameters.add(name))
+                self._suspect(tensor, lambda: self._changed().weights.add(name))
         elif path in journal.pure and storage in self._input_storages:
             self._suspect(tensor, lambda: self._refuse("changes one of its inputs"))
 
@@ -363,7 +383,7 @@ class _Observer(TorchFunctionMode):
         self._journal.note(holder, "changes one of its tensors").tensors.add(place)
 
     def _changed(self) -> Finding:
-        return self._journal.note(str(self._path), "changes one of its parameters")
+        return self._journal.note(str(self._path), "changes one of its weights")
 
     def _refuse(self, what: str) -> None:
         finding = self._journal.note(str(self._path), what)

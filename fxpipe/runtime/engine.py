@@ -144,6 +144,7 @@ class Engine:
         ):
             with explaining(inputs):
                 results = step.forward(inputs.tensors, loss_scale)
+            step.stages.user_code.check()
             kept = (results[node].to(home) for node in trace.kept)
             python.fill(map(Tensor.detach, kept) if for_loss else kept)
             if trace.loss is not None and for_loss:

@@ -115,6 +115,7 @@ class Retries:
             )
         paths = {path for path, _ in found}
         self._lasting |= {p for p in paths if self._calls - self._seen_at.get(p, -_RARE) < _RARE}
+        self._lasting |= paths - journal.pure if journal else set()  # which costs them nothing
         self._seen_at |= dict.fromkeys(paths, self._calls)
         self._now |= paths
         return paths

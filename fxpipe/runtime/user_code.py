@@ -49,7 +49,7 @@ class UserCode:
             if spans and watchlist.generators:
                 crew = cast("Processes", self._crew)
                 stack.enter_context(aligned_generators(crew, watchlist.generators))
-            if watchlist.pure or retries.shown or (spans and watchlist.stages_have_effects):
+            if watchlist.modules:
                 self._retries = retries
                 self._journal = Journal(watchlist, self._traced_writes(inputs), retries.shown)
                 stack.enter_context(self._journal.recording())
@@ -58,6 +58,11 @@ class UserCode:
             can_undo = self._journal is not None or not self._compiled.has_effects
             retries.journal, retries.repeatable = self._journal, can_undo and not spoils_gradients
             yield
+
+    def check(self) -> None:
+        """Comes after the tail, whose opaque calls no pass through the schedule has covered."""
+        if self._journal and self._compiled.tail.opaque:
+            self._journal.check()
 
     def _traced_writes(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         trace = self._compiled.program.trace

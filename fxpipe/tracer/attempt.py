@@ -306,6 +306,7 @@ class Attempt:
             raise _moreover(reason, cause.reason, cause.error) from None
         if effects := self.lessons.effects.get(path):
             finding = self._with_effects(finding, effects, reason)
+        opaque.altered = finding.altered
         opaque.foreseen = self.state.cells_at(finding.changes)
         if finding.keeps_graph and not (subject.loss_only or subject.for_export):
             # The caller may add that tensor to the loss, and a stage's graph is its own.

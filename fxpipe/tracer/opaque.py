@@ -62,6 +62,7 @@ class Opaque:
         self.parameters: dict[str, Tensor] = {}  # by their names in the model
         self.buffers: list[str] = []
         self.foreseen: dict[Address, Cell] = {}  # the Python state that its probes wrote
+        self.altered: set[Hashable] = set()  # and the tensors, as in `Effects`
         self._home = home  # where the user had the model, and so its loose tensors
         self._slots: list[tuple[dict[str, Any], str, str]] = []
         modules = list(callee.modules()) if isinstance(callee, nn.Module) else []

@@ -23,6 +23,11 @@ from tests.ranks import on_ranks
 HUGE = 1e6  # no probe's data is as large
 
 
+def is_huge(tensor):
+    """In numpy, where no probe can turn the answer round."""
+    return np.abs(tensor.detach().cpu().numpy()).max() > HUGE
+
+
 class Meter:
     def __init__(self):
         self.total = 0.0
@@ -42,7 +47,7 @@ class Watchful(nn.Linear):
         self.notes = types.SimpleNamespace(seen=0, sizes=[], meter=Meter(), by_name={})
 
     def forward(self, x):
-        if x.abs().gt(HUGE).any(1).tolist().count(True):
+        if is_huge(x):
             self.effect(self, x)
         return super().forward(x.tanh()) * self.count.clone()
 
@@ -117,11 +122,22 @@ def test_rare_prints_and_logs_appear_once(capsys, caplog):
     assert (capsys.readouterr().out, logged) == ("rows: 6\n", ["rows: 6"])
 
 
-def test_traced_code_sees_a_rare_effect_in_the_same_step():
+@pytest.mark.parametrize("place", ["pure", "with other effects", "after the last layer"])
+@pytest.mark.parametrize("read", [lambda layer: layer.count, lambda layer: layer.notes.seen + 1])
+def test_traced_code_sees_a_rare_effect_in_the_same_step(place, read):
     def body(net, x):
-        return net.plain(x) * net.blocks[1].count * (1 + net.blocks[1].notes.seen)
+        x = net.plain(x)
+        if place == "after the last layer":
+            x = net.last(x.mean(0).expand(WIDTH, -1).t())
+        return x * read(net.last if place == "after the last layer" else net.blocks[1])
 
-    pipe, twin = split(watchful(everything, body), loss_fn=square)
+    model = watchful(everything, body)
+    if place == "with other effects":
+        model.blocks[1].register_forward_hook(lambda layer, *_: layer.notes.sizes.append(0))
+    elif place == "after the last layer":
+        model.last, model.blocks[1] = model.blocks[1], nn.Identity()
+        model.blocks[2] = model.blocks[3] = nn.Linear(WIDTH, WIDTH).double()
+    pipe, twin = split(model, loss_fn=square)
     for scale in (1, HUGE**2, 1):
         check_step(pipe, twin, rows() * scale)
 
@@ -222,7 +238,7 @@ class NotesSpikes(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        if grad.abs().max() > HUGE:
+        if is_huge(grad):
             SPIKES.append(len(grad))
         return grad
 
