@@ -32,7 +32,7 @@ def is_safe(node: Node, blanked: list[Node]) -> bool:
     if any(not (value(n).dtype.is_floating_point or value(n).dtype == torch.bool) for n in blanked):
         return False  # It may be an index or a divisor.
     if node.target in (F.layer_norm, F.rms_norm):
-        return node.kwargs.get("eps") != 0
+        return bool(node.kwargs.get("eps") != 0)
     if _only_step(node, "sqrt", "rsqrt", "div") and _is_positive(info(node).operands[-1]):
         return True
     return all(map(_is_finite, op.steps))

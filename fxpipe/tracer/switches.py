@@ -1,9 +1,4 @@
-"""Turns rewrites off, so that a test can compare a program with and without each.
-
-with disabled(Rewrite.SLICED_HEAD):
-    pipe = auto_pipeline(model)
-    pipe.train_step(ids, labels)
-"""
+"""Turns rewrites off, so that a test can compare a program with and without each."""
 
 from __future__ import annotations
 

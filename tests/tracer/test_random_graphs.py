@@ -8,10 +8,20 @@ from functools import cache
 import pytest
 
 from benchmarks.fuzz.check import check
+from benchmarks.fuzz.faults import FAULTS
 from fxpipe.tracer.switches import Rewrite
 from tests.ranks import on_ranks
 
 SEEDS = range(40)
+# From `python -m benchmarks.fuzz --plant`. A change to the generator needs new ones.
+CATCHES = {
+    "sliced-head": 8,
+    "token-skipping": 198,
+    "fusions": 19,
+    "deferred-weight-gradients": 1,
+    "hoisting": 28,
+    "cse": 6,
+}
 outcome = cache(check)
 
 
@@ -34,3 +44,10 @@ def test_a_rewrite_can_be_turned_off(rewrite):
     seed = next(seed for seed in SEEDS if rewrite.value in outcome(seed, "cpu").fired)
     plain = check(seed, without=[rewrite])
     assert plain.difference is None and rewrite.value not in plain.fired
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught(fault):
+    seed = CATCHES[fault]
+    assert outcome(seed, "cpu").difference is None
+    assert "is off by" in check(seed, fault=fault).difference
