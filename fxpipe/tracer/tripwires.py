@@ -31,6 +31,7 @@ _WRITERS = {
         (_NETWORK, "_SSLSocket", "write"),
         (_QUEUE, "SimpleQueue", "put put_nowait"),
         ("starts a process", "posix _posixsubprocess", "system fork fork_exec posix_spawn"),
+        ("ends a process", "posix", "_exit abort kill killpg"),
     ]
     for owner in owners.split()
     for name in names.split()

@@ -88,6 +88,10 @@ def test_an_index_that_is_out_of_range_never_reaches_the_accelerator():
     assert {length for kind, length in runs if kind != "cpu"} == {LENGTH}
 
 
+class OutOfBounds(BaseException):
+    """Like a fault in a kernel, it is nothing that a probe can catch."""
+
+
 def unchecked(compute, agree):
     """A custom function that, like a kernel, cannot survive arguments that disagree."""
 
@@ -95,7 +99,7 @@ def unchecked(compute, agree):
         @staticmethod
         def forward(ctx, x, *others):
             if not agree(x, *others):
-                raise SystemExit("a kernel read out of bounds")  # which no probe catches
+                raise OutOfBounds
             with torch.enable_grad():
                 ctx.x, ctx.others = x.detach().requires_grad_(), len(others)
                 ctx.result = compute(ctx.x, *others)
@@ -128,13 +132,13 @@ rotate = unchecked(lambda x, table: x * table[: x.shape[1]], lambda x, t: x.shap
 @torch.library.custom_op("tests::weigh", mutates_args=[])
 def weigh(weights: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     if weights.shape != labels.shape:
-        raise SystemExit("a kernel read out of bounds")
+        raise OutOfBounds
     return weights * labels
 
 
 def by_pointer(x, by):
     if x.data_ptr() and x.shape[:2] != by.shape:
-        raise SystemExit("a kernel read out of bounds")
+        raise OutOfBounds
     return x * by[..., None]
 
 
