@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import sympy
@@ -52,6 +53,7 @@ _RULES: Table[Rule] = Table()
 _CORES: Table[Core] = Table()
 rule = _RULES.register
 _SIZE_ARGUMENTS = {"size", "shape", "output_size", "repeats", "end", "stride", "N"}
+_ALL_AXES = 64
 
 BATCH_NORMS = (
     "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training "
@@ -399,6 +401,15 @@ def _leading(names: str, **core: int | Callable[[Mapping[str, Any]], int]) -> No
     rule(names)(_loops_over_leading_axes)
 
 
+def _bilinear_features(given: Mapping[str, Any]) -> int:
+    """`F.bilinear` sums over the features; its backward pass has other uses for the kernel."""
+    return 1 if list(given["sumdim"]) == [2, 3] else _ALL_AXES
+
+
+def _unreduced(core: int, given: Mapping[str, Any]) -> int:
+    return core if given["reduction"] == 0 else _ALL_AXES
+
+
 _leading("convolution _convolution native_group_norm channel_shuffle", input=-1, self=-1)
 _leading("grid_sampler_2d grid_sampler_3d cudnn_grid_sampler", input=-1, self=-1, grid=-1)
 _leading("affine_grid_generator cudnn_affine_grid_generator", theta=-1)
@@ -437,6 +448,10 @@ _leading(
 _leading("linalg_solve_triangular cholesky_solve triangular_solve", self=2, A=2, B=2, input2=2)
 _leading("_linalg_solve_ex", A=2, B=lambda given: min(len(given["B"].shape) - 1, 2) or 1)
 _leading("_cdist_forward _euclidean_dist", x1=lambda given: _points(given["x2"]), x2=2)
+_leading("_trilinear", i1=_bilinear_features, i3=_bilinear_features)
+_leading("multi_margin_loss", self=partial(_unreduced, 1), target=partial(_unreduced, 0))
+_leading("fractional_max_pool2d", self=3, random_samples=2)
+_leading("linalg_lu_solve linalg_householder_product", LU=2, pivots=1, B=2, input=2, tau=1)
 _leading("_int_mm _scaled_mm _weight_int8pack_mm", self=1, scale_a=1)
 _leading("_thnn_fused_lstm_cell _thnn_fused_gru_cell", input_gates=1, hidden_gates=1, cx=1, hx=1)
 _leading(

@@ -219,7 +219,7 @@ def _replaces(call: Call) -> list[Taint]:
 
 
 @rule(
-    "cat stack repeat flip roll constant_pad_nd diag_embed select_scatter slice_scatter "
+    "cat stack repeat flip roll rot90 constant_pad_nd diag_embed select_scatter slice_scatter "
     "diagonal_scatter select_backward slice_backward"
 )
 def _moves(call: Call) -> list[Taint]:
@@ -401,6 +401,8 @@ class _Indexing:
 
 @rule("index _unsafe_index index_select gather masked_select embedding")
 def _gather(call: Call) -> list[Taint]:
+    if not call.outputs[0].numel():
+        return call.each(0)
     at = _Indexing(call, call.inputs[0])
     if at.addresses_rows_by_value() or call["scale_grad_by_freq"]:
         return _everything(call)
@@ -551,7 +553,7 @@ def _ctc_loss(call: Call) -> list[Taint]:
     if call["targets"].dim() < 2:
         return _everything(call)
     axes = {"log_probs": 1, "targets": 0, "input_lengths": 0, "target_lengths": 0}
-    return _by_sequence(call, axes, (0, 0))
+    return _by_sequence(call, axes, (0,))
 
 
 @rule("_pack_padded_sequence")

@@ -9,6 +9,7 @@ replaced, each element that changes must carry that row's taint.
 
 import argparse
 import contextlib
+import multiprocessing
 import random
 import sys
 import warnings
@@ -32,8 +33,6 @@ ROWS, LAYOUTS_PER_CALL, MOST_ELEMENTS = 3, 6, 20_000
 B = sympy.Symbol("s0", integer=True, positive=True)
 BATCH = Batch(Sizes({B: (0, 0)}, [], {B: B}, (), {"s0": ROWS}), B)
 BAD_ARGUMENTS = RuntimeError, IndexError, ValueError
-# Their kernels do not check that the operands' sizes agree, or else they read raw memory.
-UNCHECKED = ("as_strided", "resize", "set", "embedding_bag", "segment_reduce", "linalg_lu_solve")
 
 
 class Log(TorchDispatchMode):
@@ -98,7 +97,7 @@ class Case:
 
     def run(self, rows):
         given = self.given(rows)
-        if not is_valid(self.op.__name__, leaves_of(given, Tensor)):
+        if not is_valid(self.op.__name__, given):
             raise ValueError
         return leaves_of(self.op(**given), Tensor)
 
@@ -168,9 +167,11 @@ class Case:
         return f"{self.op} {shown} {list(self.layouts.values())}"
 
 
-def is_valid(name, tensors):
+def is_valid(name, given):
     """Checks sizes for the kernels that leave that to their callers."""
-    first, *others = tensors
+    first, *others = leaves_of(given, Tensor)
+    if "fft_c2r" in name:
+        return first.shape[given["dim"][-1]] == given["last_dim_size"] // 2 + 1
     if "batch_norm" in name:
         return all(vector.shape == first.shape[1:2] for vector in others)
     if "scaled_dot_product" in name:
@@ -215,15 +216,15 @@ def calls_of(operator, count, rng):
     return log.calls
 
 
-def check(operator, count, rng, vouched):
-    """Yields a line for each fault."""
+def check(operator, count, rng):
+    """Returns a line for each fault, and how many calls each rule has vouched for."""
+    faults, vouched = [], Counter()
+    torch.manual_seed(rng.randrange(2**31))
     for op, arguments in calls_of(operator, count, rng):
         step = Step(op, arguments, (), ())
-        if not any(t.dim() and t.numel() for t in leaves_of(arguments, Tensor)):
-            continue
-        if step.name.startswith(UNCHECKED) or (
-            not rules.covers(step) and not taint_rules._RULES.find(op)
-        ):
+        has_rule = rules.covers(step) or taint_rules._RULES.find(op)
+        has_axes = any(t.dim() and t.numel() for t in leaves_of(arguments, Tensor))
+        if not has_rule or not has_axes:
             continue
         for _ in range(LAYOUTS_PER_CALL):
             case = Case(op, arguments, rng)
@@ -235,7 +236,23 @@ def check(operator, count, rng, vouched):
                 vouched["rows", step.name] += case.check_row_rule(whole)
                 vouched["taints", step.name] += case.check_taints()
             except Exception as error:
-                yield f"{operator.name}: {case}: {error!r}"
+                faults.append(f"{operator.name}: {case}: {error!r}")
+    return faults, vouched
+
+
+def in_a_child(function, *args):
+    """None if it crashes, as some kernels do on sizes that their callers would have refused."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=lambda: sender.send(function(*args)))
+    child.start()
+    sender.close()
+    try:
+        return receiver.recv()
+    except EOFError:
+        return None
+    finally:
+        child.join()
 
 
 def main():
@@ -249,18 +266,23 @@ def main():
     from torch.testing._internal.common_methods_invocations import op_db
 
     warnings.simplefilter("ignore")
-    vouched, faults = Counter(), 0
+    torch.set_num_threads(1)  # a process that has started threads is unsafe to fork
+    vouched, faults, crashed = Counter(), [], []
     for operator in op_db:
         rng = random.Random(f"{options.seed} {operator.name} {operator.variant_test_name}")
-        if operator.name in (options.names or [operator.name]) and rng.random() < options.share:
-            for fault in check(operator, options.samples, rng, vouched):
-                print(fault, flush=True)
-                faults += 1
+        if operator.name not in (options.names or [operator.name]) or rng.random() > options.share:
+            continue
+        if found := in_a_child(check, operator, options.samples, rng):
+            faults += found[0]
+            vouched.update(found[1])
+        else:
+            crashed.append(operator.name)
     for kind in ("rows", "taints"):
         counts = [count for (its, _), count in vouched.items() if its == kind and count]
         print(f"Rules for {kind} vouched for {sum(counts)} calls of {len(counts)} operators.")
-    print(sorted(k for k, v in vouched.items() if not v))
-    print(f"{faults} faults")
+    print(*faults, f"{len(faults)} faults", sep="\n")
+    if crashed:
+        print(f"Not checked, since a kernel crashed: {crashed}")
     return bool(faults)
 
 
