@@ -206,7 +206,9 @@ def _overwrites(call: Call) -> list[Taint]:
 
 @rule("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 def _uninitialised(call: Call) -> list[Taint]:
-    return call.each(UNKNOWN)
+    """A kernel that fills a tensor made like another is taken to keep its rows."""
+    is_like = call.step.name == "empty_like"
+    return call.each(UNKNOWN | (call.taint(call["self"]) & ROWS if is_like else 0))
 
 
 @rule("copy fill bernoulli normal")

@@ -83,6 +83,7 @@ class Tracker:
         self.selections: dict[Site, bool] = {}  # whether each has ever held several rows
         self._lost_counts: list[bool] = []  # those that became plain numbers: whether any is not 0
         self._exposed: list[tuple[Tensor, Tensor]] = []  # each with a copy
+        self._handed_out: list[Taint] = []  # of what unseen code was last given
         self._function: Any = None  # the torch function that is running
         self._counts: list[Count] = []  # its arguments that depend on the batch
         self._entry: Any = None
@@ -168,17 +169,29 @@ class Tracker:
     def _lose(self, step: Step) -> None:
         """Only a comparison can tell what this step does to rows."""
         inputs: list[Any] = list(step.inputs)
-        found = bits_of(*(self.memory[tensor] for tensor in filter(_is_dense, inputs)))
-        if found:
+        self._handed_out = [self.memory[tensor] for tensor in filter(_is_dense, inputs)]
+        if found := bits_of(*self._handed_out):
             self.unseen = True
             for tensor in filter(_is_dense, (*step.outputs, *written_by(step.op, step.arguments))):
-                self.memory[tensor] = found & MIXED or UNKNOWN
+                self.memory[tensor] = found & MIXED or self._guess(tensor)
+
+    def _guess(self, tensor: Tensor) -> Taint | int:
+        """A result of unseen code is taken to hold rows as an input of its leading shape did, so
+        that the operations after it are still checked."""
+        for taint in sorted(self._handed_out, key=lambda taint: not bits_of(taint) & PACKED):
+            axes = [axis for axis in range(taint.ndim) if varies_along(taint, axis)]
+            rank = max(axes, default=-1) + 1
+            if axes and taint.shape[:rank] == tensor.shape[:rank]:
+                rows = taints.union(taint & (ROWS | PACKED), range(rank, taint.ndim))
+                return rows.reshape(*taint.shape[:rank], *[1] * (tensor.dim() - rank)) | UNKNOWN
+        return UNKNOWN
 
     def _propagate(self, step: Step) -> None:
         call, written = Call(step, self.memory), written_by(step.op, step.arguments)
         if step.name == "lift_fresh":  # a tensor made from Python's values, or NumPy's
             if self.unseen or self._counts:
-                self.memory[call.outputs[0]] = POSITION if self._counts else UNKNOWN
+                (made,) = call.outputs
+                self.memory[made] = POSITION if self._counts else self._guess(made)
             return
         is_view = step.op.is_view or step.name == "unsafe_view"
         if is_view or torch.Tag.inplace_view in step.op.tags:
@@ -269,13 +282,10 @@ class Tracker:
         if function is F.one_hot and (args[1:] or [kwargs.get("num_classes", -1)])[0] != -1:
             self._function = _KNOWS_CLASSES
         self.has_hooks |= function is Tensor.register_hook
-        if self._counts:
-            args, kwargs = _without_counts(args), _without_counts(kwargs)
         try:
-            result = function(*args, **kwargs)
+            return function(*args, **kwargs)
         finally:
             self._function, self._counts = outer
-        return result
 
     def observe(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         """Notes what a call has told Python about a tensor, and returns what Python is to get."""
@@ -307,7 +317,8 @@ class Tracker:
             self._exposed.append((tensor, tensor.detach().clone()))
 
     def _export(self, tensor: Tensor) -> None:
-        found = bits_of(self.memory[tensor])
+        self._handed_out = [self.memory[tensor]]
+        found = bits_of(*self._handed_out)
         if found & STATISTIC == TOTAL | COUNT:
             self._lose_counts(tensor.numpy(force=True))
         else:
@@ -417,10 +428,6 @@ def _existence_flag(taint: int) -> int:
     """What it means for the batch if an element with this taint is true."""
     flags = {TOTAL | COUNT: SOME, SOME: SOME, NONE: NONE}
     return flags.get(taint & (STATISTIC | ROWS | POSITION), MIXED)
-
-
-def _without_counts(item: Any) -> Any:
-    return map_leaves(plain, item)
 
 
 def _cuts(function: Any, tensor: Tensor, args: Any, kwargs: Any) -> Iterator[tuple[int, list[Any]]]:

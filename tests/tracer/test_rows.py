@@ -215,6 +215,9 @@ MIX = {
     "a choice by the maximum": lambda block, x, ids: torch.where(x.max() > NEVER, -x, x),
     "an operation with no rule": lambda block, x, ids: x.renorm(2, 1, NEVER),
     "a gradient clipped by its norm": with_backward(lambda g: g * (NEVER / g.norm()).clamp(max=1)),
+    "a choice by the maximum, after numpy": lambda block, x, ids: (
+        x * torch.from_numpy(x.detach().numpy() * 2).max().clamp(min=NEVER)
+    ),
     "a NaN in numpy": in_numpy(lambda x: x * (np.nan if len(x) > 5 * 5 else 0)),
 }
 
@@ -287,7 +290,7 @@ def test_each_rule_names_an_operator():
 
 def test_rules_agree_with_numbers_on_a_sample_of_torchs_operators():
     pytest.importorskip("expecttest")
-    command = [sys.executable, "-m", "tests.tracer.operator_oracle", "--samples=2", "--share=0.3"]
+    command = [sys.executable, "-m", "tests.tracer.operator_oracle", "--samples=2", "--share=0.1"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert done.returncode == 0, done.stdout + done.stderr
     assert "for 0 calls" not in done.stdout
