@@ -42,9 +42,10 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, leaf: Tensor, weight: Tensor, bias: Any, plain: bool
     ) -> Tensor:
-        # Like torch, it keeps only what it will read, since the model may overwrite the rest.
+        # It keeps just what torch would, since the model may overwrite the rest. That includes
+        # an `x` which has to be copied to become a matrix.
         needs = ctx.needs_input_grad
-        ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None)
+        ctx.save_for_backward(as_matrix(x) if needs[1] else None, weight if needs[0] else None)
         ctx.leaf, ctx.plain = leaf, plain
         if cpu.route(x):
             result = cpu.product(x, weight.t() if plain else weight, bias)
@@ -59,7 +60,7 @@ class _Linear(torch.autograd.Function):
         grad_x = cpu.product(grad, weight if ctx.plain else weight.t()) if needs[0] else None
         if x is not None:
             gradient = linear_gradient if ctx.plain else addmm_gradient
-            submit(Share(ctx.leaf, gradient, as_matrix(x.detach()), as_matrix(grad)))
+            submit(Share(ctx.leaf, gradient, x.detach(), as_matrix(grad)))
         # Autograd sums a gradient down to the shape of the bias.
         return grad_x, None, None, grad if needs[3] else None, None
 
