@@ -353,7 +353,7 @@ class _Observer(TorchFunctionMode):
                     self._refuse(objection)
             return
         in_place = _is_notable(func) or (kwargs.get("inplace") and kwargs.get("training", True))
-        if targets := kwargs.get("out", args[:1] if in_place else None):
+        if (targets := kwargs.get("out", args[:1] if in_place else None)) is not None:
             for tensor in filter(is_dense, leaves_of(targets, Tensor)):
                 self._before_write(tensor, only_exposed=func in _EXPOSES)
 

@@ -85,7 +85,7 @@ EFFECTS = {
     "a parameter": lambda layer, x: layer.bias.data.add_(1),
     "a parameter's memory": assigns_data,
     "through numpy": through_numpy,
-    "an out argument": lambda layer, x: torch.add(layer.count, 1, out=layer.count),
+    "an out argument": lambda layer, x: torch.add(layer.loose, 1, out=layer.loose),
 }
 
 
