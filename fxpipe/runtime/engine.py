@@ -146,7 +146,7 @@ class Engine:
                 results = step.forward(inputs.tensors, loss_scale)
             step.stages.user_code.check()
             kept = (results[node].to(home) for node in trace.kept)
-            python.fill(map(Tensor.detach, kept) if for_loss else kept)
+            python.finish(map(Tensor.detach, kept) if for_loss else kept)
             if trace.loss is not None and for_loss:
                 return _back_propagate(results[trace.loss], loss_scale).to(home)
         moved = {node: tensor.to(home) for node, tensor in results.items()}

@@ -31,17 +31,20 @@ class PythonRun:
             self.match.undo()
             self.match = None
 
-    def fill(self, kept: Iterable[Tensor]) -> None:
-        """Gives their values to the tensors that the model has stored."""
+    def finish(self, kept: Iterable[Tensor]) -> None:
+        """Gives their values to the tensors that the model has stored, and lets it print."""
         assert self.match
         for handle, tensor in zip(self.match.kept, kept, strict=True):
             handle.become(tensor)
+        for action in self.match.deferred:
+            action()
 
     def output(self, trace: Trace, results: Mapping[Node, Tensor], point: Point) -> Any:
         """What the model returned, with the step's results in it."""
         assert self.match and self.match.output
-        # A replica may have been replayed with other rows than its own.
-        leaves = zip(leaf_paths(trace.output), trace.results, strict=True)
-        sizes = {path: evaluate(x.expr, point) for path, x in leaves if isinstance(x, Size)}
+        sizes = {}
+        if point != self.match.point:  # a replica has been replayed with other rows than its own
+            leaves = zip(leaf_paths(trace.output), trace.results, strict=True)
+            sizes = {path: evaluate(x.expr, point) for path, x in leaves if isinstance(x, Size)}
         tensors = [results[leaf] for leaf in trace.results if isinstance(leaf, Node)]
         return build(with_constants(self.match.output, sizes), tensors)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Container, Hashable, Mapping
 from dataclasses import dataclass, field
 
 from fxpipe.tracer.cells import Address, Cell
-from fxpipe.tracer.graph import info
+from fxpipe.tracer.graph import ROOT, info
 from fxpipe.tracer.opaque import Effects
 from fxpipe.tracer.recorder import ValueGuard
 from fxpipe.tracer.replay import Divergence
@@ -54,8 +54,12 @@ class Advice:
         """A mode soon has a trace of its own. Modules of one `kind` share their strikes."""
         if divergence.sites - self.numbers:
             self.numbers |= divergence.sites
-        elif self.exhausted(kind, calls, leniency=4):
+        elif self.exhausted(kind, calls, leniency=3 if divergence.is_pinned else 6):
             self.unstable.add(divergence.module)
+
+    def is_hopeless(self, mode: Hashable) -> bool:
+        """Notes that a call has no trace, and says whether to stop trying for others like it."""
+        return ROOT in self.unstable | self.no_guards or self.exhausted(("untraced", mode), calls=0)
 
     def note_failed_guard(self, guard: ValueGuard, mode: Hashable, calls: int) -> None:
         """Shortcuts soon have a trace for each answer, in each `mode` of calling the model."""

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from fxpipe import torch_internals as internals
-from fxpipe.tracer.cells import Address, Contents, Poison
+from fxpipe.tracer.builder import Handle
+from fxpipe.tracer.cells import Address, Poison
 from fxpipe.tracer.graph import (
     LOSS,
     ROOT,
@@ -39,7 +40,6 @@ from fxpipe.tracer.subject import Subject, call_model, call_plainly
 from fxpipe.tracer.survey import Finding, ProbedOp
 from fxpipe.tracer.tape import KEEPS, RETURNS, OpaqueCall, Site, by_path, returned, with_symbols
 from fxpipe.tracer.values import Values
-from fxpipe.tracer.writes import Writes
 
 _PINS_THE_BATCH = "uses the batch size as a Python number"
 MOST_CALLS = 1024  # that one run of a module makes itself, not counting its submodules' own
@@ -84,9 +84,8 @@ class Attempt:
         self.recorder.fake_checks.declined = lessons.declined
         self.recorder.probed, self._probed = lessons.probed, len(lessons.probed)
         self.learnt = False  # if so, part of this run was made on wrong assumptions
-        self.writes = Writes(self.state, subject.for_export)
+        self.writes = self.recorder.writes
         self.changes: set[Address] = set()  # those of its writes that a replay would get wrong
-        self._baseline: dict[int, Contents] = {}
         self.kept: list[Node] = []  # the tensors that it stores in Python state
         self.finished = self.healed = self.cached_noise = False
         self.placeholders: list[Node] = []
@@ -130,13 +129,14 @@ class Attempt:
         """Finds the handles that the model has kept. One that needs no parameter turns real, since
         it may be in a cache that cannot be undone, as `lru_cache` is."""
         recorder = self.recorder
-        self._baseline.clear()
+        self.writes.start = {}
         is_final = self.finished and not self.learnt
         held = sorted(recorder.builder.release(is_final), key=lambda pair: pair[0].tape_index)
         if is_final:
             kept = [(handle, tracked) for handle, tracked in held if handle.tape_index >= 0]
             self.kept = [recorder.builder.node(tracked) for _, tracked in kept]
             recorder.writer.note(KEEPS, [handle.tape_index for handle, _ in kept], ROOT)
+            self._check_histories([handle for handle, _ in kept])
             needed = ancestors(self.outputs)
             if any(head.must_stay_whole(needed) for head in recorder.heads or ()):
                 self.lessons.needs_logits = self.learnt = True
@@ -148,6 +148,19 @@ class Attempt:
                     self.healed = True
                     self.cached_noise |= any(map(is_noisy, ancestors([node])))
 
+    def _check_histories(self, kept: list[Handle]) -> None:
+        """A kept tensor is a copy beside the graph. Its gradient is not that of what the model went
+        on with, and after `train_step` it has none, though a later step may use a weight by it."""
+        tensors = [node for node in self.results if isinstance(node, Node)]
+        readers = [] if self.subject.loss_only else [*tensors, *self.kept]
+        on_the_way = ancestors(source for node in readers for source in node.all_input_nodes)
+        for handle, node in zip(kept, self.kept, strict=True):
+            is_computed = value(node).requires_grad and node.op == "call_function"
+            if is_computed and (node in on_the_way or not inputs_of(node)):
+                if handle.tape_index not in self.writes.holders:
+                    raise Untraceable("keeps a tensor that has a gradient")
+                self.changes |= self.writes.holders[handle.tape_index]
+
     def _run(self, symbolic: Callable[[int, int], bool]) -> None:
         recorder, subject, inputs = self.recorder, self.subject, self.subject.inputs
         handles: list[Tensor] = []
@@ -158,18 +171,19 @@ class Attempt:
         given = build(inputs.spec, handles)
         before = fingerprint(given)
         self.state.poison(self.lessons.volatile)
-        self._baseline = self.state.snapshot()
+        self.writes.start = self.state.snapshot()
         try:
             with recorder.recording():
                 output, loss = call_model(self.enter, subject.model, subject.loss_fn, given)
-            self.changes = self.writes.finish(
-                self._baseline, recorder.builder.graph, recorder.shards
-            )
+            captured = (each.tensor for each in recorder.writer.tape.captured.values())
+            wrong = self.writes.finish(captured, recorder.shards)
+            self.changes = self.writes.written if subject.for_export else wrong
         finally:
             self.state.cure()
         if fingerprint(given) != before:
             raise Untraceable("changes an object that it is passed")
 
+        recorder.builder.check_no_aliases()
         leaves, self.output = flatten(output)
         if _is_poisoned(self.output):
             raise Untraceable("returns a Python value that changes from step to step")
@@ -223,8 +237,10 @@ class Attempt:
             return self._call_opaque(path, callee, *with_symbols((args, kwargs), values))
 
         with recorder.aside():
+            func, values = OpaqueCall.of(callee, (args, kwargs)), by_path((args, kwargs))
+            result = recorder.taped(func, record, values)
             recorder.writer.tape.opaque.add(id(callee))
-            result = recorder.taped(OpaqueCall(id(callee)), record, by_path((args, kwargs)))
+            self.writes.note_untraced_call(func, callee, *values.values())
             return self._noted(path, result)
 
     @contextmanager
@@ -271,7 +287,7 @@ class Attempt:
         """Blames the running module for a change made since the last module began or ended."""
         if suspects := self.lessons.suspects:
             with self.recorder.aside():
-                changed = self.state.changes(self._baseline, {key for key, _ in suspects})
+                changed = self.state.changes(self.writes.start, {key for key, _ in suspects})
             if changed & suspects:
                 raise Untraceable(self.state.describe(next(iter(changed & suspects))))
 
@@ -283,7 +299,7 @@ class Attempt:
             raise failure from None
         self.lessons.opaque[path], self.learnt = str(failure), True
         with self.recorder.aside():
-            self.state.restore(self._baseline)
+            self.state.restore(self.writes.start)
 
     def _call_opaque(self, path: str, callee: Any, args: Any, kwargs: Any) -> Any:
         recorder, subject, reason = self.recorder, self.subject, self.lessons.opaque[path]
@@ -292,7 +308,6 @@ class Attempt:
         leaves, spec = flatten((args, kwargs))
         if _is_poisoned(spec):
             raise Untraceable("passes on a Python value that changes from step to step")
-        self.writes.note_opaque_call(self._baseline)
         opaque = Opaque(path, callee, spec, reason, subject.names, subject.home)
         arguments, operands, originals = recorder.convert(opaque, (leaves, opaque.parameters), {})
         key = path, spec, recorder.signature(arguments, operands)
@@ -315,7 +330,7 @@ class Attempt:
             self.lessons.volatile |= fresh
             self.learnt = True
             self.state.poison(fresh)
-            self._baseline = self.state.snapshot()
+            self.writes.start = self.state.snapshot()
         call = recorder.describe(opaque, arguments, operands, finding.op, module=path)
         result = recorder.finish(call, originals)
         recorder.builder.altered.update(dict.fromkeys(finding.altered, path))

@@ -6,6 +6,7 @@ import gc
 import itertools
 import re
 import weakref
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -31,6 +32,7 @@ from fxpipe.tracer.graph import (
     pick,
     reachable,
     value,
+    where,
     writable,
     written,
 )
@@ -195,6 +197,17 @@ class Builder:
             results[output].kin.append(source := call.operands[operand].owner)
             source.kin.append(results[output])
         return results
+
+    def check_no_aliases(self) -> None:
+        """The graph has no edge from a write to another tensor that has the same memory."""
+        loose = {
+            n: storage_of(t) for n, t in self.weights.items() if not isinstance(t, nn.Parameter)
+        }
+        owners = Counter(loose.values())
+        for node in self.calls:
+            if (name := info(node).stores) in loose and owners[loose[name]] > 1:
+                place = where(info(node).module, info(node).line)
+                raise Untraceable("writes to memory that two tensors share", place=place)
 
     def _check_unaltered(self, call: Call) -> None:
         """The graph has no edge from an opaque call to a weight that it changes by itself."""

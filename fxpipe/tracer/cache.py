@@ -78,9 +78,9 @@ class Traces:
         # A first run may fill a cache that cannot be emptied, and so differ from all later ones.
         for is_warm in chain([False], repeat(True)):
             made = self._trace(lookup.inputs, loss_fn, seed, loss_only, for_export)
-            entry = Entry(made, lookup.key, inputs.shapes)
+            entry = Entry(made, lookup.key, inputs.shapes, inputs.spec)
             if found := lookup.confirm(entry):
-                self._entries = [entry, *self._entries[: CAPACITY - 1]]
+                self._add(entry)
                 return found
             if is_warm and lookup.divergence:
                 self._advice.unstable.add(lookup.divergence.module)
@@ -122,6 +122,12 @@ class Traces:
             self._entries.sort(key=lambda other: other is not found.entry)
         return found
 
+    def _add(self, entry: Entry) -> None:
+        if isinstance(entry.trace, Untraced) and self._advice.is_hopeless(entry.key):
+            entry.spec = None
+            self._entries = [other for other in self._entries if other.key != entry.key]
+        self._entries = [entry, *self._entries[: CAPACITY - 1]]
+
     def _learn(self, lookup: Lookup) -> None:
         """Finds what ended the last trace of this kind."""
         last = next((entry for entry in self._entries if entry.key == lookup.key), None)
@@ -131,7 +137,8 @@ class Traces:
         for index, (old, new) in enumerate(shapes):
             advice.varying |= {(index, axis) for axis, size in enumerate(old) if size != new[axis]}
         advice.note_changes(dict(last.trace.state.changes()), last.calls)
-        if (divergence := lookup.divergence) and (divergence.calls or not lookup.failed_guard):
+        divergence = lookup.divergence
+        if divergence and (divergence.calls or divergence.is_pinned or not lookup.failed_guard):
             kind = type(dict(self.model.named_modules()).get(divergence.module)).__name__
             advice.note_divergence(divergence, (kind, lookup.key), last.calls)
         elif guard := lookup.failed_guard:
@@ -174,7 +181,7 @@ class Traces:
 
     def give_up(self, untraced: Untraced) -> None:
         """The latest trace turned out to be of no use."""
-        self._entries[0].trace = untraced
+        self._entries[0].trace, self._entries[0].spec = untraced, None
 
     def expect(self, effects: Mapping[str, Effects]) -> None:
         """Until further notice, these modules have effects that their probes do not show."""

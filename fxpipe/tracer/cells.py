@@ -31,8 +31,13 @@ class Cell:
     def read(self) -> Contents:
         return dict(self.holder) if self.holder else {}  # most are a module's empty tables
 
+    def is_reordered(self, old: Contents, new: Contents) -> bool:
+        """A dictionary may serve as a queue."""
+        return type(self) is Cell and list(old) != list(new)[: len(old)]
+
     def write(self, contents: Contents) -> None:
-        for key in self.read().keys() - contents.keys():
+        now = self.read()
+        for key in now if self.is_reordered(contents, now) else now.keys() - contents.keys():
             del self.holder[key]
         for key, item in contents.items():  # a `Counter`'s `update` would add
             self.holder[key] = item

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from inspect import getattr_static
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxpipe import torch_internals as internals
 from fxpipe.randomness import StepSeed
 from fxpipe.tracer.builder import Handle
 from fxpipe.tracer.graph import where
@@ -36,6 +37,7 @@ class Entry:
     trace: Trace | Untraced
     key: Hashable
     shapes: list[tuple[int, ...]]  # of the inputs that it was made for
+    spec: Spec | None = None  # their Python values, unless an `Untraced` is to serve for any
     calls: int = 1
 
     def __post_init__(self) -> None:
@@ -50,6 +52,7 @@ class Match:
     point: Point
     output: Spec | None = None  # the model's output, around the graph's results
     kept: Sequence[Handle] = ()  # what the model holds in place of the trace's `kept`
+    deferred: Sequence[Callable[[], None]] = ()  # effects that could not be undone
     undo: Callable[[], None] = lambda: None
 
     @property
@@ -76,9 +79,8 @@ class Lookup:
     _points: dict[Entry, Point | None] = field(default_factory=dict)
 
     def among(self, entries: Sequence[Entry]) -> Match | None:
+        """An `Untraced` comes last, since nothing tells when its cause has passed."""
         for index, entry in enumerate(entries):
-            if isinstance(entry.trace, Untraced):
-                return Match(entry, {})
             if (point := self._admit(entry)) is None:
                 continue
             try:
@@ -86,7 +88,8 @@ class Lookup:
             except Diverged as stop:
                 if self.divergence is None or (stop.divergence.sites and not self.divergence.sites):
                     self.divergence = stop.divergence
-        return None
+        untraced = (entry for entry in entries if isinstance(entry.trace, Untraced))
+        return next((Match(e, {}) for e in untraced if e.spec in (None, self.inputs.spec)), None)
 
     def confirm(self, entry: Entry) -> Match | None:
         """Replays a trace that was just made. A second replay tells why a first one has failed."""
@@ -152,7 +155,7 @@ class Lookup:
             entry = traced[replay.matcher.tape]
             assert isinstance(entry.trace, Trace)
             self._take_values(entry.trace, replay.matcher)
-        return Match(entry, replay.matcher.point, replay.output, replay.kept, undo)
+        return Match(entry, replay.matcher.point, replay.output, replay.kept, replay.deferred, undo)
 
     def _take_values(self, made: Trace, matcher: Matcher) -> None:
         """Gives the graph the numbers and tensors that the replay came upon, and checks again
@@ -161,7 +164,7 @@ class Lookup:
         numbers = [name for name in tape.variables if point[name] != made.sizes.hints[name]]
         if numbers and not made.sizes.hold_at(point):
             call = tape.variables[numbers[0]]
-            raise Diverged(Divergence(call.module, call.line))
+            raise Diverged(Divergence(call.module, call.line, is_pinned=True))
         given = {captured.name: tensor for captured, tensor in matcher.tensors.items()}
         others = {name: t for name, t in given.items() if t is not made.weights[name]}
         if others and not self._may_replace(made, given, others):
@@ -180,7 +183,14 @@ class Lookup:
     ) -> bool:
         if self.for_export:  # whose stages hold the tensors that they were built with
             return all(tensor.equal(made.weights[name]) for name, tensor in others.items())
-        return len(set(map(id, given.values()))) == len(given)
+        traced = (captured.tensor for captured in made.tape.captured.values())
+        return _sharing(given.values()) == _sharing(traced)
+
+
+def _sharing(tensors: Iterable[Tensor]) -> list[int]:
+    """For each tensor, the first that has its memory."""
+    first: dict[int, int] = {}
+    return [first.setdefault(internals.storage_id(t), i) for i, t in enumerate(tensors)]
 
 
 def _facts(made: Trace | Untraced) -> list[Any]:

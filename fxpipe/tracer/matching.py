@@ -5,6 +5,9 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Mapping
+from enum import Enum
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,6 +22,7 @@ from fxpipe.tracer.structure import Sealed, contents, identity
 from fxpipe.tracer.tape import Captured, Signature, Site, Tape, TapedCall, Variable
 
 _DEPTH = 8  # to which two objects are compared
+_CONSTRUCTORS = [kind.__new__ for kind in (object, tuple, list, dict, SimpleNamespace)]
 
 
 class Matcher:
@@ -71,8 +75,9 @@ class Matcher:
             size = self.size(old.expr)
             return size == new or (type(new) is float and math.isclose(size, new, rel_tol=1e-14))
         if kind is Variable:
-            self.point[old.symbol] = new
-            return True
+            factor = self.size(old.factor)
+            self.point[old.symbol] = new if type(old.factor) is int else factor and new / factor
+            return bool(factor)
         if kind is Captured:
             tensor = objects[new[0]]
             tensor = torch.from_numpy(tensor.copy()) if type(tensor) is np.ndarray else tensor
@@ -96,7 +101,7 @@ def _are_alike(old: Any, new: Any, depth: int = _DEPTH) -> bool:
     """Whether an object that each run makes afresh, such as a closure, can stand for the other."""
     if identity(old) == identity(new):
         return True
-    if type(old) is not type(new) or isinstance(old, (Tensor, Sealed, type)) or not depth:
+    if type(old) is not type(new) or isinstance(old, (Tensor, Sealed, type, Enum)) or not depth:
         return False
     ours, theirs = _parts(old), _parts(new)
     if ours is None or theirs is None or ours.keys() != theirs.keys():
@@ -109,5 +114,10 @@ def _parts(item: Any) -> dict[Any, Any] | None:
     if inspect.isfunction(item):
         captured = [cell.cell_contents for cell in item.__closure__ or ()]
         return dict(enumerate((item.__code__, item.__defaults__, item.__kwdefaults__, *captured)))
-    parts = dict(contents(item))
-    return parts if parts or isinstance(item, (tuple, list, dict)) else None
+    if isinstance(item, partial):
+        return dict(enumerate((item.func, item.args, item.keywords)))
+    if inspect.ismethod(item):
+        return dict(enumerate((item.__func__, item.__self__)))
+    new = type(item).__new__
+    is_visible = inspect.isfunction(new) or new in _CONSTRUCTORS
+    return dict(contents(item)) if is_visible and type(item) is not object else None

@@ -105,8 +105,10 @@ class Monitor:
         if namespace.get("__name__", "").startswith(("sympy", "torch.")):
             return
         if is_user_code(file) and code.co_name != "<module>" and "__spec__" in namespace:
-            self.state.watch_code(code.replace(co_names=_own_names(code)), namespace)
-        names = BUILTINS.keys() & code.co_names
+            self.state.watch_code(code, namespace)
+            if can_override(namespace, "print"):  # for a branch that only a replay takes
+                self.overrides.append((namespace, "print"))
+        names = (BUILTINS.keys() - {"print"}).intersection(code.co_names)
         overrides = [(namespace, name) for name in names if can_override(namespace, name)]
         self._stack.enter_context(overriding(overrides))
         self.overrides += overrides
@@ -119,10 +121,6 @@ def _would_drop_padding(frame: FrameType) -> bool:
         return False
     with internals.without_torch_function():
         return not (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()))
-
-
-def _own_names(code: CodeType) -> tuple[str, ...]:
-    return tuple("" if name in BUILTINS else name for name in code.co_names)
 
 
 def _is_standard(file: str) -> bool:

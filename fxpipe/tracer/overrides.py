@@ -81,7 +81,19 @@ class _RealType(type, metaclass=_ActsAsType):
         return torch.Tensor if kind is Handle else type(_PLAIN[kind]) if kind in _PLAIN else kind
 
 
-BUILTINS = {"len": _symbolic_len, "isinstance": _symbolic_isinstance, "type": _RealType}
+def _deferred_print(*items: Any, **options: Any) -> None:
+    """A replay may yet be undone, so what it prints waits."""
+    if (defer := getattr(listener(), "defer", None)) is None:
+        return print(*items, **options)
+    return defer(partial(print, *map(str, items), **options))
+
+
+BUILTINS = {
+    "len": _symbolic_len,
+    "isinstance": _symbolic_isinstance,
+    "type": _RealType,
+    "print": _deferred_print,
+}
 
 
 def can_override(namespace: dict[str, Any], name: str) -> bool:
@@ -119,3 +131,14 @@ def intercepting(modules: Iterable[nn.Module], enter: Callable[..., Any]) -> Ite
             vars(module).pop(internals.CALL_OVERRIDE, None)
             if own:
                 vars(module)[internals.CALL_OVERRIDE] = own
+
+
+@contextmanager
+def not_intercepting(callee: Any) -> Iterator[None]:
+    entries = vars(callee) if isinstance(callee, nn.Module) else {}
+    override = entries.pop(internals.CALL_OVERRIDE, None)
+    try:
+        yield
+    finally:
+        if override:
+            entries[internals.CALL_OVERRIDE] = override

@@ -43,12 +43,21 @@ from fxpipe.tracer.rematerialization import outgrows_inputs
 from fxpipe.tracer.rewrites import RESHAPES_IN_PLACE, REWRITES, classification_loss
 from fxpipe.tracer.shortcuts import CallStack, FakeChecks
 from fxpipe.tracer.sizes import Size, depends_on_data, expression
-from fxpipe.tracer.special import DATA, DESCRIBES, PROBED, READS, REFUSED, SHAPE_QUERIES
+from fxpipe.tracer.special import (
+    DATA,
+    DESCRIBES,
+    PROBED,
+    READS,
+    REFUSED,
+    SHAPE_QUERIES,
+    TENSOR_TEXT,
+)
+from fxpipe.tracer.state import is_user_code
 from fxpipe.tracer.structure import SYMBOLIC, Constant, build, identity
 from fxpipe.tracer.survey import Finding, Survey
-from fxpipe.tracer.tape import ASKS_IF_FAKE, CHECKPOINTS, Site, TapeWriter
+from fxpipe.tracer.tape import ASKS_IF_FAKE, CHECKPOINTS, Site, TapeWriter, by_path
+from fxpipe.tracer.writes import Writes
 
-TEXT = "<traced tensor>"
 _MAX_READ = 4096  # elements of a tensor that a guard may compare
 
 
@@ -84,6 +93,7 @@ class Recorder(TorchFunctionMode):
         self.fakes, self.symbols = fakes, fakes.symbols
         self.builder = Builder(weights, current_context(self.device))
         self.writer = TapeWriter(self.builder, self.symbols, self.device, varying)
+        self.writes = Writes(prober.state)
         self.monitor = Monitor(prober.state, self._on_effect)
         self.guards: list[ValueGuard] = []
         self.reads: dict[Node, tuple[str, CallStack]] = {}  # the module and place of each guard
@@ -187,8 +197,9 @@ class Recorder(TorchFunctionMode):
         if func in DESCRIBES:
             return self._answer(func, args, kwargs)
         if func in (Tensor.__repr__, Tensor.__format__):
-            # Mostly for an error message that goes unused. A module that keeps it is not traced.
-            return TEXT
+            if (line := current_line()) and is_user_code(line.file):
+                raise Untraceable("formats a tensor as text")
+            return TENSOR_TEXT  # for a library's error message, which mostly goes unused
         if func in REFUSED:
             raise Untraceable(REFUSED[func])
         if internals.inside_functorch():
@@ -311,7 +322,9 @@ class Recorder(TorchFunctionMode):
         nodes = [self.builder.node(operand) for operand in operands]
         key = func, self.signature(arguments, operands)
         if probe:
-            op = self.probe(key, func, arguments, nodes).op
+            finding = self.probe(key, func, arguments, nodes)
+            if (op := finding.op).effects and finding.changes:
+                raise Untraceable("calls a custom autograd function that writes Python state")
         elif (op := self.fakes.known.get(key)) is None:  # type: ignore[assignment]
             was_symbolic = self.symbols.leading_is_free
             op, result = self._observe(func, arguments, operands, nodes)
@@ -426,7 +439,9 @@ class Recorder(TorchFunctionMode):
 
     def _apply(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self.aside():
-            return self.call(Apply(function), args, kwargs, probe=True)
+            result = self.call(Apply(function), args, kwargs, probe=True)
+            self.writes.note_untraced_call(Apply(function), *by_path((args, kwargs)).values())
+            return result
 
 
 def as_leaf(tensor: Tensor, requires_grad: bool) -> Tensor:

@@ -13,7 +13,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -30,7 +30,7 @@ from fxpipe.tracer.graph import LOSS, ROOT, Line, Meta, Untraceable
 from fxpipe.tracer.inputs import Inputs
 from fxpipe.tracer.matching import Matcher
 from fxpipe.tracer.monitor import current_line, line_of
-from fxpipe.tracer.overrides import intercepting, overriding
+from fxpipe.tracer.overrides import intercepting, not_intercepting, overriding
 from fxpipe.tracer.rewrites import RESHAPES_IN_PLACE
 from fxpipe.tracer.sizes import Point, Size
 from fxpipe.tracer.special import SHAPE_QUERIES
@@ -67,6 +67,7 @@ class Divergence:
     module: str = ROOT
     line: Line | None = None
     sites: set[Site] = field(default_factory=set)  # if there are any, only their numbers differed
+    is_pinned: bool = False  # the trace holds for only one value of a number that has changed
     calls: list[Any] = field(default_factory=list)  # that it has made, less the objects among them
 
 
@@ -95,6 +96,7 @@ class Replay(TorchFunctionMode):
         self.log: list[Signature] = []
         self.output: Spec | None = None  # around the graph's results
         self.kept: list[Handle] = []
+        self.deferred: list[Callable[[], None]] = []  # until the call is sure to stand
         self._alternatives = [a for a in alternatives if a[0].opaque == matcher.tape.opaque]
         self._handles: list[Handle] = []
         self._objects: dict[int, Any] = {}
@@ -106,9 +108,10 @@ class Replay(TorchFunctionMode):
         """Raises `Diverged` unless the Python follows a tape to its end."""
         self._modes = mode_reader(device)
         try:
-            self._follow(inputs, loss_only)
-            if not self._failure:
-                self._find_kept()
+            with _without_collections():
+                self._follow(inputs, loss_only)
+                if not self._failure:
+                    self._find_kept()
         except Diverged:
             pass
         except (Untraceable, Exception) as error:  # which tracing will meet again, and explain
@@ -126,7 +129,7 @@ class Replay(TorchFunctionMode):
                 self._new(blank(tensor.shape, tensor.dtype)) if twin is None else handles[twin]
             )
         given = build(inputs.spec, handles)
-        before, tape = fingerprint(given), self.matcher.tape
+        before, generator, tape = fingerprint(given), torch.get_rng_state(), self.matcher.tape
         tapes = (tape, *(other for other, _ in self._alternatives))
         with ExitStack() as stack:
             stack.enter_context(overriding(pair for each in tapes for pair in each.overrides))
@@ -134,6 +137,9 @@ class Replay(TorchFunctionMode):
             stack.enter_context(listening(self))
             stack.enter_context(self)
             output, loss = call_model(self._enter, self.model, self.loss_fn, given)
+        if _was_seeded_since(generator):
+            torch.set_rng_state(generator)
+            raise Untraceable("seeds torch's generator")
         if fingerprint(given) != before:
             raise Untraceable("changes an object that it is passed")
         tensors: list[Any] = []
@@ -147,9 +153,11 @@ class Replay(TorchFunctionMode):
             return call_plainly(callee, *args, **kwargs)
         if callee is self.loss_fn:
             self._outer = LOSS
-        if id(callee) in self.matcher.tape.opaque:
-            return self._answer_aside(OpaqueCall(id(callee)), by_path((args, kwargs)))
-        return call_plainly(callee, *args, **kwargs)
+        if id(callee) not in self.matcher.tape.opaque:
+            return call_plainly(callee, *args, **kwargs)
+        with not_intercepting(callee):  # so that its guard finds it as it was, which is quickest
+            call = OpaqueCall.of(callee, (args, kwargs))
+            return self._answer_aside(call, by_path((args, kwargs)))
 
     def apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         """Stands in for `autograd.Function.apply`."""
@@ -159,11 +167,16 @@ class Replay(TorchFunctionMode):
             self._note(CHECKPOINTS, ())
         return run_checkpointed(*args)
 
+    def defer(self, action: Callable[[], None]) -> None:
+        self.deferred.append(action)
+
     def claims_fake(self, handle: Tensor) -> bool:
         return self._answer_aside(ASKS_IF_FAKE, handle)
 
     def _answer_aside(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         with internals.without_torch_function():
+            if (guard := self.matcher.tape.guards.get(func)) and any(guard.changes()):
+                raise Untraceable("has changed what an untraced call will read")
             return self.__torch_function__(func, (), args, kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -254,19 +267,11 @@ class Replay(TorchFunctionMode):
 
     def _find_kept(self) -> None:
         """The handles that outlive the run are those that the model has stored somewhere."""
-        tape = self.matcher.tape
         references = list(map(weakref.ref, self._handles))
         self._handles = [None] * len(references)  # type: ignore[list-item]
-
-        def alive() -> list[int]:
-            found = [index for index, reference in enumerate(references) if reference() is not None]
-            return [index for index in found if index not in tape.garbage]
-
-        indices = alive()
-        known = (tape, *(other for other, _ in self._alternatives))
-        if indices and not any(each.calls[-1].signature.values == indices for each in known):
-            gc.collect()
-            tape.garbage.update(set(indices).difference(indices := alive()))
+        if any(reference() is not None for reference in references):
+            gc.collect(0)  # which has all the reference cycles that the run has made
+        indices = [index for index, reference in enumerate(references) if reference() is not None]
         self._note(KEEPS, indices)
         self.kept = [references[index]() for index in indices]  # type: ignore[misc]
 
@@ -285,6 +290,25 @@ class Replay(TorchFunctionMode):
         while module and not (module in tape.modules and _contains(module, expected.module)):
             module = module.rpartition(".")[0]
         return Divergence(module, line or expected.line)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """What is made inside stays in the garbage collector's youngest generation."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _was_seeded_since(state: Tensor) -> bool:
+    """Any other change to torch's generator comes from another thread."""
+    if (now := torch.get_rng_state()).equal(state):
+        return False
+    return now.equal(torch.Generator().manual_seed(torch.initial_seed()).get_state())
 
 
 def _frames() -> Iterator[FrameType]:

@@ -76,6 +76,15 @@ def _dropout(input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool =
     return NotImplemented if training and p != 0 else input
 
 
+def _tensor(data: Any, *args: Any, **options: Any) -> Any:
+    """A varying number stays one, and a NumPy array, which has become a tensor, is just copied."""
+    if isinstance(data, torch.SymFloat):
+        return torch.full((), data, *args, **options)
+    if isinstance(data, Tensor) and options.keys() <= {"dtype", "device"}:
+        return data.detach().to(options.get("dtype") or data.dtype, copy=True)
+    return NotImplemented
+
+
 def _stay(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Every tensor lives on the device of the stage that uses it."""
     return tensor
@@ -86,6 +95,7 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     F.kl_div: _kl_div,
     F.dropout: _dropout,
     torch.cat: _cat,
+    torch.tensor: _tensor,
     torch.squeeze: _squeeze,
     Tensor.squeeze: _squeeze,
     Tensor.cpu: _stay,

@@ -20,6 +20,7 @@ SHAPE_QUERIES = _getters("shape", "dtype", "ndim") | {
 }
 DESCRIBES = SHAPE_QUERIES | _getters("device", "requires_grad", "is_cuda", "layout")
 DATA = _getters("data")
+TENSOR_TEXT = "<traced tensor>"  # what a library gets when it formats one
 # These bring a tensor's value into Python.
 READS = {
     *(Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__float__),

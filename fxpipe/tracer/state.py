@@ -59,8 +59,9 @@ _LIBRARIES = (
     str(Path(__file__).parents[1]) + "/",
     "<frozen",
 )
+_OVERRIDDEN = {"len", "isinstance", "type", "print"}  # globals that come and go with `overrides`
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-_UNWATCHED = (*PLAIN, *PLAIN_TORCH, logging.Logger, Poison, Withheld)
+_UNWATCHED = (*PLAIN, *PLAIN_TORCH, logging.Logger, np.memmap, Poison, Withheld)
 
 
 def is_user_code(filename: str) -> bool:
@@ -111,11 +112,12 @@ class State:
         """Watches what a function that is about to run mentions: globals, the attributes of classes
         and Python modules, and objects at any depth."""
         holders: list[Any] = [namespace, *self._scopes]
+        helpers = []
         for holder in holders:
             cell = self.cells.get(id(holder)) or self._add(Mentioned(holder))
             if not isinstance(cell, Mentioned):
                 continue
-            fresh = set(code.co_names) - cell.names
+            fresh = set(code.co_names) - cell.names - _OVERRIDDEN
             cell.names |= fresh
             found = {name: item for name, item in cell.read().items() if name in fresh}
             self.initial[id(holder)].update(found)
@@ -125,6 +127,10 @@ class State:
                     self.watch(item)
                 elif item not in holders and not _is_standard(item):
                     holders.append(item)
+            helpers += filter(inspect.isfunction, found.values())
+        for helper in helpers:  # which a later call may be the first to run
+            if is_user_code(helper.__code__.co_filename):
+                self.watch_code(helper.__code__, helper.__globals__)
         self._deepen({*code.co_names, *(c for c in code.co_consts if isinstance(c, str))})
 
     def _deepen(self, names: set[str]) -> None:
@@ -198,15 +204,15 @@ class State:
             old, new = snapshot.get(key, self.initial[key]), cell.read()
             if type(cell) is Mentioned:  # what was first seen since has been there all along
                 old = self.initial[key] | old
-            if (old or new) and not is_untouched(old, new):
+            if (old or new) and (not is_untouched(old, new) or cell.is_reordered(old, new)):
                 yield key, old, new
 
     def changes(self, snapshot: Mapping[int, Contents], among: Any = None) -> set[Address]:
         touched = self._touched(snapshot, self.cells if among is None else among)
         return {(key, name) for key, old, new in touched for name in differences(old, new)}
 
-    def restore(self, snapshot: Mapping[int, Contents]) -> None:
-        for key, old, _ in self._touched(snapshot, self.cells):
+    def restore(self, snapshot: Mapping[int, Contents], among: Any = None) -> None:
+        for key, old, _ in self._touched(snapshot, self.cells if among is None else among):
             self.cells[key].write(old)
         self._exchange_iterators()
 
@@ -264,8 +270,8 @@ class State:
                         contents[entry] = Poison(old, entry if cell.by_key else "a collection")
                 cell.write(contents)
 
-    def cure(self) -> None:
-        for cell in self.cells.values():
+    def cure(self, among: Iterable[int] | None = None) -> None:
+        for cell in map(self.cells.__getitem__, self.cells if among is None else among):
             if Poison in map(type, (contents := cell.read()).values()):
                 real = {k: v.hidden if type(v) is Poison else v for k, v in contents.items()}
                 cell.write({k: v for k, v in real.items() if v is not MISSING})
@@ -321,7 +327,7 @@ class Guard:
             new = cell.read()
             moved = () if cell.by_key else (a for a, b in zip(old, new, strict=False) if a != b)
             for name in (*differences(old, new), *moved):
-                if (key, name) not in self._volatile:
+                if (key, name) not in self._volatile and name is not internals.CALL_OVERRIDE:
                     yield (key, name), cell
 
 

@@ -21,10 +21,12 @@ from fxpipe.tracer.functions import Apply
 from fxpipe.tracer.graph import Line, Meta, map_leaves, value
 from fxpipe.tracer.monitor import current_line
 from fxpipe.tracer.overrides import Override
-from fxpipe.tracer.sizes import Size, Symbols, depends_on_data, expression
+from fxpipe.tracer.sizes import Dim, Size, Symbols, depends_on_data, expression
+from fxpipe.tracer.state import Guard
 from fxpipe.tracer.structure import (
     PLAIN_TORCH,
     SYMBOLIC,
+    Branch,
     Leaf,
     Spec,
     build,
@@ -56,6 +58,7 @@ class Variable:
     """A number that the graph takes as it comes."""
 
     symbol: str
+    factor: Dim = 1  # the part that follows from the sizes
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +73,16 @@ class OpaqueCall(NamedTuple):
     """Stands for the function of an opaque call, which need not be hashable."""
 
     callee: int  # its id
+    containers: tuple[Any, ...]  # among its arguments, each with its type and length
+
+    @classmethod
+    def of(cls, callee: Any, arguments: Any) -> OpaqueCall:
+        pending, containers = [flatten(arguments)[1]], []
+        for spec in pending:
+            if isinstance(spec, Branch):
+                containers.append((spec.kind, len(spec.children)))
+                pending += (child for _, child in spec.children)
+        return cls(id(callee), tuple(containers))
 
 
 class Existing(NamedTuple):
@@ -110,7 +123,7 @@ class Tape:
     opaque: set[int] = field(default_factory=set)  # ids of the modules, or loss_fn, not looked into
     intercepted: list[nn.Module] = field(default_factory=list)  # those, and the compiled modules
     overrides: list[Override] = field(default_factory=list)
-    garbage: set[int] = field(default_factory=set)  # handles that only reference cycles hold
+    guards: dict[Any, Guard] = field(default_factory=dict)  # of what an untraced call can read
 
     def needs(self, args: Sequence[Any]) -> bool:
         """Whether a question about a shape is on the tape. Most handles answer by themselves."""
@@ -156,7 +169,8 @@ def mode_reader(device: torch.device) -> Callable[[], tuple[Any, ...]]:
 
     def read() -> tuple[Any, ...]:
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        return torch.is_grad_enabled(), autocast, hooks() == outer_hooks, depth() - outer_depth
+        others = hooks() == outer_hooks, depth() - outer_depth, torch.get_default_dtype()
+        return torch.is_grad_enabled(), autocast, others
 
     return read
 
@@ -183,6 +197,7 @@ class TapeWriter:
         self.tape, self._modes = Tape(), mode_reader(device)
         self._builder, self._symbols, self._varying = builder, symbols, varying
         self._handles = 0
+        self.scales_sizes = True  # whether the sizes in a replay are the whole batch's
 
     def number(self, handle: Handle) -> Meta:
         """Notes that the model is given a new handle."""
@@ -202,11 +217,8 @@ class TapeWriter:
 
         def generalise(leaf: Any) -> Any:
             index = next(positions)
-            is_number = type(given[index]) in (int, float) and type(leaf) is not Handle
-            if is_number and call.site(index) in self._varying:
-                leaf = self._symbols.new_number(given[index])
-                signature.values[index] = Variable(expression(leaf).name)
-                self.tape.variables[expression(leaf).name] = call
+            if type(leaf) is not Handle and call.site(index) in self._varying:
+                leaf = self._variable(call, index, leaf)
             elif type(leaf) is np.ndarray and is_torch_function(func):
                 leaf = torch.from_numpy(leaf.copy())
                 signature.values[index], self.tape.objects[id(leaf)] = (id(leaf),), leaf
@@ -215,6 +227,18 @@ class TapeWriter:
         generalised = map_leaves(generalise, (args, kwargs))
         args, kwargs = (args, kwargs) if signature.values == given else generalised
         return call, args, kwargs
+
+    def _variable(self, call: TapedCall, index: int, leaf: Any) -> Any:
+        given = call.signature.values[index]
+        if type(given) in (int, float):
+            factor, result = 1, (symbol := self._symbols.new_number(given))
+        elif type(leaf) is torch.SymFloat and self.scales_sizes:  # as in `beta / len(x)`
+            factor, result = given.expr, leaf * (symbol := self._symbols.new_number(1.0))
+        else:
+            return leaf
+        call.signature.values[index] = Variable(expression(symbol).name, factor)
+        self.tape.variables[expression(symbol).name] = call
+        return result
 
     def end(self, call: TapedCall, result: Any) -> None:
         leaves, spec = flatten(result)

@@ -144,6 +144,8 @@ class _Tracing:
             attempt.state.restore(attempt.state.initial)
         recorder, writes, volatile = attempt.recorder, attempt.writes, self.lessons.volatile
         tape, ignored = recorder.writer.tape, {*volatile, *writes.written, *self.advice.volatile}
+        for func, cells in writes.readers.items():
+            tape.guards[func] = Guard(attempt.state, cells, ignored)
         tape.intercepted = [
             module
             for module in self.subject.modules.values()
@@ -165,8 +167,8 @@ class _Tracing:
             batching,
             attempt.kept,
             tape,
-            Undo(attempt.state, volatile),
-            Guard(attempt.state, writes.shared, ignored),
+            Undo(attempt.state, writes.written, volatile),
+            Guard(attempt.state, set().union(*writes.readers.values()), ignored),
             recorder.monitor.size_tests,
             Needed() if self.subject.for_export else self._needed(attempt, batching),
         )
@@ -205,6 +207,7 @@ class _Tracing:
         attempt = self._current = Attempt(self.subject, prober, self.lessons, fakes)
         attempt.recorder.no_guards = self.advice.no_guards
         attempt.recorder.shards = self.advice.shards
+        attempt.recorder.writer.scales_sizes = not self.advice.shards
         attempt.recorder.split = self.advice.split
         attempt.run(self.symbolic)
         return attempt
@@ -236,7 +239,7 @@ class _Tracing:
     def _settle(self, first: Attempt) -> Attempt | None:
         """A write that happens once, as a library sets itself up, is made and not exported."""
         draws = any(isinstance(first.state.cells[key], RandomSource) for key, _ in first.changes)
-        if draws or first.writes.leaves_tensors or self.lessons.suspects:
+        if draws or first.writes.holders or self.lessons.suspects:
             return None
         state = self._watch()
         for address in self.lessons.volatile:

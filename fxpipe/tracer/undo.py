@@ -4,34 +4,47 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import chain, compress
+from itertools import chain, compress, islice
 from operator import not_
 from typing import Any
 
-from fxpipe.tracer.cells import Address, Cell, Items, Namespace
+from fxpipe.tracer.cells import Address, Array, Cell, Items, Namespace
 from fxpipe.tracer.state import State, has_iterator
+
+_LATEST = 256  # items of a container, such as a log, in which objects are looked for
+_LARGE = 2**20  # bytes of an array, above which it is data unless the trace has written it
 
 
 class Undo:
     """For the state that a trace watched, and whatever has been attached to that since."""
 
-    def __init__(self, state: State, volatile: Collection[Address]) -> None:
+    def __init__(
+        self, state: State, written: Collection[Address], volatile: Collection[Address]
+    ) -> None:
         self._state, self._volatile = state, volatile
-        cells = state.cells
-        self._keys = [key for key, cell in cells.items() if type(cell) in (Cell, Namespace)]
-        self._dicts = [cells[key].holder for key in self._keys]
-        self._others = cells.keys() - self._keys
+        self._dicts: dict[int, Any] = {}
+        self._sequences: dict[int, Any] = {}
+        self._others: dict[int, Cell] = {}
+        changing = {key for key, _ in written}
+        for key, cell in state.cells.items():
+            if type(cell) in (Cell, Namespace):
+                self._dicts[key] = cell.holder
+            elif type(cell) is Items:
+                self._sequences[key] = cell.holder
+            elif type(cell) is not Array or cell.holder.nbytes <= _LARGE or key in changing:
+                self._others[key] = cell
         self._known = {id(item) for held in state.initial.values() for item in held.values()}
 
     @contextmanager
     def saved(self, passed: Iterable[Any]) -> Iterator[Callable[[], None]]:
         """Gives what undoes the code inside, and calls it if that fails. The code may not advance
         an iterator, nor read what an opaque module has yet to write."""
-        state, cells = self._state, self._state.cells
-        copies = list(map(dict, self._dicts))
-        others = {key: cells[key].read() for key in self._others}
-        named = (held for key, held in others.items() if type(cells[key]) is not Items)
-        items = list(chain.from_iterable(map(dict.values, filter(None, chain(copies, named)))))
+        state = self._state
+        dicts = list(map(dict, self._dicts.values()))
+        sequences = list(map(list, self._sequences.values()))
+        others = {key: cell.read() for key, cell in self._others.items()}
+        held = chain(map(dict.values, filter(None, chain(dicts, others.values()))), sequences)
+        items = list(chain.from_iterable(islice(reversed(each), _LATEST) for each in held))
         new = list(compress(items, map(not_, map(self._known.__contains__, map(id, items)))))
         attached = State(*new, *passed, known=self._known)
         if has_iterator(new):
@@ -39,13 +52,15 @@ class Undo:
 
         def undo() -> None:
             attached.restore(attached.initial)
-            state.restore(dict(zip(self._keys, copies, strict=True)) | others)
+            snapshot = dict(zip(self._dicts, dicts, strict=True)) | others
+            snapshot.update(zip(self._sequences, map(dict, map(enumerate, sequences)), strict=True))
+            state.restore(snapshot, among=snapshot)
 
         try:
             with ExitStack() as stack:
                 if self._volatile:
                     state.poison(self._volatile)
-                    stack.callback(state.cure)
+                    stack.callback(state.cure, {key for key, _ in self._volatile})
                 stack.enter_context(state.withholding_iterators())
                 stack.enter_context(attached.withholding_iterators())
                 yield undo

@@ -1,92 +1,79 @@
 """Sorts what traced Python writes into what a replay gets right, and what it does not.
 
 A replay makes every write before the step has computed anything. That is the unsplit model's
-order, unless code that runs during the step, an opaque module or a custom function, can see it.
+order, unless something that runs during the step can see it: an opaque module, a custom autograd
+function, or a tensor that shares its memory with a NumPy array.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from torch import nn
-from torch.fx import Graph
+from torch import Tensor, nn
 
 from fxpipe.tracer.builder import Handle
-from fxpipe.tracer.cells import MISSING, Address, Contents, Poison, RandomSource
-from fxpipe.tracer.functions import Apply
-from fxpipe.tracer.opaque import Opaque
-from fxpipe.tracer.recorder import TEXT
+from fxpipe.tracer.cells import MISSING, Address, Array, Contents, Poison, RandomSource
 from fxpipe.tracer.sizes import depends_on_data, expression
+from fxpipe.tracer.special import TENSOR_TEXT
 from fxpipe.tracer.state import State
-from fxpipe.tracer.structure import SYMBOLIC, Constant, paths
+from fxpipe.tracer.structure import SYMBOLIC
 from fxpipe.tracer.tape import by_path
-
-Snapshot = Mapping[int, Contents]
 
 
 class Writes:
-    """The writes of one attempt. `for_export`, there will be no replay to make any."""
+    """Those of one attempt."""
 
-    def __init__(self, state: State, for_export: bool) -> None:
-        self._state, self._for_export = state, for_export
-        self._at_opaque_calls: list[dict[Address, Any]] = []
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self.start: Mapping[int, Contents] = {}  # the state from which they are counted
         self.written: set[Address] = set()
-        self.shared: set[int] = set()  # the cells that code which runs during the step can reach
-        self.leaves_tensors = False
+        self.holders: dict[int, set[Address]] = {}  # of each handle, by its index on the tape
+        self.readers: dict[Any, set[int]] = {}  # the cells that each untraced function can reach
+        self._seen_by_readers: list[tuple[set[int], dict[Address, Any]]] = []
 
-    def note_opaque_call(self, start: Snapshot) -> None:
-        self._at_opaque_calls.append(self._writes(start))
+    def note_untraced_call(self, func: Any, *objects: Any) -> None:
+        cells = self._state.reachable_from(*objects)
+        self.readers.setdefault(func, set()).update(cells)
+        self._seen_by_readers.append((cells, self._values(cells)))
 
-    def finish(self, start: Snapshot, graph: Graph, is_shard: bool) -> set[Address]:
-        """The addresses that a replay would get wrong."""
-        final, earlier, self._at_opaque_calls = self._writes(start), self._at_opaque_calls, []
-        targets = {node.target for node in graph.nodes if isinstance(node.target, (Opaque, Apply))}
-        if any(isinstance(target, Apply) for target in targets):
-            earlier.append({})
-        if targets:
-            self.shared = self._state.reachable_from(*(x for t in targets for x in _roots(t)))
-        self.written = set(final).union(*earlier)
-        traced = {address for address, item in final.items() if _is_traced(item)}
-        self.leaves_tensors = bool(traced)
-        if self._for_export:
-            return self.written
-        early = traced | {
-            address
-            for then in earlier
-            for address in then.keys() | final.keys()
-            if then.get(address, MISSING) is not final.get(address, MISSING)
-        }
-        wrong = {address for address, item in final.items() if _is_unknowable(item, is_shard)}
-        draws = {a for a in final if isinstance(self._state.cells[a[0]], RandomSource)}
-        return wrong | draws | {address for address in early if address[0] in self.shared}
+    def finish(self, tensors: Iterable[Tensor], is_shard: bool) -> set[Address]:
+        """The addresses that a replay would get wrong. `tensors` are those that the graph holds."""
+        final, seen, self._seen_by_readers = self._values(), self._seen_by_readers, []
+        self.written = set(final).union(*(then for _, then in seen))
+        shares_memory = any(not tensor.untyped_storage().resizable() for tensor in tensors)
+        kinds = (RandomSource, Array) if shares_memory else RandomSource
+        wrong = {address for address in final if isinstance(self._state.cells[address[0]], kinds)}
+        traced = set()
+        for address, item in final.items():
+            for part in by_path(item).values():
+                if type(part) is Handle:
+                    self.holders.setdefault(part.tape_index, set()).add(address)
+                if type(part) in (Handle, *SYMBOLIC):
+                    traced.add(address)
+                if _is_unknowable(part, is_shard):
+                    wrong.add(address)
+        for cells, then in seen:
+            for address in (address for address in then | final if address[0] in cells):
+                if address in traced or then.get(address, MISSING) is not final.get(
+                    address, MISSING
+                ):
+                    wrong.add(address)
+        return wrong
 
-    def _writes(self, start: Snapshot) -> dict[Address, Any]:
-        changes, cells = self._state.changes(start), self._state.cells
+    def _values(self, among: Collection[int] | None = None) -> dict[Address, Any]:
+        changes, cells = self._state.changes(self.start, among), self._state.cells
         contents = {key: cells[key].read() for key, _ in changes}
         return {(key, name): contents[key].get(name) for key, name in changes}
 
 
-def _roots(target: Opaque | Apply) -> Iterator[Any]:
-    if isinstance(target, Opaque):
-        yield target.callee
-        yield from (end.value for _, end in paths(target.arguments) if isinstance(end, Constant))
-
-
-def _is_traced(item: Any) -> bool:
-    return any(type(part) in (Handle, *SYMBOLIC) for part in by_path(item).values())
-
-
 def _is_unknowable(item: Any, is_shard: bool) -> bool:
-    """Whether a value has something in it that a replay could not give."""
-    for part in by_path(item).values():
-        kind = type(part)
-        if kind is Poison or (kind is str and TEXT in part):
-            return True
-        if kind in SYMBOLIC and (is_shard or depends_on_data([expression(part)])):
-            return True
-        if kind is Handle and isinstance(part, nn.Parameter):
-            return True
-        if issubclass(kind, nn.Module) and any(type(p) is Handle for p in part.parameters()):
-            return True
-    return False
+    """Whether a replay could not give this value."""
+    kind = type(item)
+    if kind in SYMBOLIC:
+        return is_shard or depends_on_data([expression(item)])
+    if kind is Handle:
+        return isinstance(item, nn.Parameter)
+    if issubclass(kind, nn.Module):
+        return any(type(parameter) is Handle for parameter in item.parameters())
+    return kind is Poison or (kind is str and TENSOR_TEXT in item)

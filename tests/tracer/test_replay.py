@@ -1,11 +1,14 @@
 """Whatever `forward` reads is current, and whatever it writes is written once for each step."""
 
 import contextvars
+import functools
 import itertools
 import sys
 import sysconfig
 import threading
 import types
+from collections import OrderedDict
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +18,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.compare import assert_close, check_call, check_step, split, square
+from tests.compare import assert_close, assert_same_state, check_call, check_step, split, square
 from tests.models import WIDTH, Layer, Net, rows
 
 SCALE = contextvars.ContextVar("scale")
@@ -128,7 +131,7 @@ def test_writes_happen_once_also_in_the_steps_that_trace_again(device):
 def test_a_tensor_that_the_model_keeps_is_the_whole_batchs(device):
     def keeps(layer, x):
         if layer.debug:
-            layer.seen = {"x": x}
+            layer.seen = {"x": x.detach()}
         layer.mean = 0.5 * layer.mean + x.detach().mean(0)
         return x
 
@@ -208,9 +211,13 @@ def test_a_failed_call_leaves_no_write(device):
 
 
 def test_each_call_returns_objects_of_its_own():
-    pipe, _ = split(Net(lambda net, x: (net.plain(x), SimpleNamespace(notes=[]), len(x))))
+    def body(net, x):
+        net.seen = getattr(net, "seen", 0) + len(x)
+        return net.plain(x), SimpleNamespace(notes=[]), net.seen
+
+    pipe, _ = split(Net(body))
     pipe(rows())[1].notes.append("first")
-    assert pipe(rows(batch=4))[1:] == (SimpleNamespace(notes=[]), 4)
+    assert pipe(rows(batch=4))[1:] == (SimpleNamespace(notes=[]), 10)
 
 
 @pytest.mark.parametrize("late", [False, True])
@@ -311,3 +318,157 @@ def test_an_import_inside_forward_stays(tmp_path, monkeypatch):
     x = rows()
     assert_close(pipe(x), twin(x))
     del sys.modules["lazy"], sys.modules["lazy.part"]
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, config):
+        ctx.scale = config.scale
+        config.scale += config.grows
+        return x * ctx.scale
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.scale, None
+
+
+@dataclass
+class Add:
+    amount: float
+
+    def __call__(self, x):
+        return x + self.amount
+
+
+class Multiply(Add):
+    def __call__(self, x):
+        return x * self.amount
+
+
+class Untraceable(nn.Module):
+    scale = 1.0
+
+    def forward(self, x, function=torch.sin):
+        return function(x) * self.scale * (x.max().item() < 1e9)
+
+
+def queue(net, x):
+    net.queue[net.step] = x.detach().mean(0)
+    return x + net.queue.popitem(last=False)[1]
+
+
+def array_written_after_use(net, x):
+    x = x + torch.from_numpy(net.array).to(x.device)
+    net.array += 1
+    return x
+
+
+def argument_written_after_use(net, x):
+    x = Scale.apply(x, net.config)
+    net.config.scale += 1
+    return x
+
+
+def written_by_a_function(net, x):
+    net.config.grows = 1
+    return Scale.apply(x, net.config) + net.config.scale
+
+
+def set_for_one_call(net, x):
+    net.opaque.scale = float(net.step > 1) + 1
+    x = net.opaque(x)
+    net.opaque.scale = 1.0
+    return x
+
+
+def cached_view_of_a_weight(net, x):
+    if not hasattr(net, "view"):
+        net.view = net.blocks[0][0].bias[None]
+    return x + net.view
+
+
+def aliases(net, x):
+    net.tensors[0].add_(1)
+    return x * net.tensors[1]
+
+
+def seeded_later(net, x):
+    if net.step < 2:
+        return x + 0 * torch.randn(WIDTH).to(x.device)
+    torch.manual_seed(0)
+    return x + torch.randn(WIDTH).to(x.device)
+
+
+def text_kept_later(net, x):
+    text = f"{x.sum():.3f}"
+    net.texts += [text] if net.step > 1 else []
+    return x
+
+
+PROGRAMS = {
+    function.__name__: function
+    for function in (
+        *(queue, array_written_after_use, argument_written_after_use, written_by_a_function),
+        *(set_for_one_call, cached_view_of_a_weight, aliases, seeded_later, text_kept_later),
+    )
+} | {"other class": lambda net, x: net.opaque(x, (Add if net.step < 2 else Multiply)(2.0))}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_programs_whose_order_of_events_matters(name, device):
+    model = Net(lambda net, x: net.plain(PROGRAMS[name](net, x)))
+    model.opaque, model.config = Untraceable(), SimpleNamespace(scale=1.0, grows=0)
+    model.queue, model.array, model.texts = OrderedDict(a=1.0, b=2.0), np.zeros(WIDTH), []
+    pipe, twin = split(model, device, 2, loss_fn=square)
+    for net in (model, twin):
+        net.tensors = [ones := torch.ones(WIDTH, device=device), ones[:]]
+    for step in range(4):
+        model.step = twin.step = step
+        check_step(pipe, twin, rows(device))
+    assert model.texts == twin.texts
+
+
+def test_the_gradient_of_a_captured_activation(device):
+    pipe, twin = split(Net(), device)
+    x, kept = rows(device), []
+    for net in (pipe, twin):
+        net.blocks[1].register_forward_hook(lambda module, args, out: kept.append(out))
+        loss = square(net(x))
+        kept[-1].retain_grad()
+        loss.backward()
+    assert_close(kept[0].grad, kept[1].grad)
+    assert_same_state(pipe, twin)
+
+
+def test_numbers_and_functions_that_each_call_makes_cost_no_overlap(device):
+    def body(net, x):
+        x = net.opaque(x, functools.partial(torch.softmax, dim=-1))
+        return net.plain(x * (net.beta / len(x)) + torch.tensor(net.beta, device=x.device))
+
+    model = Net(body)
+    model.opaque = Layer(lambda layer, x: x)
+    model.opaque.forward = lambda x, function: function(x[..., torch.arange(WIDTH).numpy()])
+    pipe, twin = split(model, device, loss_fn=square, microbatches=2)
+    for step in range(4):
+        model.beta = twin.beta = 0.5 + step
+        check_step(pipe, twin, rows(device, 4 + step))
+    assert pipe.traces == 2 and pipe.plan.microbatches == 2
+
+
+def test_one_call_that_cannot_be_traced_ends_no_overlap_for_the_rest(capsys):
+    def body(net, x):
+        if net.debug:
+            print("debugging")
+            net.meters[-1]["calls"] += 1
+            x = -x
+        return net.plain(x)
+
+    model = Net(body)
+    model.meters, counts = [], []
+    pipe, _ = split(model, loss_fn=square, microbatches=2)
+    for model.debug in (False, True, False):
+        model.meters.append({"calls": 0})
+        pipe.train_step(rows())
+        counts.append(pipe.plan.microbatches)
+    assert counts == [2, 1, 2] and [meter["calls"] for meter in model.meters] == [0, 1, 0]
+    assert capsys.readouterr().out == "debugging\n"

@@ -301,10 +301,10 @@ def test_text_that_forward_never_reads(device):
 def test_a_number_that_a_trace_cannot_generalise_over(device):
     model = Net(lambda net, x: net.plain(sum(x.sin() for _ in range(net.times))))
     pipe, twin = split(model, device, loss_fn=square)
-    for times in range(1, 15):
+    for times in range(1, 18):
         model.times = twin.times = times
         check_step(pipe, twin, rows(device))
-    assert pipe.traces <= 9
+    assert pipe.traces < CAPACITY
 
 
 def test_a_side_loss_that_the_caller_adds(device):
