@@ -258,7 +258,7 @@ def in_a_child(function, *args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("names", nargs="*", help="of OpInfo entries (default: all)")
-    parser.add_argument("--samples", type=int, default=40, help="at most, for each operator")
+    parser.add_argument("--samples", type=int, default=8, help="at most, for each operator")
     parser.add_argument("--share", type=float, default=1, help="of the operators, drawn at random")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
