@@ -63,6 +63,9 @@ class Handle(internals.FakeTensor):
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
         raise Untraceable("calls compiled code")
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
     def become(self, tensor: Tensor) -> None:
         """Turns into an ordinary tensor, for whatever holds it."""
         internals.swap_contents(self, tensor.view_as(tensor) if tensor.grad_fn else tensor.detach())

@@ -38,6 +38,7 @@ REFUSED = {
         "works with gradients",
     ),
     **dict.fromkeys(_getters("grad_fn", "is_leaf"), "reads a tensor's autograd history"),
+    **dict.fromkeys((Tensor.__deepcopy__, Tensor.__reduce_ex__), "copies or pickles a tensor"),
     **dict.fromkeys((Tensor.resize_, Tensor.set_, Tensor.as_strided_), "resizes a tensor in place"),
 }
 # Fake tensors cannot run these, or only by unrolling them over a fixed length.

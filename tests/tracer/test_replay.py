@@ -1,6 +1,7 @@
 """Whatever `forward` reads is current, and whatever it writes is written once for each step."""
 
 import contextvars
+import copy
 import functools
 import itertools
 import sys
@@ -411,7 +412,10 @@ PROGRAMS = {
         *(queue, array_written_after_use, argument_written_after_use, written_by_a_function),
         *(set_for_one_call, cached_view_of_a_weight, aliases, seeded_later, text_kept_later),
     )
-} | {"other class": lambda net, x: net.opaque(x, (Add if net.step < 2 else Multiply)(2.0))}
+} | {
+    "other class": lambda net, x: net.opaque(x, (Add if net.step < 2 else Multiply)(2.0)),
+    "deep copy": lambda net, x: sum(copy.deepcopy([x, x.sin(), net.tensors[0]])),
+}
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
