@@ -303,7 +303,7 @@ def symbols():
 
 
 def test_only_unbacked_symbols_are_named_as_depending_on_data(symbols):
-    backed = [symbols.new(4, 0, 0), symbols.new_number(-3, 0), symbols.new_number(0.5, 1)]
+    backed = [symbols.new(4, 0, 0), symbols.new_number(-3), symbols.new_number(0.5)]
     assert not sizes.depends_on_data(map(sizes.expression, backed))
     assert sizes.depends_on_data([sizes.expression(symbols.env.create_unbacked_symint())])
 

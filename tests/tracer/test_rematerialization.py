@@ -33,7 +33,7 @@ class Sizes(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
         tensors = (leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
-        self.seen.update(t.numel() for t in tensors if not isinstance(t, FakeTensor))
+        self.seen.update(t.numel() for t in tensors if not (isinstance(t, FakeTensor) or t.is_meta))
         return result
 
 
