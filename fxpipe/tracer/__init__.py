@@ -6,6 +6,7 @@ tape, replay, lookup           run its Python again at each call, to see that a 
 state, cells, monitor, undo    find its Python's effects, and undo those of a trial
 opaque, survey, probe          learn about a module that has to run as it is
 rows, rules, independence      find the batch axis, and where rows meet
+dependence, taint*, counts     follow rows through a call as it runs on real tensors
 tokens, demand, masks          find the tokens that no result needs
 program                        sorts the nodes into prologue, body and tail
 """

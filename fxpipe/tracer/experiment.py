@@ -85,7 +85,7 @@ class Experiment:
             run = partial(graph.run, node, args, kwargs, self.device)
             return around(dict(zip(inputs, tensors, strict=True)), run) if around else run()
 
-        arguments = (node.args, node.kwargs, list(inputs)), {}
+        arguments: Any = (node.args, node.kwargs, list(inputs)), {}
         with self.prober.state.sandbox():  # or the first run might initialise the module for all
             trial = Trial(point, inputs, self.device)
             return self.prober.run(call, arguments, trial, quiet=graph.is_noisy(node))

@@ -6,6 +6,7 @@ cannot show: selecting, sorting and indexing, which take rows apart and put them
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -111,7 +112,7 @@ def _derivative(call: Call) -> list[Taint]:
 
 
 def _join(taints: Sequence[Taint]) -> Taint:
-    return np.asarray(reduce(np.bitwise_or, taints, np.int32(0)))
+    return np.asarray(reduce(operator.or_, taints, uniform(0, ())))
 
 
 @rule("_to_copy")
@@ -347,7 +348,9 @@ class _Indexing:
     def __init__(self, call: Call, tensor: Tensor) -> None:
         self.call, self.taint = call, np.atleast_1d(call.taint(tensor))
         self.indices = self._indices(tensor)
-        self.key = tuple(slice(None) if index is None else index.values for index in self.indices)
+        self.key: Any = tuple(
+            slice(None) if index is None else index.values for index in self.indices
+        )
         self.axes = [axis for axis, index in enumerate(self.indices) if index is not None]
         self.given = [index for index in self.indices if index is not None]
         self.joined = _join([index.taint for index in self.given])
@@ -451,11 +454,13 @@ def _scatter(call: Call) -> list[Taint]:
 
 def _deals_out(at: _Indexing, values: Taint) -> bool:
     """Whether a plain list of values goes to selected places in turn, as images to their tokens."""
-    index = at.spread(at.joined)
+    call, index = at.call, at.spread(at.joined)
+    if call.step.name == "masked_scatter":  # even if this batch selects nothing
+        source = call.taint(call["source"])
+        is_selection = bits_of(source) & PACKED or not source.size
+        return not is_selection and bool(has_several_rows(union(call.taint(call["mask"]))).any())
     if not bits_of(index) & PACKED or bits_of(values) & (PACKED | POSITION | UNKNOWN):
         return False
-    if at.call.step.name == "masked_scatter":
-        return True
     axes = range(-min(values.ndim, index.ndim), 0)
     return any(values.shape[axis] > 1 and varies_along(index, axis) for axis in axes)
 

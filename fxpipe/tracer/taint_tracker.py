@@ -172,7 +172,8 @@ class Tracker:
         self._handed_out = [self.memory[tensor] for tensor in filter(_is_dense, inputs)]
         if found := bits_of(*self._handed_out):
             self.unseen = True
-            for tensor in filter(_is_dense, (*step.outputs, *written_by(step.op, step.arguments))):
+            results: list[Any] = [*step.outputs, *written_by(step.op, step.arguments)]
+            for tensor in filter(_is_dense, results):
                 self.memory[tensor] = found & MIXED or self._guess(tensor)
 
     def _guess(self, tensor: Tensor) -> Taint | int:

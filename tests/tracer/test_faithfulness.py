@@ -140,9 +140,8 @@ ROW_WISE = {
     "mask assignment": lambda layer, x: x.index_put((x > 0.3,), x.new_zeros(())),
     "a loop over rows": lambda layer, x: torch.stack([row.softmax(0) for row in x]),
     "vmap": lambda layer, x: torch.vmap(torch.outer)(x, x).sum(1),
-    "an operation with no rule": lambda layer, x: (
-        torch.linalg.cross(x[:, :3], x[:, 3:6]).sum(1, True) + x
-    ),
+    "a cross product": lambda layer, x: torch.linalg.cross(x[:, :3], x[:, 3:6]).sum(1, True) + x,
+    "a bilinear form": lambda layer, x: F.bilinear(x, x, layer.weight.expand(WIDTH, -1, -1)),
     "isinstance on a size": lambda layer, x: x * (2 if isinstance(x.shape[0], int) else 3),
 }
 MIXING = {
@@ -150,6 +149,8 @@ MIXING = {
     "noise that rows share, in an opaque call": lambda layer, x: (
         x * (1 + 0 * torch.rand(())) + 0 * x[:, 0].tolist()[0]
     ),
+    "values dealt out to rare places": lambda layer, x: x.masked_scatter(x > 1e4, layer.weight),
+    "an operation with no rule": lambda layer, x: x.renorm(2, 1, 1e4),
     "centring": lambda layer, x: x - x.mean(0),
     "roll": lambda layer, x: x + x.roll(1, 0),
     "flip": lambda layer, x: x + x.flip(0),

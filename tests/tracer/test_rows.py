@@ -218,6 +218,9 @@ MIX = {
     "a choice by the maximum, after numpy": lambda block, x, ids: (
         x * torch.from_numpy(x.detach().numpy() * 2).max().clamp(min=NEVER)
     ),
+    "values read in turn by rare tokens": lambda block, x, ids: x.index_put(
+        (rare := x[:, 0] > NEVER,), block.weight.repeat(9, 1, 1).flatten(0, 1)[: rare.sum()]
+    ),
     "a NaN in numpy": in_numpy(lambda x: x * (np.nan if len(x) > 5 * 5 else 0)),
 }
 
