@@ -293,8 +293,9 @@ class Tracker:
         tensor = args[0]
         if function in _POINTERS:
             self._expose(tensor)
-        elif tensor not in self.memory:
-            pass
+        elif tensor not in self.memory:  # a list of which the selected rows take a part each
+            ends = (b for _, both in _cuts(function, tensor, args[1:], kwargs) for b in both)
+            self.mixes |= any(map(self._counts_selected, ends))
         elif function in (Tensor.size, Tensor.numel, torch.numel) or function == _SHAPE:
             return self._sizes(function, tensor, [*args[1:], *kwargs.values()], result)
         elif function in _LISTS:
@@ -310,6 +311,11 @@ class Tracker:
             for axis, bounds in _cuts(function, tensor, args[1:], kwargs):
                 self._check_cut(tensor, axis, bounds)
         return result
+
+    def _counts_selected(self, number: Any) -> bool:
+        if isinstance(number, Tensor):
+            return bool(bits_of(self.memory[number]) & COUNT)
+        return isinstance(number, Count) and number.selected
 
     def _expose(self, tensor: Tensor) -> None:
         """A kernel may now write to it."""
