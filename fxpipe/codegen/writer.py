@@ -295,7 +295,10 @@ class Writer:
         unsure = is_probed(maker) or _MAY_RETURN_A_VIEW.match(maker.name)
         elsewhere = info(source).context.checkpoint != info(node).context.checkpoint
         shown = source in self._exported or source in self.segment.packed or info(source).read_late
-        return bool(source not in self._position or shown or unsure or elsewhere)
+        # A product copies a transposed view of several rows, but may keep that of one as it is.
+        views = (user for user in source.users if info(user).base is source)
+        kept = self.segment.divided and any(value(view).requires_grad for view in views)
+        return bool(source not in self._position or shown or unsure or elsewhere or kept)
 
     def _expression(self, node: Node, layer: Substitute | None) -> str:
         target, args, spell = node.target, node.args, self._spell

@@ -117,6 +117,9 @@ class Program:
             middle += [node for node in inside if not self._weighs_totals(node)]
         modules = {info(node).module for node in middle}
         middle += [node for node in nodes if info(node).stores and info(node).module in modules]
+        # A stage's write to a weight is followed there by the later ones, which continue from it.
+        stored = {info(node).stores for node in ancestors(middle) if node in live} - {None}
+        middle += [node for node in nodes if info(node).stores in stored]
         local = {info(node).group for node in ancestors(middle)}
         tail = descendants(n for n in nodes if batching.meets(n) and info(n).group not in local)
         groups = {info(node).group for node in tail & live}
