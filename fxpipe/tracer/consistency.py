@@ -108,6 +108,8 @@ class Consistency:
             is_matrix = node.op == "get_attr" and probed.dim() != 1
             if is_matrix or numel(value(node).shape, self._hints) > _MOST_READ:
                 continue
+            if probed.dtype == torch.bool and probed.dim() > 3:  # an attention mask, which is large
+                continue
             if (real := self._real(node)) is not None and has_values(real) and real.numel():
                 yield node, real
 

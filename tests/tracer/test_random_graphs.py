@@ -13,6 +13,7 @@ from fxpipe.tracer.switches import Rewrite
 from tests.ranks import on_ranks
 
 SEEDS = range(40)
+FOUND = (1017, 1334)
 # From `python -m benchmarks.fuzz --plant`. A change to the generator needs new ones.
 CATCHES = {
     "sliced-head": 8,
@@ -32,6 +33,11 @@ def test_no_difference_in_threads(device):
     # An accelerator skips tokens only by the hundred.
     expected = set(Rewrite) if device == "cpu" else set(Rewrite) - {Rewrite.TOKEN_SKIPPING}
     assert fired >= {rewrite.value for rewrite in expected}
+
+
+@pytest.mark.parametrize("seed", FOUND)
+def test_programs_that_have_shown_a_fault(seed):
+    assert check(seed).difference is None
 
 
 @pytest.mark.parametrize("seed", SEEDS[:4])
