@@ -343,7 +343,14 @@ class _Observer(TorchFunctionMode):
         kwargs = kwargs or {}
         if not torch.compiler.is_compiling() and (kwargs or _is_notable(func)):
             self._inspect(func, args, kwargs)
-        return func(*args, **kwargs)
+        try:
+            return func(*args, **kwargs)
+        except (RuntimeError, IndexError):
+            # As `x[mask].max()` does, though the whole batch may have something to select.
+            is_empty = any(not tensor.numel() for tensor in leaves_of(args, Tensor))
+            if is_empty and self._path in self._journal.pure:
+                self._journal.note(self._path, "fails on a micro-batch in which it selects nothing")
+            raise
 
     def _inspect(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if func in autograd_use.FUNCTIONS:

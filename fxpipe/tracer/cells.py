@@ -5,11 +5,14 @@ from __future__ import annotations
 import operator
 import random
 import threading
+from collections import deque
+from contextvars import ContextVar
 from itertools import repeat
-from types import ModuleType
+from types import CellType, ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fxpipe.tracer.graph import Untraceable
@@ -18,6 +21,7 @@ from fxpipe.tracer.structure import Sealed, contents, identity
 Contents = dict[Any, Any]
 Address = tuple[int, Any]  # (id of the container, key)
 MISSING: Any = object()
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 class Cell:
@@ -154,6 +158,22 @@ class RandomSource(Cell):
             source.bit_generator.state = state
         else:
             (source.setstate if hasattr(source, "setstate") else source.set_state)(state)
+
+
+def cell_of(item: Any) -> Cell | None:
+    """For a container or a source of random numbers, and not for an object with attributes."""
+    kind = type(item)
+    if issubclass(kind, dict):
+        return Cell(item)
+    if issubclass(kind, (list, set, deque)):
+        return Items(item)
+    if issubclass(kind, _GENERATORS) or item is random or item is np.random:
+        return RandomSource(item)
+    if issubclass(kind, np.ndarray) and not item.dtype.hasobject:
+        return Array(item)
+    if kind is ContextVar:
+        return ContextValue(item)
+    return Variable(item) if kind is CellType else None
 
 
 class _Drawn:

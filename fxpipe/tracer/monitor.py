@@ -18,9 +18,10 @@ import torch
 
 from fxpipe import torch_internals as internals
 from fxpipe.tracer.graph import Line, Untraceable
+from fxpipe.tracer.origins import is_user_code
 from fxpipe.tracer.overrides import BUILTINS, Override, can_override, overriding
 from fxpipe.tracer.sizes import expression
-from fxpipe.tracer.state import State, is_user_code
+from fxpipe.tracer.state import State
 
 _OURS = str(Path(__file__).parents[1]) + os.sep
 _TORCH = str(Path(torch.__file__).parent) + os.sep

@@ -7,10 +7,8 @@ trainer or a data loader, which other threads change.
 
 from __future__ import annotations
 
-import contextvars
 import dis
 import functools
-import inspect
 import operator
 import random
 import sys
@@ -22,7 +20,6 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from fxpipe import torch_internals as internals
@@ -32,24 +29,22 @@ from fxpipe.tracer.cells import (
     Array,
     Cell,
     Contents,
-    ContextValue,
     Items,
     Mentioned,
     Namespace,
     RandomSource,
     Slots,
-    Variable,
+    cell_of,
     differences,
     is_untouched,
 )
-from fxpipe.tracer.state import is_user_code
+from fxpipe.tracer.origins import is_user_code, is_users
 from fxpipe.tracer.structure import PLAIN, PLAIN_TORCH
 
 # How the search came to an object: (the place of its holder, a step). It is equal in all processes.
 Place = tuple[Any, ...]
 
 _WIDTH = 1000  # items followed in each container
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _INERT = (*PLAIN, *PLAIN_TORCH, np.memmap)
 # What these packages' code writes is their own business, such as a kernel cache or a queue.
 _INFRASTRUCTURE = sys.stdlib_module_names | {"torch", "triton", "numpy", "fxpipe"}
@@ -94,7 +89,7 @@ class Reach:
             self.tensors[place] = item
         elif issubclass(kind, nn.Module):
             self._open_module(place, item)
-        elif cell := _container(item):
+        elif cell := cell_of(item):
             self.cells[place] = cell
             if not isinstance(cell, (RandomSource, Array)) and not isinstance(item, set):
                 self._follow(place, cell.read().items(), in_library)
@@ -106,7 +101,7 @@ class Reach:
             self._open_function(place, item)
         elif parts := _wrapped(item):
             self._follow(place, enumerate(parts))
-        elif _is_users(kind) or not in_library:
+        elif is_users(kind) or not in_library:
             self._open_object(place, item)
 
     def _follow(self, place: Place, parts: Iterable[Any], in_library: bool = False) -> None:
@@ -131,7 +126,7 @@ class Reach:
 
     def _open_object(self, place: Place, item: Any) -> None:
         kind = type(item)
-        is_plain = _is_users(kind) or _package(kind) in _RECORDS
+        is_plain = is_users(kind) or _package(kind) in _RECORDS
         if not is_plain and _package(kind) in _INFRASTRUCTURE:
             return
         if kind.__dictoffset__ or issubclass(kind, threading.local):
@@ -146,7 +141,7 @@ class Reach:
 
     def _open_definition(self, place: Place, item: type | types.ModuleType) -> None:
         """A class or a Python module. Of a library's, only a class's methods are followed."""
-        if _is_users(item):
+        if is_users(item):
             cell = self.cells[place] = Mentioned(item)
             cell.names = self._names
             self._follow_mentioned(place, vars(item))
@@ -165,9 +160,9 @@ class Reach:
 
     def _open_function(self, place: Place, function: types.FunctionType) -> None:
         code, namespace = function.__code__, function.__globals__
-        if is_users := is_user_code(code.co_filename):
+        if is_own := is_user_code(code.co_filename):
             self._watch_globals(namespace, _globals_in(code))
-        if is_users or _package(namespace.get("__name__")) not in _INFRASTRUCTURE:
+        if is_own or _package(namespace.get("__name__")) not in _INFRASTRUCTURE:
             fresh = _names_in(code) - self._names
             self._names |= fresh
             for name in sorted(fresh):
@@ -177,7 +172,7 @@ class Reach:
             ("__kwdefaults__", function.__kwdefaults__),
         )
         closure = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        self._follow(place, chain(defaults, closure), in_library=not is_users)
+        self._follow(place, chain(defaults, closure), in_library=not is_own)
 
 
 class Change(NamedTuple):
@@ -261,21 +256,6 @@ def _is_bookkeeping(key: Any) -> bool:
     return type(key) is str and key in internals.BOOKKEEPING
 
 
-def _container(item: Any) -> Cell | None:
-    kind = type(item)
-    if issubclass(kind, dict):
-        return Cell(item)
-    if issubclass(kind, (list, set, deque)):
-        return Items(item)
-    if issubclass(kind, _GENERATORS) or item is random or item is np.random:
-        return RandomSource(item)
-    if issubclass(kind, np.ndarray) and not item.dtype.hasobject:
-        return Array(item)
-    if kind is contextvars.ContextVar:
-        return ContextValue(item)
-    return Variable(item) if kind is types.CellType else None
-
-
 def _wrapped(item: Any) -> tuple[Any, ...]:
     """What a method, a property or a partial function calls, and on what."""
     kind = type(item)
@@ -306,10 +286,3 @@ def _globals_in(code: types.CodeType) -> frozenset[str]:
 def _package(item: type | str | None) -> str:
     name = item.__module__ if isinstance(item, type) else item
     return str(name).partition(".")[0]
-
-
-def _is_users(item: type | types.ModuleType) -> bool:
-    module = inspect.getmodule(item)
-    if module is None or module.__name__ == "__main__":
-        return True
-    return is_user_code(getattr(module, "__file__", None) or "<frozen>")

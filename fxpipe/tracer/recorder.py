@@ -38,6 +38,7 @@ from fxpipe.tracer.graph import (
 from fxpipe.tracer.head import Head
 from fxpipe.tracer.monitor import Monitor, call_stack, current_line
 from fxpipe.tracer.ops import Fakes, Operand
+from fxpipe.tracer.origins import is_user_code
 from fxpipe.tracer.probe import Prober
 from fxpipe.tracer.rematerialization import outgrows_inputs
 from fxpipe.tracer.rewrites import RESHAPES_IN_PLACE, REWRITES, classification_loss
@@ -52,7 +53,6 @@ from fxpipe.tracer.special import (
     SHAPE_QUERIES,
     TENSOR_TEXT,
 )
-from fxpipe.tracer.state import is_user_code
 from fxpipe.tracer.structure import SYMBOLIC, Constant, build, identity
 from fxpipe.tracer.survey import Finding, Survey
 from fxpipe.tracer.tape import ASKS_IF_FAKE, CHECKPOINTS, Site, TapeWriter, by_path

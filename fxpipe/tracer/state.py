@@ -12,20 +12,15 @@ import io
 import logging
 import operator
 import random
-import site
 import sys
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from fxpipe import torch_internals as internals
@@ -35,37 +30,23 @@ from fxpipe.tracer.cells import (
     Array,
     Cell,
     Contents,
-    ContextValue,
-    Items,
     Mentioned,
     Namespace,
     Poison,
     RandomSource,
     Slots,
-    Variable,
     Withheld,
+    cell_of,
     differences,
     is_untouched,
 )
+from fxpipe.tracer.origins import is_user_code, is_users
 from fxpipe.tracer.structure import PLAIN, PLAIN_TORCH
 
 _DEPTH = 5  # containers and objects followed from a module or function, and then only by name
 _WIDTH = 1000  # items followed in each
-_LIBRARIES = (
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    sysconfig.get_path("stdlib"),
-    str(Path(torch.__file__).parent),
-    str(Path(__file__).parents[1]) + "/",
-    "<frozen",
-)
 _OVERRIDDEN = {"len", "isinstance", "type", "print"}  # globals that come and go with `overrides`
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _UNWATCHED = (*PLAIN, *PLAIN_TORCH, logging.Logger, np.memmap, Poison, Withheld)
-
-
-def is_user_code(filename: str) -> bool:
-    return not filename.startswith(_LIBRARIES)
 
 
 class State:
@@ -112,7 +93,7 @@ class State:
         """Watches what a function that is about to run mentions: globals, the attributes of classes
         and Python modules, and objects at any depth."""
         holders: list[Any] = [namespace, *self._scopes]
-        helpers = []
+        helpers: list[types.FunctionType] = []
         for holder in holders:
             cell = self.cells.get(id(holder)) or self._add(Mentioned(holder))
             if not isinstance(cell, Mentioned):
@@ -158,21 +139,11 @@ class State:
 
     def _open(self, item: Any) -> Iterable[Any]:
         """Starts to watch `item`, and returns what it refers to."""
-        if isinstance(item, _GENERATORS):
-            cell: Cell = RandomSource(item)
-        elif isinstance(item, np.ndarray) and not item.dtype.hasobject:
-            cell = Array(item)
-        elif isinstance(item, dict):
-            cell = Cell(item)
-        elif isinstance(item, (list, set, deque)):
-            cell = Items(item)
-        elif isinstance(item, types.CellType):
-            cell = Variable(item)
-        elif isinstance(item, ContextVar):
-            cell = ContextValue(item)
+        if container := cell_of(item):
+            cell = container
         elif isinstance(item, (tuple, functools.partial)) or inspect.isroutine(item):
             return _captured(item)
-        elif vars(type(item)).get("__slots__") and _is_users(type(item)):
+        elif vars(type(item)).get("__slots__") and is_users(type(item)):
             cell = Slots(item)
         elif isinstance(item, (type, types.ModuleType)):
             if item not in self._scopes and not _is_standard(item):
@@ -180,7 +151,7 @@ class State:
             return ()
         elif hasattr(item, "__dict__") and not isinstance(item, Tensor):
             cell = Namespace(vars(item))
-            classes = [c for c in type(item).__mro__ if c not in self._scopes and _is_users(c)]
+            classes = [c for c in type(item).__mro__ if c not in self._scopes and is_users(c)]
             self._scopes += classes
             self._add(cell)
             methods = (m for c in classes for m in vars(c).values() if inspect.isfunction(m))
@@ -347,16 +318,9 @@ def _cannot_rewind(item: Any) -> bool:
 def _is_standard(item: type | types.ModuleType) -> bool:
     """Whether it belongs to Python, torch or fxpipe, or is a library's class."""
     if isinstance(item, type):
-        return not _is_users(item)
+        return not is_users(item)
     package = item.__name__.partition(".")[0]
     return package in sys.stdlib_module_names or package in ("torch", "fxpipe")
-
-
-def _is_users(item: type | types.ModuleType) -> bool:
-    module = inspect.getmodule(item)
-    if module is None or module.__name__ == "__main__":
-        return True
-    return is_user_code(getattr(module, "__file__", None) or "<frozen>")
 
 
 def _captured(item: Any) -> Iterable[Any]:

@@ -43,7 +43,8 @@ class Undo:
         dicts = list(map(dict, self._dicts.values()))
         sequences = list(map(list, self._sequences.values()))
         others = {key: cell.read() for key, cell in self._others.items()}
-        held = chain(map(dict.values, filter(None, chain(dicts, others.values()))), sequences)
+        filled = filter(None, chain(dicts, others.values()))
+        held: Iterable[Any] = chain(map(dict.values, filled), sequences)
         items = list(chain.from_iterable(islice(reversed(each), _LATEST) for each in held))
         new = list(compress(items, map(not_, map(self._known.__contains__, map(id, items)))))
         attached = State(*new, *passed, known=self._known)
