@@ -110,7 +110,7 @@ class Recorder(TorchFunctionMode):
         self._inside_call = False  # what a rewrite calls is not on the tape
         self._findings = findings
         self._interceptors = internals.interceptors()  # the caller's, which are not the model's
-        self._precision = _precision()
+        self._dtype, self._rounding = torch.get_default_dtype(), _rounding()
         self._regions: dict[object, int] = {}
         self._reentrant: object | None = None
         self.heads: list[Head] | None = None  # those broken into slices; None if none may be
@@ -419,8 +419,8 @@ class Recorder(TorchFunctionMode):
     def _context(self) -> Context:
         if any(each not in self._interceptors for each in internals.interceptors()):
             raise Untraceable("sets a dispatch mode or saved-tensor hooks")
-        if _precision() != self._precision:
-            raise Untraceable("changes torch's default dtype or float32 precision")
+        if torch.get_default_dtype() != self._dtype or not _rounding() >= self._rounding:
+            raise Untraceable("changes torch's default dtype or raises its float32 precision")
         region = self._reentrant or internals.checkpoint_region()
         number = None if region is None else self._regions.setdefault(region, len(self._regions))
         return current_context(self.device, number)
@@ -448,11 +448,11 @@ def as_leaf(tensor: Tensor, requires_grad: bool) -> Tensor:
     return tensor.detach().requires_grad_(requires_grad)
 
 
-def _precision() -> tuple[Any, ...]:
-    """Global settings that change results, and that a stage would not set."""
+def _rounding() -> set[int]:
+    """The backends that may multiply float32 in fewer bits, which a stage would not turn off."""
     backends: Any = torch.backends
     products = backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul
-    return torch.get_default_dtype(), *(product.fp32_precision for product in products)
+    return {i for i, product in enumerate(products) if product.fp32_precision in ("tf32", "bf16")}
 
 
 def _settled(size: Any) -> Any:

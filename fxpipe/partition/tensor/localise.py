@@ -42,13 +42,14 @@ _SERIALS = 2**32  # between two ranks' numbers for the same random operation
 class LocalWeights(TracedWeights):
     """A parameter that is a DTensor is read as its local part, through which its gradient flows."""
 
-    def __init__(self, weights: TracedWeights) -> None:
-        self.update(weights)
-        self.parts, self._traced = weights.parts, weights
+    def __init__(self, trace: Trace) -> None:
+        self.update(trace.weights)
+        self.parts, self._traced = trace.weights.parts, trace.weights
+        self._captured = {captured.name for captured in trace.tape.captured.values()}
 
     def __getitem__(self, name: str) -> Tensor:
         # A replay may have put another tensor under a name.
-        weight = self._traced[name] if name in self else super().__getitem__(name)
+        weight = self._traced[name] if name in self._captured else super().__getitem__(name)
         return weight.to_local() if internals.is_dtensor(weight) else weight  # type: ignore[attr-defined]
 
 
@@ -106,7 +107,7 @@ class _Localiser:
             graph=local.graph,
             needed=Needed(),  # every token is computed
             batching=local.batching,
-            weights=LocalWeights(trace.weights),
+            weights=LocalWeights(trace),
             placeholders=[whole[node] for node in trace.placeholders],
             results=[whole[leaf] if isinstance(leaf, Node) else leaf for leaf in trace.results],
             loss=whole.get(trace.loss),
