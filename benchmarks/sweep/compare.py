@@ -84,7 +84,7 @@ def _plan(workload: Workload, dtype: torch.dtype) -> tuple[Workload, nn.Module, 
                 copy_at_cuts=True,
             )
         except ValueError as error:
-            if microbatches and not has_statistics and "micro-batches" in str(error):
+            if microbatches and not has_statistics and "micro-batch" in str(error):
                 continue
             raise
         mixes = any(note.startswith(_ROWS_MIX) for note in pipe.plan.notes)

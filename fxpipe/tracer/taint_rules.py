@@ -267,7 +267,9 @@ def _any(call: Call) -> list[Taint]:
 
 @rule("histc bincount")
 def _histogram(call: Call) -> list[Taint]:
-    is_ranged_by_data = call.step.name == "histc" and call["min"] == call["max"]
+    is_ranged_by_data = (
+        call.step.name == "histc" and call["min"] == call["max"] and call["bins"] > 1
+    )
     taints = [call.taint(tensor) for tensor in call.inputs]
     if is_ranged_by_data or len(taints) > 1 or bits_of(*taints) & POSITION:
         return _everything(call)
