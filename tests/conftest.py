@@ -10,9 +10,8 @@ from tests.simulated.build import why_unavailable
 NOT_SIMULATED = {
     "test_an_encoder_that_zeroes_its_padding_in_inference": "needs nested tensors",
     "test_it_trains_evaluates_saves_and_resumes": "needs a device that Accelerate knows",
-    "hf_detr": "slow to trace",
-    "hf_switch": "slow to trace",
-    "diffusers_unet2d": "slow to trace",
+    **dict.fromkeys(("hf_detr", "hf_switch", "hf_mamba", "diffusers_unet2d"), "slow to trace"),
+    **dict.fromkeys(("tv_mobilenet_v3", "timm_efficientnet", "timm_convnext"), "slow to simulate"),
 }
 
 

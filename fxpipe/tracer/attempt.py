@@ -131,7 +131,8 @@ class Attempt:
         recorder = self.recorder
         self.writes.start = {}
         is_final = self.finished and not self.learnt
-        held = sorted(recorder.builder.release(is_final), key=lambda pair: pair[0].tape_index)
+        held = recorder.builder.release(self.writes.holders if is_final else None)
+        held.sort(key=lambda pair: pair[0].tape_index)
         if is_final:
             kept = [(handle, tracked) for handle, tracked in held if handle.tape_index >= 0]
             self.kept = [recorder.builder.node(tracked) for _, tracked in kept]

@@ -7,7 +7,7 @@ import itertools
 import re
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
@@ -130,14 +130,15 @@ class Builder:
     def rebind(self, tensor: Tensor, tracked: Tracked) -> None:
         self._tracked[id(tensor)] = tensor, tracked
 
-    def release(self, collect: bool) -> list[tuple[Handle, Tracked]]:
+    def release(self, stored: Container[int] | None) -> list[tuple[Handle, Tracked]]:
         """Forgets every handle. Returns those that something else still holds, such as a cache.
 
-        With `collect`, reference cycles do not count.
+        Given the indices of those that are known to be `stored`, reference cycles do not count.
         """
         held = [(weakref.ref(t), x) for t, x in self._tracked.values() if isinstance(t, Handle)]
         self._tracked.clear()
-        if collect and any(reference() is not None for reference, _ in held):
+        alive = [getattr(ref(), "tape_index", -1) for ref, _ in held if ref() is not None]
+        if stored is not None and any(index not in stored for index in alive):
             gc.collect()
         return [(handle, tracked) for ref, tracked in held if (handle := ref()) is not None]
 
