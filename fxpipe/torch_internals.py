@@ -74,6 +74,7 @@ dispatch_depth = torch._C._len_torch_dispatch_stack
 saved_tensor_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 make_subclass: Callable[[type, Tensor], Any] = Tensor._make_subclass
 without_dispatch_modes = torch._C._DisableTorchDispatch
+is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 swap_contents = torch._C._swap_tensor_impl
 scale_all = torch._foreach_mul_
 after_backward = torch.autograd.Variable._execution_engine.queue_callback

@@ -395,6 +395,9 @@ class _Functions(TorchFunctionMode):
         result = self._tracker.call(func, args, kwargs or {})
         if not (args and isinstance(args[0], Tensor)):
             return result
+        if internals.is_functorch_wrapper(args[0]):  # ATen sees the tensor inside it
+            self._tracker.unseen |= func in _LISTS or func in _EXPORTS
+            return result
         with _aside(), internals.without_dispatch_modes():
             return (
                 self._tracker.observe(func, args, kwargs or {}, result)

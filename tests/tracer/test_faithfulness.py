@@ -140,6 +140,7 @@ ROW_WISE = {
     "mask assignment": lambda layer, x: x.index_put((x > 0.3,), x.new_zeros(())),
     "a loop over rows": lambda layer, x: torch.stack([row.softmax(0) for row in x]),
     "vmap": lambda layer, x: torch.vmap(torch.outer)(x, x).sum(1),
+    "vmap that reads a shape": lambda layer, x: torch.vmap(lambda row: row / row.shape[0])(x),
     "a cross product": lambda layer, x: torch.linalg.cross(x[:, :3], x[:, 3:6]).sum(1, True) + x,
     "a bilinear form": lambda layer, x: F.bilinear(x, x, layer.weight.expand(WIDTH, -1, -1)),
     "isinstance on a size": lambda layer, x: x * (2 if isinstance(x.shape[0], int) else 3),
