@@ -25,7 +25,6 @@ def main(folder):
     model, batch, other = make_model(), make_batch(8, 128), make_batch(6, 40)
     with timing("Import, after transformers"):
         from fxpipe import auto_pipeline, make_plan
-        from fxpipe.randomness import StepSeed
     with timing("Trace, measure costs and plan"):
         make_plan(model, example_kwargs=batch)
     with timing("Trace and plan, with the costs on disk"):
@@ -33,10 +32,6 @@ def main(folder):
     for what in ("The first train_step", "The second"):
         with timing(what):
             pipe.train_step(**batch)
-    planning = pipe._engine.planning
-    with timing("Checking that a trace is still valid", 100) as repeats:
-        for _ in repeats:
-            planning.trace(planning.inputs((), batch, None), StepSeed(), for_loss=True)
     for what in ("train_step at a new size, 6 x 40", "The same size again"):
         with timing(what):
             pipe.train_step(**other)

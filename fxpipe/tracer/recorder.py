@@ -47,6 +47,7 @@ from fxpipe.tracer.sizes import Size, depends_on_data, expression
 from fxpipe.tracer.special import (
     DATA,
     DESCRIBES,
+    GRAD_FN,
     PROBED,
     READS,
     REFUSED,
@@ -200,7 +201,9 @@ class Recorder(TorchFunctionMode):
             if (line := current_line()) and is_user_code(line.file):
                 raise Untraceable("formats a tensor as text")
             return TENSOR_TEXT  # for a library's error message, which mostly goes unused
-        if func in REFUSED:
+        # Torch 2.11's checkpoint asks for the `grad_fn` of an empty tensor, to learn the mode.
+        is_marker = func in GRAD_FN and value(self.track(args[0]).node).shape == (0,)
+        if func in REFUSED and not is_marker:
             raise Untraceable(REFUSED[func])
         if internals.inside_functorch():
             raise Untraceable("uses a torch.func transform")

@@ -19,7 +19,7 @@ SHAPE_QUERIES = _getters("shape", "dtype", "ndim") | {
     *(torch.is_floating_point, torch.numel),
 }
 DESCRIBES = SHAPE_QUERIES | _getters("device", "requires_grad", "is_cuda", "layout")
-DATA = _getters("data")
+DATA, GRAD_FN = _getters("data"), _getters("grad_fn")
 TENSOR_TEXT = "<traced tensor>"  # what a library gets when it formats one
 # These bring a tensor's value into Python.
 READS = {
