@@ -22,6 +22,7 @@ from fxpipe.tracer.graph import (
     ROOT,
     Untraceable,
     ancestors,
+    info,
     inputs_of,
     is_noisy,
     value,
@@ -311,6 +312,10 @@ class Attempt:
             raise Untraceable("passes on a Python value that changes from step to step")
         opaque = Opaque(path, callee, spec, reason, subject.names, subject.home)
         arguments, operands, originals = recorder.convert(opaque, (leaves, opaque.parameters), {})
+        # A stage lends an opaque module its weights, and cannot lend it a value of the graph.
+        latest = (recorder.track(parameter).node for parameter in opaque.parameters.values())
+        if any(node.op != "get_attr" and info(node).module != path for node in latest):
+            raise _moreover(reason, "has a weight that other code has just written")
         key = path, spec, recorder.signature(arguments, operands)
         (tensors, parameters), _ = arguments
         kind = opaque.kind(), spec, recorder.signature((tensors, [*parameters.values()]), operands)

@@ -13,7 +13,7 @@ from fxpipe.tracer.switches import Rewrite
 from tests.ranks import on_ranks
 
 SEEDS = range(40)
-FOUND = (1017, 1334, 2650)
+FOUND = (1017, 1334, 2650, 19850)
 # From `python -m benchmarks.fuzz --plant`. A change to the generator needs new ones.
 CATCHES = {
     "sliced-head": 8,
