@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import replace
-from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -76,7 +75,9 @@ class Traces:
         check_stated(inputs, self._advice.batch_axes)
         self._learn(lookup)
         # A first run may fill a cache that cannot be emptied, and so differ from all later ones.
-        for is_warm in chain([False], repeat(True)):
+        # Each later failure makes a module opaque, and the last of them is the root.
+        is_warm = False
+        while True:
             made = self._trace(lookup.inputs, loss_fn, seed, loss_only, for_export)
             entry = Entry(made, lookup.key, inputs.shapes, inputs.spec)
             if found := lookup.confirm(entry):
@@ -84,7 +85,7 @@ class Traces:
                 return found
             if is_warm and lookup.divergence:
                 self._advice.unstable.add(lookup.divergence.module)
-        raise AssertionError("each failure makes a module opaque, and the last of them is the root")
+            is_warm = True
 
     def find(
         self,

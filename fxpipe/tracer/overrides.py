@@ -16,10 +16,10 @@ from torch import nn
 from fxpipe import torch_internals as internals
 from fxpipe.tracer.builder import Handle
 from fxpipe.tracer.functions import listener
+from fxpipe.tracer.structure import CONCRETE
 
 Override = tuple[dict[str, Any], str]  # a Python module's globals, and the name of a builtin
 
-_PLAIN = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 _users: Counter[tuple[int, str]] = Counter()  # two threads may each be running a model
 _lock = threading.Lock()
 
@@ -37,7 +37,7 @@ def _symbolic_isinstance(item: Any, kinds: Any) -> bool:
             return True
         return any(kind is internals.FakeTensor for kind in classes) and recorder.claims_fake(item)
     return isinstance(item, kinds) or (
-        type(item) in _PLAIN and isinstance(_PLAIN[type(item)], kinds)
+        type(item) in CONCRETE and isinstance(CONCRETE[type(item)](), kinds)
     )
 
 
@@ -78,7 +78,7 @@ class _RealType(type, metaclass=_ActsAsType):
         if len(args) != 1:
             return type.__new__(type if cls is _RealType else cls, *args, **kwargs)
         kind = type(args[0])
-        return torch.Tensor if kind is Handle else type(_PLAIN[kind]) if kind in _PLAIN else kind
+        return torch.Tensor if kind is Handle else CONCRETE.get(kind, kind)
 
 
 def _deferred_print(*items: Any, **options: Any) -> None:

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from fxpipe.standalone import assemble
 
+CONCRETE = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, np.generic, range)
 PLAIN_TORCH = (torch.dtype, torch.device, torch.layout, torch.memory_format)

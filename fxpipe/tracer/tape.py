@@ -24,6 +24,7 @@ from fxpipe.tracer.overrides import Override
 from fxpipe.tracer.sizes import Dim, Size, Symbols, depends_on_data, expression
 from fxpipe.tracer.state import Guard
 from fxpipe.tracer.structure import (
+    CONCRETE,
     PLAIN_TORCH,
     SYMBOLIC,
     Branch,
@@ -41,7 +42,6 @@ ASKS_IF_FAKE, CHECKPOINTS, RETURNS, KEEPS = "asks if fake", "checkpoints", "retu
 Site = tuple[Line | None, Any, int]  # a line, the function that it calls, and an argument's index
 
 _COMPARABLE = {type(None), type(...), bool, int, float, complex, str, bytes, *PLAIN_TORCH}
-_CONCRETE = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 class Signature(NamedTuple):
@@ -151,8 +151,8 @@ def describe(
         elif issubclass(kind, dict):
             kinds.append(tuple(item))
             describe(item.values(), kinds, values, objects)
-        elif kind in _CONCRETE:
-            kinds.append(_CONCRETE[kind])
+        elif kind in CONCRETE:
+            kinds.append(CONCRETE[kind])
             values.append(Size(expression(item)))
         elif issubclass(kind, (np.number, np.bool_)):
             describe([item.item()], kinds, values, objects)
