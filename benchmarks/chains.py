@@ -8,8 +8,8 @@ from functools import cache
 
 import numpy as np
 
-from fxpipe.partition.chain import Chain, Edge, Weight
-from fxpipe.partition.hardware import Cluster, Device, Link
+from fxpipe.partition.cost.chain import Chain, ChainEdge, ChainWeight
+from fxpipe.partition.hardware.resolve import Cluster, Device, Link
 
 
 def random_problem(seed: int, units: int, ranks: int) -> tuple[Callable[[int], Chain], Cluster]:
@@ -29,7 +29,7 @@ def random_problem(seed: int, units: int, ranks: int) -> tuple[Callable[[int], C
     readers = [{u + 1, rng.choice([u + 1] * 3 + [units - 1])} for u in range(units - 1)]
     owners = [(0, units - 1) if rng.random() < 0.4 else (0,), *((u,) for u in range(1, units))]
     weights = tuple(
-        Weight(f"layers.{u}.weight", (n,), 4 * n, bool(trains[u]), False, owners[u])
+        ChainWeight(f"layers.{u}.weight", (n,), 4 * n, bool(trains[u]), False, owners[u])
         for u, n in enumerate(rng.randint(1, 4) * 2**17 for _ in range(units))
     )
 
@@ -44,7 +44,7 @@ def random_problem(seed: int, units: int, ranks: int) -> tuple[Callable[[int], C
             deferred_bytes=saved // (2 * count),
             scratch_bytes=saved // (8 * count),
             edges=tuple(
-                Edge(u, tuple(sorted(r)), sizes[u] // count, bool(trains[u]))
+                ChainEdge(u, tuple(sorted(r)), sizes[u] // count, bool(trains[u]))
                 for u, r in enumerate(readers)
             ),
             weights=weights,

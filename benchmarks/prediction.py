@@ -29,9 +29,9 @@ from torch import Tensor, nn
 from torchvision import models as vision
 
 from fxpipe import auto_pipeline
-from fxpipe import torch_internals as internals
-from fxpipe.runtime.workers import Workers
-from fxpipe.tracer.graph import leaves_of
+from fxpipe._torch import compat
+from fxpipe.ir.graph import leaves_of
+from fxpipe.runtime.runners.workers import WorkerThreads
 
 QUANTITIES = ("step, ms", "peak, MiB", "peak when accumulating, MiB")
 
@@ -127,7 +127,7 @@ class Ledger:
         self._lock = threading.RLock()
 
     def enter(self, tensor: Tensor, rank: int) -> None:
-        storage, key = tensor.untyped_storage(), internals.storage_id(tensor)
+        storage, key = tensor.untyped_storage(), compat.storage_id(tensor)
         with self._lock:
             if key not in self._known:
                 self._known.add(key)
@@ -141,7 +141,7 @@ class Ledger:
             self.live[rank] -= nbytes
 
 
-class Watch(internals.TorchDispatchMode):
+class Watch(compat.TorchDispatchMode):
     """Enters what one thread makes."""
 
     def __init__(self, ledger: Ledger, rank: int) -> None:
@@ -158,16 +158,16 @@ class Watch(internals.TorchDispatchMode):
 @contextmanager
 def watching(ledger: Ledger) -> Iterator[None]:
     """Watches every rank's thread. The caller's own counts as rank 0."""
-    run = Workers.run
+    run = WorkerThreads.run
 
     def watched(rank: int, job: Callable[[], None]) -> None:
         with Watch(ledger, rank):
             job()
 
-    def run_watched(workers: Workers, jobs: Any, *others: Any) -> None:
+    def run_watched(workers: WorkerThreads, jobs: Any, *others: Any) -> None:
         run(workers, [partial(watched, *pair) for pair in enumerate(jobs)], *others)
 
-    with patch.object(Workers, "run", run_watched), Watch(ledger, 0):
+    with patch.object(WorkerThreads, "run", run_watched), Watch(ledger, 0):
         yield
 
 

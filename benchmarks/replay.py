@@ -8,8 +8,9 @@ from tabulate import tabulate
 
 from benchmarks import scale
 from benchmarks.suite import models
-from fxpipe.randomness import StepSeed
-from fxpipe.tracer import Inputs, Traces
+from fxpipe._torch.rng import StepSeed
+from fxpipe.ir.inputs import Inputs
+from fxpipe.tracer.cache import TraceCache
 
 REPEATS = 40
 
@@ -18,7 +19,7 @@ def milliseconds(model, batch, loss_fn=None):
     """The median, in this thread's processor time."""
     batch = dict(batch)
     target = batch.pop("target") if loss_fn else None
-    traces, seconds = Traces(model, torch.device("cpu"), {}), []
+    traces, seconds = TraceCache(model, torch.device("cpu"), {}), []
     for _ in range(REPEATS):
         start = time.thread_time()
         traces.match(Inputs.of(model.forward, (), batch, target), loss_fn, StepSeed(), True)

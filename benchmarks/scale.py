@@ -26,13 +26,13 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 from fxpipe import Plan, make_plan
-from fxpipe.partition.chain import Chain
-from fxpipe.partition.hardware import Cluster, resolve_cluster
-from fxpipe.partition.planner import Pins
-from fxpipe.partition.report import DoesNotFit
-from fxpipe.partition.search import Request, even_split, search
-from fxpipe.randomness import StepSeed
-from fxpipe.runtime.planning import Planning
+from fxpipe._torch.rng import StepSeed
+from fxpipe.partition.cost.chain import Chain
+from fxpipe.partition.hardware.resolve import Cluster, resolve_cluster
+from fxpipe.partition.planner import Constraints
+from fxpipe.partition.search.driver import SearchRequest, even_split, search
+from fxpipe.partition.search.result import DoesNotFit
+from fxpipe.runtime.program_cache import ProgramCache
 
 BASELINES = ("1f1b", "interleaved", "zb-v")
 
@@ -128,10 +128,12 @@ def batch_for(model: nn.Module, microbatches: int) -> dict[str, Tensor]:
 
 def as_written(model: nn.Module, batch: dict[str, Any], cluster: Cluster, count: int) -> Chain:
     """The chain that a split by hand has to work with: the model's own loss, on whole logits."""
-    planning = Planning(model, cluster, Pins(), None, {})
-    with patch("fxpipe.tracer.head.LEAST_ROWS", 2**62):
-        trace, point = planning.trace(planning.inputs((), batch, None), StepSeed(), for_loss=True)
-    return planning.variant(trace, for_loss=True).costs.chain(point, count)
+    program_cache = ProgramCache(model, cluster, Constraints(), None, {})
+    with patch("fxpipe.passes.sliced_head.MIN_SLICE_ROWS", 2**62):
+        trace, point = program_cache.trace(
+            program_cache.inputs((), batch, None), StepSeed(), for_loss=True
+        )
+    return program_cache.variant(trace, for_loss=True).costs.chain(point, count)
 
 
 def idle(names: list[str]) -> None:
@@ -159,11 +161,11 @@ def memory(names: list[str]) -> None:
         model = on_meta(MODELS[name])
         for ranks in (4, 8):
             cluster = resolve_cluster(f"{ranks}xH100")
-            planning = Planning(model, cluster, Pins(), None, {})
-            inputs = planning.inputs((), batch_for(model, 8 * ranks), None)
-            trace, point = planning.trace(inputs, StepSeed(), for_loss=True)
-            costs = planning.variant(trace, for_loss=True).costs
-            request = planning.planner.request(costs, point, backward=True, barrier=False)
+            program_cache = ProgramCache(model, cluster, Constraints(), None, {})
+            inputs = program_cache.inputs((), batch_for(model, 8 * ranks), None)
+            trace, point = program_cache.trace(inputs, StepSeed(), for_loss=True)
+            costs = program_cache.variant(trace, for_loss=True).costs
+            request = program_cache.planner.request(costs, point, backward=True, barrier=False)
             default, swept = search(request), list(_sweep_limits(request))
             fastest = min(swept, key=lambda plan: plan.step_seconds)
             close = (plan for plan in swept if plan.step_seconds <= 1.01 * fastest.step_seconds)
@@ -175,7 +177,7 @@ def memory(names: list[str]) -> None:
     print(tabulate(rows, headers, floatfmt=".1f"))
 
 
-def _sweep_limits(request: Request) -> Iterator[Plan]:
+def _sweep_limits(request: SearchRequest) -> Iterator[Plan]:
     """From the default limit down, each 4% below the last peak, until plans are 3% slower."""
     limit, least = request.limits[0], inf
     with suppress(DoesNotFit):

@@ -15,24 +15,24 @@ from itertools import combinations, product
 from tabulate import tabulate
 
 from benchmarks.chains import random_problem
-from fxpipe.partition.search import Request, search
-from fxpipe.partition.space import Choice, Outcome, Space
+from fxpipe.partition.search.driver import SearchRequest, search
+from fxpipe.partition.search.space import PlanCandidate, PlanEvaluation, SearchSpace
 
 
-def small_request(seed: int, tight: bool, units: tuple[int, int] = (5, 7)) -> Request:
+def small_request(seed: int, tight: bool, units: tuple[int, int] = (5, 7)) -> SearchRequest:
     """A problem that brute force can solve; `tight` takes away part of the memory it would use."""
     rng = random.Random(seed)
     ranks = rng.choice([2, 2, 3])
     chain, cluster = random_problem(seed, rng.randint(*units), ranks)
-    request = Request(chain, rng.choice([4, 6, 8]), cluster)
+    request = SearchRequest(chain, rng.choice([4, 6, 8]), cluster)
     if not tight:
         return request
     return replace(request, memory_limit=int(max(search(request).peak_bytes) * rng.uniform(0.5, 1)))
 
 
-def brute_force(request: Request) -> Outcome:
+def brute_force(request: SearchRequest) -> PlanEvaluation:
     """The best of every choice that the search may make."""
-    space, best = Space(request), None
+    space, best = SearchSpace(request), None
     for least, choice in sorted(_every_choice(space)):
         # A lower bound on the time spares simulations and cannot change the answer.
         if best is None or best.score > (0, space.bare(choice), least):
@@ -42,7 +42,7 @@ def brute_force(request: Request) -> Outcome:
     return best
 
 
-def gap(request: Request) -> float | None:
+def gap(request: SearchRequest) -> float | None:
     """How much slower the searched plan is than the best; None if nothing fits."""
     best = brute_force(request)
     if best.overflow:
@@ -64,7 +64,7 @@ def optimality(problems: int) -> None:
     print(tabulate(rows, ["units", "memory", "solvable", "within 1%", "mean gap", "worst"]))
 
 
-def _every_choice(space: Space) -> Iterator[tuple[float, Choice]]:
+def _every_choice(space: SearchSpace) -> Iterator[tuple[float, PlanCandidate]]:
     request = space.request
     for count in request.counts():
         units = len(space.prices(count))
@@ -75,7 +75,7 @@ def _every_choice(space: Space) -> Iterator[tuple[float, Choice]]:
             subsets = [frozenset(subset) for n in sizes for subset in combinations(stages, n)]
             every = list(combinations(range(1, units), len(ranks) - 1))
             for order, subset in product(space.orders(count, ranks), subsets):
-                uncut = Choice(count, ranks, (), order, subset)
+                uncut = PlanCandidate(count, ranks, (), order, subset)
                 choices = (uncut._replace(cuts=cuts) for cuts in every)
                 yield from zip(space.least_seconds(uncut, every), choices, strict=True)
 

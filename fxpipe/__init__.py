@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from fxpipe.comm import RankFailure
     from fxpipe.layer_list import LayerSpec, TiedLayerSpec
     from fxpipe.options import Options
-    from fxpipe.partition.hardware import Cluster, Device, Link
+    from fxpipe.partition.hardware.resolve import Cluster, Device, Link
     from fxpipe.partition.plan import Plan
+    from fxpipe.runtime.params.scaler import GradScaler
     from fxpipe.runtime.pipeline import Pipeline
-    from fxpipe.runtime.scaler import GradScaler
-    from fxpipe.storage.stored import Weights
+    from fxpipe.storage.loading.stored_weights import Weights
 
 __all__ = [
     "Cluster",
@@ -35,12 +35,12 @@ __all__ = [
 
 _HOMES = {
     **dict.fromkeys(("auto_pipeline", "make_plan", "recommend"), "api"),
-    **dict.fromkeys(("Cluster", "Device", "Link"), "partition.hardware"),
+    **dict.fromkeys(("Cluster", "Device", "Link"), "partition.hardware.resolve"),
     "Options": "options",
     "RankFailure": "comm",
     **dict.fromkeys(("LayerSpec", "TiedLayerSpec"), "layer_list"),
-    "GradScaler": "runtime.scaler",
-    "Weights": "storage.stored",
+    "GradScaler": "runtime.params.scaler",
+    "Weights": "storage.loading.stored_weights",
     "Plan": "partition.plan",
     "Pipeline": "runtime.pipeline",
 }

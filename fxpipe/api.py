@@ -10,27 +10,27 @@ import numpy as np
 import torch
 from torch import nn
 
-from fxpipe.comm.world import launched
+from fxpipe._torch.rng import StepSeed
+from fxpipe.comm.mesh import DATA, TENSOR, grid_of_mesh, grid_of_sizes
+from fxpipe.comm.world import process_count
+from fxpipe.ir.inputs import Inputs
 from fxpipe.layer_list import LayerList
+from fxpipe.layer_partition import stage_layers
 from fxpipe.options import Options
-from fxpipe.partition.free_memory import with_free_memory
-from fxpipe.partition.hardware import Cluster, resolve_cluster
-from fxpipe.partition.layer_counts import stage_layers
-from fxpipe.partition.layouts import Wishes, rank_layouts
+from fxpipe.partition.hardware.free_memory import with_free_memory
+from fxpipe.partition.hardware.resolve import Cluster, resolve_cluster
 from fxpipe.partition.parallelism import Parallelism, divide
 from fxpipe.partition.plan import Plan
-from fxpipe.partition.tensor.collectives import Team
-from fxpipe.randomness import StepSeed
-from fxpipe.runtime.crew import Crew
-from fxpipe.runtime.distributed.processes import Processes
-from fxpipe.runtime.distributed.tensor import Peers
+from fxpipe.partition.recommend import Wishes, rank_layouts
+from fxpipe.passes.tensor_parallel.collectives import TensorGroup
 from fxpipe.runtime.engine import Engine
-from fxpipe.runtime.mesh import DATA, TENSOR, grid_of_mesh, grid_of_sizes
+from fxpipe.runtime.params.tensor_parallel import TensorParallelRanks
 from fxpipe.runtime.pipeline import Pipeline
-from fxpipe.runtime.planning import Planning
+from fxpipe.runtime.program_cache import ProgramCache
+from fxpipe.runtime.runners.processes import ProcessRunner
+from fxpipe.runtime.runners.threads import ThreadRunner
 from fxpipe.storage.ranks import Ranks
-from fxpipe.storage.store import Store
-from fxpipe.tracer import Inputs
+from fxpipe.storage.weight_store import WeightStore
 
 
 def auto_pipeline(
@@ -45,24 +45,26 @@ def auto_pipeline(
     """
     chosen = Options.of(options)
     model = as_module(model)
-    crew, cluster = _hire(model, chosen)
-    store = Store(model, chosen.weights, Ranks(crew.world if isinstance(crew, Processes) else None))
-    planning = _planning(model, cluster, chosen, *_copies(crew), crew.devices[0])
-    engine = Engine(planning, crew, store, chosen.compile)
+    runner, cluster = _hire(model, chosen)
+    store = WeightStore(
+        model, chosen.weights, Ranks(runner.world if isinstance(runner, ProcessRunner) else None)
+    )
+    program_cache = _planning(model, cluster, chosen, *_copies(runner), runner.devices[0])
+    engine = Engine(program_cache, runner, store, chosen.compile)
     if example_args is not None or example_kwargs is not None:
-        inputs, for_loss = example_call(engine.planning, example_args, example_kwargs)
-        with crew.operation("plans from an example"):
+        inputs, for_loss = example_call(engine.program_cache, example_args, example_kwargs)
+        with runner.operation("plans from an example"):
             engine.prepare(inputs, StepSeed(), for_loss)
-    elif chosen.fsdp or engine.planning.planner.parallelism.replaces_parameters:
-        if not chosen.pins.plan:
+    elif chosen.fsdp or engine.program_cache.planner.parallelism.replaces_parameters:
+        if not chosen.constraints.plan:
             raise ValueError(
                 f"{'fsdp=True' if chosen.fsdp else 'tensor_parallel'} replaces the parameters, "
                 "which must happen before an optimizer is built. Pass example_args, "
                 "example_kwargs or plan, so that the pipeline plans at once."
             )
-        with crew.operation("places the weights"):
-            engine.place(chosen.pins.plan)
-    elif not crew.spans_processes and all(device.type == "cpu" for device in crew.devices):
+        with runner.operation("places the weights"):
+            engine.place(chosen.constraints.plan)
+    elif not runner.spans_processes and all(device.type == "cpu" for device in runner.devices):
         store.fill()  # No placement would put the weights anywhere else.
     return Pipeline(engine)
 
@@ -81,9 +83,9 @@ def make_plan(
             "make_plan needs a batch to plan for: pass example_args or example_kwargs."
         )
     cluster, parallelism = _described(model, chosen)
-    planning = _planning(model, cluster, chosen, parallelism)
-    inputs, for_loss = example_call(planning, example_args, example_kwargs)
-    return planning.place(inputs, StepSeed(), for_loss)
+    program_cache = _planning(model, cluster, chosen, parallelism)
+    inputs, for_loss = example_call(program_cache, example_args, example_kwargs)
+    return program_cache.place(inputs, StepSeed(), for_loss)
 
 
 def recommend(
@@ -108,14 +110,14 @@ def recommend(
             raise ValueError(f"{name} fixes the layout, which is what recommend chooses. Omit it.")
     wishes = Wishes(*chosen.sizes, options.get("fsdp"), options.get("sequence_parallel"), top)
     cluster = _as_found(resolve_cluster(chosen.devices), model)
-    planning = _planning(model, cluster, chosen)
-    inputs, for_loss = example_call(planning, example_args, example_kwargs)
+    program_cache = _planning(model, cluster, chosen)
+    inputs, for_loss = example_call(program_cache, example_args, example_kwargs)
 
     def trace(split: frozenset[str]) -> Any:
-        return planning.afresh(split).trace(inputs, StepSeed(), for_loss)
+        return program_cache.afresh(split).trace(inputs, StepSeed(), for_loss)
 
     with torch.inference_mode(False), torch.enable_grad():
-        return rank_layouts(model, cluster, chosen.pins, trace, chosen.tp_plan, wishes)
+        return rank_layouts(model, cluster, chosen.constraints, trace, chosen.tp_plan, wishes)
 
 
 def as_module(model: Any) -> nn.Module:
@@ -126,13 +128,15 @@ def as_module(model: Any) -> nn.Module:
     return model
 
 
-def _hire(model: nn.Module, options: Options) -> tuple[Crew, Cluster]:
+def _hire(model: nn.Module, options: Options) -> tuple[ThreadRunner, Cluster]:
     """A process for each rank under a launcher, and otherwise a thread."""
-    processes = launched()
+    processes = process_count()
     if processes > 1 and options.backend != "in-process":
         backend, grid = options.backend or "processes", _grid(processes, options)
-        crew = Processes(model, options.loss_fn, options.devices, grid, options.timeout, backend)
-        return crew, crew.cluster
+        runner = ProcessRunner(
+            model, options.loss_fn, options.devices, grid, options.timeout, backend
+        )
+        return runner, runner.cluster
     grid_of_sizes(1, None, *options.sizes[1:])
     cluster = _as_found(_cluster(options), model)
     if not cluster.present:
@@ -147,7 +151,7 @@ def _hire(model: nn.Module, options: Options) -> tuple[Crew, Cluster]:
         )
     devices = [torch.device(device.name) for device in cluster.devices]
     backend = options.backend or "in-process"
-    return Crew(model, devices, options.timeout, backend, options.copy_at_cuts), cluster
+    return ThreadRunner(model, devices, options.timeout, backend, options.copy_at_cuts), cluster
 
 
 def _grid(processes: int, options: Options) -> np.ndarray:
@@ -157,14 +161,14 @@ def _grid(processes: int, options: Options) -> np.ndarray:
 
 
 def _cluster(options: Options) -> Cluster:
-    plan = options.pins.plan
+    plan = options.constraints.plan
     count = options.pipeline_parallel or (len(plan.peak_bytes) if plan else None)
     return resolve_cluster(count if options.devices is None else options.devices)
 
 
 def _as_found(cluster: Cluster, model: nn.Module) -> Cluster:
     """With each device's free memory, except in a job, where other processes own the devices."""
-    return cluster if launched() > 1 else with_free_memory(cluster, model)
+    return cluster if process_count() > 1 else with_free_memory(cluster, model)
 
 
 def _described(model: nn.Module, options: Options) -> tuple[Cluster, Parallelism]:
@@ -177,10 +181,12 @@ def _described(model: nn.Module, options: Options) -> tuple[Cluster, Parallelism
     return divide(_as_found(cluster, model), pipeline, data, tensor)
 
 
-def _copies(crew: Crew) -> tuple[Parallelism, Team | None]:
-    if not isinstance(crew, Processes):
+def _copies(runner: ThreadRunner) -> tuple[Parallelism, TensorGroup | None]:
+    if not isinstance(runner, ProcessRunner):
         return Parallelism(), None
-    return Parallelism(crew.mesh.size(DATA), crew.mesh.size(TENSOR)), Peers.of(crew)
+    return Parallelism(runner.mesh.size(DATA), runner.mesh.size(TENSOR)), TensorParallelRanks.of(
+        runner
+    )
 
 
 def _planning(
@@ -188,22 +194,28 @@ def _planning(
     cluster: Cluster,
     options: Options,
     sizes: Parallelism | None = None,
-    team: Team | None = None,
+    team: TensorGroup | None = None,
     device: torch.device | None = None,
-) -> Planning:
-    pins = options.pins
+) -> ProgramCache:
+    constraints = options.constraints
     if options.partition is not None:
-        pins = replace(pins, layers=stage_layers(model, options.partition, len(cluster)))
+        constraints = replace(
+            constraints, layers=stage_layers(model, options.partition, len(cluster))
+        )
     parallelism = sizes and replace(sizes, fsdp=options.fsdp, sequence=options.sequence_parallel)
     loss_fn, axes = options.loss_fn, dict(options.batch_axes or {})
-    return Planning(model, cluster, pins, loss_fn, axes, parallelism, options.tp_plan, team, device)
+    return ProgramCache(
+        model, cluster, constraints, loss_fn, axes, parallelism, options.tp_plan, team, device
+    )
 
 
 def example_call(
-    planning: Planning, args: Any, kwargs: Mapping[str, Any] | None
+    program_cache: ProgramCache, args: Any, kwargs: Mapping[str, Any] | None
 ) -> tuple[Inputs, bool]:
     """The example as a call, and whether it is enough to compute the loss from."""
     args = () if args is None else tuple(args) if isinstance(args, (tuple, list)) else (args,)
     kwargs = dict(kwargs or {})
     target = kwargs.pop("target", None)
-    return planning.inputs(args, kwargs, target), target is not None or not planning.needs_target
+    return program_cache.inputs(
+        args, kwargs, target
+    ), target is not None or not program_cache.needs_target

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fxpipe import torch_internals as internals
-from fxpipe.randomness import StepSeed, isolated
+from fxpipe._torch import compat
+from fxpipe._torch.rng import StepSeed, isolated
 
 
 class LayerSpec:
@@ -71,12 +71,12 @@ class LayerList(nn.Sequential):
                 layer = hollow.build(partial(self.build, str(index), self.seed))
                 if isinstance(spec, TiedLayerSpec):
                     _tie(layer, spec, index, tied)
-                    layer = Function(spec.forward_fn, layer) if spec.forward_fn else layer
+                    layer = FunctionLayer(spec.forward_fn, layer) if spec.forward_fn else layer
             elif isinstance(layer, type) or not callable(layer):
                 raise TypeError(
                     f"Layer {index} is {layer!r:.60}. Pass a module, a function or a LayerSpec."
                 )
-            self.append(layer if isinstance(layer, nn.Module) else Function(layer))
+            self.append(layer if isinstance(layer, nn.Module) else FunctionLayer(layer))
 
     def build(self, index: str, seed: int) -> nn.Module | None:
         """A layer that was given as a spec, with the same values whenever and wherever."""
@@ -94,19 +94,19 @@ class LayerList(nn.Sequential):
         return super().forward(inputs[0] if len(inputs) == 1 else inputs)
 
 
-class Function(nn.Module):
+class FunctionLayer(nn.Module):
     """`function(x)`, or `function(module, x)` with the module's weights under their own names."""
 
     def __init__(self, function: Callable[..., Any], module: nn.Module | None = None) -> None:
         super().__init__()
         self.function, self.modules_passed = function, () if module is None else (module,)
         if module is not None:
-            internals.share_members(self, module)
+            compat.share_members(self, module)
 
     def forward(self, x: Any) -> Any:
         return self.function(*self.modules_passed, x)
 
-    def train(self, mode: bool = True) -> Function:
+    def train(self, mode: bool = True) -> FunctionLayer:
         for module in self.modules_passed:
             module.train(mode)
         return super().train(mode)

@@ -9,12 +9,12 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
-from fxpipe.partition.hardware import Devices
-from fxpipe.partition.pins import Pins
+from fxpipe.partition.constraints import Constraints
+from fxpipe.partition.hardware.resolve import Devices
 from fxpipe.partition.plan import Plan
-from fxpipe.partition.request import ScheduleSpec
-from fxpipe.partition.tensor.styles import TensorPlan
-from fxpipe.storage.stored import Source, Weights
+from fxpipe.partition.search.request import ScheduleSpec
+from fxpipe.passes.tensor_parallel.tp_plan import TensorPlan
+from fxpipe.storage.loading.stored_weights import Weights, WeightSource
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,7 @@ class Options:
     devices: Devices = None  # every accelerator; the ranks under torchrun; else two CPU workers
     loss_fn: Callable[..., Any] | None = None  # the output's `loss`, or a scalar output
     batch_axes: Mapping[str, int | None] | None = None  # inferred
-    weights: Weights | Source | None = None  # the model's own, or else its initialisers'
+    weights: Weights | WeightSource | None = None  # the model's own, or else its initialisers'
 
     # Each of these pins one choice, and the planner makes the others.
     microbatches: int | None = None
@@ -73,13 +73,13 @@ class Options:
     def sizes(self) -> tuple[int | None, int | None, int | None]:
         """Pipeline, data and tensor. If none is given, they are the saved plan's."""
         given = self.pipeline_parallel, self.data_parallel, self.tensor_parallel
-        plan = None if any(given) or self.mesh is not None else self.pins.plan
+        plan = None if any(given) or self.mesh is not None else self.constraints.plan
         if plan and plan.parallelism.copies > 1:
             return plan.pipeline_parallel, plan.data_parallel, plan.tensor_parallel
         return given
 
     @cached_property
-    def pins(self) -> Pins:
+    def constraints(self) -> Constraints:
         plan: Any = self.plan
         if isinstance(plan, Mapping):
             plan = Plan.from_dict(dict(plan))
@@ -93,4 +93,4 @@ class Options:
             raise ValueError(f"{given[0]} and {given[1]} both say where to cut. Pass one of them.")
         choices = self.microbatches, self.schedule, names, self.memory_limit, self.recompute
         rowless = [name for name, axis in (self.batch_axes or {}).items() if axis is None]
-        return Pins(*choices, self.optimizer_slots, plan, rowless=tuple(rowless))
+        return Constraints(*choices, self.optimizer_slots, plan, rowless=tuple(rowless))

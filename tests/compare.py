@@ -8,10 +8,10 @@ import uuid
 import torch
 
 from fxpipe import auto_pipeline
-from fxpipe.absent import is_absent
-from fxpipe.comm.world import launched
-from fxpipe.runtime.distributed.dtensors import full
-from fxpipe.tracer.structure import build, flatten, paths
+from fxpipe._torch.remote_parameters import is_remote
+from fxpipe.comm.world import process_count
+from fxpipe.ir.pytree import flatten, paths, unflatten
+from fxpipe.runtime.params.dtensors import full_tensor
 
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4}
 
@@ -19,7 +19,9 @@ TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4}
 def on(device, value, dtype=None):
     """`value` with its tensors on `device`, and its floating-point ones as `dtype`."""
     tensors, spec = flatten(value)
-    return build(spec, [t.to(device, dtype if t.is_floating_point() else None) for t in tensors])
+    return unflatten(
+        spec, [t.to(device, dtype if t.is_floating_point() else None) for t in tensors]
+    )
 
 
 def devices_like(device, ranks):
@@ -40,7 +42,7 @@ def split(model, device="cpu", ranks=3, **options):
 def spread(model, device="cpu", **options):
     """The same on one rank of a job of several processes, where `device` is this rank's own."""
     twin = copy.deepcopy(model.to(device))
-    return auto_pipeline(model, devices=[device] * launched(), **options), twin
+    return auto_pipeline(model, devices=[device] * process_count(), **options), twin
 
 
 def assert_close(found, expected, tolerance=None, floor=0.0, what="result"):
@@ -65,9 +67,9 @@ def assert_same_state(model, twin, tolerance=None):
     ]
     floor = 0.01 * float(torch.stack(norms).norm()) if norms else 0
     for name, parameter in model.named_parameters():
-        assert (parameter.grad is None) == (expected[name] is None or is_absent(parameter)), name
+        assert (parameter.grad is None) == (expected[name] is None or is_remote(parameter)), name
         if parameter.grad is not None:
-            pair = full(parameter.grad).to_dense(), expected[name].to_dense()
+            pair = full_tensor(parameter.grad).to_dense(), expected[name].to_dense()
             assert_close(*pair, tolerance, floor, f"the gradient of {name}")
     for (name, mine), theirs in zip(model.named_buffers(), twin.buffers(), strict=True):
         assert_close(mine, theirs, tolerance, 1e-3, name)

@@ -55,8 +55,8 @@ def test_a_run_adds_to_earlier_results_and_fills_the_page(tmp_path):
 EMULATE = """
 import torch
 from benchmarks.suite import emulated, team
-from fxpipe.partition.schedules import GENERATORS
-from fxpipe.partition.simulate import uniform_stages
+from fxpipe.partition.schedule.named import GENERATORS
+from fxpipe.partition.schedule.simulate import uniform_stages
 
 torch.set_num_threads(1)
 ranks = (0, 1, 1, 0)

@@ -17,7 +17,7 @@ from benchmarks.fuzz.check import Outcome, check
 from benchmarks.fuzz.faults import FAULTS
 from benchmarks.fuzz.patches import OVERLAP
 from benchmarks.fuzz.programs import generate
-from fxpipe.tracer.switches import Rewrite
+from fxpipe.passes.switches import Rewrite
 from tests.ranks import on_ranks
 
 

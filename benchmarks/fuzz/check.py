@@ -16,8 +16,8 @@ from benchmarks.fuzz.patches import random_plans, watching
 from benchmarks.fuzz.programs import Program, generate
 from benchmarks.fuzz.results import Results, differences
 from fxpipe import auto_pipeline
-from fxpipe.comm.world import launched
-from fxpipe.tracer.switches import Rewrite, disabled
+from fxpipe.comm.world import process_count
+from fxpipe.passes.switches import Rewrite, disabled
 from tests.compare import devices_like
 
 
@@ -57,7 +57,9 @@ def _run(program: Program, device: str) -> list[Results]:
     model, split = copy.deepcopy(program.model), program.split
     pipe = auto_pipeline(
         model,
-        devices=[device] * launched() if launched() else devices_like(device, split.ranks),
+        devices=[device] * process_count()
+        if process_count()
+        else devices_like(device, split.ranks),
         schedule=split.schedule,
         recompute=split.recompute,
         copy_at_cuts=split.copy_at_cuts,

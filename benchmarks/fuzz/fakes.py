@@ -14,11 +14,11 @@ from typing import Any
 
 from benchmarks.fuzz.patches import wrapped
 from benchmarks.fuzz.programs import USUAL_SHAPES
-from fxpipe.tracer.ops import Fakes
-from fxpipe.tracer.sizes import Symbols, depends_on_data, evaluate
+from fxpipe.ir.fake_tensors import FakeTensorRunner
+from fxpipe.ir.sizes import SizeSymbols, depends_on_data, evaluate
 
-tracing = importlib.import_module("fxpipe.tracer.trace")
-_shared: dict[Any, Fakes] = {}
+tracing = importlib.import_module("fxpipe.ir.trace")
+_shared: dict[Any, FakeTensorRunner] = {}
 
 
 @contextmanager
@@ -26,13 +26,15 @@ def sharing_fakes() -> Iterator[None]:
     """Forgets what a program added if it would make every later one trace each shape anew."""
     before: dict[Any, tuple[int, int]] = {}
 
-    def attempt(original: Any, tracer: Any, prober: Any, fakes: Fakes | None = None) -> Any:
+    def attempt(
+        original: Any, tracer: Any, prober: Any, fakes: FakeTensorRunner | None = None
+    ) -> Any:
         subject = tracer.subject
         is_usual = subject.inputs.tensors[0].shape == USUAL_SHAPES[0] and not tracer.advice.numbers
         if fakes or not is_usual or not tracer.limited:
             return original(tracer, prober, fakes)
         if (key := subject.device) not in _shared:
-            _shared[key] = Fakes(Symbols(limited=True), subject.device)
+            _shared[key] = FakeTensorRunner(SizeSymbols(limited=True), subject.device)
         fakes = _shared[key]
         before.setdefault(key, (len(fakes.known), len(fakes.symbols.env.guards)))
         return original(tracer, prober, fakes)
@@ -44,7 +46,7 @@ def sharing_fakes() -> Iterator[None]:
             _shared[key] = _rolled_back(_shared[key], calls, guards)
 
 
-def _holds_at_usual_shapes(symbols: Symbols, start: int) -> bool:
+def _holds_at_usual_shapes(symbols: SizeSymbols, start: int) -> bool:
     facts = [guard.expr for guard in symbols.env.guards[start:]]
     for shape in USUAL_SHAPES:
         sizes = {symbol.name: shape[axis] for symbol, (_, axis) in symbols.axes.items() if axis < 2}
@@ -53,13 +55,13 @@ def _holds_at_usual_shapes(symbols: Symbols, start: int) -> bool:
     return True
 
 
-def _rolled_back(fakes: Fakes, calls: int, guards: int) -> Fakes:
+def _rolled_back(fakes: FakeTensorRunner, calls: int, guards: int) -> FakeTensorRunner:
     """A copy with only the first `calls` and `guards`."""
-    old, new = fakes.symbols, Symbols(limited=True)
+    old, new = fakes.symbols, SizeSymbols(limited=True)
     for symbol, place in old.axes.items():
         new.new(old.hints[symbol.name], *place)
     for guard in old.env.guards[:guards]:
         new.env.evaluate_expr(guard.expr)
-    copy = Fakes(new, fakes.device)
+    copy = FakeTensorRunner(new, fakes.device)
     copy.known.update(islice(fakes.known.items(), calls))
     return copy

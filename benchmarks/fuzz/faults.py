@@ -8,15 +8,18 @@ from typing import Any
 from unittest.mock import patch
 
 from benchmarks.fuzz.patches import wrapped
-from fxpipe import layers
-from fxpipe.tracer import fusions, head, hoisting, masks, repeats
-from fxpipe.tracer.graph import info
-from fxpipe.tracer.switches import Rewrite
+from fxpipe import ops
+from fxpipe.ir.graph import info
+from fxpipe.passes import cse, fusion, hoisting, sliced_head
+from fxpipe.passes.switches import Rewrite
+from fxpipe.passes.unpad import masks
 
 
 def _misses_an_edge() -> AbstractContextManager[Any]:
     """A slice does not find a target that is its first class."""
-    return wrapped(head, "_holds", lambda holds, column, size: holds(column, size) & (column > 0))
+    return wrapped(
+        sliced_head, "_holds", lambda holds, column, size: holds(column, size) & (column > 0)
+    )
 
 
 def _trusts_finite_masks() -> AbstractContextManager[Any]:
@@ -26,7 +29,7 @@ def _trusts_finite_masks() -> AbstractContextManager[Any]:
 
 def _fuses_lookalikes() -> AbstractContextManager[Any]:
     """An activation with rounded constants passes for GELU."""
-    return patch.object(fusions, "_tolerance", lambda dtype: 1e-3)
+    return patch.object(fusion, "_tolerance", lambda dtype: 1e-3)
 
 
 def _drops_a_share() -> AbstractContextManager[Any]:
@@ -35,7 +38,7 @@ def _drops_a_share() -> AbstractContextManager[Any]:
     def add_up(original: Any, shares: Any) -> None:
         original(list({id(share.weight): share for share in shares}.values()))
 
-    return wrapped(layers, "add_up", add_up)
+    return wrapped(ops, "compute_weight_grads", add_up)
 
 
 def _hoists_past_a_read() -> AbstractContextManager[Any]:
@@ -45,7 +48,7 @@ def _hoists_past_a_read() -> AbstractContextManager[Any]:
 
 def _merges_other_operands() -> AbstractContextManager[Any]:
     """Two calls count as the same though they read different values."""
-    return patch.object(repeats, "_identity", lambda node: info(node).op)
+    return patch.object(cse, "_identity", lambda node: info(node).op)
 
 
 FAULTS: dict[str, Callable[[], AbstractContextManager[Any]]] = {

@@ -13,12 +13,12 @@ from unittest.mock import patch
 import torch.nn.functional as F
 
 from benchmarks.fuzz.programs import Program
-from fxpipe import layers
+from fxpipe import ops
+from fxpipe.ir.graph import info
 from fxpipe.partition import planner
-from fxpipe.tracer import repeats
-from fxpipe.tracer.graph import info
-from fxpipe.tracer.head import score
-from fxpipe.tracer.switches import Rewrite
+from fxpipe.passes import cse
+from fxpipe.passes.sliced_head import score
+from fxpipe.passes.switches import Rewrite
 
 OVERLAP = "several micro-batches"
 
@@ -72,7 +72,7 @@ def watching() -> Iterator[set[str]]:
         fired.update(name for name, holds in checks.items() if holds)
         return found
 
-    def pack(original: Any, tokens: layers.Tokens, *args: Any) -> Any:
+    def pack(original: Any, tokens: ops.Tokens, *args: Any) -> Any:
         if tokens.packs:
             fired.add(Rewrite.TOKEN_SKIPPING.value)
         return original(tokens, *args)
@@ -88,7 +88,7 @@ def watching() -> Iterator[set[str]]:
 
     with ExitStack() as stack:
         stack.enter_context(wrapped(planner.Planner, "plan", plan))
-        stack.enter_context(wrapped(layers.Tokens, "pack", pack))
-        stack.enter_context(wrapped(layers, "add_up", add_up))
-        stack.enter_context(wrapped(repeats, "_redirect", redirect))
+        stack.enter_context(wrapped(ops.Tokens, "pack", pack))
+        stack.enter_context(wrapped(ops, "compute_weight_grads", add_up))
+        stack.enter_context(wrapped(cse, "_redirect", redirect))
         yield fired

@@ -17,8 +17,8 @@ from benchmarks.fuzz.blocks import BLOCKS, Settings, Stateful
 from benchmarks.fuzz.losses import LOSSES, OF_LOGITS, OF_VALUES, Head
 from benchmarks.fuzz.results import TOLERANCE, Results, differences
 from benchmarks.fuzz.weights import WIDTH, Weights
-from fxpipe.absent import is_absent
-from fxpipe.tracer.switches import Rewrite
+from fxpipe._torch.remote_parameters import is_remote
+from fxpipe.passes.switches import Rewrite
 
 # Most programs begin with the first and go on with any, so they can share what tracing learns.
 USUAL_SHAPES = [(4, 5), (3, 5), (5, 6)]
@@ -97,7 +97,7 @@ def _state(model: Model) -> Results:
     """Leaves out what another process holds."""
     state: Results = {"calls": [getattr(block, "calls", None) for block in model.blocks]}
     for name, weight in (*model.named_parameters(), *model.named_buffers()):
-        if not is_absent(weight):
+        if not is_remote(weight):
             state[f"gradient of {name}"] = None if weight.grad is None else weight.grad.clone()
             state[name] = weight.detach().clone()
     return state

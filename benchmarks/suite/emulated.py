@@ -22,15 +22,15 @@ from benchmarks.suite import sides
 from benchmarks.suite.overhead import chain
 from benchmarks.suite.team import Runner, Side, Team, apart, race
 from benchmarks.suite.workload import Workload
+from fxpipe._torch.rng import StepSeed
 from fxpipe.partition.blocks import Blocks
-from fxpipe.partition.hardware import resolve_cluster
-from fxpipe.partition.planner import Pins
-from fxpipe.partition.pricing import Prices
-from fxpipe.partition.schedule import Schedule
-from fxpipe.partition.schedules import GENERATORS
-from fxpipe.partition.simulate import StageCost, simulate
-from fxpipe.randomness import StepSeed
-from fxpipe.runtime.planning import Planning
+from fxpipe.partition.cost.prefix_costs import PrefixCosts
+from fxpipe.partition.hardware.resolve import resolve_cluster
+from fxpipe.partition.planner import Constraints
+from fxpipe.partition.schedule.actions import Schedule
+from fxpipe.partition.schedule.named import SCHEDULES
+from fxpipe.partition.schedule.simulate import StageCost, simulate
+from fxpipe.runtime.program_cache import ProgramCache
 
 MODELS = ("Llama-3-8B", "Gemma-2-2B", "T5-3B")
 RANKS, MICROBATCHES = 8, 32
@@ -69,8 +69,8 @@ def emulation(name: str, layout: Layout, stretch: float) -> Side:
     work, ranks = _stand_in(layout.stages, count, stretch), len(layout.actions)
     cuts = range(1, len(layout.stages))
     if name == "fxpipe":
-        pins = {"schedule": layout.actions, "split_at": [str(cut) for cut in cuts]}
-        side = sides.fxpipe(work, ranks, portable=True, **pins)
+        constraints = {"schedule": layout.actions, "split_at": [str(cut) for cut in cuts]}
+        side = sides.fxpipe(work, ranks, portable=True, **constraints)
     else:
         side = sides.peer(work, sides.Setting(name, count, cuts), ranks)
     once = stretch * layout.once
@@ -113,18 +113,22 @@ def _race(layouts: dict[str, Layout], stretch: float, rounds: int) -> dict[str, 
 def _layouts(name: str) -> dict[str, Layout]:
     model, cluster = scale.on_meta(scale.MODELS[name]), resolve_cluster(f"{RANKS}xH100")
     batch = scale.batch_for(model, MICROBATCHES)
-    planning = Planning(model, cluster, Pins(MICROBATCHES), None, {})
-    inputs = planning.inputs((), batch, None)
-    plan = planning.place(inputs, StepSeed(), for_loss=True)
-    trace, point = planning.trace(inputs, StepSeed(), for_loss=True)
-    ours = planning.variant(trace, for_loss=True).costs.chain(point, MICROBATCHES)
-    stages = Prices(ours, cluster).stages(planning.planner.cuts(plan, ours.names), plan.ranks)
+    program_cache = ProgramCache(model, cluster, Constraints(MICROBATCHES), None, {})
+    inputs = program_cache.inputs((), batch, None)
+    plan = program_cache.place(inputs, StepSeed(), for_loss=True)
+    trace, point = program_cache.trace(inputs, StepSeed(), for_loss=True)
+    ours = program_cache.variant(trace, for_loss=True).costs.chain(point, MICROBATCHES)
+    stages = PrefixCosts(ours, cluster).stages(
+        program_cache.planner.cuts(plan, ours.names), plan.ranks
+    )
     layouts = {"fxpipe": Layout(stages, plan.actions)}
     theirs = scale.as_written(model, batch, cluster, MICROBATCHES)
     for schedule in _SCHEDULES:
         ranks = sides.SCHEDULES[schedule].ranks(RANKS)
-        stages = Prices(theirs, cluster).stages(Blocks(theirs.modules).even_cuts(len(ranks)), ranks)
-        actions = GENERATORS[sides.SCHEDULES[schedule].like](ranks, MICROBATCHES)
+        stages = PrefixCosts(theirs, cluster).stages(
+            Blocks(theirs.modules).even_cuts(len(ranks)), ranks
+        )
+        actions = SCHEDULES[sides.SCHEDULES[schedule].like](ranks, MICROBATCHES)
         layouts[schedule] = Layout(stages, actions)
     return layouts
 

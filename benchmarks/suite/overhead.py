@@ -55,13 +55,15 @@ def measure(name: str, rounds: int) -> dict[str, Any]:
     stages = schedule.laps * sides.RANKS
     layers: list[nn.Module] = [nn.Linear(WIDTH, WIDTH) for _ in range(stages)]
     work, cuts = chain(layers, torch.randn(2 * MICROBATCHES, WIDTH)), range(1, stages)
-    pins = dict(microbatches=MICROBATCHES, schedule=schedule.like, split_at=list(map(str, cuts)))
+    constraints = dict(
+        microbatches=MICROBATCHES, schedule=schedule.like, split_at=list(map(str, cuts))
+    )
     entries = {
         "layers": _alone(work, schedule.laps),
         "peer": sides.peer(work, sides.Setting(name, MICROBATCHES, cuts)),
-        "fxpipe": sides.fxpipe(work, **pins),
-        "gloo": sides.fxpipe(work, backend="gloo", **pins),
-        "one process": sides.fxpipe(work, ranks=1, **pins),
+        "fxpipe": sides.fxpipe(work, **constraints),
+        "gloo": sides.fxpipe(work, backend="gloo", **constraints),
+        "one process": sides.fxpipe(work, ranks=1, **constraints),
     }
     with ExitStack() as stack:
         teams = {side: stack.enter_context(Team(entry)) for side, entry in entries.items()}

@@ -16,7 +16,7 @@ from torch.distributed import pipelining
 from benchmarks.suite.team import Runner, Side
 from benchmarks.suite.workload import Stage, Workload, shared_weights
 from fxpipe import auto_pipeline
-from fxpipe.partition.schedules import looped, v_shaped
+from fxpipe.partition.schedule.named import looped, v_shaped
 
 RANKS = 2
 

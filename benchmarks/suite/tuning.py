@@ -19,8 +19,8 @@ import torch
 from benchmarks.suite.sides import RANKS, SCHEDULES, Setting, peer
 from benchmarks.suite.team import SideFailed, Team, apart
 from benchmarks.suite.workload import Workload, shared_weights
-from fxpipe.partition.schedules import GENERATORS
-from fxpipe.partition.simulate import StageCost, simulate
+from fxpipe.partition.schedule.named import SCHEDULES as GENERATORS
+from fxpipe.partition.schedule.simulate import StageCost, simulate
 
 _COUNTS = (2, 4, 8)
 _SIMULATED = 50  # of the cuts, those that load the ranks most evenly

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fxpipe.adapters.chain import Cutter, Cutting, require
-from fxpipe.adapters.training import Training
+from fxpipe.adapters.cutter import CutOptions, ModelCutter, require
+from fxpipe.adapters.training import TrainingAdapter
 
 
 def to_deepspeed(
@@ -23,7 +23,7 @@ def to_deepspeed(
     loss_fn: Callable[..., Any] | None = None,
     microbatches: int | None = None,
     stages: int | None = None,
-    **options: Unpack[Cutting],
+    **options: Unpack[CutOptions],
 ) -> Any:
     """A module for `deepspeed.initialize`. Every rank calls it.
 
@@ -35,8 +35,8 @@ def to_deepspeed(
     name = deepspeed.get_accelerator().device_name(int(os.environ.get("LOCAL_RANK", 0)))
     device, example = torch.device(name), (example_args, example_kwargs)
     stages = stages or dist.get_world_size()
-    cutter = Cutter(model, example, stages, device, options, True, loss_fn, microbatches)
-    return _module_class()(Training(cutter, device), microbatches)
+    cutter = ModelCutter(model, example, stages, device, options, True, loss_fn, microbatches)
+    return _module_class()(TrainingAdapter(cutter, device), microbatches)
 
 
 class _Tie(nn.Module):
@@ -55,7 +55,7 @@ def _module_class() -> type:
     from deepspeed.pipe import PipelineModule, TiedLayerSpec
 
     class DeepSpeedPipeline(PipelineModule):
-        def __init__(self, training: Training, microbatches: int | None) -> None:
+        def __init__(self, training: TrainingAdapter, microbatches: int | None) -> None:
             count, weights = len(training.plan.stages), training.weights
             own = dist.get_rank() * count // dist.get_world_size()
             tied = {n: held for n, held in training.tied.items() if weights[n].requires_grad}

@@ -13,14 +13,15 @@ import torch
 from torch import nn
 from torch.fx import Node
 
-from fxpipe import torch_internals as internals
-from fxpipe.adapters.chain import Cutter, Cutting, require
-from fxpipe.adapters.graphs import CPU, Graphs
-from fxpipe.randomness import StepSeed
-from fxpipe.runtime.planning import Variant
-from fxpipe.tracer import Inputs, Trace
-from fxpipe.tracer.sizes import Point, evaluate
-from fxpipe.tracer.structure import build
+from fxpipe._torch import compat
+from fxpipe._torch.rng import StepSeed
+from fxpipe.adapters.cutter import CutOptions, ModelCutter, require
+from fxpipe.adapters.onnx_graphs import CPU, OnnxGraphs
+from fxpipe.ir.inputs import Inputs
+from fxpipe.ir.pytree import unflatten
+from fxpipe.ir.sizes import SizePoint, evaluate
+from fxpipe.ir.trace import Trace
+from fxpipe.runtime.program_cache import CachedProgram
 
 
 def to_onnx(
@@ -30,27 +31,31 @@ def to_onnx(
     *,
     stages: int | None = None,
     providers: Sequence[Any] | None = None,
-    **options: Unpack[Cutting],
+    **options: Unpack[CutOptions],
 ) -> OnnxStages:
     """Cuts `model`, by default into two stages, and exports each as one graph."""
     require("onnxscript", "onnx")
     with torch.inference_mode(False), torch.no_grad():
-        cutter = Cutter(model, (example_args, example_kwargs), stages, CPU, options)
+        cutter = ModelCutter(model, (example_args, example_kwargs), stages, CPU, options)
     return OnnxStages(cutter, providers)
 
 
 class OnnxStages:
     """Called like the model. It exports again for other kinds of input, and for new weights."""
 
-    def __init__(self, cutter: Cutter, providers: Sequence[Any] | None) -> None:
+    def __init__(self, cutter: ModelCutter, providers: Sequence[Any] | None) -> None:
         self.plan, self._cutter, self._providers = cutter.plan, cutter, providers
-        self._graphs: weakref.WeakKeyDictionary[Variant, Graphs] = weakref.WeakKeyDictionary()
-        self._sessions: weakref.WeakKeyDictionary[Graphs, list[Any]] = weakref.WeakKeyDictionary()
+        self._graphs: weakref.WeakKeyDictionary[CachedProgram, OnnxGraphs] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._sessions: weakref.WeakKeyDictionary[OnnxGraphs, list[Any]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._weights: list[Any] = []
         self._export(cutter.example)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        inputs = Inputs.of(self._cutter.planning.model.forward, args, kwargs)
+        inputs = Inputs.of(self._cutter.program_cache.model.forward, args, kwargs)
         graphs, trace, point = self._export(inputs)
         given = (tensor.numpy(force=True) for tensor in inputs.tensors)
         arrays = dict(zip(graphs.inputs.values(), given, strict=True))
@@ -67,7 +72,7 @@ class OnnxStages:
                 return trace.weights[str(item.target)]
             return torch.from_numpy(arrays[graphs.outputs[item]]).to(home)
 
-        return build(trace.output, [*map(leaf, trace.results)])
+        return unflatten(trace.output, [*map(leaf, trace.results)])
 
     def save(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Writes the example's graphs as `stage_0.onnx` and so on, and returns their paths."""
@@ -75,10 +80,10 @@ class OnnxStages:
             raise FileExistsError(f"{taken[0]} exists. Move it away, or save to another folder.")
         return _save(self._export(self._cutter.example)[0], Path(folder))
 
-    def _export(self, inputs: Inputs) -> tuple[Graphs, Trace, Point]:
-        cutter, model = self._cutter, self._cutter.planning.model
+    def _export(self, inputs: Inputs) -> tuple[OnnxGraphs, Trace, SizePoint]:
+        cutter, model = self._cutter, self._cutter.program_cache.model
         tensors = *model.parameters(), *model.buffers()
-        weights = [(tensor.data_ptr(), internals.version(tensor)) for tensor in tensors]
+        weights = [(tensor.data_ptr(), compat.version(tensor)) for tensor in tensors]
         if weights != self._weights:
             self._graphs.clear()
             self._weights = weights
@@ -86,12 +91,12 @@ class OnnxStages:
             variant, point = cutter.trace(inputs, StepSeed())
             program = variant.program
             if variant not in self._graphs or not self._graphs[variant].fit(inputs.tensors):
-                any_batch = cutter.planning.traces.holds_for_one_row(program.trace, inputs)
+                any_batch = cutter.program_cache.traces.holds_for_one_row(program.trace, inputs)
                 cuts = cutter.cuts(variant, point)
-                self._graphs[variant] = Graphs(program, cuts, inputs.tensors, any_batch)
+                self._graphs[variant] = OnnxGraphs(program, cuts, inputs.tensors, any_batch)
         return self._graphs[variant], program.trace, point
 
-    def _start(self, graphs: Graphs) -> list[Any]:
+    def _start(self, graphs: OnnxGraphs) -> list[Any]:
         if graphs not in self._sessions:
             runtime = require("onnxruntime", "onnx")
             options = runtime.SessionOptions()
@@ -106,7 +111,7 @@ class OnnxStages:
         return self._sessions[graphs]
 
 
-def _save(graphs: Graphs, folder: Path) -> list[Path]:
+def _save(graphs: OnnxGraphs, folder: Path) -> list[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     paths = [folder / f"stage_{index}.onnx" for index in range(len(graphs.programs))]
     for program, path in zip(graphs.programs, paths, strict=True):

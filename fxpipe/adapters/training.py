@@ -23,29 +23,30 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.fx import Node
 
-from fxpipe.adapters.chain import Cutter, SegmentModule, Values, place, relayed
+from fxpipe._torch.export_support import group_at
+from fxpipe._torch.rng import StepSeed, reseeded
+from fxpipe.adapters.cutter import ModelCutter, SegmentModule, Values, place, relayed
 from fxpipe.codegen import segments
-from fxpipe.codegen.names import Names
-from fxpipe.randomness import StepSeed, reseeded
-from fxpipe.runtime.batches import Microbatches
-from fxpipe.runtime.distributed.agreement import batch_digest
-from fxpipe.standalone import group_at
-from fxpipe.tracer import Inputs, Program, values
-from fxpipe.tracer.graph import info, value
-from fxpipe.tracer.program import has_effects
-from fxpipe.tracer.sizes import Point, evaluate, numel
+from fxpipe.codegen.variables import VariableNames
+from fxpipe.ir import evaluator
+from fxpipe.ir.graph import info, value
+from fxpipe.ir.inputs import Inputs
+from fxpipe.ir.program import Program, has_effects
+from fxpipe.ir.sizes import SizePoint, evaluate, numel
+from fxpipe.runtime.consistency import batch_digest
+from fxpipe.runtime.microbatches import Microbatches
 
 Message = tuple[Tensor, ...]
 
 
-class Training:
+class TrainingAdapter:
     """One rank's view of the chain. All ranks make it, and `load` each batch, together."""
 
     batch: CutBatch
     group: Any = None  # of this pipeline's ranks, if they are not all the job's
 
-    def __init__(self, cutter: Cutter, device: torch.device) -> None:
-        self.model, self.device, self._cutter = cutter.planning.model, device, cutter
+    def __init__(self, cutter: ModelCutter, device: torch.device) -> None:
+        self.model, self.device, self._cutter = cutter.program_cache.model, device, cutter
         # Each rank has timed the model for itself, and all must cut it alike.
         agreed: list[Any] = [cutter.plan, torch.initial_seed()]
         dist.broadcast_object_list(agreed, 0, device=device)
@@ -76,8 +77,8 @@ class Training:
 
     def load(self, args: Any, kwargs: Any, target: Any, count: int) -> None:
         """Makes this the batch that the stages work on, in `count` micro-batches."""
-        planning = self._cutter.planning
-        if target is None and planning.needs_target:
+        program_cache = self._cutter.program_cache
+        if target is None and program_cache.needs_target:
             raise TypeError("loss_fn takes a target as well as the output: pass target=.")
         for name, dtype in self._dtypes.items():
             if self.weights[name].dtype != dtype:
@@ -85,7 +86,7 @@ class Training:
                     f"{name} was {dtype} when the model was split, and is now "
                     f"{self.weights[name].dtype}. Convert the model before you split it."
                 )
-        inputs, seed = planning.inputs(args, kwargs, target), StepSeed()
+        inputs, seed = program_cache.inputs(args, kwargs, target), StepSeed()
         for name, tensor in zip(inputs.names, inputs.tensors, strict=True):
             if tensor.requires_grad:
                 raise ValueError(
@@ -119,7 +120,7 @@ class Training:
         state.update({key: item.cpu() for key, item in state.items() if isinstance(item, Tensor)})
         return state
 
-    def _chain(self, inputs: Inputs, seed: StepSeed) -> tuple[CutProgram, Point]:
+    def _chain(self, inputs: Inputs, seed: StepSeed) -> tuple[CutProgram, SizePoint]:
         variant, point = self._cutter.trace(inputs, seed)
         if variant not in self._chains:
             cuts = self._cutter.cuts(variant, point)
@@ -161,7 +162,7 @@ class CutProgram:
             )
         assert program.loss
         parts = segments.for_pipeline(program, cuts)
-        self.program, self.device, self.names = program, device, Names(program.trace, parts)
+        self.program, self.device, self.names = program, device, VariableNames(program.trace, parts)
         self.stages = [[stage] for stage in parts.stages]
         self.stages[-1].append(parts.tail)
         self.crossing = relayed(self.stages, [program.loss])
@@ -189,7 +190,12 @@ class CutBatch:
     """One step's micro-batches. With fewer rows than those, the first repeats, at no weight."""
 
     def __init__(
-        self, chain: CutProgram, point: Point, tensors: Sequence[Tensor], count: int, seed: StepSeed
+        self,
+        chain: CutProgram,
+        point: SizePoint,
+        tensors: Sequence[Tensor],
+        count: int,
+        seed: StepSeed,
     ) -> None:
         program, trace = chain.program, chain.program.trace
         rows = Microbatches.even(program, point, 1).total
@@ -200,12 +206,14 @@ class CutBatch:
             )
         self.chain, self.count, self._point = chain, count, point
         self._parts = Microbatches.even(program, point, min(count, rows))
-        prologue = values.Values(trace.weights, point, chain.device, seed)
+        prologue = evaluator.NodeEvaluator(trace.weights, point, chain.device, seed)
         given = (tensor.to(chain.device, copy=True) for tensor in tensors)  # a copy has no gaps
         prologue.known.update(zip(trace.placeholders, given, strict=True))
         feeds = {feed: prologue.of(feed.node) for parts in chain.stages for feed in parts[0].feeds}
         self._feeds = self._parts.split(feeds)
-        self._whole = {n: prologue.of(n) for n in chain.stages[-1][-1].reads if info(n).free}
+        self._whole = {
+            n: prologue.of(n) for n in chain.stages[-1][-1].reads if info(n).parameter_free
+        }
 
     def blank(self, cut: int, device: torch.device | str = "meta") -> Message:
         """A message's shapes, which are those of the largest micro-batch for all of them."""
@@ -236,11 +244,11 @@ class CutBatch:
         loss = tail[0](known | self._whole, self._sizes(self._point))[chain.program.loss]
         return (loss + thread.to(loss.dtype)).reshape(())
 
-    def _sizes(self, point: Point) -> dict[str, int]:
+    def _sizes(self, point: SizePoint) -> dict[str, int]:
         named = {name: point[symbol.name] for symbol, name in self.chain.names.symbols.items()}
         return named | {"total_batch": self._parts.total}
 
-    def _extents(self, cut: int, point: Point) -> tuple[dict[Node, int], dict[Node, int]]:
+    def _extents(self, cut: int, point: SizePoint) -> tuple[dict[Node, int], dict[Node, int]]:
         nodes = self.chain.crossing[cut]
         floats = {node: numel(value(node).shape, point) for node in nodes if _trains(node)}
         return floats, {node: value(node).nbytes(point) for node in nodes if not _trains(node)}
@@ -254,7 +262,7 @@ class CutBatch:
         nothing = thread.new_empty(0, dtype=torch.uint8)
         return _joined([thread, *trained], len(floats)), _joined([nothing, *others], len(rest))
 
-    def _unpack(self, cut: int, point: Point, message: Message, known: Values) -> Tensor:
+    def _unpack(self, cut: int, point: SizePoint, message: Message, known: Values) -> Tensor:
         floats, rest = self._extents(cut, point)
         thread, *trained = _parted(message[0], [1, *floats.values()])
         others = (piece.clone() for piece in _parted(message[1], rest.values()))  # to align them
@@ -274,7 +282,7 @@ class CutBatch:
 class EngineStage(nn.Module):
     """What an engine runs. It holds its weights under the model's own names."""
 
-    def __init__(self, training: Training, index: int, weights: dict[str, Any]) -> None:
+    def __init__(self, training: TrainingAdapter, index: int, weights: dict[str, Any]) -> None:
         super().__init__()
         self._training, self._index = training, index
         for name, weight in weights.items():

@@ -23,7 +23,7 @@ _EXAMPLES = """examples:
   fxpipe export distilbert/distilgpt2 stages"""
 
 
-class Input(NamedTuple):
+class InputOption(NamedTuple):
     name: str | None
     shape: tuple[int, ...]  # of one row
     integer: bool
@@ -189,12 +189,12 @@ def _format(text: str) -> str:
     return FORMATS.get(f".{text.lower()}", text.lower())
 
 
-def _input(text: str) -> Input:
+def _input(text: str) -> InputOption:
     size = r"[1-9]\d{0,8}"
     shape = rf"(?:(\w+)=)?({size}(?:[x,]{size})*)(?::(?:(int|int64|long)|float))?"
     if not (match := re.fullmatch(shape, text.replace(" ", ""))):
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape like 3x224x224 or ids=128:int")
-    return Input(match[1], tuple(map(int, re.split("[x,]", match[2]))), bool(match[3]))
+    return InputOption(match[1], tuple(map(int, re.split("[x,]", match[2]))), bool(match[3]))
 
 
 def _setting(text: str) -> tuple[str, Any]:

@@ -5,26 +5,26 @@ from __future__ import annotations
 from argparse import Namespace
 from pathlib import Path
 
-from fxpipe.cli.formats import Answer
-from fxpipe.cli.job import Job
+from fxpipe.cli.formats import PlanReport
+from fxpipe.cli.job import CommandJob
+from fxpipe.cli.summary import heading, notes_say, verdict
 from fxpipe.cli.terminal import Progress
-from fxpipe.cli.wording import heading, notes_say, verdict
 from fxpipe.partition.plan import Plan
 
 
 def plan(options: Namespace, progress: Progress) -> str:
-    job = Job(options, progress, runs=False, trains=not options.inference)
+    job = CommandJob(options, progress, runs=False, trains=not options.inference)
     with job.working("Tracing and planning"):
         best, *others = job.layouts() if options.recommend else [job.plan()]
-    return _deliver(Answer(best, heading(job), verdict(job, best, others)), options)
+    return _deliver(PlanReport(best, heading(job), verdict(job, best, others)), options)
 
 
 def show(options: Namespace, progress: Progress) -> str:
-    return _deliver(Answer(Plan.load(options.plan)), options)
+    return _deliver(PlanReport(Plan.load(options.plan)), options)
 
 
 def verify(options: Namespace, progress: Progress) -> str:
-    job = Job(options, progress, runs=True, trains=not options.inference)
+    job = CommandJob(options, progress, runs=True, trains=not options.inference)
     with job.working("Tracing and planning"):
         pipe = job.pipeline()
         # A small batch is fastest whole, but then cutting and joining it would go unchecked.
@@ -32,12 +32,12 @@ def verify(options: Namespace, progress: Progress) -> str:
         if pipe.plan.microbatches == 1 and not (
             must_stay_whole or options.microbatches or options.plan
         ):
-            job.pins["microbatches"] = 2
+            job.constraints["microbatches"] = 2
             pipe = job.pipeline()
     with job.working("Running it split and unsplit"):
         planned = pipe.plan
         report = pipe.verify(*job.workload.args, **job.workload.kwargs)
-    return Answer(planned, heading(job), [str(report)]).render("table")
+    return PlanReport(planned, heading(job), [str(report)]).render("table")
 
 
 def export(options: Namespace, progress: Progress) -> str:
@@ -46,7 +46,7 @@ def export(options: Namespace, progress: Progress) -> str:
         raise ValueError("--train and --inference ask for different graphs. Pass one of them.")
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file. Name a folder to export to.")
-    job = Job(options, progress, runs=True, trains=options.train)
+    job = CommandJob(options, progress, runs=True, trains=options.train)
     for module in job.workload.model.modules():  # A cache is no part of a stage's interface.
         if hasattr(config := getattr(module, "config", None), "use_cache"):
             config.use_cache = False  # type: ignore[union-attr]
@@ -55,10 +55,10 @@ def export(options: Namespace, progress: Progress) -> str:
     with job.working("Writing the stages"):
         pipe.export(folder)
     done = f"Wrote {len(pipe.plan.stages)} stages to {folder}. Import it, and call its load()."
-    return Answer(pipe.plan, heading(job), [done]).render("table")
+    return PlanReport(pipe.plan, heading(job), [done]).render("table")
 
 
-def _deliver(answer: Answer, options: Namespace) -> str:
+def _deliver(answer: PlanReport, options: Namespace) -> str:
     for path in options.output:
         answer.write(path)
     return answer.render(options.format or "table")

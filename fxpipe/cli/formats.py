@@ -13,9 +13,9 @@ from pathlib import Path
 from tabulate import tabulate
 
 from fxpipe.cli.arguments import FORMATS
-from fxpipe.partition import table
 from fxpipe.partition.plan import Plan
-from fxpipe.pictures.page import page
+from fxpipe.viz import table
+from fxpipe.viz.page import page
 
 # Text that a spreadsheet leaves alone begins with a letter, and is no truth value or date.
 _PLAIN = re.compile(
@@ -26,7 +26,7 @@ _PLAIN = re.compile(
 
 
 @dataclass(frozen=True)
-class Answer:
+class PlanReport:
     plan: Plan
     heading: Sequence[str] = ()  # what was planned
     verdict: Sequence[str] = ()

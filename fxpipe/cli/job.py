@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from fxpipe.api import auto_pipeline, make_plan, recommend
-from fxpipe.cli import models
-from fxpipe.cli.terminal import Progress, Refusal, explain
-from fxpipe.cli.workload import Order
-from fxpipe.partition.hardware import parse_bytes, resolve_cluster
+from fxpipe.cli.models import by_name
+from fxpipe.cli.models.workload import WorkloadSpec
+from fxpipe.cli.terminal import NegativeAnswer, Progress, explain
+from fxpipe.partition.hardware.resolve import parse_bytes, resolve_cluster
 from fxpipe.partition.plan import Plan
-from fxpipe.partition.report import DoesNotFit
-from fxpipe.partition.schedules import canonical_name
+from fxpipe.partition.schedule.named import canonical_name
+from fxpipe.partition.search.result import DoesNotFit
 from fxpipe.runtime.pipeline import Pipeline
 from fxpipe.runtime.verify import Mismatch
 
@@ -27,24 +27,26 @@ _LAYOUT = (*_SIZES, "fsdp", "sequence_parallel")
 _PINS = ("microbatches", "schedule", "split_at", "memory_limit", "recompute", "optimizer_slots")
 
 
-class Job:
+class CommandJob:
     """The model, batch, devices and pins that the options name."""
 
     def __init__(self, options: Namespace, progress: Progress, runs: bool, trains: bool) -> None:
         self.options, self.progress, self.trains = options, progress, trains
         # Whatever can be wrong without the model is found before that is loaded.
-        self.pins = {k: v for k in (*_PINS, *_LAYOUT) if (v := vars(options).get(k)) is not None}
+        self.constraints = {
+            k: v for k in (*_PINS, *_LAYOUT) if (v := vars(options).get(k)) is not None
+        }
         if options.memory_limit is not None:
             parse_bytes(options.memory_limit)
         if options.schedule is not None:
             canonical_name(options.schedule)
         devices = options.devices
         if options.plan:
-            self.pins["plan"] = Plan.load(options.plan)
-            devices = devices or len(self.pins["plan"].peak_bytes)
-        sizes = [self.pins.get(name, 1) for name in _SIZES]
+            self.constraints["plan"] = Plan.load(options.plan)
+            devices = devices or len(self.constraints["plan"].peak_bytes)
+        sizes = [self.constraints.get(name, 1) for name in _SIZES]
         self.cluster = resolve_cluster(
-            devices or (math.prod(sizes) if "pipeline_parallel" in self.pins else None)
+            devices or (math.prod(sizes) if "pipeline_parallel" in self.constraints else None)
         )
         self.compares = bool(vars(options).get("recommend"))
         # `recommend` divides the batch itself, and `make_plan` takes one replica's share.
@@ -57,7 +59,7 @@ class Job:
 
         progress(f"Loading {options.model}" if runs else f"Building {options.model}")
         torch.manual_seed(0)
-        order = Order(
+        order = WorkloadSpec(
             runs=runs,
             pretrained=runs and not options.random_weights,
             labelled=trains,
@@ -73,7 +75,7 @@ class Job:
             settings=dict(options.set or ()),
             dtype=options.dtype and getattr(torch, options.dtype),
         )
-        self.workload = models.load(options.model, order)
+        self.workload = by_name.load(options.model, order)
         self.workload.model.train(trains)
         if not trains:
             self.workload.loss_fn = None
@@ -89,17 +91,17 @@ class Job:
         )
 
     def plan(self) -> Plan:
-        return make_plan(**self._call(), devices=self.cluster, **self.pins)
+        return make_plan(**self._call(), devices=self.cluster, **self.constraints)
 
     def layouts(self) -> list[Plan]:
-        return recommend(**self._call(), devices=self.cluster, **self.pins)
+        return recommend(**self._call(), devices=self.cluster, **self.constraints)
 
     def pipeline(self) -> Pipeline:
         """Described hardware gets its plan, and CPU workers stand in for it."""
-        pins, cluster = self.pins, self.cluster
+        constraints, cluster = self.constraints, self.cluster
         if not cluster.present:
-            pins, cluster = {"plan": self.plan()}, resolve_cluster(["cpu"] * len(cluster))
-        return auto_pipeline(**self._call(), devices=cluster, copy_at_cuts=True, **pins)
+            constraints, cluster = {"plan": self.plan()}, resolve_cluster(["cpu"] * len(cluster))
+        return auto_pipeline(**self._call(), devices=cluster, copy_at_cuts=True, **constraints)
 
     @contextmanager
     def working(self, task: str) -> Iterator[None]:
@@ -114,9 +116,9 @@ class Job:
             reason = str(error).removeprefix("No plan fits in memory. ")
             if self.options.command == "plan" and not self.compares and len(self.cluster) > 1:
                 reason += " --recommend tries other layouts."
-            raise Refusal(f"Does not fit on {self.hardware}. {reason}") from error
+            raise NegativeAnswer(f"Does not fit on {self.hardware}. {reason}") from error
         except Mismatch as error:
-            raise Refusal(str(error)) from error
+            raise NegativeAnswer(str(error)) from error
         except (ValueError, OSError):
             raise
         except Exception as error:
@@ -125,18 +127,20 @@ class Job:
 
     def _replicas(self) -> int:
         """As under torchrun, they take the devices that a pipeline of a given size leaves."""
-        pins, devices = self.pins, len(self.cluster)
-        data, tensor, pipeline = (pins.get(name) for name in _SIZES)
+        constraints, devices = self.constraints, len(self.cluster)
+        data, tensor, pipeline = (constraints.get(name) for name in _SIZES)
         if pipeline and not data:
-            data = pins["data_parallel"] = max(devices // (pipeline * (tensor or 1)), 1)
+            data = constraints["data_parallel"] = max(devices // (pipeline * (tensor or 1)), 1)
         product = (data or 1) * (tensor or 1) * (pipeline or 1)
         if devices % product or (pipeline and product != devices):
-            given = " x ".join(f"{name}={pins[name]}" for name in _SIZES if name in pins)
+            given = " x ".join(
+                f"{name}={constraints[name]}" for name in _SIZES if name in constraints
+            )
             raise ValueError(
                 f"{given} does not divide up {devices} devices. Change one or the other."
             )
         for flag, name in (("fsdp", "data_parallel"), ("sequence_parallel", "tensor_parallel")):
-            if pins.get(flag) and pins.get(name, 1) == 1:
+            if constraints.get(flag) and constraints.get(name, 1) == 1:
                 raise ValueError(
                     f"--{flag.replace('_', '-')} needs {name} above 1, or --recommend."
                 )

@@ -19,7 +19,7 @@ _KEYWORDS = re.compile(
 )
 
 
-class Refusal(Exception):
+class NegativeAnswer(Exception):
     """The question was sound, and the answer is no."""
 
 
@@ -70,7 +70,7 @@ def one_line(error: BaseException) -> str:
     """An error in the command line's own terms."""
     if isinstance(error, OSError) and error.filename:
         text = f"{error.filename}: {error.strerror}."
-    elif isinstance(error, (ValueError, OSError, Refusal)):
+    elif isinstance(error, (ValueError, OSError, NegativeAnswer)):
         text = _KEYWORDS.sub(lambda m: f"--{m[1].replace('_', '-')}{m[2] and ' '}", str(error))
     else:
         text = f"{explain(error)} --debug shows the traceback."

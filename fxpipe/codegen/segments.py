@@ -8,9 +8,10 @@ from itertools import chain, pairwise
 
 from torch.fx import Node
 
-from fxpipe.tracer import Feed, Program
-from fxpipe.tracer.graph import ancestors, info, written
-from fxpipe.tracer.opaque import Opaque
+from fxpipe.ir.graph import ancestors, info, written
+from fxpipe.ir.layouts import MicrobatchInput
+from fxpipe.ir.program import Program
+from fxpipe.opaque.module import OpaqueModule
 
 
 @dataclass(eq=False)
@@ -31,32 +32,36 @@ class Segment:
         read = (self.source(node, operand) for node in readers for operand in node.all_input_nodes)
         sources = [source for source in dict.fromkeys(read) if source not in computed]
         weights = [s for s in sources if isinstance(s, Node) and s.op == "get_attr"]
-        taken = [s for s in sources if isinstance(s, Feed) or s.op != "get_attr"]
+        taken = [s for s in sources if isinstance(s, MicrobatchInput) or s.op != "get_attr"]
         packed = self.program.packed if self.divided else {}
         self.packed = {node: packed[node] for node in self.nodes if node in packed}
         self.masks = list(dict.fromkeys(map(self.program.mask, self.packed)))
         self.inputs = [*taken, *self.masks]
-        self.feeds = [source for source in self.inputs if isinstance(source, Feed)]
+        self.feeds = [source for source in self.inputs if isinstance(source, MicrobatchInput)]
         self.weights = list(dict.fromkeys(str(node.target) for node in weights))
-        self.opaque = {n.target.path: n.target for n in self.nodes if isinstance(n.target, Opaque)}
+        self.opaque = {
+            n.target.path: n.target for n in self.nodes if isinstance(n.target, OpaqueModule)
+        }
         self.stores = {str(info(n).stores) for n in own if n.target is written and info(n).stores}
 
     def _recipes(self) -> dict[Node, Segment]:
         """For each value that a stage rematerializes, the segment that computes it."""
         program = self.program
-        readers = [node for node in self.nodes if self.divided and not info(node).free]
+        readers = [node for node in self.nodes if self.divided and not info(node).parameter_free]
         values = dict.fromkeys(value for node in readers for value in program.rematerialized(node))
         return {
             node: Segment(self.name, program.recipes[node].nodes, program, True, outputs=[node])
             for node in values
         }
 
-    def source(self, node: Node, operand: Node) -> Node | Feed:
+    def source(self, node: Node, operand: Node) -> Node | MicrobatchInput:
         return self.program.source(node, operand) if self.divided else operand
 
     @property
     def reads(self) -> list[Node]:
-        return [source.node if isinstance(source, Feed) else source for source in self.inputs]
+        return [
+            source.node if isinstance(source, MicrobatchInput) else source for source in self.inputs
+        ]
 
 
 @dataclass

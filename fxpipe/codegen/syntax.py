@@ -18,9 +18,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import resolve_name
 
-from fxpipe import torch_internals as internals
-from fxpipe.standalone import find
-from fxpipe.tracer.structure import Attribute, Branch, Constant, Leaf, Path, Spec
+from fxpipe._torch import compat
+from fxpipe._torch.export_support import find
+from fxpipe.ir.pytree import Attribute, Branch, Constant, KeyPath, Leaf, TreeSpec
 
 WIDTH = 100
 _INFIX = {
@@ -33,7 +33,7 @@ _TEXT = re.compile(r'""".*?"""|\'(?:[^\'\\\n]|\\.)*\'|"(?:[^"\\\n]|\\.)*"|#[^\n]
 _ATOM = re.compile(r"[\w.\[\]']+")
 
 
-class Unspellable(Exception):
+class NotEmittable(Exception):
     """A value that source code cannot name."""
 
 
@@ -73,7 +73,7 @@ def member(owner: str, dotted: str) -> str:
     return owner
 
 
-def reach(owner: str, path: Path, spell: Callable[[Any], str]) -> str:
+def reach(owner: str, path: KeyPath, spell: Callable[[Any], str]) -> str:
     for step in path:
         if not isinstance(step, Attribute):
             owner += f"[{spell(step)}]"
@@ -93,7 +93,7 @@ def import_name(item: Any) -> str:
             return name
     except AttributeError:
         pass
-    raise Unspellable(item)
+    raise NotEmittable(item)
 
 
 def literal(item: Any, other: Callable[[Any], str]) -> str:
@@ -132,7 +132,7 @@ def dict_of(parts: Mapping[str, str]) -> str:
 
 
 def structure(
-    spec: Spec, leaves: Sequence[str], spell: Callable[[Any], str], maker: Callable[[type], str]
+    spec: TreeSpec, leaves: Sequence[str], spell: Callable[[Any], str], maker: Callable[[type], str]
 ) -> str:
     """Code that builds a nested value. `maker` opens the call that makes one of another class."""
     if isinstance(spec, Leaf):
@@ -192,7 +192,7 @@ def call(
 
 def function(func: Any, spell: Callable[[Any], str]) -> str:
     name = getattr(func, "__name__", "")
-    if isinstance(func, (internals.OpOverload, internals.OpOverloadPacket)):
+    if isinstance(func, (compat.OpOverload, compat.OpOverloadPacket)):
         return f"torch.ops.{func}"
     for prefix, module in (("F", F), ("torch", torch)):
         if getattr(module, name, None) is func:

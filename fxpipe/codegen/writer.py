@@ -15,35 +15,35 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from fxpipe.codegen import syntax
-from fxpipe.codegen.names import Names, fresh
-from fxpipe.codegen.packing import Packer
+from fxpipe.codegen.packed_tokens import PackingEmitter
 from fxpipe.codegen.segments import Segment
-from fxpipe.layers.choice import Substitute, substitute
-from fxpipe.partition.blocks import block_of
-from fxpipe.tracer import Feed
-from fxpipe.tracer.functions import Apply
-from fxpipe.tracer.graph import (
+from fxpipe.codegen.variables import VariableNames, fresh
+from fxpipe.ir.graph import (
     LOSS,
-    Here,
+    LateBound,
     info,
-    is_noisy,
     is_probed,
+    is_random_node,
     pick,
     value,
     writable,
     written,
 )
-from fxpipe.tracer.opaque import Opaque
+from fxpipe.ir.layouts import MicrobatchInput
+from fxpipe.ir.pytree import Constant, children, paths
+from fxpipe.ir.sizes import SymbolicSize
+from fxpipe.opaque.module import OpaqueModule
+from fxpipe.ops.substitution import Substitute, substitute
+from fxpipe.partition.blocks import block_of
+from fxpipe.tracer.autograd_functions import AutogradFunctionCall
 from fxpipe.tracer.recorder import as_leaf
-from fxpipe.tracer.sizes import Size
-from fxpipe.tracer.structure import Constant, children, paths
 
 # These copy or not according to strides, which differ for a micro-batch of one row.
 _MAY_RETURN_A_VIEW = re.compile(r"contiguous|reshape|flatten|ravel|einsum|to(_\d+)?$")
 
 
 @dataclass
-class Source:
+class SegmentSource:
     lines: list[str] = field(default_factory=list)
     nodes: dict[int, Node] = field(default_factory=dict)  # by line number, from 1
     sizes: list[str] = field(default_factory=list)  # the keyword arguments of `forward`
@@ -57,7 +57,7 @@ def opaque_path(path: str) -> str:
     return "_loss_fn" if path == LOSS else path
 
 
-class Writer:
+class SegmentWriter:
     """`external` names an object that is no literal. Code for a `device` runs inside the pipeline:
     it seeds its random operations and calls our layers. Without one, it is plain torch.
     `compilable` is that module of the layers, for code that goes through `torch.compile`."""
@@ -65,7 +65,7 @@ class Writer:
     def __init__(
         self,
         segment: Segment,
-        names: Names,
+        names: VariableNames,
         external: Callable[[Any], str],
         device: torch.device | None,
         compilable: ModuleType | None = None,
@@ -75,8 +75,8 @@ class Writer:
         self._compilable = compilable
         self.trace = segment.program.trace
         self._body: list[tuple[int, str, str, Node | None]] = []  # indent, code, remark, node
-        self._variables: dict[Node | Feed, str] = {}
-        self._packer = Packer(segment, names, self._variables)
+        self._variables: dict[Node | MicrobatchInput, str] = {}
+        self._packer = PackingEmitter(segment, names, self._variables)
         self._holders: dict[str, int] = {}  # the last position at which each variable is read
         self._position = {node: index for index, node in enumerate(segment.nodes)}
         self._guards = {guard.node: guard.value for guard in self.trace.guards}
@@ -86,10 +86,10 @@ class Writer:
         self._module: str | None = None
         self._node: Node
 
-    def write(self, summary: str) -> Source:
+    def write(self, summary: str) -> SegmentSource:
         segment = self.segment
         for source in segment.inputs:
-            name = self.names.shared[source.node if isinstance(source, Feed) else source]
+            name = self.names.shared[source.node if isinstance(source, MicrobatchInput) else source]
             self._variables[source] = fresh(name, self._holders)
             self._holders[self._variables[source]] = len(segment.nodes)
         maker = "compilable" if self._compilable else "layers"
@@ -107,14 +107,14 @@ class Writer:
         self._body.append((8, f"return {syntax.tuple_of(results)}", "", None))
         return self._assemble(summary)
 
-    def _assemble(self, summary: str) -> Source:
+    def _assemble(self, summary: str) -> SegmentSource:
         code = re.sub(
             r"'(?:[^'\\]|\\.)*'",
             "",
             " ".join(line for _, line, _, _ in self._body if line[:1] != "#"),
         )
         words = set(re.findall(r"(?<![\w.])\w+\b(?!=[^=])", code))
-        source = Source(
+        source = SegmentSource(
             sizes=[n for n in (*self.names.symbols.values(), "total_batch") if n in words]
         )
         lines = source.lines
@@ -129,7 +129,7 @@ class Writer:
         lines.append("    def forward(")
         lines.append("        self,")
         for taken in self.segment.inputs:
-            shape = self._shape(taken.node if isinstance(taken, Feed) else taken)
+            shape = self._shape(taken.node if isinstance(taken, MicrobatchInput) else taken)
             lines.append(f"        {self._variables[taken]},  {shape}")
         lines += [f"        {name}," for name in ["*"] * bool(source.sizes) + source.sizes]
         lines.append("    ):")
@@ -155,7 +155,7 @@ class Writer:
         """A function of its own, so that its temporaries are freed when it returns."""
         name = fresh("rematerialize", self._holders.keys() | self.names.taken)
         self._builders[node], self._holders[name] = name, len(self.segment.nodes)
-        writer = Writer(recipe, self.names, self._external, self.device, self._compilable)
+        writer = SegmentWriter(recipe, self.names, self._external, self.device, self._compilable)
         writer._variables.update(self._variables)
         writer._holders.update(dict.fromkeys(self._holders, len(recipe.nodes)))
         writer._write_nodes(recipe.nodes, 12)
@@ -188,7 +188,11 @@ class Writer:
         sources = (
             self.segment.source(n, s) for n in nodes for s in n.all_input_nodes if s not in inside
         )
-        given = [s for s in dict.fromkeys(sources) if isinstance(s, Feed) or s.op != "get_attr"]
+        given = [
+            s
+            for s in dict.fromkeys(sources)
+            if isinstance(s, MicrobatchInput) or s.op != "get_attr"
+        ]
         given = [source for source in given if source not in self._builders]
         taken = list(dict.fromkeys(self._variables[source] for source in given))
         kept = [node for node in nodes if self._last_read(node) > last]
@@ -231,7 +235,7 @@ class Writer:
             self._body += [(0, "", "", None)] * bool(self._body)
             self._body.append((indent, syntax.comment(heading), "", None))
             self._module = heading
-        if is_noisy(node) and self.live and not seeds_itself:
+        if is_random_node(node) and self.live and not seeds_itself:
             self._body.append(
                 (indent, f"with seeded({about.serial}{', True' * shared}):", "", None)
             )
@@ -252,7 +256,7 @@ class Writer:
             return self._expression(node, None), False
         compilable = self._compilable
         if compilable and not compilable.is_compilable(node):
-            site = (info(node).serial, shared) if is_noisy(node) else None
+            site = (info(node).serial, shared) if is_random_node(node) else None
             layer = substitute(node, self.device, shared)
             site = None if layer and layer.seeds_itself else site
             return f"compilable.eagerly({site}, lambda: {self._expression(node, layer)})", True
@@ -308,21 +312,21 @@ class Writer:
             return syntax.reach(spell(args[0]), args[1].steps, spell)  # type: ignore[union-attr]
         if target is as_leaf:
             return f"{spell(args[0])}.detach().requires_grad_({args[1]})"
-        if isinstance(target, Opaque):
+        if isinstance(target, OpaqueModule):
             return self._opaque_call(target, args[0])
         if (packing := self.segment.packed.get(node)) and packing.reshapes:
             return self._packer.reshaped(node, spell(*packing.operands))
-        if layer or isinstance(target, Apply):
+        if layer or isinstance(target, AutogradFunctionCall):
             kwargs = syntax.without_defaults(target, node.kwargs)
             named = {key: spell(item) for key, item in kwargs.items()}
             given = ", ".join(syntax.arguments([*map(spell, args)], named))
-            if isinstance(target, Apply):
+            if isinstance(target, AutogradFunctionCall):
                 return f"{self._external(target.function)}.apply({given})"
             assert layer
             return f"{spell(layer.layer)}({', '.join([*map(spell, layer.first), given])})"
         return syntax.call(target, args, node.kwargs, spell)
 
-    def _opaque_call(self, target: Opaque, leaves: Any) -> str:
+    def _opaque_call(self, target: OpaqueModule, leaves: Any) -> str:
         texts = [self._spell(leaf) for leaf in leaves]
         args, kwargs = (
             {
@@ -347,16 +351,16 @@ class Writer:
             else:
                 code = self._variables[self.segment.source(self._node, item)]
             return self._packer.as_read_by(self._node, item, code)
-        if isinstance(item, Size):
+        if isinstance(item, SymbolicSize):
             verdict = self.trace.batching.verdicts.get(self._node)
             return self.names.size(
                 item.expr, self.segment.divided and bool(verdict and verdict.counts_rows)
             )
-        if item is Here.DEVICE or isinstance(item, torch.device):
+        if item is LateBound.DEVICE or isinstance(item, torch.device):
             return "device"
         if self._compilable and item is self._compilable.Anchor:
             return "anchor"
-        if inspect.isfunction(item) and item.__module__.startswith("fxpipe.layers."):
+        if inspect.isfunction(item) and item.__module__.startswith("fxpipe.ops."):
             owner = "compilable" if inspect.getmodule(item) is self._compilable else "layers"
             return f"{owner}.{item.__name__}"
         if isinstance(item, type) and getattr(torch, name := item.__name__, None) is item:

@@ -1,8 +1,8 @@
 """How tensors travel between ranks, and how a rank learns that another has failed."""
 
-from fxpipe.comm.backend import Aborted, Backend, Endpoint, Manifest, Message, Receipt
-from fxpipe.comm.distributed import TorchDistributed
-from fxpipe.comm.faults import RankFailure
+from fxpipe.comm.backend import Aborted, Backend, Endpoint, Message, MessageSpec, PendingReceive
+from fxpipe.comm.c10d.point_to_point import TorchDistributed
+from fxpipe.comm.failures.diagnosis import RankFailure
 from fxpipe.comm.in_process import InProcess
 from fxpipe.comm.log import Log
 from fxpipe.comm.registry import register_backend
@@ -13,10 +13,10 @@ __all__ = [
     "Endpoint",
     "InProcess",
     "Log",
-    "Manifest",
     "Message",
+    "MessageSpec",
+    "PendingReceive",
     "RankFailure",
-    "Receipt",
     "TorchDistributed",
     "register_backend",
 ]

@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from fxpipe.kernels import Layout
-from fxpipe.kernels.signature import Spec
+from fxpipe.kernels.signature import StridedSpec
 
 Message = list[Tensor | None]  # None stands for a gradient that does not exist
-Receipt = Callable[[float], Message]  # waits at most so many seconds, and then raises
+PendingReceive = Callable[[float], Message]  # waits at most so many seconds, and then raises
 
 
 @dataclass(frozen=True)
-class Manifest:
+class MessageSpec:
     """What both ends know about a message before it is sent."""
 
     purpose: str  # for the log
@@ -36,20 +36,20 @@ class Manifest:
 
     @staticmethod
     @lru_cache(1024)
-    def of(purpose: str, specs: tuple[Spec, ...], optional: bool = False) -> Manifest:
+    def of(purpose: str, specs: tuple[StridedSpec, ...], optional: bool = False) -> MessageSpec:
         blanks = [
             torch.empty_strided(shape, strides, dtype=dtype, device="meta")
             for shape, strides, dtype in specs
         ]
-        return Manifest(purpose, Layout.of(blanks), optional)
+        return MessageSpec(purpose, Layout.of(blanks), optional)
 
 
-def spec_of(tensor: Tensor) -> Spec:
-    return Spec(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+def spec_of(tensor: Tensor) -> StridedSpec:
+    return StridedSpec(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 
-def contiguous(shape: Sequence[int], dtype: torch.dtype) -> Spec:
-    return Spec(tuple(shape), (), dtype).dense(tuple(range(len(shape))), dtype)
+def contiguous_spec(shape: Sequence[int], dtype: torch.dtype) -> StridedSpec:
+    return StridedSpec(tuple(shape), (), dtype).dense(tuple(range(len(shape))), dtype)
 
 
 def raw_bytes(tensor: Tensor) -> Tensor:
@@ -70,10 +70,10 @@ class Endpoint:
 
 
 class Backend(Protocol):
-    def send(self, peer: int, tensors: Sequence[Tensor | None], manifest: Manifest) -> None:
+    def send(self, peer: int, tensors: Sequence[Tensor | None], manifest: MessageSpec) -> None:
         """Starts a message. The sender leaves the tensors alone until `flush`."""
 
-    def receive(self, peer: int, manifest: Manifest) -> Receipt:
+    def receive(self, peer: int, manifest: MessageSpec) -> PendingReceive:
         """Posts a receive for the peer's next message, which arrives on this rank's device."""
 
     def flush(self, timeout: float) -> None:

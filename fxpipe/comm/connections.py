@@ -7,14 +7,14 @@ from functools import partial
 
 import torch
 
-from fxpipe import torch_internals as internals
-from fxpipe.comm import groups
+from fxpipe._torch import compat
 from fxpipe.comm.backend import Endpoint
-from fxpipe.comm.collectives import Group
-from fxpipe.comm.distributed import TorchDistributed
-from fxpipe.comm.port import Operator, Port
+from fxpipe.comm.c10d import process_groups
+from fxpipe.comm.c10d.collectives import Collectives
+from fxpipe.comm.c10d.point_to_point import TorchDistributed
+from fxpipe.comm.channel import Channel, WaitTracker
+from fxpipe.comm.failures.watchdog import Watchdog
 from fxpipe.comm.registry import find_backend
-from fxpipe.comm.watchdog import Watchdog
 
 
 class Connections:
@@ -29,18 +29,18 @@ class Connections:
         backend: str,
         transport: str,
         teams: Mapping[str, Sequence[int]],
-        operator: Operator,
+        operator: WaitTracker,
         on_failure: Callable[[int, Exception], None],
     ) -> None:
         self._device, self._operator = endpoint.devices[endpoint.rank], operator
         self.is_open = True
         self._backend = find_backend(backend)(endpoint)
-        self.groups: dict[str, Group] = {}
+        self.groups: dict[str, Collectives] = {}
         self._watchdog = None
         if self._device.type != "cpu":
             self._watchdog = Watchdog(self._device, operator, self._failed_peers, on_failure)
         self._mark = self._watchdog.mark if self._watchdog else None
-        self.port = Port(self._backend, operator, self._mark)
+        self.port = Channel(self._backend, operator, self._mark)
         self._endpoint, self._transport, self._teams = endpoint, transport, teams
 
     def make_groups(self) -> None:
@@ -49,10 +49,10 @@ class Connections:
         for axis, team in self._teams.items():
             place = f"group/{axis}/{team[0]}", team.index(self._operator.rank), len(team)
             if self._transport == "gloo":
-                backend = groups.host_group(store, *place)
+                backend = process_groups.host_group(store, *place)
             else:
-                backend = groups.device_group(self._transport, self._device, store, *place)
-            group = self.groups[axis] = Group(backend, team, self._operator, self._mark)
+                backend = process_groups.device_group(self._transport, self._device, store, *place)
+            group = self.groups[axis] = Collectives(backend, team, self._operator, self._mark)
             if not group.on_host:  # It takes its memory now, and not at the step's peak.
                 group.all_reduce("connect", torch.zeros(1, device=self._device))()
 
@@ -76,8 +76,10 @@ class Connections:
     def abort(self) -> None:
         """Makes every wait end. Any thread may call it."""
         self._stop()
-        aborts = (partial(groups.abort, group.backend) for group in list(self.groups.values()))
-        groups.abort_together([self._backend.abort, *aborts], self._device)
+        aborts = (
+            partial(process_groups.abort, group.backend) for group in list(self.groups.values())
+        )
+        process_groups.abort_together([self._backend.abort, *aborts], self._device)
 
     def close(self) -> None:
         """Releases the communicators and threads, while no message is under way."""
@@ -87,7 +89,9 @@ class Connections:
                 self._backend.close()
             for group in self.groups.values():
                 if not group.on_host:
-                    groups.abort(group.backend)  # unlike shutdown, it waits for no other rank
+                    process_groups.abort(
+                        group.backend
+                    )  # unlike shutdown, it waits for no other rank
         if self._watchdog:
             self._watchdog.join()
 
@@ -100,5 +104,5 @@ class Connections:
         if isinstance(self._backend, TorchDistributed):
             yield from self._backend.failed_peers()
         for group in list(self.groups.values()):
-            if not group.on_host and internals.group_has_failed(group.backend, self._device):
+            if not group.on_host and compat.group_has_failed(group.backend, self._device):
                 yield group.neighbour

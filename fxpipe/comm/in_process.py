@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fxpipe import kernels
-from fxpipe.comm.backend import Aborted, Endpoint, Manifest, Message, Receipt
+from fxpipe.comm.backend import Aborted, Endpoint, Message, MessageSpec, PendingReceive
 
 
 class _Mailbox:
@@ -36,7 +36,7 @@ class InProcess:
         self._posted: Counter[int] = Counter()
         self._aborted = False
 
-    def send(self, peer: int, tensors: Sequence[Tensor | None], manifest: Manifest) -> None:
+    def send(self, peer: int, tensors: Sequence[Tensor | None], manifest: MessageSpec) -> None:
         source, destination = self._devices[self._rank], self._devices[peer]
         message = list(tensors)
         memory = present = [tensor for tensor in message if tensor is not None]
@@ -54,7 +54,7 @@ class InProcess:
             box.letters[self._rank, self._sent[peer]] = message, memory, ready
             box.changed.notify()
 
-    def receive(self, peer: int, manifest: Manifest) -> Receipt:
+    def receive(self, peer: int, manifest: MessageSpec) -> PendingReceive:
         self._posted[peer] += 1
         return partial(self._wait, (peer, self._posted[peer]))
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 
-class Entry(NamedTuple):
+class LogEntry(NamedTuple):
     rank: int
     operation: str
     peer: int
@@ -31,8 +31,8 @@ class Log:
         self.totals[key] = calls + 1, size + nbytes, time + seconds
 
     @property
-    def entries(self) -> list[Entry]:
-        return [Entry(*key, *total) for key, total in sorted(self.totals.items())]
+    def entries(self) -> list[LogEntry]:
+        return [LogEntry(*key, *total) for key, total in sorted(self.totals.items())]
 
     @property
     def waited(self) -> dict[int, float]:

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from fxpipe.comm.backend import Manifest, contiguous
-from fxpipe.comm.port import Port
+from fxpipe.comm.backend import MessageSpec, contiguous_spec
+from fxpipe.comm.channel import Channel
 
 _SLOT = 1024  # bytes, which begin with the length; what does not fit follows in a second message
 
 
-def tell(port: Port, peers: Sequence[int], item: Any, purpose: str = "control") -> None:
+def tell(port: Channel, peers: Sequence[int], item: Any, purpose: str = "control") -> None:
     data = pickle.dumps(item)
     data = (len(data) + 8).to_bytes(8, "little") + data
     for part in filter(None, (data[:_SLOT].ljust(_SLOT, b"\0"), data[_SLOT:])):
@@ -23,7 +23,9 @@ def tell(port: Port, peers: Sequence[int], item: Any, purpose: str = "control") 
             port.send(peer, [tensor], _bytes(len(part), purpose))
 
 
-def listen(port: Port, peers: Sequence[int], purpose: str = "control") -> Callable[[], list[Any]]:
+def listen(
+    port: Channel, peers: Sequence[int], purpose: str = "control"
+) -> Callable[[], list[Any]]:
     """Posts receives for each peer's next object, and returns the function that waits for them."""
     receipts = [port.receive(peer, _bytes(_SLOT, purpose)) for peer in peers]
 
@@ -50,8 +52,8 @@ def travels(error: Exception) -> bool:
         return False
 
 
-def _bytes(count: int, purpose: str) -> Manifest:
-    return Manifest.of(purpose, (contiguous([count], torch.uint8),))
+def _bytes(count: int, purpose: str) -> MessageSpec:
+    return MessageSpec.of(purpose, (contiguous_spec([count], torch.uint8),))
 
 
 def _read(receipt: Callable[[], Any]) -> bytes:

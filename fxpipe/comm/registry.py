@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from fxpipe.comm.backend import Backend, Endpoint
-from fxpipe.comm.distributed import TorchDistributed
+from fxpipe.comm.c10d.point_to_point import TorchDistributed
 from fxpipe.comm.in_process import InProcess
 from fxpipe.comm.sockets import shortest_way
 

@@ -21,11 +21,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fxpipe.comm import buffers
-from fxpipe.comm.backend import Backend, Endpoint, Manifest, Message, Receipt
-from fxpipe.comm.distributed import TorchDistributed
-from fxpipe.comm.groups import CONNECT
-from fxpipe.comm.pool import Pool
+from fxpipe.comm.backend import Backend, Endpoint, Message, MessageSpec, PendingReceive
+from fxpipe.comm.c10d import buffers
+from fxpipe.comm.c10d.buffer_pool import BufferPool
+from fxpipe.comm.c10d.point_to_point import TorchDistributed
+from fxpipe.comm.c10d.process_groups import CONNECT
 
 _BUFFER = 2**22  # bytes that a sender can leave unread, if the system allows so many
 _LONGEST = 2**21  # seconds that the system will wait at a time
@@ -84,14 +84,14 @@ class Sockets:
 
     def __init__(self, lines: dict[int, socket.socket]) -> None:
         self._lines = {peer: _Line(line) for peer, line in lines.items()}
-        self._pool = Pool(torch.device("cpu"))
-        self._posted = {peer: deque[tuple[Manifest, list[Message]]]() for peer in lines}
+        self._pool = BufferPool(torch.device("cpu"))
+        self._posted = {peer: deque[tuple[MessageSpec, list[Message]]]() for peer in lines}
 
-    def send(self, peer: int, tensors: Sequence[Tensor | None], manifest: Manifest) -> None:
+    def send(self, peer: int, tensors: Sequence[Tensor | None], manifest: MessageSpec) -> None:
         missing = bytes(tensor is None for tensor in tensors) if manifest.optional else b""
         self._lines[peer].write(missing, buffers.pack(tensors, manifest, self._pool))
 
-    def receive(self, peer: int, manifest: Manifest) -> Receipt:
+    def receive(self, peer: int, manifest: MessageSpec) -> PendingReceive:
         tray: list[Message] = []
         self._posted[peer].append((manifest, tray))
         return partial(self._collect, peer, tray)

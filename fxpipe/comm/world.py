@@ -16,17 +16,24 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from fxpipe import torch_internals as internals
-from fxpipe.comm import groups, objects
+from fxpipe._torch import compat
+from fxpipe.comm import objects
 from fxpipe.comm.backend import Aborted, Endpoint
+from fxpipe.comm.c10d import process_groups
+from fxpipe.comm.c10d.process_groups import as_timedelta
+from fxpipe.comm.channel import Channel, WaitTracker
 from fxpipe.comm.connections import Connections
-from fxpipe.comm.faults import Inquiry, Lifeline, RankFailure, Status, interrupt
-from fxpipe.comm.groups import span
-from fxpipe.comm.port import Operator, Port
+from fxpipe.comm.failures.diagnosis import (
+    FailureDiagnosis,
+    PeerMonitor,
+    RankFailure,
+    RankStatus,
+    interrupt,
+)
 from fxpipe.comm.sockets import shortest_way
 
 T = TypeVar("T")
-PATIENCE = 600.0  # seconds, at least, for work that happens once: starting, tracing, planning
+SETUP_TIMEOUT = 600.0  # seconds, at least, for work that happens once: starting, tracing, planning
 _GRACE = 0.5  # seconds for an operation to end by itself when a peer has failed
 _HOST = torch.device("cpu")
 
@@ -35,7 +42,7 @@ class Disagreement(ValueError):
     """The ranks were not given the same model, batch or call."""
 
 
-def launched() -> int:
+def process_count() -> int:
     """How many processes the job has."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_world_size()
@@ -53,7 +60,7 @@ class World:
             dist.get_world_size(),
             dist.group.WORLD,
         )
-        self.operator = Operator(self.rank, PATIENCE)
+        self.operator = WaitTracker(self.rank, SETUP_TIMEOUT)
         self._meshes: dict[Any, Any] = {}  # torch caches by a mesh's value, so equal ones are one
         self._dropped: list[Connections] = []  # to be closed when no operation is under way
         self._session: _Session | None = None
@@ -72,8 +79,8 @@ class World:
     @classmethod
     def join(cls, device: torch.device) -> World:
         if not dist.is_initialized():
-            groups.start_default_group(device)
-            atexit.register(groups.end_default_group)
+            process_groups.start_default_group(device)
+            atexit.register(process_groups.end_default_group)
         if (world := cls.current()) is None:
             if cls._current:
                 cls._current._close()
@@ -82,7 +89,7 @@ class World:
 
     @contextmanager
     def together(
-        self, timeout: float = PATIENCE, describe: Callable[[int], str] = "Rank {}".format
+        self, timeout: float = SETUP_TIMEOUT, describe: Callable[[int], str] = "Rank {}".format
     ) -> Iterator[None]:
         """Surrounds an operation that all ranks take part in. If it fails on one, it fails on all.
 
@@ -92,7 +99,7 @@ class World:
             raise self._fatal.with_traceback(None)
         outer, depth = self.operator.timeout, len(self._callers)
         if self._session is None:
-            self._session = _Session(self, max(timeout, PATIENCE), describe)
+            self._session = _Session(self, max(timeout, SETUP_TIMEOUT), describe)
         try:
             self.operator.timeout = timeout
             self._callers.append(threading.get_ident())
@@ -123,7 +130,7 @@ class World:
         return self._session
 
     @property
-    def control(self) -> Port:
+    def control(self) -> Channel:
         """Connects the hosts. `tell` and `gather` go through it."""
         return self._live.control
 
@@ -132,7 +139,7 @@ class World:
         return bool(self._callers)
 
     @contextmanager
-    def patiently(self, seconds: float = PATIENCE) -> Iterator[None]:
+    def extended_timeout(self, seconds: float = SETUP_TIMEOUT) -> Iterator[None]:
         outer, self.operator.timeout = self.operator.timeout, max(self.operator.timeout, seconds)
         try:
             yield
@@ -174,7 +181,7 @@ class World:
             if not objects.travels(error):
                 raise
             outcome = None, error
-        with self.patiently():
+        with self.extended_timeout():
             results, refusals = zip(*self.gather(what, outcome, ranks), strict=True)
         if refusal := outcome[1] or next(filter(None, refusals), None):
             self._shared = refusal if len(results) == self.size else None
@@ -225,14 +232,14 @@ class World:
     def device_mesh(self, transport: str, kind: str, grid: Any, names: tuple[str, ...]) -> Any:
         """For DTensors. It outlives a pipeline, as the model does. All ranks ask together."""
         if (key := (transport, kind, repr(grid))) not in self._meshes:
-            self._meshes[key] = groups.device_mesh(transport, kind, grid, names)
+            self._meshes[key] = process_groups.device_mesh(transport, kind, grid, names)
         return self._meshes[key]
 
     def _fail(self, error: BaseException, describe: Callable[[int], str]) -> RankFailure | None:
         """Tells the others. Returns what to raise if the error is only an echo of theirs."""
         session = self._live
         # After a link has failed, this rank's own code may have failed on what it delivered.
-        status = session.link_status or Status.of(
+        status = session.link_status or RankStatus.of(
             error, self.operator.awaits, self.operator.timeout
         )
         inquiry = session.inquire(status)
@@ -254,7 +261,7 @@ class World:
 
         with self._idle:
             stuck = not ended(_GRACE)
-        session.inquire(Status(self.operator.awaits, outside=not stuck))
+        session.inquire(RankStatus(self.operator.awaits, outside=not stuck))
         session.abort()
         with self._idle:
             if stuck and not ended(2 * _GRACE):
@@ -265,8 +272,8 @@ class World:
         """In case the rank is stuck in one of DTensor's collectives."""
         while self._meshes:
             for group in self._meshes.popitem()[1].get_all_groups():
-                if groups.is_gloo(group):  # torch times out the others by itself
-                    groups.abort(group)
+                if process_groups.is_gloo(group):  # torch times out the others by itself
+                    process_groups.abort(group)
 
     def _close(self) -> None:
         session, self._session = self._session, None
@@ -284,22 +291,22 @@ class _Session:
         self._world, rank, size = world, world.rank, world.size
         # A launcher keeps its store when it restarts the processes.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-        self.store = dist.PrefixStore(f"fxpipe/{attempt}/{epoch}", internals.default_store())
+        self.store = dist.PrefixStore(f"fxpipe/{attempt}/{epoch}", compat.default_store())
         self._meet(timeout, describe)
         endpoint = Endpoint(rank, (_HOST,) * size, self.store, "control")
-        self.control = Port(shortest_way(endpoint), world.operator)
+        self.control = Channel(shortest_way(endpoint), world.operator)
         self.connections: set[Connections] = set()
         self.serials = itertools.count()
-        self.link_status: Status | None = None  # if a watchdog was the first to see a failure
-        self._inquiry: Inquiry | None = None
+        self.link_status: RankStatus | None = None  # if a watchdog was the first to see a failure
+        self._inquiry: FailureDiagnosis | None = None
         self._lock, self.is_aborted = threading.Lock(), False
-        self.lifeline = Lifeline(self.store, rank, size, partial(world._alarm, self))
+        self.lifeline = PeerMonitor(self.store, rank, size, partial(world._alarm, self))
 
     def _meet(self, timeout: float, describe: Callable[[int], str]) -> None:
         keys, began = [f"here/{rank}" for rank in range(self._world.size)], time.monotonic()
         self.store.set(keys[self._world.rank], "")
         with suppress(RuntimeError):
-            self.store.wait(keys, span(timeout))
+            self.store.wait(keys, as_timedelta(timeout))
         if missing := [rank for rank, key in enumerate(keys) if not self.store.check([key])]:
             raise RankFailure(
                 f"{describe(missing[0])} has not called the pipeline in "
@@ -308,15 +315,17 @@ class _Session:
                 None,
             )
 
-    def inquire(self, status: Status) -> Inquiry:
+    def inquire(self, status: RankStatus) -> FailureDiagnosis:
         """Comes before `abort`, so that a connection which closes without a word means a death."""
         with self._lock:
             world = self._world
-            self._inquiry = self._inquiry or Inquiry(self.store, world.rank, world.size, status)
+            self._inquiry = self._inquiry or FailureDiagnosis(
+                self.store, world.rank, world.size, status
+            )
             return self._inquiry
 
     def link_failed(self, peer: int, error: Exception) -> None:
-        self.link_status = Status.of(error, peer, self._world.operator.timeout)
+        self.link_status = RankStatus.of(error, peer, self._world.operator.timeout)
         self.inquire(self.link_status)
         self.abort()
 

@@ -5,8 +5,8 @@ all (`launch`, `table`, `kernel`). Wherever that kernel cannot run, or would be 
 the same result. Triton is imported only when a GPU could use it, and need not be installed.
 """
 
-from .launch import launch_count
-from .packing import Layout, pack, unpack
-from .slicing import concat, split
+from fxpipe.kernels.launch import launch_count
+from fxpipe.kernels.packing import Layout, pack, unpack
+from fxpipe.kernels.slicing import concat, split
 
 __all__ = ["Layout", "concat", "launch_count", "pack", "split", "unpack"]

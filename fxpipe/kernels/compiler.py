@@ -15,17 +15,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .kernel import copy_tiles
-from .table import THREADS, Mover
+from fxpipe.kernels.kernel import copy_tiles
+from fxpipe.kernels.table import THREADS, Mover
 
 # Neither loading a kernel nor the interpreter, which patches `triton.language`, is thread-safe.
 _lock = threading.Lock()
 
 # Never evicted: dropping a kernel unloads its code, which bound launches still point to.
-_loaded: dict[tuple["Variant", torch.device], Any] = {}
+_loaded: dict[tuple["KernelVariant", torch.device], Any] = {}
 
 
-class Variant(NamedTuple):
+class KernelVariant(NamedTuple):
     """All that a build of the kernel depends on. Shapes and strides are not among it."""
 
     capacity: int  # How many copies' addresses are arguments; 0 if they are in device memory.
@@ -37,7 +37,7 @@ class Variant(NamedTuple):
         return {"CAPACITY": self.capacity, "RANK": self.rank, "THREADS": THREADS, "MOVERS": movers}
 
 
-def bind(variant: Variant, tiles: int, stream: int, table: Tensor, copies: int) -> Callable:
+def bind(variant: KernelVariant, tiles: int, stream: int, table: Tensor, copies: int) -> Callable:
     """A launch on the table's device, which must be current, that lacks only its addresses.
 
     The caller keeps the table alive.
@@ -50,7 +50,7 @@ def bind(variant: Variant, tiles: int, stream: int, table: Tensor, copies: int) 
     return partial(kernel.run, tiles, 1, 1, stream, *handles, *constants, table.data_ptr(), copies)
 
 
-def build(variant: Variant, target: Any) -> Any:
+def build(variant: KernelVariant, target: Any) -> Any:
     """Compiles the kernel for a `GPUTarget`, which need not be present."""
     constants = variant.constants()
     constants["MOVERS"] = tuple(map(tl.constexpr, constants["MOVERS"]))
@@ -61,7 +61,7 @@ def build(variant: Variant, target: Any) -> Any:
     return triton.compile(source, target, {"num_warps": THREADS // target.warp_size})
 
 
-def _load(variant: Variant, device: torch.device) -> Any:
+def _load(variant: KernelVariant, device: torch.device) -> Any:
     with _lock:
         if (variant, device) not in _loaded:
             kernel = build(variant, triton.runtime.driver.active.get_current_target())

@@ -18,9 +18,9 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
-from ._private import current_gpu, current_stream, empty_on_gpu
-from .signature import CACHE_SIZE, Spec
-from .table import VECTOR_BYTES, Copy, build_table
+from fxpipe.kernels._private import current_gpu, current_stream, empty_on_gpu
+from fxpipe.kernels.signature import CACHE_SIZE, StridedSpec
+from fxpipe.kernels.table import VECTOR_BYTES, StridedCopy, build_table
 
 # Read as Triton reads it. Interpreted, the kernel runs on CPU tensors, and only on those.
 INTERPRETED = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
@@ -55,12 +55,12 @@ def has_kernel(device: torch.device) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Launch:
+class KernelLaunch:
     """Copies on one device. Their slots number the inputs first and the outputs after them."""
 
     device: torch.device
-    outputs: tuple[Spec, ...]
-    copies: tuple[Copy, ...]
+    outputs: tuple[StridedSpec, ...]
+    copies: tuple[StridedCopy, ...]
 
     def __call__(self, inputs: Sequence[Tensor], out: list[Tensor] | None = None) -> list[Tensor]:
         global _launches
@@ -86,14 +86,16 @@ class Launch:
 
 
 @lru_cache(CACHE_SIZE)
-def _prepare(launch: Launch, stream: int, skews: bytes) -> tuple[Callable, Callable, Tensor]:
+def _prepare(launch: KernelLaunch, stream: int, skews: bytes) -> tuple[Callable, Callable, Tensor]:
     """The bound kernel, what turns the slots' addresses into its last argument, and its table."""
-    from .compiler import Variant, bind  # Imports Triton.
+    from fxpipe.kernels.compiler import KernelVariant, bind  # Imports Triton.
 
     device, table = launch.device, build_table(launch.copies, skews)
     capacity = next((capacity for capacity in CAPACITIES if capacity >= table.copies), 0)
     rows = _upload(table.values, device)
-    run = bind(Variant(capacity, table.rank, table.movers), table.tiles, stream, rows, table.copies)
+    run = bind(
+        KernelVariant(capacity, table.rank, table.movers), table.tiles, stream, rows, table.copies
+    )
 
     slots = [region.slot for copy in launch.copies for region in copy]
     pairs = itemgetter(*slots, *[0] * 2 * (capacity - table.copies))

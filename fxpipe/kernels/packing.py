@@ -8,10 +8,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from .launch import Launch
-from .plan import Job, fuse, pays_off, suits_kernel
-from .signature import CACHE_SIZE, Ints, Signature, Spec, signature_of
-from .table import VECTOR_BYTES, Copy, Region
+from fxpipe.kernels.jobs import CopyJob, fuse, pays_off, suits_kernel
+from fxpipe.kernels.launch import KernelLaunch
+from fxpipe.kernels.signature import CACHE_SIZE, CopySignature, Ints, StridedSpec, signature_of
+from fxpipe.kernels.table import VECTOR_BYTES, MemoryRegion, StridedCopy
 
 ALIGNMENT = 128  # A GPU's cache line, so that an unpacked tensor is as fast to read as a new one.
 
@@ -20,7 +20,7 @@ ALIGNMENT = 128  # A GPU's cache line, so that an unpacked tensor is as fast to 
 class Layout:
     """Where each tensor lies in a packed buffer. It says nothing of devices."""
 
-    specs: tuple[Spec, ...]  # Each tensor's shape, dense strides and dtype.
+    specs: tuple[StridedSpec, ...]  # Each tensor's shape, dense strides and dtype.
     offsets: Ints  # In bytes, each a multiple of ALIGNMENT.
     nbytes: int
 
@@ -62,13 +62,15 @@ def unpack(buffer: Tensor, layout: Layout) -> list[Tensor]:
 
 
 @dataclass(frozen=True)
-class _Pack(Job):
+class _Pack(CopyJob):
     layout: Layout
 
-    def copies(self, first_input: int, first_output: int) -> Iterator[Copy]:
+    def copies(self, first_input: int, first_output: int) -> Iterator[StridedCopy]:
         places = zip(self.sources, self.layout.offsets, self.layout.specs, strict=True)
         for slot, (source, offset, spec) in enumerate(places, first_input):
-            yield Copy(Region(slot, 0, source.spec), Region(first_output, offset, spec))
+            yield StridedCopy(
+                MemoryRegion(slot, 0, source.spec), MemoryRegion(first_output, offset, spec)
+            )
 
     def with_torch(self, inputs: Sequence[Tensor], out: list[Tensor] | None = None) -> list[Tensor]:
         out = out or [inputs[0].new_empty(self.layout.nbytes, dtype=torch.uint8)]
@@ -85,7 +87,7 @@ class _Pack(Job):
 
 
 @lru_cache(CACHE_SIZE)
-def _layout(signature: Signature) -> Layout:
+def _layout(signature: CopySignature) -> Layout:
     sources = [source.spec for source in signature.sources]
     specs = tuple(spec.dense(spec.order(), spec.dtype) for spec in sources)
     *offsets, nbytes = accumulate((s.nbytes + -s.nbytes % ALIGNMENT for s in specs), initial=0)
@@ -93,9 +95,9 @@ def _layout(signature: Signature) -> Layout:
 
 
 @lru_cache(CACHE_SIZE)
-def _plan_pack(signature: Signature) -> tuple[_Pack, Launch | None]:
+def _plan_pack(signature: CopySignature) -> tuple[_Pack, KernelLaunch | None]:
     layout = _layout(signature)
-    job = _Pack(signature.sources, (Spec((layout.nbytes,), (1,), torch.uint8),), layout)
+    job = _Pack(signature.sources, (StridedSpec((layout.nbytes,), (1,), torch.uint8),), layout)
     return job, fuse([job]) if suits_kernel(job) and pays_off([job]) else None
 
 

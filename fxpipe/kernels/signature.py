@@ -13,14 +13,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._private import being_recorded, matcher
+from fxpipe.kernels._private import being_recorded, matcher
 
 CACHE_SIZE = 512  # Entries in each of this package's caches.
 
 Ints = tuple[int, ...]
 
 
-class Spec(NamedTuple):
+class StridedSpec(NamedTuple):
     """How a tensor lies in memory."""
 
     shape: Ints
@@ -45,13 +45,13 @@ class Spec(NamedTuple):
             keys.append(key)
         return tuple(sorted(range(len(keys)), key=keys.__getitem__))
 
-    def dense(self, order: Ints, dtype: torch.dtype) -> "Spec":
+    def dense(self, order: Ints, dtype: torch.dtype) -> "StridedSpec":
         """The same shape with no gap or overlap, its dimensions in `order`."""
         strides, step = [0] * len(order), 1
         for dim in reversed(order):
             strides[dim] = step
             step *= max(self.shape[dim], 1)
-        return Spec(self.shape, tuple(strides), dtype)
+        return StridedSpec(self.shape, tuple(strides), dtype)
 
     def is_dense(self) -> bool:
         """Whether the elements fill their memory exactly, expanded dimensions aside."""
@@ -63,31 +63,33 @@ class Spec(NamedTuple):
                 step *= size
         return True
 
-    def resized(self, axis: int, size: int) -> "Spec":
-        return Spec((*self.shape[:axis], size, *self.shape[axis + 1 :]), self.strides, self.dtype)
+    def resized(self, axis: int, size: int) -> "StridedSpec":
+        return StridedSpec(
+            (*self.shape[:axis], size, *self.shape[axis + 1 :]), self.strides, self.dtype
+        )
 
 
-class Source(NamedTuple):
+class CopyInput(NamedTuple):
     """A tensor that is to be read."""
 
-    spec: Spec
+    spec: StridedSpec
     device: torch.device
     raw: bool  # Its values are its bytes, and a kernel may read them behind torch's back.
     tracked: bool  # Autograd follows it.
 
 
 @dataclass(frozen=True, eq=False)
-class Signature:
+class CopySignature:
     """The sources of one call. Equal ones are one object, so hashing costs nothing."""
 
-    sources: tuple[Source, ...]
+    sources: tuple[CopyInput, ...]
 
 
-_intern = lru_cache(CACHE_SIZE)(Signature)
-_recent: dict[Hashable, tuple[Callable[..., bool], Signature]] = {}
+_intern = lru_cache(CACHE_SIZE)(CopySignature)
+_recent: dict[Hashable, tuple[Callable[..., bool], CopySignature]] = {}
 
 
-def signature_of(tensors: Sequence[Tensor]) -> Signature:
+def signature_of(tensors: Sequence[Tensor]) -> CopySignature:
     if not tensors or being_recorded():
         return _describe(tensors, raw=False)
     # The hint only picks a candidate. Lists that share one are told apart, more slowly.
@@ -105,14 +107,14 @@ def signature_of(tensors: Sequence[Tensor]) -> Signature:
     return signature
 
 
-def _describe(tensors: Sequence[Tensor], raw: bool) -> Signature:
+def _describe(tensors: Sequence[Tensor], raw: bool) -> CopySignature:
     grad = torch.is_grad_enabled()
     sources = []
     for tensor in tensors:
         if tensor.layout != torch.strided:
             raise TypeError(f"expected a strided tensor, got {tensor.layout}; call .to_dense()")
-        spec = Spec(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+        spec = StridedSpec(tuple(tensor.shape), tensor.stride(), tensor.dtype)
         plain = type(tensor) in (Tensor, torch.nn.Parameter)
         plain = plain and not (tensor.is_conj() or tensor.is_neg())
-        sources.append(Source(spec, tensor.device, raw and plain, grad and tensor.requires_grad))
+        sources.append(CopyInput(spec, tensor.device, raw and plain, grad and tensor.requires_grad))
     return _intern(tuple(sources))

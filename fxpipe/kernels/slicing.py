@@ -8,9 +8,9 @@ from itertools import accumulate, chain, compress
 import torch
 from torch import Tensor
 
-from .plan import Dispatch, Grads, Job, spans
-from .signature import CACHE_SIZE, Ints, Signature, Source, signature_of
-from .table import Copy, Region
+from fxpipe.kernels.jobs import CopyJob, Grads, JobDispatcher, spans
+from fxpipe.kernels.signature import CACHE_SIZE, CopyInput, CopySignature, Ints, signature_of
+from fxpipe.kernels.table import MemoryRegion, StridedCopy
 
 Dtypes = Sequence[torch.dtype | None]
 
@@ -50,7 +50,7 @@ def concat(
 
 
 @dataclass(frozen=True)
-class _Split(Job):
+class _Split(CopyJob):
     """One tensor's split. The outputs are the pieces that cannot be views."""
 
     axis: int
@@ -58,7 +58,7 @@ class _Split(Job):
     copied: tuple[bool, ...]
 
     @classmethod
-    def of(cls, source: Source, axis: int, sizes: Ints, dtype: torch.dtype | None) -> "_Split":
+    def of(cls, source: CopyInput, axis: int, sizes: Ints, dtype: torch.dtype | None) -> "_Split":
         whole = source.spec
         axis = _checked_axis(axis, whole.shape)
         if not sizes or min(sizes) < 0 or sum(sizes) != whole.shape[axis]:
@@ -79,13 +79,15 @@ class _Split(Job):
             pieces[number] = copy
         return pieces
 
-    def copies(self, first_input: int, first_output: int) -> Iterator[Copy]:
+    def copies(self, first_input: int, first_output: int) -> Iterator[StridedCopy]:
         whole = self.sources[0].spec
         step = whole.strides[self.axis] * whole.dtype.itemsize
         starts = compress(accumulate(self.sizes, initial=0), self.copied)
         for slot, (start, piece) in enumerate(zip(starts, self.outputs, strict=True), first_output):
             view = whole.resized(self.axis, piece.shape[self.axis])
-            yield Copy(Region(first_input, start * step, view), Region(slot, 0, piece))
+            yield StridedCopy(
+                MemoryRegion(first_input, start * step, view), MemoryRegion(slot, 0, piece)
+            )
 
     def with_torch(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         views = compress(inputs[0].split_with_sizes(self.sizes, self.axis), self.copied)
@@ -119,7 +121,7 @@ class _Split(Job):
 
 
 @dataclass(frozen=True)
-class _Concat(Job):
+class _Concat(CopyJob):
     """One group's concatenation. A lone piece that stays as it is has no output."""
 
     axis: int
@@ -128,7 +130,7 @@ class _Concat(Job):
     uniform: bool  # The pieces already have the result's device and dtype.
 
     @classmethod
-    def of(cls, sources: tuple[Source, ...], axis: int, dtype: torch.dtype | None) -> "_Concat":
+    def of(cls, sources: tuple[CopyInput, ...], axis: int, dtype: torch.dtype | None) -> "_Concat":
         if not sources:
             raise ValueError("cannot concatenate a group of no pieces")
         pieces = [source.spec for source in sources]
@@ -148,14 +150,14 @@ class _Concat(Job):
         usual = order == tuple(range(len(order)))
         return cls(sources, outputs, axis, sizes, None if usual else order, uniform)
 
-    def copies(self, first_input: int, first_output: int) -> Iterator[Copy]:
+    def copies(self, first_input: int, first_output: int) -> Iterator[StridedCopy]:
         for whole in self.outputs:
             step = whole.strides[self.axis] * whole.dtype.itemsize
             starts = accumulate(self.sizes[:-1], initial=0)
             for slot, (start, source) in enumerate(zip(starts, self.sources, strict=True)):
                 view = whole.resized(self.axis, source.spec.shape[self.axis])
-                piece = Region(first_input + slot, 0, source.spec)
-                yield Copy(piece, Region(first_output, start * step, view))
+                piece = MemoryRegion(first_input + slot, 0, source.spec)
+                yield StridedCopy(piece, MemoryRegion(first_output, start * step, view))
 
     def with_torch(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         if not self.uniform:
@@ -180,20 +182,22 @@ class _Concat(Job):
 
 @lru_cache(CACHE_SIZE)
 def _plan_split(
-    signature: Signature, axes: Ints, sizes: tuple[Ints, ...], dtypes: Dtypes
-) -> tuple[list[_Split], Dispatch]:
+    signature: CopySignature, axes: Ints, sizes: tuple[Ints, ...], dtypes: Dtypes
+) -> tuple[list[_Split], JobDispatcher]:
     dtypes = dtypes or [None] * len(axes)
     _check_lengths(tensors=signature.sources, axes=axes, sizes=sizes, dtypes=dtypes)
     jobs = list(map(_Split.of, signature.sources, axes, sizes, dtypes))
-    return jobs, Dispatch(jobs, _Split.backward)
+    return jobs, JobDispatcher(jobs, _Split.backward)
 
 
 @lru_cache(CACHE_SIZE)
-def _plan_concat(signature: Signature, lengths: Ints, axes: Ints, dtypes: Dtypes) -> Dispatch:
+def _plan_concat(
+    signature: CopySignature, lengths: Ints, axes: Ints, dtypes: Dtypes
+) -> JobDispatcher:
     dtypes = dtypes or [None] * len(axes)
     _check_lengths(groups=lengths, axes=axes, dtypes=dtypes)
     groups = [signature.sources[span] for span in spans(lengths)]
-    return Dispatch(list(map(_Concat.of, groups, axes, dtypes)), _Concat.backward)
+    return JobDispatcher(list(map(_Concat.of, groups, axes, dtypes)), _Concat.backward)
 
 
 def _check_lengths(**arguments: Sequence[object]) -> None:

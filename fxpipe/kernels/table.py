@@ -25,7 +25,7 @@ from typing import NamedTuple
 
 import torch
 
-from .signature import Spec
+from fxpipe.kernels.signature import StridedSpec
 
 THREADS = 128  # Per program.
 VECTOR_BYTES = 16  # The widest access that a thread can make.
@@ -46,19 +46,19 @@ def can_cast(source: torch.dtype, target: torch.dtype) -> bool:
     return source == target or {source, target} <= _CASTABLE
 
 
-class Region(NamedTuple):
+class MemoryRegion(NamedTuple):
     """Strided memory that begins `offset` bytes into tensor number `slot`."""
 
     slot: int
     offset: int
-    spec: Spec
+    spec: StridedSpec
 
 
-class Copy(NamedTuple):
+class StridedCopy(NamedTuple):
     """Two regions of one shape; `can_cast` holds for their dtypes."""
 
-    source: Region
-    target: Region
+    source: MemoryRegion
+    target: MemoryRegion
 
 
 class Mover(NamedTuple):
@@ -85,7 +85,7 @@ _RAW_MOVERS = {
 }
 
 
-class Table(NamedTuple):
+class CopyTable(NamedTuple):
     values: list[int]
     copies: int
     tiles: int
@@ -99,7 +99,7 @@ class _Dim(NamedTuple):
     target: int
 
 
-def build_table(copies: Sequence[Copy], skews: Sequence[int]) -> Table:
+def build_table(copies: Sequence[StridedCopy], skews: Sequence[int]) -> CopyTable:
     """The table for copies, none empty, where slot i lies `skews[i]` bytes past an alignment."""
     words = [_as_words(copy, skews[copy.source.slot], skews[copy.target.slot]) for copy in copies]
     casts = {mover for mover, _ in words}.difference(_RAW_MOVERS.values())
@@ -112,10 +112,10 @@ def build_table(copies: Sequence[Copy], skews: Sequence[int]) -> Table:
         counts.append(count)
         rows += [movers.index(mover), source.offset, target.offset, *geometry]
     *firsts, tiles = accumulate(counts, initial=0)
-    return Table(firsts + rows, len(copies), tiles, rank, movers)
+    return CopyTable(firsts + rows, len(copies), tiles, rank, movers)
 
 
-def _as_words(copy: Copy, source_skew: int, target_skew: int) -> tuple[Mover, list[_Dim]]:
+def _as_words(copy: StridedCopy, source_skew: int, target_skew: int) -> tuple[Mover, list[_Dim]]:
     """The widest mover that the copy's alignment allows, and its dimensions, innermost first."""
     (_, source_offset, source), (_, target_offset, target) = copy
     source_offset += source_skew
@@ -135,7 +135,7 @@ def _as_words(copy: Copy, source_skew: int, target_skew: int) -> tuple[Mover, li
     return mover, [_Dim(run // width, 1, 1), *outer] if run > width else outer
 
 
-def _merge(source: Spec, target: Spec, scale: int) -> tuple[int, list[_Dim]]:
+def _merge(source: StridedSpec, target: StridedSpec, scale: int) -> tuple[int, list[_Dim]]:
     """The run that is contiguous on both sides and the fewest dimensions around it.
 
     Both count `scale` units to an element.

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from itertools import groupby, pairwise
 
 from fxpipe.partition.blocks import block_of
-from fxpipe.partition.pricing import Prices
-from fxpipe.partition.simulate import Timeline
+from fxpipe.partition.cost.prefix_costs import PrefixCosts
+from fxpipe.partition.schedule.simulate import Timeline
 
 
 @dataclass(frozen=True)
-class Part:
+class BlockCost:
     """As much of a block, or of a module outside the blocks, as lies in one stage."""
 
     module: str
@@ -23,14 +23,14 @@ class Part:
 
 @dataclass(frozen=True)
 class Forecast:
-    parts: tuple[Part, ...]  # in the order in which they run
+    parts: tuple[BlockCost, ...]  # in the order in which they run
     limits: tuple[int, ...]  # the bytes that each rank may hold
     # Per rank, flat: each action's start and end in nanoseconds, and the most bytes held meanwhile.
     log: tuple[tuple[int, ...], ...]
 
 
 def forecast(
-    prices: Prices,
+    prices: PrefixCosts,
     cuts: Sequence[int],
     ranks: Sequence[int],
     limits: Sequence[int],
@@ -44,7 +44,7 @@ def forecast(
                 totals[units[-1] + 1] - totals[units[0]]
                 for totals in (prices.seconds[ranks[stage]], prices.resident)
             )
-            parts.append(Part(module, stage, float(seconds), int(resident)))
+            parts.append(BlockCost(module, stage, float(seconds), int(resident)))
     scales = (1e9, 1e9, 1)
     log = (tuple(round(x * scales[i % 3]) for i, x in enumerate(row)) for row in timeline.log)
     return Forecast(tuple(parts), tuple(limits), tuple(log))

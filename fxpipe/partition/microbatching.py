@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fxpipe.partition.pins import Pins
-from fxpipe.tracer import Program
-from fxpipe.tracer.hazards import Hazards
-from fxpipe.tracer.sizes import Point
+from fxpipe.ir.program import Program
+from fxpipe.ir.sizes import SizePoint
+from fxpipe.partition.constraints import Constraints
+from fxpipe.passes.batch_dim.hazards import MicrobatchHazards
 
 
-def most_microbatches(program: Program, point: Point, pins: Pins) -> int:
+def most_microbatches(program: Program, point: SizePoint, constraints: Constraints) -> int:
     """Raises if each of the micro-batches that were asked for could not stand for the batch."""
-    if not program.divisible or (program.obstacle and pins.microbatches is None):
+    if not program.divisible or (program.obstacle and constraints.microbatches is None):
         return 1
     rows = _rows(program, point)
     if not program.per_microbatch:
@@ -24,34 +24,36 @@ def most_microbatches(program: Program, point: Point, pins: Pins) -> int:
             f"{program.obstacle}. Say which it is, as in batch_axes={{{name!r}: {axis}}}, or "
             "leave microbatches out."
         )
-    if hazard := Hazards(program, pins.rowless).first(point, [min(rows, pins.microbatches or 1)]):
+    if hazard := MicrobatchHazards(program, constraints.rowless).first(
+        point, [min(rows, constraints.microbatches or 1)]
+    ):
         raise ValueError(
-            f"microbatches={pins.microbatches} would give a wrong result, so leave it out. Since "
+            f"microbatches={constraints.microbatches} would give a wrong result, so leave it out. Since "
             f"{program.obstacle}, each micro-batch would have to stand for the batch, but {hazard}."
         )
     return rows
 
 
-def microbatch_notes(program: Program, point: Point, pins: Pins) -> Iterator[str]:
-    count = min(most_microbatches(program, point, pins), pins.microbatches or 1)
-    if shortfall := pins.shortfall(count, program.obstacle):
-        yield f"{shortfall[0].upper()}{shortfall[1:]}."
-    elif program.obstacle and pins.microbatches is None:
+def microbatch_notes(program: Program, point: SizePoint, constraints: Constraints) -> Iterator[str]:
+    count = min(most_microbatches(program, point, constraints), constraints.microbatches or 1)
+    if microbatch_shortfall := constraints.microbatch_shortfall(count, program.obstacle):
+        yield f"{microbatch_shortfall[0].upper()}{microbatch_shortfall[1:]}."
+    elif program.obstacle and constraints.microbatches is None:
         note = f"One micro-batch, so stages do not overlap: {program.obstacle}."
-        if _allows_any_count(program.for_microbatches(), point, pins):
+        if _allows_any_count(program.for_microbatches(), point, constraints):
             note += " Pass microbatches=N to let each micro-batch stand for the batch there."
         yield note
     if program.per_microbatch:
         yield f"Each micro-batch stands for the whole batch where {program.obstacle}."
 
 
-def _allows_any_count(program: Program, point: Point, pins: Pins) -> bool:
+def _allows_any_count(program: Program, point: SizePoint, constraints: Constraints) -> bool:
     if not program.divisible or program.batching.rival:
         return False
     counts = range(2, max(_rows(program, point) // 2, 2) + 1)  # one row has no statistics
-    return Hazards(program, pins.rowless).first(point, counts) is None
+    return MicrobatchHazards(program, constraints.rowless).first(point, counts) is None
 
 
-def _rows(program: Program, point: Point) -> int:
+def _rows(program: Program, point: SizePoint) -> int:
     assert program.batching.symbol is not None
     return point[program.batching.symbol.name]

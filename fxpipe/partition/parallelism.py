@@ -8,12 +8,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fxpipe.partition.free_memory import with_least_free
-from fxpipe.partition.hardware import Cluster, Device, Link
+from fxpipe.partition.hardware.free_memory import with_least_free
+from fxpipe.partition.hardware.resolve import Cluster, Device, Link
 
 
 @dataclass(frozen=True)
-class Ring:
+class RingGroup:
     """Devices that take part in the same collectives."""
 
     size: int
@@ -74,10 +74,10 @@ class Parallelism:
             one_process=False,
         )
 
-    def tensor_ring(self, device: Device) -> Ring:
+    def tensor_ring(self, device: Device) -> RingGroup:
         return _ring(device, self.tensor, stride=1)
 
-    def data_ring(self, device: Device) -> Ring:
+    def data_ring(self, device: Device) -> RingGroup:
         return _ring(device, self.data, stride=self.tensor)
 
 
@@ -108,13 +108,13 @@ def divide(
     return parallelism.pipeline(cluster), parallelism
 
 
-def _ring(device: Device, size: int, stride: int) -> Ring:
+def _ring(device: Device, size: int, stride: int) -> RingGroup:
     if size * stride <= device.per_host:
-        return Ring(size, device.link)
+        return RingGroup(size, device.link)
     # The members in one host each carry a part of the ring's traffic over their own network port.
     ports = max(device.per_host // stride, 1)
     bandwidth = min(device.link.bandwidth, ports * device.network.bandwidth)
-    return Ring(size, Link(bandwidth, device.network.latency))
+    return RingGroup(size, Link(bandwidth, device.network.latency))
 
 
 def _weakest(devices: tuple[Device, ...]) -> Device:

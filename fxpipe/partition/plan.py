@@ -10,20 +10,20 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fxpipe.partition.files import parse_json, read_json, without_collection
 from fxpipe.partition.forecast import Forecast
-from fxpipe.partition.hardware import MOST_RANKS
+from fxpipe.partition.hardware.resolve import MOST_RANKS
+from fxpipe.partition.json_files import parse_json, read_json, without_collection
 from fxpipe.partition.parallelism import Parallelism
-from fxpipe.partition.plan_reader import ROUNDING, Misread, reader
-from fxpipe.partition.schedule import F, Schedule, recomputing, validate
-from fxpipe.partition.table import render
+from fxpipe.partition.plan_reader import ROUNDING, PlanFieldError, reader
+from fxpipe.partition.schedule.actions import F, Schedule, recomputing_stages, validate
+from fxpipe.viz.table import render
 
 FORMAT_VERSION = 2
 _MOST_STAGES = 4_096
 
 
 @dataclass(frozen=True)
-class Stage:
+class PlanStage:
     rank: int
     device: str
     start: str  # the name of its first unit; an empty stage has the next stage's, or "" at the end
@@ -40,7 +40,7 @@ class Stage:
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    stages: tuple[Stage, ...]
+    stages: tuple[PlanStage, ...]
     microbatches: int
     schedule: str  # its name, or "custom"
     actions: Schedule
@@ -61,13 +61,13 @@ class Plan:
         return render(self)
 
     def _repr_html_(self) -> str:
-        from fxpipe.pictures.page import figure
+        from fxpipe.viz.page import figure
 
         return figure(self)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Writes the table and its pictures as one self-contained page."""
-        from fxpipe.pictures.page import page
+        from fxpipe.viz.page import page
 
         Path(path).write_text(page(self), encoding="utf-8")
 
@@ -150,7 +150,7 @@ class Plan:
         try:
             plan: Plan = reader(cls)({"forecast": None, **_upgraded(data)})  # type: ignore[arg-type]
             plan._check_consistent()
-        except Misread as error:
+        except PlanFieldError as error:
             raise ValueError(f"This plan is damaged; make it again. plan{error}") from None
         except ValueError as error:
             raise ValueError(f"This plan is damaged; make it again. {error}") from None
@@ -193,7 +193,9 @@ class Plan:
             ):
                 raise ValueError("Its forecast is for other stages or ranks.")
         validate(self.actions, self.ranks, self.microbatches, self.backward)
-        if recomputing(self.actions) != {s for s, st in enumerate(self.stages) if st.recompute}:
+        if recomputing_stages(self.actions) != {
+            s for s, st in enumerate(self.stages) if st.recompute
+        }:
             raise ValueError("Its stages and actions disagree about which stages recompute.")
         placed = [name for stage in self.stages for name in stage.parameters]
         if sorted(placed) != sorted(self.shapes):

@@ -9,14 +9,14 @@ from functools import cache, partial
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
-from fxpipe.partition.schedule import Schedule, as_schedule
+from fxpipe.partition.schedule.actions import Schedule, as_schedule
 
 MOST_ACTIONS = 200_000
 ROUNDING = 1e-6  # by which a time or a share may be out of its range
 _HUGE = 2**63
 
 
-class Misread(ValueError):
+class PlanFieldError(ValueError):
     """Its text begins with the path to the value, which grows as the error goes up."""
 
 
@@ -39,7 +39,7 @@ def reader(kind: Any) -> Callable[[Any], Any]:
 
 def _expect(kind: type, value: Any) -> Any:
     if type(value) is not kind:
-        raise Misread(f" should be of type {kind.__name__}, not {reprlib.repr(value)}.")
+        raise PlanFieldError(f" should be of type {kind.__name__}, not {reprlib.repr(value)}.")
     return value
 
 
@@ -53,7 +53,7 @@ def _read_number(kind: type, value: Any) -> Any:
         _expect(kind, value)
     if not -ROUNDING < value < _HUGE:
         fault = "is negative" if value < 0 else "is too large" if value > 0 else "is not a number"
-        raise Misread(f" {fault}: {reprlib.repr(value)}.")
+        raise PlanFieldError(f" {fault}: {reprlib.repr(value)}.")
     return value
 
 
@@ -62,8 +62,8 @@ def _read_items(container: type, read: Callable[[Any], Any], value: Any) -> Any:
     try:
         for item in given:
             items.append(read(item))
-    except Misread as error:
-        raise Misread(f"[{len(items)}]{error}") from None
+    except PlanFieldError as error:
+        raise PlanFieldError(f"[{len(items)}]{error}") from None
     return container(items)
 
 
@@ -72,8 +72,8 @@ def _read_entries(read: Callable[[Any], Any], value: Any) -> dict[str, Any]:
     try:
         for key, item in given.items():
             entries[key] = read(item)
-    except Misread as error:
-        raise Misread(f"[{reprlib.repr(key)}]{error}") from None
+    except PlanFieldError as error:
+        raise PlanFieldError(f"[{reprlib.repr(key)}]{error}") from None
     return entries
 
 
@@ -82,10 +82,10 @@ def _read_fields(kind: Any, readers: Mapping[str, Callable[[Any], Any]], value: 
     try:
         for name, read in readers.items():
             if name not in given:
-                raise Misread(" is missing.")
+                raise PlanFieldError(" is missing.")
             fields[name] = read(given[name])
-    except Misread as error:
-        raise Misread(f".{name}{error}") from None
+    except PlanFieldError as error:
+        raise PlanFieldError(f".{name}{error}") from None
     return kind(**fields)
 
 

@@ -12,19 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxpipe import torch_internals as internals
+from fxpipe._torch import compat
+from fxpipe._torch.rng import StepSeed
 from fxpipe.comm import Log
+from fxpipe.comm.mesh import DATA
+from fxpipe.ir.inputs import Inputs
 from fxpipe.partition.plan import Plan
-from fxpipe.pictures.recording import Recording
-from fxpipe.randomness import StepSeed
+from fxpipe.runtime.action_timing import record
 from fxpipe.runtime.engine import Engine
-from fxpipe.runtime.generating import generate
-from fxpipe.runtime.mesh import DATA
-from fxpipe.runtime.recorder import record
-from fxpipe.runtime.scaler import current_scale
-from fxpipe.runtime.verify import Report, verify
-from fxpipe.storage.checkpoint import Run
-from fxpipe.tracer import Inputs
+from fxpipe.runtime.generate import generate
+from fxpipe.runtime.params.scaler import current_scale
+from fxpipe.runtime.verify import VerifyReport, verify
+from fxpipe.storage.checkpoint.save_load import TrainingState
+from fxpipe.viz.recording import Recording
 
 Folder = str | os.PathLike[str]
 
@@ -53,9 +53,9 @@ class Pipeline(nn.Module):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__()
-        internals.share_members(self, engine.planning.model)
+        compat.share_members(self, engine.program_cache.model)
         del vars(self)["training"]  # the model's flag is the only one
-        model = engine.planning.model
+        model = engine.program_cache.model
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             """What the model returns. It can be back-propagated like any other output."""
@@ -72,7 +72,7 @@ class Pipeline(nn.Module):
     @property
     def hf_device_map(self) -> dict[str, torch.device]:
         """Tells transformers and accelerate not to move or replicate the weights."""
-        return {f"rank {rank}": device for rank, device in enumerate(self._engine.crew.devices)}
+        return {f"rank {rank}": device for rank, device in enumerate(self._engine.runner.devices)}
 
     @property
     def generate(self) -> Callable[..., Any]:
@@ -93,10 +93,10 @@ class Pipeline(nn.Module):
             loss_scale = 1.0
         elif isinstance(loss_scale, torch.amp.GradScaler):
             loss_scale = current_scale(loss_scale)
-        planning = self._engine.planning
-        if target is None and planning.needs_target:
+        program_cache = self._engine.program_cache
+        if target is None and program_cache.needs_target:
             raise TypeError("loss_fn takes a target as well as the output: pass target=.")
-        return self._engine.call(planning.inputs(args, kwargs, target), loss_scale, StepSeed())
+        return self._engine.call(program_cache.inputs(args, kwargs, target), loss_scale, StepSeed())
 
     @property
     def plan(self) -> Plan:
@@ -106,7 +106,7 @@ class Pipeline(nn.Module):
     @property
     def traces(self) -> int:
         """How many times the model has been traced."""
-        return self._engine.planning.traces.made
+        return self._engine.program_cache.traces.made
 
     def export(self, folder: Folder) -> Path:
         """Writes the stages as a Python package that runs without fxpipe."""
@@ -114,78 +114,84 @@ class Pipeline(nn.Module):
             raise RuntimeError(f"There is nothing to export. {Unplanned()!r}")
         return self._engine.export(Path(folder))
 
-    def verify(self, /, *args: Any, target: Any = None, **kwargs: Any) -> Report:
+    def verify(self, /, *args: Any, target: Any = None, **kwargs: Any) -> VerifyReport:
         """Compares a step with the unsplit model's, and raises if they differ. Changes nothing."""
         engine = self._engine
-        inputs = engine.planning.inputs(args, kwargs, target)
-        with engine.lock, engine.crew.operation("verifies"):
+        inputs = engine.program_cache.inputs(args, kwargs, target)
+        with engine.lock, engine.runner.operation("verifies"):
             engine.prepare(
-                inputs, StepSeed(), target is not None or not engine.planning.needs_target
+                inputs, StepSeed(), target is not None or not engine.program_cache.needs_target
             )
             return verify(engine, inputs)
 
     def full_state_dict(self) -> dict[str, Any]:
         """Every weight, on the CPU. It loads into the unsplit model."""
-        crew, host = self._engine.crew, torch.device("cpu")
+        runner, host = self._engine.runner, torch.device("cpu")
         self._engine.store.fill()
-        with crew.operation("gathers the weights"), crew.residence.whole(host):
+        with runner.operation("gathers the weights"), runner.placement.whole(host):
             state = self._model.state_dict()
-        own = crew.residence.live_keys()
+        own = runner.placement.local_keys()
         for key, item in state.items():
             if isinstance(item, Tensor):
                 # Other ranks' weights are copies, so this one's must not follow the model either.
-                state[key] = item.to(host, copy=crew.spans_processes and key in own)
+                state[key] = item.to(host, copy=runner.spans_processes and key in own)
         return state
 
     def save(
         self, folder: Folder, optimizer: Any = None, scaler: Any = None, extra: Any = None
     ) -> None:
         """Writes a checkpoint that any layout can load. A kill leaves the last one whole."""
-        crew, run = self._engine.crew, self._run(optimizer, scaler)
-        with crew.operation("calls save"):
-            held = crew.residence.state_dict(keep_vars=True)
+        runner, run = self._engine.runner, self._run(optimizer, scaler)
+        with runner.operation("calls save"):
+            held = runner.placement.state_dict(keep_vars=True)
             self._engine.store.save(Path(folder), run, held, extra)
 
     def load(self, folder: Folder, optimizer: Any = None, scaler: Any = None) -> Any:
         """Resumes from a checkpoint, and returns its `extra`. A refused one changes nothing."""
-        with self._engine.crew.operation("calls load"):
+        with self._engine.runner.operation("calls load"):
             return self._engine.store.load(Path(folder), self._run(optimizer, scaler))
 
-    def _run(self, optimizer: Any, scaler: Any) -> Run:
-        return Run(self._model, optimizer, scaler, self.data_rank, self._engine.crew.devices)
+    def _run(self, optimizer: Any, scaler: Any) -> TrainingState:
+        return TrainingState(
+            self._model, optimizer, scaler, self.data_rank, self._engine.runner.devices
+        )
 
     def save_pretrained(self, save_directory: Folder, *args: Any, **options: Any) -> Any:
         """Writes a folder that `from_pretrained` reads. No rank holds all the weights for it."""
-        own_method, crew, store = self._model.save_pretrained, self._engine.crew, self._engine.store
-        if not crew.spans_processes:
+        own_method, runner, store = (
+            self._model.save_pretrained,
+            self._engine.runner,
+            self._engine.store,
+        )
+        if not runner.spans_processes:
             store.fill()
             return own_method(save_directory, *args, **options)  # type: ignore[operator]
 
         def collect(names: list[str]) -> dict[str, Tensor]:
-            with crew.residence.whole(torch.device("cpu"), to_all=False, only=set(names)):
+            with runner.placement.whole(torch.device("cpu"), to_all=False, only=set(names)):
                 state = self._model.state_dict(keep_vars=True)
-            return {name: state[name].detach().cpu() for name in names if crew.mesh.rank == 0}
+            return {name: state[name].detach().cpu() for name in names if runner.mesh.rank == 0}
 
-        with crew.operation("calls save_pretrained"):
+        with runner.operation("calls save_pretrained"):
             return store.save_pretrained(Path(save_directory), collect, **options)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clips by the whole model's gradient norm, and returns that norm."""
-        return self._engine.crew.residence.clip_grad_norm_(max_norm, norm_type)
+        return self._engine.runner.placement.clip_grad_norm_(max_norm, norm_type)
 
     @property
     def data_rank(self) -> int:
         """Which shard of the data this process is to pass."""
-        return self._engine.crew.mesh.index(DATA)
+        return self._engine.runner.mesh.index(DATA)
 
     @property
     def data_size(self) -> int:
         """How many shards there are."""
-        return self._engine.crew.mesh.size(DATA)
+        return self._engine.runner.mesh.size(DATA)
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Leaves gradients unaveraged over the replicas until the first step outside it."""
-        replicas = self._engine.crew.replicas
+        replicas = self._engine.runner.replicas
         return replicas.no_sync() if replicas else nullcontext()
 
     def record(self) -> AbstractContextManager[Recording]:
@@ -194,7 +200,7 @@ class Pipeline(nn.Module):
 
     def log_communication(self) -> AbstractContextManager[Log]:
         """Counts the messages of the calls inside it. Afterwards the log covers every rank."""
-        return self._engine.crew.logging()
+        return self._engine.runner.logging()
 
     def register_forward_hook(self, *args: Any, **kwargs: Any) -> Any:
         return self._model.register_forward_hook(*args, **kwargs)
@@ -204,11 +210,11 @@ class Pipeline(nn.Module):
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self._engine.store.fill()
-        return self._engine.crew.residence.state_dict(*args, **kwargs)
+        return self._engine.runner.placement.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self._engine.store.fill()
-        return self._engine.crew.residence.load_state_dict(*args, **kwargs)
+        return self._engine.runner.placement.load_state_dict(*args, **kwargs)
 
     def train(self, mode: bool = True) -> Pipeline:
         self._model.train(mode)

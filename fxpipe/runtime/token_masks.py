@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from fxpipe._torch.devices import Readback
+from fxpipe._torch.rng import StepSeed
 from fxpipe.codegen.segments import Segment
-from fxpipe.comm.world import launched
-from fxpipe.randomness import StepSeed
-from fxpipe.tracer import Program
-from fxpipe.tracer.chunks import InChunks
-from fxpipe.tracer.graph import ancestors, info, is_noisy, is_probed
-from fxpipe.tracer.guards import cannot_fail
-from fxpipe.tracer.layouts import MEAN, SUM
-from fxpipe.tracer.sizes import Point
-from fxpipe.tracer.values import Values, best_device
-from fxpipe.transfers import Readback
+from fxpipe.comm.world import process_count
+from fxpipe.ir.evaluator import NodeEvaluator, best_device
+from fxpipe.ir.graph import ancestors, info, is_probed, is_random_node
+from fxpipe.ir.layouts import PARTIAL_MEAN, PARTIAL_SUM
+from fxpipe.ir.program import Program
+from fxpipe.ir.sizes import SizePoint
+from fxpipe.passes.unpad.chunked_masks import ChunkedMaskReader
+from fxpipe.tracer.replay.value_guards import cannot_fail
 
 
 class TokenMasks:
@@ -32,7 +32,9 @@ class TokenMasks:
         self._read = [node for node in self._masks if node in prologue.outputs]
         given = [source for mask in self._masks for source in mask.all_input_nodes]
         self._sources = [source for source in given if source not in self._masks]
-        dense = (mask.target.mask for mask in self._masks if isinstance(mask.target, InChunks))
+        dense = (
+            mask.target.mask for mask in self._masks if isinstance(mask.target, ChunkedMaskReader)
+        )
         self._roots = [*self._sources, *dense]
         self._is_rowwise = all(map(self._follows_from_own_rows, ancestors(self._roots)))
         others = [node for node in prologue.nodes if node not in self._masks]
@@ -42,7 +44,7 @@ class TokenMasks:
     def start(
         self,
         inputs: Sequence[Tensor],
-        point: Point,
+        point: SizePoint,
         device: torch.device,
         readback: Readback,
         speculative: bool,
@@ -54,7 +56,7 @@ class TokenMasks:
             return {}
         trace = self._program.trace
         device = best_device(self._roots, inputs, point, device)
-        values = Values(trace.weights, point, device, StepSeed())
+        values = NodeEvaluator(trace.weights, point, device, StepSeed())
         values.known.update(zip(trace.placeholders, inputs, strict=True))
         # The masks are no part of the graph, so each needs what it reads to be known already.
         for node in (*self._sources, *self._masks):
@@ -63,11 +65,13 @@ class TokenMasks:
 
     def _follows_from_own_rows(self, node: Node) -> bool:
         """Then it is the same here as in the prologue, whatever other replicas hold."""
-        if not info(node).free and launched() > 1:  # a weight, which another process may hold
+        if (
+            not info(node).parameter_free and process_count() > 1
+        ):  # a weight, which another process may hold
             return False
         batching = self._program.batching
         verdict = batching.verdicts.get(node)
         if verdict and (verdict.mixes or verdict.counts_rows or verdict.reads_row_numbers):
             return False
-        is_total = batching.layouts.get(node) in (SUM, MEAN)
-        return not (is_total or is_noisy(node) or is_probed(node) or info(node).stores)
+        is_total = batching.layouts.get(node) in (PARTIAL_SUM, PARTIAL_MEAN)
+        return not (is_total or is_random_node(node) or is_probed(node) or info(node).stores)

@@ -13,20 +13,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from fxpipe.absent import is_absent
-from fxpipe.colocate import following_devices
-from fxpipe.randomness import StepSeed
-from fxpipe.runtime.distributed.dtensors import full
-from fxpipe.runtime.originals import Original, is_dense
-from fxpipe.swapping import swapped_weights
-from fxpipe.tracer import Inputs
+from fxpipe._torch.colocate import colocate_model_calls
+from fxpipe._torch.functional_call import swapped_weights
+from fxpipe._torch.remote_parameters import is_remote
+from fxpipe._torch.rng import StepSeed
+from fxpipe.ir.graph import LOSS, ROOT, where
+from fxpipe.ir.inputs import Inputs
+from fxpipe.ir.pytree import flatten
+from fxpipe.opaque.constant_rng import ConstantRngMode
+from fxpipe.runtime.params.dtensors import full_tensor
+from fxpipe.runtime.side_effects.tensor_backup import TensorBackup, is_dense
+from fxpipe.state.reachable import ReachableState, StateSnapshot
+from fxpipe.state.watcher import StateWatcher
 from fxpipe.tracer.attempt import main_tensors
-from fxpipe.tracer.graph import LOSS, ROOT, where
-from fxpipe.tracer.noise import Silence
-from fxpipe.tracer.reach import Reach, Snapshot
-from fxpipe.tracer.state import State
-from fxpipe.tracer.structure import flatten
-from fxpipe.tracer.subject import default_loss
+from fxpipe.tracer.request import default_loss
 
 if TYPE_CHECKING:
     from fxpipe.runtime.engine import Engine
@@ -48,7 +48,7 @@ class Mismatch(AssertionError):
 
 
 @dataclass(frozen=True)
-class Report:
+class VerifyReport:
     """What `verify` compared and found equal."""
 
     modules: int
@@ -81,7 +81,9 @@ class _Outcome:
 
     @classmethod
     def of(cls, model: nn.Module, has_loss: bool, result: Any, returns: list[Any]) -> _Outcome:
-        gradients = {n: full(p.grad) for n, p in model.named_parameters() if not is_absent(p)}
+        gradients = {
+            n: full_tensor(p.grad) for n, p in model.named_parameters() if not is_remote(p)
+        }
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
         results = [tensor.detach() for tensor in flatten(result)[0]]
         return cls(has_loss, results, gradients, buffers, returns)
@@ -91,28 +93,28 @@ class _Silent(StepSeed):
     """The two sides would draw their noise differently, so neither gets any."""
 
     def seeded(self, device: torch.device, *key: int) -> Any:
-        return Silence()
+        return ConstantRngMode()
 
     def unmanaged(self) -> Any:
-        return Silence()
+        return ConstantRngMode()
 
 
-def verify(engine: Engine, inputs: Inputs) -> Report:
+def verify(engine: Engine, inputs: Inputs) -> VerifyReport:
     """Each replica is compared by itself, on its own shard. A process judges its own gradients."""
-    crew = engine.crew
-    replicas, crew.replicas = crew.replicas, None
+    runner = engine.runner
+    replicas, runner.replicas = runner.replicas, None
     try:
         return _compare(engine, inputs)
     finally:
-        crew.replicas = replicas
+        runner.replicas = replicas
 
 
-def _compare(engine: Engine, inputs: Inputs) -> Report:
-    model, loss_fn = engine.planning.model, engine.planning.loss_fn
-    if engine.planning.needs_target and not inputs.call()[2]:
+def _compare(engine: Engine, inputs: Inputs) -> VerifyReport:
+    model, loss_fn = engine.program_cache.model, engine.program_cache.loss_fn
+    if engine.program_cache.needs_target and not inputs.call()[2]:
         loss_fn = None
-    precision, home = _precision(model), engine.crew.devices[0]
-    with engine.crew.residence.whole():
+    precision, home = _precision(model), engine.runner.devices[0]
+    with engine.runner.placement.whole():
         with _undone(model, loss_fn):
             expected = _run_unsplit(model, loss_fn, inputs.copied(), home)
         in_half = precision > torch.finfo(torch.float32).eps
@@ -134,7 +136,7 @@ def _compare(engine: Engine, inputs: Inputs) -> Report:
     worst = max(errors.values(), default=0.0)
     gradients = sum(grad is not None for grad in expected.gradients.values())
     excuse = max(rounding.values()) if worst > tolerance else None
-    return Report(len(found.returns), gradients, len(expected.buffers), worst, excuse)
+    return VerifyReport(len(found.returns), gradients, len(expected.buffers), worst, excuse)
 
 
 def _rounding(
@@ -165,7 +167,7 @@ def _run_unsplit(model: nn.Module, loss_fn: Any, inputs: Inputs, home: torch.dev
         returns.append((path, [tensor.detach().clone() for tensor in main_tensors(result)]))
 
     args, kwargs, target = inputs.call()
-    with following_devices(home), Silence():
+    with colocate_model_calls(home), ConstantRngMode():
         with ExitStack() as hooks:
             for path, module in model.named_modules():
                 hooks.enter_context(module.register_forward_hook(partial(note, path)))
@@ -233,12 +235,17 @@ def _plain(tensor: Tensor) -> Tensor:
 @contextmanager
 def _undone(model: nn.Module, loss_fn: Any) -> Iterator[None]:
     """Starts with no gradients, and puts back the gradients, all tensors and the Python state."""
-    state, reach = State.around(model, loss_fn), Reach({ROOT: model, LOSS: loss_fn})
-    snapshot, owned = Snapshot(reach), {*map(id, model.buffers()), *map(id, model.parameters())}
-    loose = [Original.of(t) for t in reach.tensors.values() if id(t) not in owned and is_dense(t)]
+    state, reach = StateWatcher.around(model, loss_fn), ReachableState({ROOT: model, LOSS: loss_fn})
+    snapshot, owned = (
+        StateSnapshot(reach),
+        {*map(id, model.buffers()), *map(id, model.parameters())},
+    )
+    loose = [
+        TensorBackup.of(t) for t in reach.tensors.values() if id(t) not in owned and is_dense(t)
+    ]
     gradients = {p: p.grad for p in model.parameters()}
     weights = *model.parameters(), *model.buffers()
-    saved = {t: t.detach().clone() for t in weights if not is_absent(t)}
+    saved = {t: t.detach().clone() for t in weights if not is_remote(t)}
     model.zero_grad()
     try:
         devices = list({t.device for t in saved if not t.is_cpu})

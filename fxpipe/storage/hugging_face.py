@@ -79,7 +79,7 @@ def adapter_weights(model: Any) -> list[str]:
 
 
 @dataclass(eq=False)
-class Conversion:
+class WeightConversion:
     """Makes some of the model's tensors from some stored ones: stacks experts, splits q, k, v."""
 
     model: Any
@@ -100,14 +100,14 @@ class Conversion:
         return {name: item[0] if isinstance(item, list) else item for name, item in made.items()}
 
 
-class Naming:
+class PretrainedNaming:
     """How the files of a transformers model name the tensors of a model that is it, or wraps it."""
 
     def __init__(self, model: Any, prefix: str) -> None:
         self.model, self.prefix = model, prefix
 
     @staticmethod
-    def of(model: nn.Module, keys: Collection[str]) -> Naming | None:
+    def of(model: nn.Module, keys: Collection[str]) -> PretrainedNaming | None:
         outermost: dict[str, nn.Module] = {}
         for path, module in model.named_modules():
             if is_pretrained(module) and not path.startswith(tuple(outermost)):
@@ -115,7 +115,7 @@ class Naming:
         if len(outermost) != 1:
             return None
         ((prefix, inner),) = outermost.items()
-        naming = Naming(inner, prefix)
+        naming = PretrainedNaming(inner, prefix)
         whole = {name: name for name in model.state_dict(keep_vars=True)}
         saved_from_wrapper = prefix and sum(key in whole for key in keys) > len(whole) // 2
         return None if saved_from_wrapper else naming
@@ -124,7 +124,9 @@ class Naming:
         """The name that a tensor would have, were the model not wrapped."""
         return _WRAPPED.sub("", f".{name.removeprefix(self.prefix)}")[1:]
 
-    def translate(self, keys: Iterable[str], names: Collection[str]) -> dict[str, str | Conversion]:
+    def translate(
+        self, keys: Iterable[str], names: Collection[str]
+    ) -> dict[str, str | WeightConversion]:
         """Where each inner name comes from, as in `from_pretrained`. Other keys get theirs too."""
         from transformers import core_model_loading as loading
         from transformers.conversion_mapping import get_model_conversion_mapping
@@ -134,8 +136,8 @@ class Naming:
         converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
         by_pattern = {pattern: c for c in converters for pattern in c.source_patterns}
         context = self.model.base_model_prefix, dict.fromkeys(names, True)
-        origins: dict[str, str | Conversion] = {}
-        conversions: dict[str, Conversion] = {}
+        origins: dict[str, str | WeightConversion] = {}
+        conversions: dict[str, WeightConversion] = {}
         for key in sorted(keys, key=loading.dot_natural_key):
             name, pattern = loading.rename_source_key(key, renamings, converters, *context)
             if name not in names and key in names:
@@ -144,7 +146,7 @@ class Naming:
                 origins[name if name in names else key] = key
                 continue
             if name not in conversions:
-                conversions[name] = Conversion(self.model, by_pattern[pattern], name)
+                conversions[name] = WeightConversion(self.model, by_pattern[pattern], name)
                 origins.update(dict.fromkeys(conversions[name].results, conversions[name]))
             conversions[name].keys[key] = pattern
         return origins

@@ -14,68 +14,80 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from fxpipe import torch_internals as internals
-from fxpipe.tracer.builder import Handle
-from fxpipe.tracer.cells import Address, Poison
-from fxpipe.tracer.graph import (
+from fxpipe._torch import compat
+from fxpipe.ir.evaluator import NodeEvaluator
+from fxpipe.ir.fake_tensors import FakeTensorRunner, dense_meta
+from fxpipe.ir.graph import (
     LOSS,
     ROOT,
     Untraceable,
     ancestors,
     info,
     inputs_of,
-    is_noisy,
+    is_random_node,
     value,
     where,
 )
-from fxpipe.tracer.monitor import line_of
-from fxpipe.tracer.opaque import Effects, Opaque
-from fxpipe.tracer.ops import Fakes, dense_meta
-from fxpipe.tracer.probe import Prober, resize
+from fxpipe.ir.pytree import Constant, TreeSpec, fingerprint, flatten, paths, unflatten
+from fxpipe.ir.rematerialization import outgrows_inputs
+from fxpipe.ir.sizes import SizePoint, SymbolicSize, evaluate, expression
+from fxpipe.opaque.module import ObservedEffects, OpaqueModule
+from fxpipe.opaque.op_inference import InferredOp, ProbedOp
+from fxpipe.opaque.probe import Prober, resize
+from fxpipe.state.call_monitor import line_of
+from fxpipe.state.containers import StateAddress, VolatileSentinel
+from fxpipe.tracer.proxy import Proxy
 from fxpipe.tracer.recorder import LongLoop, Recorder
-from fxpipe.tracer.rematerialization import outgrows_inputs
+from fxpipe.tracer.replay.tape import (
+    KEEPS,
+    RETURNS,
+    ArgumentSite,
+    OpaqueCallKey,
+    leaves_by_path,
+    returned_tensors,
+    with_symbols,
+)
+from fxpipe.tracer.request import TraceRequest, call_model, call_plainly
 from fxpipe.tracer.shortcuts import CallStack
-from fxpipe.tracer.sizes import Point, Size, evaluate, expression
-from fxpipe.tracer.structure import Constant, Spec, build, fingerprint, flatten, paths
-from fxpipe.tracer.subject import Subject, call_model, call_plainly
-from fxpipe.tracer.survey import Finding, ProbedOp
-from fxpipe.tracer.tape import KEEPS, RETURNS, OpaqueCall, Site, by_path, returned, with_symbols
-from fxpipe.tracer.values import Values
 
 _PINS_THE_BATCH = "uses the batch size as a Python number"
 MOST_CALLS = 1024  # that one run of a module makes itself, not counting its submodules' own
 
 
 @dataclass
-class Lessons:
+class RestartState:
     """What the attempts so far have found out."""
 
     opaque: dict[str, str] = field(default_factory=dict)  # module path -> why
-    volatile: set[Address] = field(default_factory=set)  # state that opaque modules write
-    suspects: set[Address] = field(default_factory=set)  # state whose writers cannot be traced
+    volatile: set[StateAddress] = field(default_factory=set)  # state that opaque modules write
+    suspects: set[StateAddress] = field(default_factory=set)  # state whose writers cannot be traced
     needs_logits: bool = False  # the loss reads them elsewhere too, so a head must stay whole
     irregular: Collection[str] = ()  # opaque modules whose shapes belied their probes
-    varying: Collection[Site] = ()  # numbers that the graph takes as they come
+    varying: Collection[ArgumentSite] = ()  # numbers that the graph takes as they come
     unstable: Collection[str] = ()  # modules that keep making other calls
     loops: set[type] = field(default_factory=set)  # classes of modules that make too many calls
     unrolls: bool = False  # those cannot be opaque, so they are traced however long it takes
     cuts: Collection[str] = ()  # modules that begin stages, so a loop around one is unrolled too
     probed: set[Any] = field(default_factory=set)  # functions with no form for symbolic sizes
-    effects: Mapping[str, Effects] = field(default_factory=dict)  # that no probe shows, by module
-    findings: dict[Any, Finding] = field(default_factory=dict)
+    effects: Mapping[str, ObservedEffects] = field(
+        default_factory=dict
+    )  # that no probe shows, by module
+    findings: dict[Any, InferredOp] = field(default_factory=dict)
     declined: Collection[CallStack] | None = None  # checks that are told "fake"; None for all
 
-    def copy(self, **changes: Any) -> Lessons:
+    def copy(self, **changes: Any) -> RestartState:
         """For attempts that may be thrown away. Only what probes find is shared with them."""
         own = {name: copy(item) for name, item in vars(self).items() if name != "findings"}
         return replace(self, **own | changes)
 
 
-class Attempt:
-    def __init__(self, subject: Subject, prober: Prober, lessons: Lessons, fakes: Fakes) -> None:
+class TraceAttempt:
+    def __init__(
+        self, subject: TraceRequest, prober: Prober, lessons: RestartState, fakes: FakeTensorRunner
+    ) -> None:
         self.subject, self.lessons, self.state = subject, lessons, prober.state
         self.recorder = Recorder(subject.weights, prober, lessons.findings, fakes, lessons.varying)
-        self._values = Values(
+        self._values = NodeEvaluator(
             self.recorder.builder.weights, self.recorder.symbols.hints, subject.device, subject.seed
         )
         self.prober, prober.real = prober, self._values.of
@@ -86,7 +98,7 @@ class Attempt:
         self.recorder.probed, self._probed = lessons.probed, len(lessons.probed)
         self.learnt = False  # if so, part of this run was made on wrong assumptions
         self.writes = self.recorder.writes
-        self.changes: set[Address] = set()  # those of its writes that a replay would get wrong
+        self.changes: set[StateAddress] = set()  # those of its writes that a replay would get wrong
         self.kept: list[Node] = []  # the tensors that it stores in Python state
         self.finished = self.healed = self.cached_noise = False
         self.placeholders: list[Node] = []
@@ -110,7 +122,7 @@ class Attempt:
         leaves = *read, *self.updates.values(), *self.kept
         return [leaf for leaf in leaves if isinstance(leaf, Node)]
 
-    def _resized(self, node: Node, point: Point) -> Tensor | None:
+    def _resized(self, node: Node, point: SizePoint) -> Tensor | None:
         """A large value at a probe's sizes, without computing it at the real ones.
 
         It follows from resized inputs, on the CPU, where a bad index does no harm.
@@ -118,7 +130,7 @@ class Attempt:
         if not outgrows_inputs(node, self.recorder.symbols.hints):
             return None
         weights, cpu = self.recorder.builder.weights, torch.device("cpu")
-        values = Values(weights, point, cpu, self.subject.seed)
+        values = NodeEvaluator(weights, point, cpu, self.subject.seed)
         with suppress(Exception):
             for source in inputs_of(node):
                 lengths = [evaluate(dim, point) for dim in value(source).shape]
@@ -148,9 +160,9 @@ class Attempt:
                 if node.op == "call_function" and (real := self._values.of(node)) is not None:
                     handle.become(real.detach().clone())
                     self.healed = True
-                    self.cached_noise |= any(map(is_noisy, ancestors([node])))
+                    self.cached_noise |= any(map(is_random_node, ancestors([node])))
 
-    def _check_histories(self, kept: list[Handle]) -> None:
+    def _check_histories(self, kept: list[Proxy]) -> None:
         """A kept tensor is a copy beside the graph. Its gradient is not that of what the model went
         on with, and after `train_step` it has none, though a later step may use a weight by it."""
         tensors = [node for node in self.results if isinstance(node, Node)]
@@ -170,9 +182,9 @@ class Attempt:
             twin = inputs.twins.get(index)
             handles.append(self._input(index, symbolic) if twin is None else handles[twin])
             self.placeholders.append(recorder.track(handles[-1]).node)
-        given = build(inputs.spec, handles)
+        given = unflatten(inputs.spec, handles)
         before = fingerprint(given)
-        self.state.poison(self.lessons.volatile)
+        self.state.hide_volatile(self.lessons.volatile)
         self.writes.start = self.state.snapshot()
         try:
             with recorder.recording():
@@ -181,7 +193,7 @@ class Attempt:
             wrong = self.writes.finish(captured, recorder.shards)
             self.changes = self.writes.written if subject.for_export else wrong
         finally:
-            self.state.cure()
+            self.state.reveal_volatile()
         if fingerprint(given) != before:
             raise Untraceable("changes an object that it is passed")
 
@@ -194,7 +206,9 @@ class Attempt:
         self.learnt |= len(self.lessons.probed) > self._probed
         final = map(self._result, handles)
         self.updates = {i: n for i, n in enumerate(final) if n is not self.placeholders[i]}
-        recorder.writer.note(RETURNS, returned([] if subject.loss_only else leaves, loss), ROOT)
+        recorder.writer.note(
+            RETURNS, returned_tensors([] if subject.loss_only else leaves, loss), ROOT
+        )
         recorder.writer.tape.overrides = recorder.monitor.overrides
         self.finished = True
 
@@ -217,7 +231,7 @@ class Attempt:
     def _result(self, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return self.recorder.builder.node(self.recorder.track(leaf))
-        return Size(expression(leaf))
+        return SymbolicSize(expression(leaf))
 
     def enter(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Stands in for every module's `__call__`, and for `loss_fn`."""
@@ -239,7 +253,7 @@ class Attempt:
             return self._call_opaque(path, callee, *with_symbols((args, kwargs), values))
 
         with recorder.aside():
-            func, values = OpaqueCall.of(callee, (args, kwargs)), by_path((args, kwargs))
+            func, values = OpaqueCallKey.of(callee, (args, kwargs)), leaves_by_path((args, kwargs))
             result = recorder.taped(func, record, values)
             recorder.writer.tape.opaque.add(id(callee))
             self.writes.note_untraced_call(func, callee, *values.values())
@@ -266,7 +280,7 @@ class Attempt:
         return result
 
     def _trace(self, path: str, callee: Any, call: Callable[[], Any]) -> Any:
-        if isinstance(callee, nn.Module) and internals.has_backward_hooks(callee):
+        if isinstance(callee, nn.Module) and compat.has_backward_hooks(callee):
             raise Untraceable("has a backward hook")
         if path in self.lessons.unstable:
             raise Untraceable("makes other torch calls from step to step")
@@ -310,7 +324,7 @@ class Attempt:
         leaves, spec = flatten((args, kwargs))
         if _is_poisoned(spec):
             raise Untraceable("passes on a Python value that changes from step to step")
-        opaque = Opaque(path, callee, spec, reason, subject.names, subject.home)
+        opaque = OpaqueModule(path, callee, spec, reason, subject.names, subject.home)
         arguments, operands, originals = recorder.convert(opaque, (leaves, opaque.parameters), {})
         # A stage lends an opaque module its weights, and cannot lend it a value of the graph.
         latest = (recorder.track(parameter).node for parameter in opaque.parameters.values())
@@ -327,22 +341,24 @@ class Attempt:
             raise _moreover(reason, cause.reason, cause.error) from None
         if effects := self.lessons.effects.get(path):
             finding = self._with_effects(finding, effects, reason)
-        opaque.altered = finding.altered
-        opaque.foreseen = self.state.cells_at(finding.changes)
+        opaque.mutated_tensors = finding.mutated_tensors
+        opaque.probed_writes = self.state.containers_at(finding.changes)
         if finding.keeps_graph and not (subject.loss_only or subject.for_export):
             # The caller may add that tensor to the loss, and a stage's graph is its own.
             raise _moreover(reason, "keeps a tensor that has a gradient")
         if fresh := finding.changes - self.lessons.volatile:
             self.lessons.volatile |= fresh
             self.learnt = True
-            self.state.poison(fresh)
+            self.state.hide_volatile(fresh)
             self.writes.start = self.state.snapshot()
         call = recorder.describe(opaque, arguments, operands, finding.op, module=path)
         result = recorder.finish(call, originals)
-        recorder.builder.altered.update(dict.fromkeys(finding.altered, path))
+        recorder.builder.mutated_tensors.update(dict.fromkeys(finding.mutated_tensors, path))
         return result
 
-    def _with_effects(self, finding: Finding, effects: Effects, reason: str) -> Finding:
+    def _with_effects(
+        self, finding: InferredOp, effects: ObservedEffects, reason: str
+    ) -> InferredOp:
         if effects.needs_parent:
             raise Untraceable(reason)
         for address, cell in effects.cells.items():
@@ -350,7 +366,12 @@ class Attempt:
         assert isinstance(finding.op, ProbedOp)
         op = replace(finding.op, effects=True, only_tensor_effects=False)
         changes = finding.changes | effects.cells.keys()
-        return replace(finding, op=op, changes=changes, altered=finding.altered | effects.altered)
+        return replace(
+            finding,
+            op=op,
+            changes=changes,
+            mutated_tensors=finding.mutated_tensors | effects.mutated_tensors,
+        )
 
 
 def main_tensors(result: Any) -> list[Tensor]:
@@ -359,8 +380,10 @@ def main_tensors(result: Any) -> list[Tensor]:
     return [part for part in parts if isinstance(part, Tensor)]
 
 
-def _is_poisoned(spec: Spec) -> bool:
-    return any(isinstance(end, Constant) and type(end.value) is Poison for _, end in paths(spec))
+def _is_poisoned(spec: TreeSpec) -> bool:
+    return any(
+        isinstance(end, Constant) and type(end.value) is VolatileSentinel for _, end in paths(spec)
+    )
 
 
 def _moreover(first: str, second: str, error: Exception | None = None) -> Untraceable:

@@ -10,25 +10,25 @@ import torch
 from torch import nn
 from torch.fx import Node
 
-from fxpipe.absent import has_values
-from fxpipe.randomness import StepSeed
-from fxpipe.tracer.advice import Advice
-from fxpipe.tracer.axes import check_stated
-from fxpipe.tracer.graph import current_context, info, listing, value
-from fxpipe.tracer.inputs import Inputs
-from fxpipe.tracer.lookup import Entry, Lookup, Match, Meanwhile
-from fxpipe.tracer.opaque import Effects
-from fxpipe.tracer.sizes import Point, evaluate
-from fxpipe.tracer.structure import identity, leaf_paths
-from fxpipe.tracer.subject import Subject
-from fxpipe.tracer.trace import Trace, Untraced, trace
-from fxpipe.transfers import Readback
+from fxpipe._torch.devices import Readback
+from fxpipe._torch.remote_parameters import has_values
+from fxpipe._torch.rng import StepSeed
+from fxpipe.ir.graph import current_context, info, listing, value
+from fxpipe.ir.inputs import Inputs
+from fxpipe.ir.pytree import identity_key, leaf_paths
+from fxpipe.ir.sizes import SizePoint, evaluate
+from fxpipe.ir.trace import Trace, Untraced, trace
+from fxpipe.opaque.module import ObservedEffects
+from fxpipe.passes.batch_dim.candidates import check_batch_axes
+from fxpipe.tracer.hints import TracingHints
+from fxpipe.tracer.replay.lookup import BeforeReadback, CacheEntry, TraceLookup, TraceMatch
+from fxpipe.tracer.request import TraceRequest
 
 CAPACITY = 16
 _MAY_BE_FREE = ("contiguous", "reshape", "flatten")
 
 
-class Traces:
+class TraceCache:
     def __init__(
         self,
         model: nn.Module,
@@ -41,8 +41,8 @@ class Traces:
         self.model, self.device = model, device
         self.home = next((p.device for p in model.parameters()), device)
         self.made = 0
-        self._advice = Advice(batch_axes, split, shards, cuts)
-        self._entries: list[Entry] = []  # the latest used first
+        self._advice = TracingHints(batch_axes, split, shards, cuts)
+        self._entries: list[CacheEntry] = []  # the latest used first
 
     def get(
         self,
@@ -51,7 +51,7 @@ class Traces:
         seed: StepSeed,
         loss_only: bool = False,
         for_export: bool = False,
-    ) -> tuple[Trace | Untraced, Point]:
+    ) -> tuple[Trace | Untraced, SizePoint]:
         """A trace that holds for this call, and the call's sizes. The model is left as it was.
 
         `for_export` keeps every Python value as a constant of the graph.
@@ -67,19 +67,19 @@ class Traces:
         seed: StepSeed,
         loss_only: bool = False,
         for_export: bool = False,
-    ) -> Match:
+    ) -> TraceMatch:
         """As `get`, for a call that is going to run: its Python effects have been made."""
         lookup = self._lookup(inputs, loss_fn, seed, loss_only, for_export)
         if found := self._find(lookup):
             return found
-        check_stated(inputs, self._advice.batch_axes)
+        check_batch_axes(inputs, self._advice.batch_axes)
         self._learn(lookup)
         # A first run may fill a cache that cannot be emptied, and so differ from all later ones.
         # Each later failure makes a module opaque, and the last of them is the root.
         is_warm = False
         while True:
             made = self._trace(lookup.inputs, loss_fn, seed, loss_only, for_export)
-            entry = Entry(made, lookup.key, inputs.shapes, inputs.spec)
+            entry = CacheEntry(made, lookup.key, inputs.shapes, inputs.spec)
             if found := lookup.confirm(entry):
                 self._add(entry)
                 return found
@@ -94,42 +94,44 @@ class Traces:
         seed: StepSeed,
         loss_only: bool,
         readback: Readback,
-        meanwhile: Meanwhile,
-    ) -> Match | None:
+        before_readback: BeforeReadback,
+    ) -> TraceMatch | None:
         """As `match`, among the traces that have been made.
 
-        The guards' values come through `readback`, to which `meanwhile` may add for each candidate.
+        The guards' values come through `readback`, to which `before_readback` may add for each candidate.
         """
         lookup = self._lookup(inputs, loss_fn, seed, loss_only, for_export=False)
-        lookup.readback, lookup.meanwhile = readback, meanwhile
+        lookup.readback, lookup.before_readback = readback, before_readback
         return self._find(lookup)
 
     def _lookup(
         self, inputs: Inputs, loss_fn: Any, seed: StepSeed, loss_only: bool, for_export: bool
-    ) -> Lookup:
+    ) -> TraceLookup:
         """The key has what a replay cannot check, and the flags, which may leave no trace."""
-        inputs = inputs if for_export else inputs.with_twins()
+        inputs = inputs if for_export else inputs.with_duplicates_marked()
         flags = [(p, v) for p, v in inputs.constants.items() if isinstance(v, (bool, type(None)))]
         arguments = inputs.spec if for_export else (*leaf_paths(inputs.spec), *flags)
         setting = current_context(self.device), torch.get_default_dtype(), self.model.training
-        purpose = identity(loss_fn), loss_only, for_export, tuple(self._advice.effects.values())
+        purpose = identity_key(loss_fn), loss_only, for_export, tuple(self._advice.effects.values())
         key = arguments, tuple(inputs.twins.items()), inputs.kinds, setting, purpose
-        return Lookup(self.model, loss_fn, inputs, key, self.device, seed, loss_only, for_export)
+        return TraceLookup(
+            self.model, loss_fn, inputs, key, self.device, seed, loss_only, for_export
+        )
 
-    def _find(self, lookup: Lookup) -> Match | None:
+    def _find(self, lookup: TraceLookup) -> TraceMatch | None:
         found = lookup.among([entry for entry in self._entries if entry.key == lookup.key])
         if found:
             found.entry.calls += 1
             self._entries.sort(key=lambda other: other is not found.entry)
         return found
 
-    def _add(self, entry: Entry) -> None:
+    def _add(self, entry: CacheEntry) -> None:
         if isinstance(entry.trace, Untraced) and self._advice.is_hopeless(entry.key):
             entry.spec = None
             self._entries = [other for other in self._entries if other.key != entry.key]
         self._entries = [entry, *self._entries[: CAPACITY - 1]]
 
-    def _learn(self, lookup: Lookup) -> None:
+    def _learn(self, lookup: TraceLookup) -> None:
         """Finds what ended the last trace of this kind."""
         last = next((entry for entry in self._entries if entry.key == lookup.key), None)
         if last is None or lookup.for_export or isinstance(last.trace, Untraced):
@@ -180,15 +182,15 @@ class Traces:
         """For comparison, at fixed sizes, which takes half as long. Sizes decide what is opaque."""
         return self._trace(inputs, None, StepSeed(), False, True, fixed=not made.opaque)
 
-    def give_up(self, untraced: Untraced) -> None:
+    def replace_latest(self, untraced: Untraced) -> None:
         """The latest trace turned out to be of no use."""
         self._entries[0].trace, self._entries[0].spec = untraced, None
 
-    def expect(self, effects: Mapping[str, Effects]) -> None:
+    def expect(self, effects: Mapping[str, ObservedEffects]) -> None:
         """Until further notice, these modules have effects that their probes do not show."""
         self._advice.effects = effects
 
-    def distrust(self, path: str) -> None:
+    def report_wrong_shape(self, path: str) -> None:
         """An opaque module returned a shape that its probe did not foresee."""
         self._advice.irregular.add(path)
         self._entries.clear()
@@ -203,7 +205,7 @@ class Traces:
         fixed: bool = False,
     ) -> Trace | Untraced:
         grad = torch.is_grad_enabled()
-        subject = Subject(
+        subject = TraceRequest(
             self.model, loss_fn, inputs, self.device, self.home, seed, grad, loss_only, for_export
         )
         made = trace(
@@ -220,7 +222,7 @@ class Traces:
         return made
 
 
-def _outline(made: Trace, point: Point) -> list[Any]:
+def _outline(made: Trace, point: SizePoint) -> list[Any]:
     """The calls that compute something, and the shapes that come out."""
     calls = (node for node in made.graph.nodes if (op := info(node).op) and not op.aliases)
     names = [node.target.__name__ for node in calls if not node.name.startswith(_MAY_BE_FREE)]

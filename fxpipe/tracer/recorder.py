@@ -17,17 +17,15 @@ from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from fxpipe import torch_internals as internals
-from fxpipe.absent import has_values
-from fxpipe.tracer.builder import Builder, Call, Handle, Tracked
-from fxpipe.tracer.functions import Apply, listener, listening, run_checkpointed
-from fxpipe.tracer.fusions import PRODUCTS, fuse
-from fxpipe.tracer.graph import (
+from fxpipe._torch import compat
+from fxpipe._torch.remote_parameters import has_values
+from fxpipe.ir.fake_tensors import FakeTensorRunner, Operand
+from fxpipe.ir.graph import (
     LOSS,
     ROOT,
-    Context,
-    Here,
-    Op,
+    CallSummary,
+    ExecutionContext,
+    LateBound,
     Untraceable,
     ancestors,
     current_context,
@@ -35,16 +33,33 @@ from fxpipe.tracer.graph import (
     map_leaves,
     value,
 )
-from fxpipe.tracer.head import Head
-from fxpipe.tracer.monitor import Monitor, call_stack, current_line
-from fxpipe.tracer.ops import Fakes, Operand
-from fxpipe.tracer.origins import is_user_code
-from fxpipe.tracer.probe import Prober
-from fxpipe.tracer.rematerialization import outgrows_inputs
-from fxpipe.tracer.rewrites import RESHAPES_IN_PLACE, REWRITES, classification_loss
+from fxpipe.ir.pytree import SYMBOLIC, Constant, identity_key, unflatten
+from fxpipe.ir.rematerialization import outgrows_inputs
+from fxpipe.ir.sizes import SymbolicSize, depends_on_data, expression
+from fxpipe.opaque.op_inference import InferredOp, OpInference
+from fxpipe.opaque.probe import Prober
+from fxpipe.passes.fusion import PRODUCTS, fuse
+from fxpipe.passes.sliced_head import Head
+from fxpipe.state.call_monitor import CallMonitor, call_stack, current_line
+from fxpipe.state.code_origin import is_user_code
+from fxpipe.tracer.autograd_functions import (
+    AutogradFunctionCall,
+    listener,
+    listening,
+    run_checkpointed,
+)
+from fxpipe.tracer.canonical_forms import RESHAPES_IN_PLACE, REWRITES, classification_loss
+from fxpipe.tracer.proxy import Proxy, ProxyTracker, RecordedCall, TrackedTensor
+from fxpipe.tracer.replay.python_writes import PythonWrites
+from fxpipe.tracer.replay.tape import (
+    ASKS_IF_FAKE,
+    CHECKPOINTS,
+    ArgumentSite,
+    TapeWriter,
+    leaves_by_path,
+)
 from fxpipe.tracer.shortcuts import CallStack, FakeChecks
-from fxpipe.tracer.sizes import Size, depends_on_data, expression
-from fxpipe.tracer.special import (
+from fxpipe.tracer.special_functions import (
     DATA,
     DESCRIBES,
     GRAD_FN,
@@ -54,10 +69,6 @@ from fxpipe.tracer.special import (
     SHAPE_QUERIES,
     TENSOR_TEXT,
 )
-from fxpipe.tracer.structure import SYMBOLIC, Constant, build, identity
-from fxpipe.tracer.survey import Finding, Survey
-from fxpipe.tracer.tape import ASKS_IF_FAKE, CHECKPOINTS, Site, TapeWriter, by_path
-from fxpipe.tracer.writes import Writes
 
 _MAX_READ = 4096  # elements of a tensor that a guard may compare
 
@@ -85,17 +96,17 @@ class Recorder(TorchFunctionMode):
         self,
         weights: Mapping[str, Tensor],
         prober: Prober,
-        findings: dict[Any, Finding],
-        fakes: Fakes,
-        varying: Container[Site] = (),
+        findings: dict[Any, InferredOp],
+        fakes: FakeTensorRunner,
+        varying: Container[ArgumentSite] = (),
     ) -> None:
         super().__init__()
         self.prober, self.device = prober, prober.device
         self.fakes, self.symbols = fakes, fakes.symbols
-        self.builder = Builder(weights, current_context(self.device))
+        self.builder = ProxyTracker(weights, current_context(self.device))
         self.writer = TapeWriter(self.builder, self.symbols, self.device, varying)
-        self.writes = Writes(prober.state)
-        self.monitor = Monitor(prober.state, self._on_effect)
+        self.writes = PythonWrites(prober.state)
+        self.monitor = CallMonitor(prober.state, self._on_effect)
         self.guards: list[ValueGuard] = []
         self.reads: dict[Node, tuple[str, CallStack]] = {}  # the module and place of each guard
         self.fake_checks = FakeChecks()
@@ -110,7 +121,7 @@ class Recorder(TorchFunctionMode):
         self.busy = False
         self._inside_call = False  # what a rewrite calls is not on the tape
         self._findings = findings
-        self._interceptors = internals.interceptors()  # the caller's, which are not the model's
+        self._interceptors = compat.interceptors()  # the caller's, which are not the model's
         self._dtype, self._rounding = torch.get_default_dtype(), _rounding()
         self._regions: dict[object, int] = {}
         self._reentrant: object | None = None
@@ -148,7 +159,7 @@ class Recorder(TorchFunctionMode):
     def _claims_fake(self, handle: Tensor) -> bool:
         with self.aside():
             node = self.builder.node(self.track(handle))
-            if not info(node).free or outgrows_inputs(node, self.symbols.hints):
+            if not info(node).parameter_free or outgrows_inputs(node, self.symbols.hints):
                 return True
             given = (self.prober.real(n) for n in ancestors([node]) if n.op != "call_function")
             if not all(tensor is not None and has_values(tensor) for tensor in given):
@@ -182,7 +193,7 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _record(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if internals.inside_custom_function():  # its `apply` was bound before tracing began
+        if compat.inside_custom_function():  # its `apply` was bound before tracing began
             raise Untraceable("calls a custom autograd function")
         if func in self._rewrites:
             with self:
@@ -191,7 +202,7 @@ class Recorder(TorchFunctionMode):
                 return result
         with self.aside():
             result = self._dispatch(func, args, kwargs)
-        fusable = self.fuses and func in PRODUCTS and not kwargs and isinstance(result, Handle)
+        fusable = self.fuses and func in PRODUCTS and not kwargs and isinstance(result, Proxy)
         return fuse(self, result) if fusable else result
 
     def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -205,7 +216,7 @@ class Recorder(TorchFunctionMode):
         is_marker = func in GRAD_FN and value(self.track(args[0]).node).shape == (0,)
         if func in REFUSED and not is_marker:
             raise Untraceable(REFUSED[func])
-        if internals.inside_functorch():
+        if compat.inside_functorch():
             raise Untraceable("uses a torch.func transform")
         if torch.is_inference_mode_enabled():  # which would hide the steps of a call
             with torch.inference_mode(False), torch.no_grad():
@@ -225,7 +236,7 @@ class Recorder(TorchFunctionMode):
             raise Untraceable(f"assigns to a tensor's .{func.__self__.__name__}")
         try:
             return self.call(func, args, kwargs, probe=func in PROBED or func in self.probed)
-        except (internals.DataDependentOutputException, internals.GuardOnDataDependentSymNode):
+        except (compat.DataDependentOutputException, compat.GuardOnDataDependentSymNode):
             return self._call_with_integers(func, args, kwargs)
 
     def _sliced_losses(self, logits: Tensor, target: Tensor) -> Tensor | None:
@@ -254,7 +265,7 @@ class Recorder(TorchFunctionMode):
         )
 
     def _rebind(self, tensor: Tensor, result: Tensor) -> Tensor:
-        if not isinstance(tensor, Handle) or self.track(tensor).node.op == "placeholder":
+        if not isinstance(tensor, Proxy) or self.track(tensor).node.op == "placeholder":
             raise Untraceable("reshapes a weight or an input in place")
         self.builder.rebind(tensor, self.track(result))
         return tensor
@@ -262,14 +273,14 @@ class Recorder(TorchFunctionMode):
     def _set_requires_grad(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
         if value(self.builder.node(self.track(tensor))).requires_grad == requires_grad:
             return tensor
-        if not isinstance(tensor, Handle):
+        if not isinstance(tensor, Proxy):
             raise Untraceable("freezes or thaws a weight")
         self.builder.rebind(tensor, self.track(self.call(as_leaf, (tensor, requires_grad), {})))
         return tensor
 
-    def track(self, tensor: Tensor) -> Tracked:
+    def track(self, tensor: Tensor) -> TrackedTensor:
         if not self.builder.knows(tensor):
-            if isinstance(tensor, Handle) or self.prober.made(tensor):
+            if isinstance(tensor, Proxy) or self.prober.made(tensor):
                 raise Untraceable(
                     "reads a tensor that an untraced module passed out by a side door"
                 )
@@ -281,7 +292,7 @@ class Recorder(TorchFunctionMode):
         """Gives Python a tensor's value, if that can be checked before each step."""
         arguments, operands, _ = self.convert(func, args, kwargs)
         for node in map(self.builder.node, operands):
-            tensor = self.prober.real(node) if info(node).free else None
+            tensor = self.prober.real(node) if info(node).parameter_free else None
             too_many = func is Tensor.tolist and tensor is not None and tensor.numel() > _MAX_READ
             if (
                 tensor is None
@@ -290,7 +301,7 @@ class Recorder(TorchFunctionMode):
                 or self.module in self.no_guards
             ):
                 raise Untraceable("reads a tensor's value in Python")
-        op = Op(Constant(None), ())
+        op = CallSummary(Constant(None), ())
         self.builder.record(self.describe(func, arguments, operands, op))
         node = self.builder.calls[-1]
         answer = self.prober.real(node)
@@ -339,33 +350,35 @@ class Recorder(TorchFunctionMode):
         if not self.may_select and _selects(op, nodes):
             raise Untraceable("selects by value, so a shape depends on data")
         if op.returns and len(op.outputs) == 1 and not op.writes and not _must_stay(func):
-            return build(op.result, [originals[op.returns[0]]])  # as `.float()` on a float tensor
+            return unflatten(
+                op.result, [originals[op.returns[0]]]
+            )  # as `.float()` on a float tensor
         return self.finish(self.describe(func, arguments, operands, op), originals)
 
-    def signature(self, arguments: Any, operands: tuple[Tracked, ...]) -> Any:
+    def signature(self, arguments: Any, operands: tuple[TrackedTensor, ...]) -> Any:
         """Equal for calls to one function that must behave alike."""
         index = {operand: i for i, operand in enumerate(operands)}
         metas = tuple(value(self.builder.node(operand)) for operand in operands)
         return _freeze(arguments, index), metas, self._context()[:2]
 
-    def finish(self, call: Call, originals: list[Tensor]) -> Any:
+    def finish(self, call: RecordedCall, originals: list[Tensor]) -> Any:
         self.calls_left -= 1
         if self.calls_left < 0:
             raise LongLoop(self.module)
         given = dict(zip(call.operands, originals, strict=True))
         results = self.builder.record(call)
         handles = [given[t] if t in given else self.builder.handle(t) for t in results]
-        return build(call.op.result, handles)
+        return unflatten(call.op.result, handles)
 
     def _observe(
-        self, func: Any, arguments: Any, operands: tuple[Tracked, ...], nodes: list[Node]
-    ) -> tuple[Op, Any]:
+        self, func: Any, arguments: Any, operands: tuple[TrackedTensor, ...], nodes: list[Node]
+    ) -> tuple[CallSummary, Any]:
         index = {operand: i for i, operand in enumerate(operands)}
 
         def abstract(leaf: Any) -> Any:
-            if isinstance(leaf, Size):
+            if isinstance(leaf, SymbolicSize):
                 return self.symbols.symbolic(leaf.expr)
-            return Operand(index[leaf]) if isinstance(leaf, Tracked) else leaf
+            return Operand(index[leaf]) if isinstance(leaf, TrackedTensor) else leaf
 
         op, result = self.fakes.observe(func, map_leaves(abstract, arguments), [*map(value, nodes)])
         self.symbols.check_complexity(dim for meta in op.outputs for dim in meta.shape)
@@ -373,24 +386,24 @@ class Recorder(TorchFunctionMode):
 
     def probe(
         self, key: Any, func: Callable[..., Any], arguments: Any, nodes: Any, kind: Any = None
-    ) -> Finding:
+    ) -> InferredOp:
         """Calls with one `key` behave alike. Those of one `kind` may turn out to."""
         dims = tuple(self.symbols.resolve(dim) for node in nodes for dim in value(node).shape)
         if (key := (key, dims)) not in self._findings:
-            linked = map_leaves(lambda a: a.node if isinstance(a, Tracked) else a, arguments)
-            survey = Survey(func, linked, nodes, self.prober, self.symbols)
+            linked = map_leaves(lambda a: a.node if isinstance(a, TrackedTensor) else a, arguments)
+            survey = OpInference(func, linked, nodes, self.prober, self.symbols)
             self._findings[key] = survey.run(self._findings, kind and (kind, dims))
-        self._findings[key].impose(self.symbols)
+        self._findings[key].constrain_sizes(self.symbols)
         return self._findings[key]
 
     def convert(
         self, func: Any, args: Any, kwargs: Any
-    ) -> tuple[Any, tuple[Tracked, ...], list[Tensor]]:
+    ) -> tuple[Any, tuple[TrackedTensor, ...], list[Tensor]]:
         """A call's arguments in the graph's terms, its distinct tensors, and their objects."""
-        operands: dict[Tracked, Tensor] = {}
+        operands: dict[TrackedTensor, Tensor] = {}
 
         def convert(leaf: Any) -> Any:
-            if isinstance(leaf, np.ndarray) and not isinstance(func, Apply):
+            if isinstance(leaf, np.ndarray) and not isinstance(func, AutogradFunctionCall):
                 leaf = torch.from_numpy(leaf.copy())
             if isinstance(leaf, Tensor):
                 tracked = self.track(leaf)
@@ -400,38 +413,40 @@ class Recorder(TorchFunctionMode):
                 expr = expression(leaf)
                 if depends_on_data([expr]):
                     raise Untraceable("computes with a size that depends on data")
-                return expr if isinstance(expr, (int, float)) else Size(expr)
+                return expr if isinstance(expr, (int, float)) else SymbolicSize(expr)
             if isinstance(leaf, torch.Generator):
                 raise Untraceable("draws from a generator of its own")
             if isinstance(leaf, torch.device) or (func is Tensor.to and isinstance(leaf, str)):
-                return Here.DEVICE
+                return LateBound.DEVICE
             return leaf.item() if isinstance(leaf, np.generic) else leaf
 
         args, kwargs = map_leaves(convert, (args, kwargs))
-        makes_tensor = not operands and func in internals.factories()
+        makes_tensor = not operands and func in compat.factories()
         if makes_tensor or kwargs.get("device") is not None:
-            kwargs["device"] = Here.DEVICE
+            kwargs["device"] = LateBound.DEVICE
         return (args, kwargs), tuple(operands), list(operands.values())
 
     def describe(
-        self, func: Any, arguments: Any, operands: Any, op: Op, module: str | None = None
-    ) -> Call:
+        self, func: Any, arguments: Any, operands: Any, op: CallSummary, module: str | None = None
+    ) -> RecordedCall:
         module = module or self.module
-        return Call(func, arguments, operands, op, self._context(), module, current_line())
+        return RecordedCall(func, arguments, operands, op, self._context(), module, current_line())
 
-    def _context(self) -> Context:
-        if any(each not in self._interceptors for each in internals.interceptors()):
+    def _context(self) -> ExecutionContext:
+        if any(each not in self._interceptors for each in compat.interceptors()):
             raise Untraceable("sets a dispatch mode or saved-tensor hooks")
         if torch.get_default_dtype() != self._dtype or not _rounding() >= self._rounding:
             raise Untraceable("changes torch's default dtype or raises its float32 precision")
-        region = self._reentrant or internals.checkpoint_region()
+        region = self._reentrant or compat.checkpoint_region()
         number = None if region is None else self._regions.setdefault(region, len(self._regions))
         return current_context(self.device, number)
 
     def apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for `autograd.Function.apply`."""
+        """Stands in for `autograd.FunctionLayer.apply`."""
         if function is not CheckpointFunction:
-            return self.taped(Apply(function), partial(self._apply, function), *args, **kwargs)
+            return self.taped(
+                AutogradFunctionCall(function), partial(self._apply, function), *args, **kwargs
+            )
         with self.aside():
             self.writer.note(CHECKPOINTS, (), self.module)
         outer, self._reentrant = self._reentrant, self._reentrant or object()
@@ -442,8 +457,10 @@ class Recorder(TorchFunctionMode):
 
     def _apply(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self.aside():
-            result = self.call(Apply(function), args, kwargs, probe=True)
-            self.writes.note_untraced_call(Apply(function), *by_path((args, kwargs)).values())
+            result = self.call(AutogradFunctionCall(function), args, kwargs, probe=True)
+            self.writes.note_untraced_call(
+                AutogradFunctionCall(function), *leaves_by_path((args, kwargs)).values()
+            )
             return result
 
 
@@ -464,12 +481,12 @@ def _settled(size: Any) -> Any:
     return number if isinstance(number, (int, float)) else size
 
 
-def _selects(op: Op, operands: list[Node]) -> bool:
+def _selects(op: CallSummary, operands: list[Node]) -> bool:
     """Whether a call makes a shape that depends on the parameters."""
     if not depends_on_data(dim for meta in op.outputs for dim in meta.shape):
         return False
     inherited = depends_on_data(dim for node in operands for dim in value(node).shape)
-    return not inherited and not all(info(node).free for node in operands)
+    return not inherited and not all(info(node).parameter_free for node in operands)
 
 
 def _must_stay(func: Any) -> bool:
@@ -477,13 +494,13 @@ def _must_stay(func: Any) -> bool:
     return func is Tensor.contiguous
 
 
-def _freeze(item: Any, index: dict[Tracked, int]) -> Any:
+def _freeze(item: Any, index: dict[TrackedTensor, int]) -> Any:
     if isinstance(item, (tuple, list)):
         return type(item), *[_freeze(part, index) for part in item]
     if isinstance(item, dict):
         return tuple((key, _freeze(part, index)) for key, part in item.items())
     if isinstance(item, slice):
         return slice, _freeze((item.start, item.stop, item.step), index)
-    if isinstance(item, Tracked):
-        return Tracked, index[item]
-    return item if isinstance(item, Size) else identity(item)
+    if isinstance(item, TrackedTensor):
+        return TrackedTensor, index[item]
+    return item if isinstance(item, SymbolicSize) else identity_key(item)

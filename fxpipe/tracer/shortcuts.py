@@ -17,12 +17,12 @@ from typing import TypeVar
 import sympy
 from torch.fx import Node
 
-from fxpipe.tracer.graph import Line, ancestors, info, is_noisy
-from fxpipe.tracer.layouts import MEAN, SUM
-from fxpipe.tracer.rows import Batching
+from fxpipe.ir.graph import SourceLine, ancestors, info, is_random_node
+from fxpipe.ir.layouts import PARTIAL_MEAN, PARTIAL_SUM
+from fxpipe.passes.batch_dim.analysis import Batching
 
 T = TypeVar("T")
-CallStack = tuple[Line, ...]  # from the running module's `forward` inwards
+CallStack = tuple[SourceLine, ...]  # from the running module's `forward` inwards
 
 
 @dataclass
@@ -68,14 +68,14 @@ def is_as_general(new: Batching, old: Batching) -> bool:
     )
 
 
-def joins(batching: Batching, results: Iterable[Node]) -> Counter[tuple[str, Line | None]]:
+def joins(batching: Batching, results: Iterable[Node]) -> Counter[tuple[str, SourceLine | None]]:
     """The places at which replicas must act together, and so on which their traces must agree."""
-    found: Counter[tuple[str, Line | None]] = Counter()
+    found: Counter[tuple[str, SourceLine | None]] = Counter()
     for node in ancestors(results):
         if verdict := batching.verdicts.get(node):
-            is_total = SUM in verdict.outputs or MEAN in verdict.outputs
+            is_total = PARTIAL_SUM in verdict.outputs or PARTIAL_MEAN in verdict.outputs
             needs_all_rows = verdict.mixes or verdict.counts_rows or verdict.reads_row_numbers
-            if is_total or needs_all_rows or is_noisy(node):
+            if is_total or needs_all_rows or is_random_node(node):
                 found[info(node).module, info(node).line] += 1
     return found
 
@@ -85,4 +85,6 @@ def _count_equalities(batching: Batching) -> int:
 
 
 def _count_mixing(batching: Batching) -> int:
-    return sum(batching.meets(node) for node in batching.verdicts if not info(node).free)
+    return sum(
+        batching.is_cross_batch(node) for node in batching.verdicts if not info(node).parameter_free
+    )

@@ -9,9 +9,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fxpipe.comm import Aborted, Endpoint, Manifest, register_backend
+from fxpipe.comm import Aborted, Endpoint, MessageSpec, register_backend
 from fxpipe.comm.backend import spec_of
-from fxpipe.comm.pool import Pool
+from fxpipe.comm.c10d.buffer_pool import BufferPool
 from fxpipe.comm.registry import BACKENDS
 from tests.compare import check_step, split, square
 from tests.models import Net, rows
@@ -90,7 +90,9 @@ def conform(backend, rank, device):
     with Queues.lock, generator:
         torch.manual_seed(0)
         messages = awkward(device)
-    manifests = [Manifest.of("test", tuple(map(spec_of, m)), optional=len(m) > 1) for m in messages]
+    manifests = [
+        MessageSpec.of("test", tuple(map(spec_of, m)), optional=len(m) > 1) for m in messages
+    ]
     messages[1][1] = None
     for source in (0, 1):
         if rank == source:
@@ -108,7 +110,7 @@ def test_messages_arrive_whole_and_in_order(pair, device):
         list(threads.map(conform, pair, (0, 1), [device] * 2))
 
 
-MANIFEST = Manifest.of("test", (spec_of(torch.ones(3)),))
+MANIFEST = MessageSpec.of("test", (spec_of(torch.ones(3)),))
 
 
 def test_a_wait_ends_at_its_timeout(pair):
@@ -145,7 +147,7 @@ def test_names_are_checked():
 
 
 def test_a_buffer_is_used_again_only_once_nothing_lives_in_it():
-    pool = Pool(torch.device("cpu"))
+    pool = BufferPool(torch.device("cpu"))
     view = pool.take(1000).view(torch.float32).data
     place = view.data_ptr()
     assert pool.take(1000).data_ptr() != place

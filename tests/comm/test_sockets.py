@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fxpipe.comm import Endpoint, Manifest, TorchDistributed
-from fxpipe.comm.backend import contiguous
+from fxpipe.comm import Endpoint, MessageSpec, TorchDistributed
+from fxpipe.comm.backend import contiguous_spec
 from fxpipe.comm.sockets import Sockets, shortest_way
 
 
@@ -23,7 +23,7 @@ def test_messages_arrive_whole_and_no_wait_is_endless():
     assert all(isinstance(end, Sockets) for end in ends)
     base = torch.randn(4, 6)
     message = [base.t(), base[:0], base.bfloat16(), base.sum(), base > 0, torch.randn(2**22)]
-    manifest = Manifest.of("test", tuple(contiguous(t.shape, t.dtype) for t in message))
+    manifest = MessageSpec.of("test", tuple(contiguous_spec(t.shape, t.dtype) for t in message))
     for _ in range(3):  # more than the socket holds
         last.send(0, message, manifest)
     for _ in range(3):
@@ -58,7 +58,7 @@ def test_a_caller_that_is_no_rank_is_turned_away(greeting, monkeypatch):
 
     monkeypatch.setattr(socket.socket, "listen", listen_and_be_called)
     first, last = connect(2)
-    manifest = Manifest.of("test", (contiguous([3], torch.float32),))
+    manifest = MessageSpec.of("test", (contiguous_spec([3], torch.float32),))
     first.send(1, [torch.ones(3)], manifest)
     assert last.receive(0, manifest)(60)[0].equal(torch.ones(3))
     for stranger in strangers:

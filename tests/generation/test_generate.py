@@ -5,8 +5,8 @@ import torch
 import transformers
 
 from fxpipe import RankFailure, auto_pipeline
-from fxpipe.generation.devices import across_devices
-from fxpipe.generation.parts import find_parts
+from fxpipe.generation.multi_device import across_devices
+from fxpipe.generation.placed_blocks import place_blocks
 from tests.compare import assert_close
 from tests.generation.support import DESIGNS, Recorder, language_model, prompts
 from tests.ranks import on_ranks, rank
@@ -69,7 +69,7 @@ def test_blocks_run_on_their_own_devices():
     model, _ = language_model("gpt2")
     for module in (model.transformer.h[1].mlp, *model.transformer.h[2:]):
         module.to("meta")
-    parts = find_parts(model, {name: int(p.is_meta) for name, p in model.named_parameters()})
+    parts = place_blocks(model, {name: int(p.is_meta) for name, p in model.named_parameters()})
     before = list(model.parameters())
     cache = transformers.DynamicCache(config=model.config)
     with across_devices(parts[:-2], [torch.device("cpu"), torch.device("meta")]):

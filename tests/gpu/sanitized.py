@@ -8,8 +8,8 @@ import torch
 from torch.cuda import _sanitizer  # importing it starts the tracing of streams and events
 
 from fxpipe import auto_pipeline
-from fxpipe import torch_internals as internals
-from fxpipe.runtime import stages
+from fxpipe._torch import compat
+from fxpipe.runtime.execution import body
 from tests.gpu.support import gpt2, text
 
 GPU = "cuda:0"
@@ -18,7 +18,7 @@ kept = []  # it never forgets a view's address, and would take reuse of that mem
 threads = set()  # that it has watched
 
 
-class Sanitized(internals.TorchDispatchMode):
+class Sanitized(compat.TorchDispatchMode):
     """One thread's way into the sanitizer, whose own mode covers a single thread."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -34,14 +34,14 @@ def check_steps(schedule):
     pipe, batch = auto_pipeline(gpt2(depth=4, dropout=0.1), **options), text(GPU)
     pipe.train_step(**batch)  # tracing and planning have modes of their own
     pipe(**batch).loss.backward()
-    optimizer, execute = torch.optim.SGD(pipe.parameters(), lr=0.1), stages.execute
+    optimizer, execute = torch.optim.SGD(pipe.parameters(), lr=0.1), body.execute
 
     def sanitized(*args):
         with Sanitized():
             execute(*args)
 
     threads.clear()
-    with mock.patch.object(stages, "execute", sanitized), Sanitized():
+    with mock.patch.object(body, "execute", sanitized), Sanitized():
         pipe.train_step(**batch)
         optimizer.step()
         pipe(**batch).loss.backward()

@@ -11,8 +11,8 @@ import torch
 from fxpipe import auto_pipeline
 from tests import simulated
 from tests.gpu.support import gpt2, python, text
-from tests.layers.test_embeddings import FREQUENT, LARGE, SMALL, Weighted, batch, exact_gradient
 from tests.models import itself
+from tests.ops.test_embedding_grad import FREQUENT, LARGE, SMALL, Weighted, batch, exact_gradient
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from fxpipe.kernels import launch, launch_count, packing, plan, slicing
+from fxpipe.kernels import jobs, launch, launch_count, packing, slicing
 
 
 def forget_plans():
@@ -16,8 +16,8 @@ def forget_plans():
 @pytest.fixture(autouse=True)
 def always_fuse(monkeypatch):
     """Uses the kernel wherever there is one, even for calls that torch would serve faster."""
-    monkeypatch.setattr(plan, "BREAK_EVEN", 0)
-    monkeypatch.setattr(plan, "BREAK_EVEN_WITH_AUTOGRAD", 0)
+    monkeypatch.setattr(jobs, "BREAK_EVEN", 0)
+    monkeypatch.setattr(jobs, "BREAK_EVEN_WITH_AUTOGRAD", 0)
     forget_plans()
     yield
     forget_plans()

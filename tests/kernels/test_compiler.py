@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from fxpipe.kernels.launch import CAPACITIES, INTERPRETED
-from fxpipe.kernels.signature import Spec
-from fxpipe.kernels.table import Copy, Mover, Region, build_table
+from fxpipe.kernels.signature import StridedSpec
+from fxpipe.kernels.table import MemoryRegion, Mover, StridedCopy, build_table
 
 compiler = pytest.importorskip("fxpipe.kernels.compiler", reason="needs Triton")
 GPUTarget = pytest.importorskip("triton.backends.compiler").GPUTarget
@@ -22,9 +22,9 @@ GFX942 = GPUTarget("hip", "gfx942", 64), "amdgcn", "global_load_dwordx4", "globa
 
 def column_copy(source, target, columns=64, skew=0):
     """The table for some columns of a matrix, and the mover that it picks."""
-    read = Region(0, 0, Spec((8, columns), (256, 1), source))
-    write = Region(1, 0, Spec((8, columns), (columns, 1), target))
-    table = build_table([Copy(read, write)], [skew, 0])
+    read = MemoryRegion(0, 0, StridedSpec((8, columns), (256, 1), source))
+    write = MemoryRegion(1, 0, StridedSpec((8, columns), (columns, 1), target))
+    table = build_table([StridedCopy(read, write)], [skew, 0])
     return table, table.movers[table.values[1]]
 
 

@@ -6,14 +6,16 @@ import pytest
 
 from benchmarks.chains import random_problem
 from fxpipe.partition.plan import Plan
-from fxpipe.partition.schedule import Kind
-from fxpipe.partition.search import Request, search
+from fxpipe.partition.schedule.actions import ActionKind
+from fxpipe.partition.search.driver import SearchRequest, search
 
 
 @pytest.fixture(scope="module")
 def plan():
     chain, cluster = random_problem(1, 8, 2)
-    return search(Request(chain, 4, cluster, schedule="zb-v", recompute=True, notes=("A note.",)))
+    return search(
+        SearchRequest(chain, 4, cluster, schedule="zb-v", recompute=True, notes=("A note.",))
+    )
 
 
 def test_a_plan_survives_json(plan, tmp_path):
@@ -22,7 +24,7 @@ def test_a_plan_survives_json(plan, tmp_path):
     loaded = Plan.load(path)
     assert loaded == plan
     assert hash(loaded) == hash(plan)
-    assert loaded.actions[0][0].kind is Kind.FORWARD
+    assert loaded.actions[0][0].kind is ActionKind.FORWARD
     assert json.loads(json.dumps(dataclasses.asdict(plan))) == plan.to_dict()
 
     path.write_bytes(plan.to_json().replace("\n", "\r\n").encode("utf-8-sig"))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fxpipe import Plan, auto_pipeline, make_plan
-from fxpipe.partition.schedules import GENERATORS, NAMES
+from fxpipe.partition.schedule.named import NAMES, SCHEDULES
 
 MIB = 2**20
 
@@ -64,8 +64,8 @@ class Language(nn.Module):
 def test_every_schedule_gives_the_unsplit_gradients(device, schedule, recompute):
     model = mlp().to(device)
     twin, x = copy.deepcopy(model), torch.randn(5, 16, device=device)
-    pins = {"microbatches": 4, "schedule": schedule, "recompute": recompute}
-    pipe = auto_pipeline(model, devices=[device] * 2, loss_fn=loss_fn, **pins)
+    constraints = {"microbatches": 4, "schedule": schedule, "recompute": recompute}
+    pipe = auto_pipeline(model, devices=[device] * 2, loss_fn=loss_fn, **constraints)
     assert_same_gradients(pipe, twin, x)
     assert schedule in ("auto", pipe.plan.schedule)
     assert [stage.recompute for stage in pipe.plan.stages] == [recompute] * len(pipe.plan.stages)
@@ -120,7 +120,7 @@ def test_a_large_tied_head_is_spread_out_and_stays_one_weight():
 
 @pytest.mark.parametrize(
     "schedule",
-    ["1f1b", "searched", GENERATORS["zb-h1"], GENERATORS["zb-v"]((0, 1, 1, 0), 4)],
+    ["1f1b", "searched", SCHEDULES["zb-h1"], SCHEDULES["zb-v"]((0, 1, 1, 0), 4)],
     ids=["named", "searched", "function", "lists"],
 )
 def test_a_saved_plan_comes_back_and_serves_other_calls(device, schedule, tmp_path):
@@ -144,8 +144,8 @@ def test_other_pins_override_a_plan_but_keep_its_placement(device):
     options = {"devices": [device] * 2, "loss_fn": loss_fn}
     plan = make_plan(model, x, schedule="fthenb", microbatches=8, **options)
 
-    def changed(**pins):
-        pipe = auto_pipeline(model, plan=plan, **pins, **options)
+    def changed(**constraints):
+        pipe = auto_pipeline(model, plan=plan, **constraints, **options)
         pipe.train_step(x)
         assert pipe.plan.stages[1].start == plan.stages[1].start
         return pipe.plan
@@ -185,18 +185,18 @@ def test_a_bad_split_says_what_is_wrong(names, message):
 
 
 def test_a_memory_limit_brings_recomputation_and_then_an_error_with_a_way_out():
-    pins = {"schedule": "fthenb", "microbatches": 8}
-    free = large_plan(**pins)
+    constraints = {"schedule": "fthenb", "microbatches": 8}
+    free = large_plan(**constraints)
     limit = int(0.75 * max(free.peak_bytes))
-    tight = large_plan(memory_limit=limit, **pins)
+    tight = large_plan(memory_limit=limit, **constraints)
     assert not any(stage.recompute for stage in free.stages)
     assert any(stage.recompute for stage in tight.stages)
     assert max(tight.peak_bytes) <= limit
 
     with pytest.raises(ValueError, match="over its limit") as error:
-        large_plan(memory_limit="100MB", recompute=False, **pins)
+        large_plan(memory_limit="100MB", recompute=False, **constraints)
     enough = int(re.search(r"memory_limit of (\d+)", str(error.value))[1])
-    assert max(large_plan(memory_limit=enough, recompute=False, **pins).peak_bytes) <= enough
+    assert max(large_plan(memory_limit=enough, recompute=False, **constraints).peak_bytes) <= enough
 
 
 def test_memory_counts_the_optimizer_the_inputs_and_the_joined_outputs():
@@ -215,8 +215,8 @@ def test_autocast_copies_each_weight_once_however_many_microbatches_are_live():
     def peak():
         with torch.device("meta"):
             model, x = mlp(8, 2048), torch.empty(8, 2, 2048)
-        pins = {"microbatches": 8, "schedule": "fthenb"}
-        return sum(make_plan(model, x, devices="2xH100", loss_fn=loss_fn, **pins).peak_bytes)
+        constraints = {"microbatches": 8, "schedule": "fthenb"}
+        return sum(make_plan(model, x, devices="2xH100", loss_fn=loss_fn, **constraints).peak_bytes)
 
     plain = peak()
     with torch.autocast("cpu", torch.bfloat16):

@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from fxpipe import auto_pipeline
-from fxpipe.comm import Aborted, Manifest, buffers
+from fxpipe.comm import Aborted, MessageSpec
 from fxpipe.comm.backend import spec_of
-from fxpipe.comm.pool import Pool
-from fxpipe.comm.port import Operator
-from fxpipe.runtime.gradients import Gradient
-from fxpipe.runtime.planning import Planning
+from fxpipe.comm.c10d import buffers
+from fxpipe.comm.c10d.buffer_pool import BufferPool
+from fxpipe.comm.channel import WaitTracker
+from fxpipe.runtime.params.gradients import GradientAccumulator
+from fxpipe.runtime.program_cache import ProgramCache
 from tests.compare import assert_same_state, check_step, split, spread, square
 from tests.models import WIDTH, Language, Layer, Net, itself, rows, tokens
 from tests.ranks import on_ranks
@@ -39,7 +40,7 @@ def head_with_two_losses(make, device, tied):
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_sliced_head_that_feeds_two_losses(tied, in_place, device):
-    with patch.object(Planning, "is_tight", return_value=in_place):
+    with patch.object(ProgramCache, "is_memory_tight", return_value=in_place):
         head_with_two_losses(split, device, tied)
 
 
@@ -87,14 +88,17 @@ def test_no_loss_scale_is_a_scale_of_one():
 def test_verify_sees_a_nan_where_the_gradient_is_zero():
     model = Net()
     nn.init.zeros_(model.head.weight)
-    pipe, finish = split(model, loss_fn=square)[0], Gradient.finish
+    pipe, finish = split(model, loss_fn=square)[0], GradientAccumulator.finish
 
     def spoil(gradient):
         total = finish(gradient)
         return total.masked_fill(total == 0, torch.nan)
 
     pipe.verify(rows())
-    with patch.object(Gradient, "finish", spoil), pytest.raises(AssertionError, match="gradient"):
+    with (
+        patch.object(GradientAccumulator, "finish", spoil),
+        pytest.raises(AssertionError, match="gradient"),
+    ):
         pipe.verify(rows())
 
 
@@ -180,8 +184,8 @@ def test_verify_leaves_loose_tensors_and_globals_as_they_were():
 
 
 def test_a_failure_to_pack_a_message_is_not_blamed_on_the_peer():
-    unreadable, operator = [torch.empty(2, device="meta")], Operator(0, 60)
-    manifest, pool = Manifest.of("", (spec_of(unreadable[0]),)), Pool(torch.device("cpu"))
+    unreadable, operator = [torch.empty(2, device="meta")], WaitTracker(0, 60)
+    manifest, pool = MessageSpec.of("", (spec_of(unreadable[0]),)), BufferPool(torch.device("cpu"))
     with pytest.raises(RuntimeError, match="meta"):
         operator.attend("", 1, None, buffers.pack, unreadable, manifest, pool)
     with pytest.raises(Aborted, match="lost touch with rank 1"):

@@ -12,9 +12,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxpipe import auto_pipeline
-from fxpipe.runtime import stages
-from fxpipe.runtime.planning import Planning
-from fxpipe.tracer import head
+from fxpipe.passes import sliced_head
+from fxpipe.runtime.execution import body
+from fxpipe.runtime.program_cache import ProgramCache
 from tests.compare import assert_close, assert_same_state, check_call, check_step, split, square
 from tests.models import VOCAB, WIDTH, Language, Layer, Net, itself, rows, tokens
 
@@ -110,8 +110,8 @@ def test_gradients_accumulate(steps, device):
 
 @pytest.mark.parametrize("vocab", [VOCAB, 4000])
 def test_gradients_accumulate_in_place_when_memory_is_tight(vocab, device, monkeypatch):
-    monkeypatch.setattr(head, "LEAST_ROWS", 500)
-    monkeypatch.setattr(Planning, "is_tight", lambda *args: True)
+    monkeypatch.setattr(sliced_head, "MIN_SLICE_ROWS", 500)
+    monkeypatch.setattr(ProgramCache, "is_memory_tight", lambda *args: True)
     pipe, twin = split(Language(vocab), device, microbatches=3, schedule="zb-h1")
     for _ in range(3):
         check_step(pipe, twin, *tokens(device, vocab=vocab), loss_fn=itself)
@@ -284,7 +284,7 @@ class AlsoReadsLogits(Language):
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("kind", [Language, Shifted, AlsoReadsLogits])
 def test_a_large_head_is_spread_over_stages(kind, tied, device, monkeypatch):
-    monkeypatch.setattr(head, "LEAST_ROWS", 500)
+    monkeypatch.setattr(sliced_head, "MIN_SLICE_ROWS", 500)
     weight = torch.rand(4000, device=device).double() if tied else None
     pipe, twin = split(kind(4000, tied, weight=weight), device, microbatches=3, schedule="zb-v")
     for _ in range(2):
@@ -295,7 +295,7 @@ def test_a_large_head_is_spread_over_stages(kind, tied, device, monkeypatch):
 
 
 def test_a_sliced_head_refuses_a_label_out_of_range(monkeypatch):
-    monkeypatch.setattr(head, "LEAST_ROWS", 500)
+    monkeypatch.setattr(sliced_head, "MIN_SLICE_ROWS", 500)
     ids, labels = tokens()
     with pytest.raises(IndexError):
         auto_pipeline(Language(4000)).train_step(ids, labels.masked_fill(labels == -100, -1))
@@ -313,11 +313,11 @@ def test_memory_stays_flat_as_microbatches_are_added(monkeypatch):
                 peaks[-1] = max(peaks[-1], sum(not ref.expired() for ref in list(alive)))
             return result
 
-    def counted(*args, execute=stages.execute):
+    def counted(*args, execute=body.execute):
         with Census():
             execute(*args)
 
-    monkeypatch.setattr(stages, "execute", counted)
+    monkeypatch.setattr(body, "execute", counted)
     for count in (4, 64):
         pipe = auto_pipeline(
             Language(500),
@@ -333,7 +333,7 @@ def test_memory_stays_flat_as_microbatches_are_added(monkeypatch):
 
 
 def test_a_sliced_head_with_banned_tokens(device, monkeypatch):
-    monkeypatch.setattr(head, "LEAST_ROWS", 500)
+    monkeypatch.setattr(sliced_head, "MIN_SLICE_ROWS", 500)
     model = Language(4000, tied=False)
     model.head.bias.data[1000:] = -torch.inf
     pipe, twin = split(model, device, microbatches=2)

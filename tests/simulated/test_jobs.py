@@ -14,9 +14,9 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import fxpipe
 from fxpipe import auto_pipeline
-from fxpipe.comm.world import launched
-from fxpipe.layers import tokens
-from fxpipe.partition.schedules import NAMES
+from fxpipe.comm.world import process_count
+from fxpipe.ops import tokens
+from fxpipe.partition.schedule.named import NAMES
 from tests import simulated
 from tests.compare import assert_close, assert_same_state, assert_same_weights, on, square
 from tests.models import Layer, Net, rows
@@ -140,7 +140,7 @@ def test_replicas_fsdp_and_tensor_parallelism(layout):
 
 def load_save_resume_verify_generate(folder):
     twin = gpt2()
-    if launched() == 1 or simulated.own_device().index == 0:
+    if process_count() == 1 or simulated.own_device().index == 0:
         twin.save_pretrained(folder / "start")
 
     def from_meta(**options):

@@ -13,12 +13,12 @@ from torch import nn
 
 from fxpipe import RankFailure, auto_pipeline
 from tests import simulated
+from tests.comm.test_launch import torchrun
+from tests.comm.test_rank_failures import impatient
 from tests.compare import assert_same_state, check_step, spread, square
-from tests.distributed.test_faults import impatient
-from tests.distributed.test_launch import torchrun
-from tests.distributed.test_replicas import check
 from tests.models import Layer, Net, rows
 from tests.ranks import free_port, on_ranks, rank
+from tests.runtime.replicas.test_data_parallel import check
 from tests.simulated.pools import on_simulated, on_simulated_ranks
 
 FAULTS = {"broken": simulated.break_link, "stuck": simulated.stall_link}
@@ -110,7 +110,7 @@ def communicators_of_each_step():
         found.append(simulated.communicators() - before)
         return torch.enable_grad()
 
-    pipe._engine.crew.observer = note
+    pipe._engine.runner.observer = note
     pipe.train_step(rows(device))
     return found[0], simulated.communicators() - before
 

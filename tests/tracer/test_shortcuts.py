@@ -10,11 +10,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from fxpipe import auto_pipeline
-from fxpipe.codegen.loader import Generated
-from fxpipe.randomness import StepSeed
-from fxpipe.torch_internals import FakeTensor
-from fxpipe.tracer import Inputs, Traces
-from fxpipe.tracer.graph import attention_arguments
+from fxpipe._torch.compat import FakeTensor
+from fxpipe._torch.rng import StepSeed
+from fxpipe.codegen.generated import GeneratedModule
+from fxpipe.ir.graph import attention_arguments
+from fxpipe.ir.inputs import Inputs
+from fxpipe.tracer.cache import TraceCache
 from tests.compare import assert_close, check_call, check_step, import_package, on, split
 from tests.models import Net, rows
 
@@ -99,13 +100,13 @@ class AttentionSpy(TorchFunctionMode):
 @pytest.fixture
 def in_stages(monkeypatch):
     """The forms of attention that stages run, on whichever thread."""
-    seen, call = set(), Generated.__call__
+    seen, call = set(), GeneratedModule.__call__
 
     def spied(*args):
         with AttentionSpy(seen):
             return call(*args)
 
-    monkeypatch.setattr(Generated, "__call__", spied)
+    monkeypatch.setattr(GeneratedModule, "__call__", spied)
     return seen
 
 
@@ -152,7 +153,7 @@ def test_an_export_of_an_unpadded_batch_takes_any_mask(tmp_path):
 
 
 def traced(model, shards=False, **batch):
-    traces = Traces(model, torch.device("cpu"), {}, shards=shards)
+    traces = TraceCache(model, torch.device("cpu"), {}, shards=shards)
     return traces.get(Inputs.of(model.forward, (), batch), None, StepSeed(), loss_only=True)[0]
 
 

@@ -1,0 +1,311 @@
+"""The vocabulary of a traced graph: what is known about each `torch.fx` node.
+
+Nodes are inputs (`placeholder`), weights and constants (`get_attr`), and calls. A call that
+returns several tensors is followed by one `pick` for each. A write in place reads:
+
+    target = writable(tensor)        # a private copy, where another part still needs the old value
+    write = target[:, 0].mul_(2)
+    tensor = written(target, write)  # the only name that later nodes use
+
+so the graph's edges alone say what must run before what, and a cut can fall between any two writes.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from fxpipe._torch.remote_parameters import is_remote
+from fxpipe.ir.pytree import KeyPath, TreeSpec, follow
+from fxpipe.ir.sizes import Dim, SizePoint, SymbolicSize, evaluate, numel
+
+T = TypeVar("T")
+ROOT, LOSS = "", "<loss_fn>"  # module paths
+
+
+class Untraceable(BaseException):
+    """The running module cannot be recorded. Not an `Exception`, which user code may swallow."""
+
+    def __init__(self, reason: str, error: Exception | None = None, place: str = "") -> None:
+        self.reason, self.error = reason, error
+        self.place = place  # if empty, set by the innermost module that sees it
+
+    def __str__(self) -> str:
+        return f"{self.place} {self.reason}"
+
+
+class LateBound(enum.Enum):
+    DEVICE = "device"  # stands for the device of whichever stage runs the node
+
+
+@dataclass(frozen=True)
+class TensorMeta:
+    """A tensor without its values."""
+
+    shape: tuple[Dim, ...]
+    stride: tuple[Dim, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+    @classmethod
+    def dense(
+        cls, shape: Sequence[Dim], order: Sequence[int], dtype: torch.dtype, requires_grad: bool
+    ) -> TensorMeta:
+        """Without gaps, with its axes in this `order` from outermost to innermost."""
+        stride, step = [1] * len(shape), 1
+        for axis in reversed(order):
+            stride[axis], step = step, step * shape[axis]
+        return cls(tuple(shape), tuple(stride), dtype, requires_grad)
+
+    def nbytes(self, point: SizePoint) -> int:
+        return numel(self.shape, point) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class InnerTensor:
+    """A tensor inside one call."""
+
+    id: int
+    shape: tuple[Dim, ...]
+    dtype: torch.dtype
+
+
+class AtenCall(NamedTuple):
+    """One ATen operation inside a call."""
+
+    op: Any
+    arguments: dict[str, Any]  # by their names in the schema, defaults included
+    inputs: tuple[InnerTensor, ...]
+    outputs: tuple[InnerTensor, ...]
+
+    @property
+    def name(self) -> str:
+        return op_name(self.op)
+
+    @property
+    def named_axes(self) -> list[int]:
+        """The axes that it is told to work along, as they were given."""
+        keys = ("dim", "dims", "dimension", "dim1", "dim2")
+        return leaves_of([self.arguments.get(key) for key in keys], int)
+
+    @property
+    def axis_order(self) -> list[int]:
+        """For `permute`, `transpose` and `t`: the input's axis at each place of the result."""
+        given, order = self.arguments, list(range(len(self.inputs[0].shape)))
+        if self.name == "permute":
+            return [order[axis] for axis in given["dims"]]
+        first, second = given.get("dim0", 0), given.get("dim1", -1)
+        order[first], order[second] = order[second], order[first]
+        return order
+
+
+def op_name(op: Any) -> str:
+    """`add` for `aten.add_.Tensor`. Others keep their namespace, so that no rule mistakes them."""
+    name = op.overloadpacket.__name__.strip("_")
+    return name if op.namespace == "aten" else f"{op.namespace}::{name}"
+
+
+@dataclass(eq=False)
+class CallSummary:
+    """What a call does to tensors of given shapes. Calls that look alike share one."""
+
+    result: TreeSpec
+    outputs: tuple[TensorMeta, ...]
+    aliases: dict[int, int] = field(default_factory=dict)  # output -> the operand it is a view of
+    returns: dict[int, int] = field(default_factory=dict)  # output -> the operand that it is
+    shares: tuple[tuple[int, int], ...] = ()  # (output, operand) that may be views of one another
+    writes: tuple[int, ...] = ()  # operands changed in place
+    steps: tuple[AtenCall, ...] | None = None  # None: the call is known only from running it
+    operand_ids: tuple[int, ...] = ()
+    output_ids: tuple[int, ...] = ()
+    saved: tuple[
+        InnerTensor, ...
+    ] = ()  # kept for the backward pass; an id is its storage's first slot
+    random: bool = False
+    effects: bool = False  # does something besides computing its result
+    needs_accelerator: bool = False  # its probes ran there, since it failed on the CPU
+
+
+class TracedWeights(dict[str, Tensor]):
+    """The parameters, buffers and loose tensors that a graph reads, and slices of them, by name."""
+
+    def __init__(self) -> None:
+        self.parts: dict[str, tuple[str, slice]] = {}  # (the whole weight's name, rows)
+
+    def __missing__(self, name: str) -> Tensor:
+        whole, rows = self.parts[name]
+        tensor = self[whole]
+        return (torch.empty_like(tensor, device="meta") if is_remote(tensor) else tensor)[rows]
+
+    def whole(self, name: str) -> str:
+        return self.parts[name][0] if name in self.parts else name
+
+
+class ExecutionContext(NamedTuple):
+    grad: bool
+    autocast: torch.dtype | None
+    checkpoint: int | None  # numbers the enclosing `torch.utils.checkpoint` call
+
+
+def current_context(device: torch.device, checkpoint: int | None = None) -> ExecutionContext:
+    casts = torch.is_autocast_enabled(device.type)
+    dtype = torch.get_autocast_dtype(device.type) if casts else None
+    return ExecutionContext(torch.is_grad_enabled(), dtype, checkpoint)
+
+
+class SourceLine(NamedTuple):
+    file: str
+    number: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+
+@dataclass(eq=False)
+class NodeInfo:
+    module: str
+    context: ExecutionContext
+    value: TensorMeta | None = None  # None for a call that is followed by picks
+    op: CallSummary | None = None
+    operands: tuple[Node, ...] = ()  # in the order that `op` numbers them
+    line: SourceLine | None = None
+    parameter_free: bool = False  # needs no parameter, so it can be computed before the step
+    base: Node | None = None  # the tensor whose memory this is a view of
+    group: Node | None = None  # first of the nodes of one call or write, which stay together
+    stores: str | None = None  # the weight that this node changes for good
+    read_late: bool = False  # by a fused call, perhaps after the model has overwritten it
+    serial: int = 0  # numbers the random operations
+
+
+def info(node: Node) -> NodeInfo:
+    return node.meta["info"]
+
+
+def value(node: Node) -> TensorMeta:
+    meta = info(node).value
+    assert meta is not None, f"{node} is not a tensor"
+    return meta
+
+
+def is_random_node(node: Node) -> bool:
+    op = info(node).op
+    return op is not None and op.random
+
+
+def is_probed(node: Node) -> bool:
+    """Whether the shapes of a node's results come from a probe."""
+    op = info(node).op
+    return op is not None and op.steps is None and bool(op.outputs)
+
+
+def writable(tensor: Tensor) -> Tensor:
+    return tensor.clone()
+
+
+def written(target: Tensor, write: Any) -> Tensor:
+    return target
+
+
+def pick(result: Any, path: SealedPath) -> Tensor:
+    return follow(result, path.steps)
+
+
+def run_node(node: Node, args: Any, kwargs: Any, device: torch.device, instead: Any = None) -> Any:
+    """Makes a node's call under the gradient and autocast modes that it was traced in."""
+    grad, dtype, _ = info(node).context
+    with torch.set_grad_enabled(grad), torch.autocast(device.type, dtype, enabled=bool(dtype)):
+        return (instead or node.target)(*args, **kwargs)  # type: ignore[operator]
+
+
+@dataclass(frozen=True)
+class SealedPath:
+    """A path as a node's argument, sealed so that fx does not look inside."""
+
+    steps: KeyPath
+
+
+def map_leaves(fn: Callable[[Any], Any], item: Any) -> Any:
+    """Applies `fn` to everything inside a call's arguments."""
+    if isinstance(item, tuple):
+        return tuple([map_leaves(fn, part) for part in item])
+    if isinstance(item, list):
+        return [map_leaves(fn, part) for part in item]
+    if isinstance(item, dict):
+        return {key: map_leaves(fn, part) for key, part in item.items()}
+    if isinstance(item, slice):
+        return slice(*(map_leaves(fn, part) for part in (item.start, item.stop, item.step)))
+    return fn(item)
+
+
+def leaves_of(item: Any, kind: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(lambda leaf: found.append(leaf) if isinstance(leaf, kind) else None, item)
+    return found
+
+
+def concrete_arguments(
+    arguments: Any, tensor: Callable[[Node], Any], point: SizePoint, device: torch.device
+) -> Any:
+    """A node's arguments as a real call takes them."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, Node):
+            return tensor(leaf)
+        if isinstance(leaf, SymbolicSize):
+            return evaluate(leaf.expr, point)
+        return device if leaf is LateBound.DEVICE else leaf
+
+    return map_leaves(convert, arguments)
+
+
+def reachable(start: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
+    seen = set(start)
+    pending = list(seen)
+    while pending:
+        for node in neighbours(pending.pop()):
+            if node not in seen:
+                seen.add(node)
+                pending.append(node)
+    return seen
+
+
+def ancestors(nodes: Iterable[Node]) -> set[Node]:
+    """The nodes and everything that they are computed from."""
+    return reachable(nodes, lambda node: node.all_input_nodes)
+
+
+def inputs_of(node: Node) -> list[Node]:
+    """The model's inputs that a node is computed from."""
+    return [source for source in ancestors([node]) if source.op == "placeholder"]
+
+
+def descendants(nodes: Iterable[Node]) -> set[Node]:
+    return reachable(nodes, lambda node: node.users)
+
+
+def listing(graph: Graph, point: SizePoint | None = None) -> list[str]:
+    """Equal for two traces that do the same; with a `point`, at those sizes."""
+
+    def spell(leaf: Any) -> Any:
+        return evaluate(leaf.expr, point) if point and isinstance(leaf, SymbolicSize) else leaf
+
+    nodes = (node for node in graph.nodes if node.op != "get_attr")
+    return [f"{node.name} {map_leaves(spell, (node.args, node.kwargs))}" for node in nodes]
+
+
+def where(module: str, line: SourceLine | None) -> str:
+    """A place in the user's model, for messages."""
+    name = {ROOT: "the model's own forward", LOSS: "loss_fn"}.get(module, module)
+    return f"{name} ({line})" if line else name
+
+
+def attention_arguments(node: Node) -> dict[str, Any]:
+    names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+    return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)

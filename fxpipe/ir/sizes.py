@@ -1,0 +1,258 @@
+"""Sizes as expressions of the input sizes, and the guards under which a trace holds."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+import sympy
+import torch
+
+from fxpipe._torch import compat
+
+Dim = Any  # an int, or a sympy expression
+SizePoint = Mapping[str, int]  # a value for each size symbol, by its name
+
+_MAX_EXPRESSION, _MAX_GUARDS = 160, 300
+
+
+@dataclass(frozen=True)
+class SymbolicSize:
+    """An argument of a graph node that is computed from the input sizes."""
+
+    expr: Dim
+
+
+def expression(size: Any) -> Dim:
+    if not isinstance(size, (torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return size
+    expr = size.node.expr
+    if expr.free_symbols:
+        return expr
+    return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(size)](expr)
+
+
+def symbols_in(dims: Iterable[Dim]) -> set[sympy.Symbol]:
+    return set().union(*(dim.free_symbols for dim in dims if isinstance(dim, sympy.Basic)))
+
+
+def depends_on_data(dims: Iterable[Dim]) -> bool:
+    return any(symbol.name.startswith("u") for symbol in symbols_in(dims))
+
+
+def python_source(expr: Dim) -> str:
+    return compat.PythonPrinter().doprint(expr) if isinstance(expr, sympy.Basic) else repr(expr)
+
+
+@lru_cache(maxsize=8192)
+def _compiled(expr: Dim) -> CodeType:
+    above, below = (
+        sympy.fraction(sympy.together(expr)) if isinstance(expr, sympy.Expr) else (expr, 1)
+    )
+    text = (
+        python_source(expr)
+        if below == 1
+        else f"({python_source(above)}) / ({python_source(below)})"
+    )
+    return compile(text, "<size>", "eval")
+
+
+def evaluate(expr: Dim, point: SizePoint) -> Any:
+    if not isinstance(expr, sympy.Basic):
+        return expr
+    return eval(_compiled(expr), {"math": math, "torch": torch}, point)
+
+
+def numel(shape: Iterable[Dim], point: SizePoint) -> int:
+    return math.prod(evaluate(dim, point) for dim in shape)
+
+
+class SizesTooComplex(BaseException):
+    """Size expressions are growing so fast that fixing some sizes will be quicker."""
+
+
+class SizeSymbols:
+    """Hands out one symbol per input axis and follows what tracing learns about them."""
+
+    def __init__(self, limited: bool) -> None:
+        self.env = compat.ShapeEnv(duck_shape=False, allow_scalar_outputs=False)
+        self.fake_mode = compat.FakeTensorMode(shape_env=self.env)
+        self.axes: dict[sympy.Symbol, tuple[int, int]] = {}  # (input, axis)
+        self.numbers: list[sympy.Symbol] = []
+        self.hints: dict[str, int] = {}
+        self.limited = limited  # whether to give up on tangled expressions
+
+    def new(self, size: int, input_index: int, axis: int) -> torch.SymInt:
+        source = compat.ConstantSource(f"input{input_index}_{axis}")
+        symbol = next((s for s, place in self.axes.items() if place == (input_index, axis)), None)
+        if symbol is None:
+            symbol = self.env.create_symbol(size, source, compat.DimDynamic.DYNAMIC)
+        self.axes[symbol], self.hints[symbol.name] = (input_index, axis), size
+        return self.symint(symbol)
+
+    def new_number(self, number: float) -> Any:
+        """For a Python number, which unlike a size may be zero or negative."""
+        source = compat.ConstantSource(f"number{len(self.numbers)}")
+        symbol = self.env.create_unspecified_symbol(number, source, compat.DimDynamic.DYNAMIC)
+        self.numbers.append(symbol)
+        self.hints[symbol.name] = number  # type: ignore[assignment]
+        return self.symbolic(symbol)
+
+    def symint(self, dim: Dim) -> Any:
+        dim = self.resolve(dim)
+        if isinstance(dim, int):
+            return dim
+        hint = None if depends_on_data([dim]) else evaluate(dim, self.hints)
+        return self.env.create_symintnode(dim, hint=hint)
+
+    def symbolic(self, expr: Dim) -> Any:
+        """The symbolic int, float or bool that stands for an expression."""
+        if expr.is_integer:
+            return self.symint(expr)
+        if isinstance(expr, sympy.Expr):
+            return self.env.create_symfloatnode(expr, hint=float(evaluate(expr, self.hints)))
+        return self.env.create_symboolnode(expr)
+
+    def check_complexity(self, dims: Iterable[Dim]) -> None:
+        tangled = any(len(str(dim)) > _MAX_EXPRESSION for dim in dims)
+        if self.limited and (tangled or len(self.env.guards) > _MAX_GUARDS):
+            raise SizesTooComplex
+
+    def resolve(self, dim: Dim) -> Dim:
+        """`dim` after everything learnt so far, such as that two axes are equal."""
+        if not isinstance(dim, sympy.Basic):
+            return dim
+        dim = self.env.replace(dim)
+        return int(dim) if dim.is_Integer else dim
+
+    def point(self, changes: SizePoint) -> SizePoint:
+        """The traced sizes with some changed, and those that are tied to them following."""
+        moved = {symbol.name: 2 for symbol in self.env.var_to_range} | self.hints | dict(changes)
+        return moved | {s.name: evaluate(self.resolve(s), moved) for s in self.axes}
+
+    @property
+    def leading_is_free(self) -> bool:
+        """Whether the first input's first axis, which is usually the batch, is still symbolic."""
+        leading = next((symbol for symbol, place in self.axes.items() if place == (0, 0)), None)
+        return leading is not None and not self.env.replacements.get(leading, leading).is_number
+
+    def equate(self, a: Dim, b: Dim) -> None:
+        compat.assume(self.symint(a) == self.symint(b))
+
+    def _unify_factors(self) -> None:
+        """Pairs up equal axes that met only inside a product, as flattened labels and logits do."""
+        for guard in list(self.env.guards):
+            fact = self.env.replace(guard.expr)
+            if not isinstance(fact, sympy.Eq):
+                continue
+            left, right = (
+                [symbol for symbol in self.axes if symbol in a.free_symbols - b.free_symbols]
+                for a, b in (fact.args, fact.args[::-1])
+            )
+            for symbol in left:
+                twins = [s for s in right if self.hints[s.name] == self.hints[symbol.name]]
+                if twins:
+                    right.remove(twins[0])
+                    self.equate(symbol, twins[0])
+            ratio = self.env.replace(fact.lhs / fact.rhs) if fact.rhs != 0 else sympy.S.One
+            if ratio.is_Mul and len(alone := ratio.free_symbols & self.axes.keys()) == 1:
+                symbol = alone.pop()  # as `length` is in 16 * batch == length * batch
+                self.equate(symbol, self.hints[symbol.name])
+
+    def _unify_bounded(self) -> None:
+        """Pairs up axes of which each is guarded to be no larger than the other."""
+        facts = [self.env.replace(guard.expr) for guard in self.env.guards]
+        for first, second in itertools.combinations(self.axes, 2):
+            size, about = (
+                self.hints[first.name],
+                [f for f in facts if f.free_symbols == {first, second}],
+            )
+            apart = ({first.name: size, second.name: size + step} for step in (-1, 1, size))
+            if size == self.hints[second.name] and not any(
+                all(evaluate(f, p) for f in about) for p in apart
+            ):
+                self.equate(first, second)
+
+    def _unify_rows(self, places: Sequence[tuple[int, int]]) -> None:
+        """Takes these axes for the first, if they are as long and nothing else explains them."""
+        dims = {place: self.resolve(symbol) for symbol, place in self.axes.items()}
+        taken = {dim for place, dim in dims.items() if place not in places}
+        first, *others = (dims.get(place) for place in places)
+        for dim in others if first in self.axes else ():
+            if dim in self.axes.keys() - taken and self.hints[dim.name] == self.hints[first.name]:  # type: ignore[union-attr]
+                self.equate(first, dim)
+
+    def finish(self, rows: Sequence[tuple[int, int]] = ()) -> TraceSizes:
+        """`rows`: each input's batch axis, where the trace alone may not be left to find them."""
+        self._unify_factors()
+        self._unify_bounded()
+        if rows:
+            self._unify_rows(rows)
+        resolved = {symbol: self.resolve(symbol) for symbol in self.axes}
+        facts = [self.env.replace(guard.expr) for guard in self.env.guards]
+        # Tracing assumes that a symbolic size is neither 0 nor 1.
+        floors = [sympy.Ge(symbol, 2) for symbol, dim in resolved.items() if dim == symbol]
+        guards = [fact for fact in dict.fromkeys(floors + facts) if fact is not sympy.true]
+        fixed = [sympy.Eq(s, self.resolve(s)) for s in self.numbers if self.resolve(s) != s]
+        return TraceSizes(self.axes, self.numbers, resolved, (*guards, *fixed), self.point({}))
+
+
+@dataclass(frozen=True)
+class TraceSizes:
+    axes: Mapping[sympy.Symbol, tuple[int, int]]
+    numbers: Sequence[sympy.Symbol]  # Python numbers that may take any value
+    resolved: Mapping[sympy.Symbol, Dim]  # each symbol in terms of the independent ones
+    guards: tuple[Dim, ...]
+    hints: SizePoint  # the sizes that were traced, and a placeholder for those that depend on data
+    limits: tuple[Dim, ...] = ()  # beyond these the graph holds, but what is known of rows may not
+
+    @property
+    def independent(self) -> list[sympy.Symbol]:
+        """In the order of the first input axis that each stands for."""
+        found = (dim for dim in self.resolved.values() if dim in self.axes)
+        return list(dict.fromkeys(found))
+
+    @property
+    def stretched(self) -> SizePoint:
+        """A second point, at which sizes that were equal by chance differ."""
+        factors = enumerate(self.independent, start=2)
+        return self.vary(self.hints, {s.name: self.hints[s.name] * n for n, s in factors})
+
+    def places(self, symbol: Dim) -> list[tuple[int, int]]:
+        """Each (input, axis) that has this size."""
+        return [place for size, place in self.axes.items() if self.resolved[size] == symbol]
+
+    def resolve(self, dim: Dim) -> Dim:
+        return dim.xreplace(self.resolved) if isinstance(dim, sympy.Basic) else dim
+
+    def readable_guards(self, may_be_one: sympy.Symbol | None) -> list[Dim]:
+        """The guards, less those that the others imply, as `batch * length != 1` is implied."""
+        large = {s: sympy.Symbol(s.name, integer=True, positive=True) + 1 for s in self.independent}
+        floors = [sympy.Ge(symbol, 1 if symbol == may_be_one else 2) for symbol in self.independent]
+        guards = (guard for guard in map(self.resolve, self.guards) if not depends_on_data([guard]))
+        facts = (fact for guard in guards for fact in sympy.And.make_args(guard))
+        return floors + [f for f in facts if not _is_true(f.xreplace(large))]
+
+    def bind(self, tensors: Sequence[torch.Tensor]) -> SizePoint | None:
+        """The sizes of these inputs, or None if the trace does not hold for them."""
+        sizes = {s.name: tensors[i].shape[axis] for s, (i, axis) in self.axes.items()}
+        return point if self.hold_at(point := {**self.hints, **sizes}) else None
+
+    def hold_at(self, point: SizePoint) -> bool:
+        return all(evaluate(guard, point) for guard in self.guards + self.limits) and all(
+            evaluate(dim, point) == point[symbol.name] for symbol, dim in self.resolved.items()
+        )
+
+    def vary(self, point: SizePoint, changes: SizePoint) -> SizePoint:
+        """`point` with some independent sizes changed, and the others following them."""
+        moved = {**point, **changes}
+        return moved | {s.name: evaluate(dim, moved) for s, dim in self.resolved.items()}
+
+
+def _is_true(fact: Dim) -> bool:
+    return (fact.expand() if isinstance(fact, sympy.Rel) else fact) == sympy.true

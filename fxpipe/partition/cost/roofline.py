@@ -1,0 +1,189 @@
+"""What a node costs, from its shapes alone: this needs neither weights nor hardware.
+
+Times come in threes, for the forward, input-gradient and weight-gradient passes. The last is only
+what a schedule can put off; any other gradient of a weight is part of the second.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from fxpipe.ir.graph import (
+    AtenCall,
+    CallSummary,
+    InnerTensor,
+    TensorMeta,
+    attention_arguments,
+    info,
+    value,
+)
+from fxpipe.ir.sizes import SizePoint, evaluate, numel
+from fxpipe.partition.hardware.resolve import Device
+from fxpipe.passes.layer_weights import deferrable_weight, embedding_weight
+
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv")
+_NO_KERNEL = ("unsafe_view", "empty", "empty_like")
+_LOOKUPS = ("embedding", "index", "gather", "nll_loss_forward")  # read only what they return
+_NO_ARITHMETIC = ("add", "sub", "clone", "cat", "stack")  # hand their gradient on as it is
+
+# Seconds in the interpreter, by pass.
+_PYTHON_CALL = np.array([5e-6, 6e-6, 0.0])
+_PYTHON_LAYER = np.array([30e-6, 55e-6, 25e-6])  # one whose backward pass is written in Python
+_PYTHON_SEEDING = np.array([25e-6, 0.0, 0.0])
+
+
+class KernelCost(NamedTuple):
+    flops: float
+    nbytes: float
+    dtype: torch.dtype
+
+    def seconds(self, device: Device) -> float:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return float(device.seconds(self.flops, self.nbytes, dtype))
+
+
+def estimate(node: Node, point: SizePoint, device: Device) -> np.ndarray:
+    """The device's seconds for each pass."""
+    fused = device.asynchronous and is_attention(node)
+    kernels = [_attention(node, point)] if fused else list(_forward_kernels(node, point))
+    forward = sum(kernel.seconds(device) for kernel in kernels)
+    if not has_backward(node):
+        return np.array([forward, 0.0, 0.0])
+    products = [kernel for kernel in kernels if kernel.flops]
+    if not products:
+        return np.array([forward, _plain_backward(node, point, device, forward), 0.0])
+
+    weight, late = deferrable_weight(node), 0.0
+    if weight:  # The product is added to the gradient so far, which is read and written.
+        adding = value(weight).nbytes(point)
+        late = sum(k._replace(nbytes=k.nbytes + adding).seconds(device) for k in products)
+    # Each matrix that needs a gradient costs the product again; fused attention, 2.5 times.
+    others = [value(operand) for operand in info(node).operands if operand is not weight]
+    matrices = sum(meta.requires_grad and len(meta.shape) > 1 for meta in others)
+    repeats = min(matrices, 2.5 if op_of(node).steps else 2)
+    return np.array([forward, max(forward * repeats, device.launch_overhead), late])
+
+
+def python_seconds(node: Node) -> np.ndarray:
+    """The interpreter's seconds for each pass, whatever the sizes and the device."""
+    op, defers = op_of(node), deferrable_weight(node) is not None
+    if op.steps is None:  # A module that runs as it is: about a layer for each of its weights.
+        seconds = _PYTHON_LAYER * max(len(_weights(node)), 1)
+    elif defers or embedding_weight(node):
+        seconds = _PYTHON_LAYER
+    else:
+        seconds = _PYTHON_CALL * max(sum(map(_is_kernel, op.steps)), 1)
+    return (seconds + op.random * _PYTHON_SEEDING) * (True, has_backward(node), defers)
+
+
+def has_backward(node: Node) -> bool:
+    return info(node).context.grad and any(meta.requires_grad for meta in op_of(node).outputs)
+
+
+def is_attention(node: Node) -> bool:
+    """Accelerators run these as one kernel, even where a trace made on a CPU shows many steps."""
+    return node.target is F.scaled_dot_product_attention and value(node).dtype != torch.float64
+
+
+def op_of(node: Node) -> CallSummary:
+    op = info(node).op
+    assert op is not None, f"{node} is not a call"
+    return op
+
+
+def data_of(node: Node) -> list[TensorMeta]:
+    """The tensors that a call reads and returns, other than weights."""
+    operands = (value(operand) for operand in info(node).operands if operand.op != "get_attr")
+    return [*operands, *op_of(node).outputs]
+
+
+def total_bytes(tensors: Iterable[TensorMeta | InnerTensor], point: SizePoint) -> int:
+    return sum(numel(tensor.shape, point) * tensor.dtype.itemsize for tensor in tensors)
+
+
+def _weights(node: Node) -> list[TensorMeta]:
+    return [value(operand) for operand in info(node).operands if operand.op == "get_attr"]
+
+
+def _forward_kernels(node: Node, point: SizePoint) -> Iterator[KernelCost]:
+    steps = op_of(node).steps
+    if steps is None:
+        yield from _guessed_kernels(node, point)
+    for step in filter(_is_kernel, steps or ()):
+        read = step.outputs if step.name in _LOOKUPS else step.inputs
+        moved = total_bytes((*read, *step.outputs), point)
+        yield KernelCost(_flops(step, point), moved, step.outputs[0].dtype)
+
+
+def _is_kernel(step: AtenCall) -> bool:
+    return not step.op.is_view and step.name not in _NO_KERNEL
+
+
+def _guessed_kernels(node: Node, point: SizePoint) -> Iterator[KernelCost]:
+    """A call whose steps are unknown is taken to apply each weight to each row of its data.
+
+    Given a few indices for each row, it applies only that many of a stack, as experts do.
+    """
+    data, weights = data_of(node), _weights(node)
+    if main := max(data, key=lambda meta: meta.nbytes(point), default=None):
+        rows = numel(main.shape[:-1], point)
+        indices = (m for m in data if m.dtype == torch.int64 and m.shape[:-1] == main.shape[:-1])
+        chosen = next((numel(meta.shape[-1:], point) for meta in indices), math.inf)
+        parameters = sum(
+            numel(w.shape, point)
+            * (min(chosen / numel(w.shape[:1], point), 1) if len(w.shape) == 3 else 1)
+            for w in weights
+        )
+        yield KernelCost(
+            2 * rows * parameters, 2 * total_bytes((*data, *weights), point), main.dtype
+        )
+
+
+def _attention(node: Node, point: SizePoint) -> KernelCost:
+    given, result = attention_arguments(node), value(node)
+    flops = _attention_flops(result, value(given["key"]), given.get("is_causal"), point)
+    return KernelCost(flops, total_bytes(data_of(node), point), result.dtype)
+
+
+def _attention_flops(
+    result: TensorMeta | InnerTensor,
+    key: TensorMeta | InnerTensor,
+    causal: object,
+    point: SizePoint,
+) -> int:
+    return (2 if causal else 4) * numel(result.shape, point) * evaluate(key.shape[-2], point)
+
+
+def _flops(step: AtenCall, point: SizePoint) -> float:
+    """Only matrix products count: everything else is bound by memory."""
+    given, produced = step.arguments, numel(step.outputs[0].shape, point)
+    if step.name in (*_PRODUCTS, "grouped_mm"):
+        left = step.inputs[-2 if step.name in _PRODUCTS else 0]
+        return 2 * produced * evaluate(left.shape[-1], point)
+    if step.name == "convolution":
+        positions = numel(given["input"].shape, point) if given["transposed"] else produced
+        return 2 * positions * numel(given["weight"].shape[1:], point)
+    if step.name.startswith("scaled_dot_product"):
+        return _attention_flops(step.outputs[0], given["key"], given.get("is_causal"), point)
+    return 0
+
+
+def _plain_backward(node: Node, point: SizePoint, device: Device, forward: float) -> float:
+    """The backward pass of a call with no matrix product."""
+    op = op_of(node)
+    if op.aliases and not op.writes:  # The gradient of a part is copied into one for the whole.
+        whole = value(info(node).operands[min(op.aliases.values())])
+        is_part = op.outputs[0].nbytes(point) < whole.nbytes(point)
+        return forward + is_part * KernelCost(0, 2 * whole.nbytes(point), whole.dtype).seconds(
+            device
+        )
+    if op.steps and all(step.name in _NO_ARITHMETIC for step in op.steps):
+        return device.launch_overhead
+    return 1.5 * forward

@@ -1,0 +1,133 @@
+"""Devices from a file that somebody wrote by hand. docs/command-line.md gives the format."""
+
+from __future__ import annotations
+
+import os
+import re
+import reprlib
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fxpipe.partition.hardware.resolve import CATALOGUE, MOST_RANKS, Device, Link, parse_bytes
+from fxpipe.partition.json_files import read_json, without_collection
+
+FORMAT_VERSION = 1
+_NEEDED = ("name", "memory", "flops", "bandwidth")
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+_LATENCY = 10e-6  # seconds, assumed of every link
+_LEAST = 10**6  # A bare number below this was meant in some larger unit.
+_MOST = 10**18  # bytes, or bytes or operations per second
+_MOST_KINDS = 8_192  # entries that differ
+_LONGEST = 1_000  # characters of one entry
+
+
+@without_collection()
+def load_devices(path: str | os.PathLike[str]) -> list[Device]:
+    """A device for each rank."""
+    try:
+        data = read_json(Path(path).expanduser())
+        entries = data.get("devices") if isinstance(data, dict) else None
+        if not entries or not isinstance(entries, list):
+            raise ValueError('it should be {"devices": [...]}, with at least one device')
+        if (version := data.get("version", FORMAT_VERSION)) not in (
+            FORMAT_VERSION,
+            str(FORMAT_VERSION),
+        ):
+            given = reprlib.repr(version)
+            raise ValueError(f"it has version {given}, and this fxpipe reads {FORMAT_VERSION}")
+        ranks: list[Device] = []
+        kinds: dict[str, list[Device]] = {}
+        for index, entry in enumerate(entries):
+            if len(text := repr(entry)) > _LONGEST:
+                raise ValueError(f"devices[{index}] is over {_LONGEST:,} characters long")
+            if text not in kinds:
+                kinds[text] = _ranks(entry, f"devices[{index}]")
+            ranks += kinds[text]
+            if len(kinds) > _MOST_KINDS:
+                raise ValueError(f"it has over {_MOST_KINDS:,} entries that differ; use count")
+            if len(ranks) > MOST_RANKS:
+                raise ValueError(f"it lists too many devices: the most is {MOST_RANKS:,} in all")
+        return ranks
+    except (ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+        raise ValueError(f"{path} does not describe hardware: {cause.rstrip('.')}.") from None
+
+
+def _ranks(entry: Any, where: str) -> list[Device]:
+    if not isinstance(entry, dict):
+        raise ValueError(f'{where} is {entry!r:.40}; write {{"like": "H100", "count": 8}}')
+    fields = {}
+    for key, given in entry.items():
+        if key not in _FIELDS:
+            raise ValueError(f"{where} has {key!r}, which is none of {', '.join(_FIELDS)}")
+        try:
+            fields[key] = _FIELDS[key](given)
+        except ValueError as error:
+            raise ValueError(f"{where}.{key}: {error}") from None
+    count, like = fields.pop("count", 1), fields.pop("like", None)
+    if not like and (missing := [key for key in _NEEDED if key not in fields]):
+        raise ValueError(f'{where} needs {", ".join(missing)}, or else "like": "A100"')
+    return [replace(like, **fields) if like else Device(**fields)] * count
+
+
+def _count(given: Any) -> int:
+    digits = str(given).strip().removesuffix(".0")
+    if not (digits.isdecimal() and 0 < int(digits) <= MOST_RANKS):
+        raise ValueError(f"{given!r} is not a whole number from 1 to {MOST_RANKS:,}")
+    return int(digits)
+
+
+def _name(given: Any) -> str:
+    if isinstance(given, bool) or not isinstance(given, (str, int)) or not str(given).strip():
+        raise ValueError(f'{given!r:.40} is no name; write one such as "RTX 6000"')
+    return str(given)
+
+
+def _like(given: Any) -> Device:
+    if (name := str(given).strip().upper()) not in CATALOGUE:
+        raise ValueError(f"{given!r} is none of {', '.join(CATALOGUE)}")
+    return CATALOGUE[name]
+
+
+def _amount(given: Any, unit: str, example: str) -> int:
+    """A number of the base unit, or text with a prefix such as G, followed by `unit`."""
+    try:
+        amount = parse_bytes(re.sub(f"(?i)(?:{unit})$", "", str(given).strip()))
+    except ValueError:
+        amount = 0
+    if amount < _LEAST:
+        raise ValueError(f'{given!r} needs to be a number with a unit, such as "{example}"')
+    if amount > _MOST:
+        raise ValueError(f'{given!r} is beyond any device; write a figure such as "{example}"')
+    return amount
+
+
+def _rate(given: Any) -> float:
+    """Networks are sold in bits per second, and everything else in bytes."""
+    in_bits = re.search(r"(?:[KMGT]b/s|bps|bit/s)\s*$", str(given))
+    return _amount(given, "bit/s|ps|/s", "900 GB/s") / (8 if in_bits else 1)
+
+
+def _flops(given: Any) -> dict[str, float]:
+    rates = given if isinstance(given, dict) else {"float32": given}
+    flops = {}
+    for name, rate in rates.items():
+        if (dtype := _DTYPES.get(name.lower(), name.lower())) not in _DTYPES.values():
+            raise ValueError(f"{name!r} is none of {', '.join(_DTYPES.values())}")
+        flops[dtype] = float(_amount(rate, "flop/?s?", "312 TFLOP/s"))
+    return flops
+
+
+_FIELDS: dict[str, Callable[[Any], Any]] = {
+    "name": _name,
+    "count": _count,
+    "like": _like,
+    "memory": lambda given: _amount(given, "", "80 GiB"),
+    "flops": _flops,
+    "bandwidth": _rate,
+    "link": lambda given: Link(_rate(given), _LATENCY),
+    "network": lambda given: Link(_rate(given), _LATENCY),
+    "per_host": _count,
+}

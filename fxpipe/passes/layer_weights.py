@@ -1,0 +1,54 @@
+"""Recognises the layers whose weight gradient can be computed apart from their input gradient."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from fxpipe.ir.graph import info, value
+from fxpipe.passes.switches import Rewrite
+
+# The position of the weight among each function's arguments.
+_WEIGHT_AT: dict[object, int] = {
+    F.linear: 1,
+    torch.addmm: 2,
+    torch.conv1d: 1,
+    torch.conv2d: 1,
+    torch.conv3d: 1,
+}
+
+
+def layer_weight(node: Node) -> Node | None:
+    """The weight of a linear or convolution layer, whether or not it is trained."""
+    position = _WEIGHT_AT.get(node.target)
+    if position is None or node.kwargs:
+        return None
+    weight, data = node.args[position], node.args[position - 1]
+    assert isinstance(weight, Node) and isinstance(data, Node)
+    meta = value(weight)
+    plain = meta.dtype.is_floating_point and len(meta.shape) > 1 and data is not weight
+    if len(meta.shape) > 2:  # a convolution: batched, and with its padding in numbers
+        plain &= len(node.args) == 7 and not isinstance(node.args[4], str)
+        plain &= len(value(data).shape) == len(meta.shape)
+    return weight if plain and weight.op == "get_attr" else None
+
+
+def deferrable_weight(node: Node) -> Node | None:
+    weight = layer_weight(node)
+    return weight if weight and _defers(node, weight) else None
+
+
+def embedding_weight(node: Node) -> Node | None:
+    """The table of a lookup whose gradient is nonzero only in the rows that were read."""
+    if node.target is not F.embedding or len(node.args) != 2:
+        return None
+    weight = node.args[1]
+    assert isinstance(weight, Node)
+    special = any(node.kwargs.get(key) for key in ("max_norm", "scale_grad_by_freq", "sparse"))
+    return weight if weight.op == "get_attr" and _defers(node, weight) and not special else None
+
+
+def _defers(node: Node, weight: Node) -> bool:
+    is_trained = info(node).context.grad and value(weight).requires_grad
+    return is_trained and Rewrite.DEFERRED_WEIGHT_GRADIENTS.enabled

@@ -1,0 +1,104 @@
+"""Times each action of the steps that run inside `pipe.record()`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import dropwhile, islice
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from fxpipe.partition.plan import Plan
+from fxpipe.partition.schedule.actions import Action, F
+from fxpipe.viz.recording import RecordedLane, Recording
+from fxpipe.viz.spans import ActionSpan
+
+if TYPE_CHECKING:
+    from fxpipe.runtime.engine import Engine
+
+
+@contextmanager
+def record(engine: Engine) -> Iterator[Recording]:
+    runner, recording = engine.runner, Recording()
+    if runner.observer:
+        raise RuntimeError("This pipeline is being recorded already. End that `with` block first.")
+    with runner.operation("begins a recording"):
+        for device in {runner.devices[rank] for rank in runner.ranks} - {torch.device("cpu")}:
+            torch.accelerator.synchronize(device)
+        # The processes leave this together, which is all that sets their clocks alike.
+        processes = len(runner.gather("begins a recording", None))
+    clocks = {rank: _Clock(runner.devices[rank]) for rank in runner.ranks}
+    entries: dict[int, list[_Entry]] = {rank: [] for rank in runner.ranks}
+
+    @contextmanager
+    def observe(rank: int, action: Action, length: int) -> Iterator[None]:
+        start = clocks[rank].mark()
+        yield
+        assert engine.plan
+        entries[rank].append(_Entry(engine.plan, action, length, start, clocks[rank].mark()))
+
+    runner.observer = observe
+    try:
+        yield recording
+    finally:
+        runner.observer = None
+    where = f", process {runner.mesh.rank}" if processes > len(runner.devices) else ""
+    ours = [
+        RecordedLane(rank, f"rank {rank}{where}", _steps(rank, entries[rank], clocks[rank]))
+        for rank in runner.ranks
+    ]
+    with runner.operation("ends a recording"):
+        recording.lanes = [
+            lane for some in runner.gather("ends a recording", ours) for lane in some
+        ]
+    if all(lane.steps for lane in recording.lanes):
+        recording.plan = entries[runner.ranks[0]][-1].plan
+
+
+class _Entry(NamedTuple):
+    plan: Plan
+    action: Action
+    length: int  # of the run of like actions that it begins
+    start: Any
+    end: Any
+
+
+class _Clock:
+    """On an accelerator, a mark is an event in the rank's stream, so the host never waits."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._origin = self.mark()
+
+    def mark(self) -> Any:
+        if self._device.type == "cpu":
+            return time.perf_counter()
+        event = torch.Event(self._device, enable_timing=True)
+        event.record(torch.accelerator.current_stream(self._device))
+        return event
+
+    def seconds(self, mark: Any) -> float:
+        if self._device.type == "cpu":
+            return mark - self._origin
+        mark.synchronize()
+        return self._origin.elapsed_time(mark) / 1000
+
+
+def _steps(rank: int, entries: list[_Entry], clock: _Clock) -> list[list[ActionSpan]]:
+    """A step begins where the plan changes, or where a forward pass comes round again."""
+    steps: list[list[ActionSpan]] = []
+    seen: set[Action] = set()
+    latest = None
+    for plan, action, length, start, end in entries:
+        if plan is not latest or (action.kind is F and action in seen):
+            steps.append([])
+            seen, latest = set(), plan
+        seen.add(action)
+        numbers: tuple[int, ...] = (action.microbatch,)
+        if length > 1:
+            alike = (a for a in dropwhile(action.__ne__, plan.actions[rank]) if a[:2] == action[:2])
+            numbers = tuple(a.microbatch for a in islice(alike, length))
+        steps[-1].append(ActionSpan(*action[:2], numbers, clock.seconds(start), clock.seconds(end)))
+    return steps

@@ -1,0 +1,240 @@
+"""Checks that the processes were given the same model and batch, and says how they differ."""
+
+from __future__ import annotations
+
+import math
+import re
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, lru_cache
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fxpipe._torch.devices import Readback
+from fxpipe._torch.remote_parameters import has_values, is_remote
+from fxpipe.comm import MessageSpec
+from fxpipe.comm.backend import contiguous_spec, raw_bytes
+from fxpipe.comm.connections import Connections
+from fxpipe.comm.world import Disagreement, World
+from fxpipe.ir.graph import info
+from fxpipe.ir.inputs import Inputs
+from fxpipe.ir.program import Program
+from fxpipe.ir.pytree import PLAIN, format_path
+from fxpipe.partition.plan import Plan
+from fxpipe.storage.named_tensors import named_tensors
+
+_WIDTH = 1021  # a prime, so that rows of a batch seldom line up with rows of a fold
+_ROUNDING = 0.01  # of a gradient's norm: two devices may add in different orders
+
+
+class TensorDigests:
+    """A checksum for each tensor, which changes with any value, and with their order.
+
+    A large tensor is folded on its device, and all reach the host in one wait.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor], readback: Readback) -> None:
+        self._readback = readback
+        self._folds = [readback.start(_fold(tensor)) for tensor in tensors]
+
+    @cached_property
+    def values(self) -> list[int]:
+        self._readback.wait()
+        return [zlib.crc32(fold.numpy().data) for fold in self._folds]
+
+
+def _fold(tensor: Tensor) -> Tensor:
+    if tensor.is_nested or tensor.layout != torch.strided:
+        tensor = torch.nested.to_padded_tensor(tensor, 0) if tensor.is_nested else tensor.to_dense()
+    data = raw_bytes(tensor)
+    if (end := data.numel() // (8 * _WIDTH) * 8 * _WIDTH) > 2**16:
+        aligned = data[:end] if data.storage_offset() % 8 == 0 else data[:end].clone()
+        words = aligned.view(torch.int64).view(-1, _WIDTH)
+        data = torch.cat([raw_bytes(words.sum(0)), raw_bytes(words.sum(1)), data[end:]])
+    return data
+
+
+def text_digest(item: Any) -> int:
+    return zlib.crc32(repr(item).encode(errors="backslashreplace"))
+
+
+def batch_contents(inputs: Inputs, digests: Sequence[int]) -> list[Any]:
+    """What must be the same, of each tensor and then of each other argument."""
+    contents: list[Any] = [
+        (str(tensor.dtype), () if tensor.is_nested else list(tensor.shape), digest)
+        for tensor, digest in zip(inputs.tensors, digests, strict=True)
+    ]
+    for item in inputs.constants.values():
+        plain = item if isinstance(item, PLAIN) else type(item).__name__
+        contents.append(text_digest(item.tolist()) if isinstance(item, np.ndarray) else plain)
+    return contents
+
+
+def batch_digest(inputs: Inputs) -> int:
+    return text_digest(batch_contents(inputs, TensorDigests(inputs.tensors, Readback()).values))
+
+
+def explain_batches(
+    world: World, ranks: Sequence[int], inputs: Inputs, contents: list[Any]
+) -> None:
+    names = [*inputs.names, *(format_path(path[1:]) or "target" for path in inputs.constants)]
+    mine = list(zip(names, contents, strict=True))
+    rank, (name, first), (other_name, other) = _first_difference(
+        world.gather("compares batches", mine, ranks), ranks, ("nothing", None)
+    )
+    if name != other_name:
+        difference = f"one has {name} where the other has {other_name}"
+    elif not (isinstance(first, tuple) and isinstance(other, tuple)):
+        difference = f"argument {name} is {first!r:.80} on one and {other!r:.80} on the other"
+    elif first[:2] != other[:2]:
+        difference = f"{name} is {first[1]} of {first[0]} on one and {other[1]} of {other[0]}"
+    else:
+        difference = f"{name} has other values"
+    raise Disagreement(
+        f"Ranks {ranks[0]} and {rank} were given different batches: {difference}. The ranks of one "
+        "pipeline must pass the same batch. An unseeded shuffle is the usual cause: call "
+        "torch.manual_seed with one number on every rank, and shard the data only by "
+        "pipe.data_rank and pipe.data_size."
+    )
+
+
+def _first_difference(lists: Sequence[Sequence[Any]], ranks: Sequence[int], nothing: Any) -> Any:
+    for rank, theirs in zip(ranks, lists, strict=True):
+        for first, other in zip_longest(lists[0], theirs, fillvalue=nothing):
+            if repr(first) != repr(other):
+                return rank, first, other
+    return None
+
+
+def check_same(items: Sequence[Any], what: str) -> None:
+    if found := _first_difference([[item] for item in items], range(len(items)), None):
+        rank, first, other = found
+        raise Disagreement(
+            f"Ranks 0 and {rank} disagree on {what}: {first} against {other}. Pass the same "
+            "options to auto_pipeline on every rank."
+        )
+
+
+def program_digest(program: Program) -> int:
+    """Covers whatever decides the messages of a step, and the numbers that it computes with."""
+    recipes = (recipe.nodes for recipe in program.recipes.values())
+    parts = program.prologue, *recipes, *program.units, program.tail, program.results
+    lines = [
+        [(n.name, n.args, n.kwargs, info(n).value, program.batching.layouts.get(n)) for n in part]
+        for part in parts
+    ]
+    return text_digest(re.sub(r" at 0x\w+", "", repr(lines)))
+
+
+def check_programs(programs: Sequence[Any], ranks: Sequence[int]) -> None:
+    if found := _first_difference([[program] for program in programs], ranks, None):
+        raise Disagreement(
+            f"The model computes something else on rank {found[0]} than on rank {ranks[0]}. Every "
+            "rank needs the same model, attributes, hooks and loss_fn, and must call train(), "
+            "eval(), no_grad() and autocast() alike."
+        )
+
+
+@lru_cache(64)
+def plan_digest(plan: Plan) -> int:
+    return text_digest((plan.actions, [stage.start for stage in plan.stages]))
+
+
+def gradient_fingerprints(grads: Sequence[Tensor | None]) -> list[Any]:
+    """For each gradient, its norm and a few projections that depend on the order of its values."""
+    readback = Readback()
+    found = [None if grad is None else readback.start(_project(grad)) for grad in grads]
+    readback.wait()
+    return [None if numbers is None else numbers.tolist() for numbers in found]
+
+
+def _project(grad: Tensor) -> Tensor:
+    flat = (torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad).flatten()
+    end = len(flat) // _WIDTH * _WIDTH
+    fold = torch.cat([flat[:end].view(-1, _WIDTH).sum(0, dtype=torch.float32), flat[end:].float()])
+    turns = torch.arange(1, len(fold) + 1, device=fold.device).square()
+    waves = (0.7 + 0.6 * torch.arange(3, device=fold.device)[:, None]).mul(turns).cos()
+    return torch.cat([fold.norm()[None], (waves * fold).sum(1)])
+
+
+def check_gradient_fingerprints(sketches: Sequence[list[Any]], ranks: Sequence[int]) -> None:
+    def alike(first: Any, other: Any) -> bool:
+        if first is None or other is None:
+            return first is other
+        if not math.isfinite(first[0] + other[0]):  # an overflow, which a loss scaler will find
+            return True
+        return all(abs(a - b) <= _ROUNDING * first[0] for a, b in zip(first, other, strict=True))
+
+    for rank, theirs in zip(ranks, sketches, strict=True):
+        if len(theirs) != len(sketches[0]) or not all(map(alike, sketches[0], theirs)):
+            raise Disagreement(
+                f"Ranks {ranks[0]} and {rank} are back-propagating different losses. Every rank "
+                "must compute the same loss from the pipeline's output, with the same targets. An "
+                "unseeded shuffle is the usual cause."
+            )
+
+
+def initial_tensors(model: nn.Module, loss_fn: Any) -> dict[str, Tensor]:
+    """What a new pipeline must have alike on every rank."""
+    tensors = named_tensors(model)
+    if isinstance(loss_fn, nn.Module):
+        tensors |= {f"loss_fn.{name}": tensor for name, tensor in named_tensors(loss_fn).items()}
+    if name := next((name for name, tensor in tensors.items() if is_remote(tensor)), None):
+        raise ValueError(
+            f"The model is split already, and {name} is on another rank. Build the model again, "
+            "and load the first pipeline's full_state_dict() into it."
+        )
+    return {name: tensor for name, tensor in tensors.items() if is_comparable(tensor)}
+
+
+def is_comparable(tensor: Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
+
+
+def outline(tensors: Mapping[str, Tensor]) -> list[str]:
+    return [
+        f"{name} as {list(t.shape)} of {t.dtype}{'' if t.requires_grad else ', frozen'}"
+        for name, t in tensors.items()
+        if is_comparable(t)
+    ]
+
+
+def check_models(outlines: Sequence[list[str]]) -> None:
+    if found := _first_difference(outlines, range(len(outlines)), "nothing"):
+        rank, first, other = found
+        raise Disagreement(
+            f"Ranks 0 and {rank} built different models: one has {first} where the other has "
+            f"{other}. Build the same model on every rank, and make any change to it on all."
+        )
+
+
+def broadcast_weights(
+    world: World, connections: Connections, tensors: Mapping[str, Tensor]
+) -> None:
+    """Gives every rank the values that rank 0 has, since they may have had different seeds."""
+    found = iter(TensorDigests(filter(has_values, tensors.values()), Readback()).values)
+    ours = outline(tensors), [next(found) if has_values(t) else None for t in tensors.values()]
+    if len(set(world.gather("compares models", text_digest(ours)))) == 1:
+        return
+    outlines, digests = zip(*world.gather("compares weights", ours), strict=True)
+    check_models(outlines)
+    for (name, tensor), *each in zip(tensors.items(), *digests, strict=True):
+        if None in each and any(each):
+            raise Disagreement(
+                f"{name} is on the meta device on rank {each.index(None)} only. Build the model "
+                "alike on every rank."
+            )
+        port = connections.port
+        manifest = MessageSpec.of("weights", (contiguous_spec(tensor.shape, tensor.dtype),))
+        for rank in (rank for rank in range(world.size) if each[rank] != each[0]):
+            if world.rank == 0:
+                port.send(rank, [tensor.detach()], manifest)
+            elif world.rank == rank:
+                tensor.detach().copy_(port.receive(0, manifest)()[0])  # type: ignore[arg-type]
+        port.flush()  # or rank 0 would hold a copy of each on its device
+    connections.synchronize()
+    world.gather("has the weights", None)

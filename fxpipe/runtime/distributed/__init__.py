@@ -1,1 +1,0 @@
-"""The runtime with a process per rank: agreement, spread weights, replicas and tensor ranks."""

@@ -1,0 +1,52 @@
+"""The one run of the model's Python that a call keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from fxpipe.ir.pytree import leaf_paths, unflatten, with_constants
+from fxpipe.ir.sizes import SizePoint, SymbolicSize, evaluate
+from fxpipe.ir.trace import Trace
+from fxpipe.tracer.replay.lookup import TraceMatch
+
+
+class PythonRun:
+    """Surrounds a call. If the call fails, what its replay has written is undone."""
+
+    match: TraceMatch | None = None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type | None, *details: object) -> None:
+        if kind:
+            self.undo()
+
+    def undo(self) -> None:
+        if self.match:
+            self.match.undo()
+            self.match = None
+
+    def finish(self, kept: Iterable[Tensor]) -> None:
+        """Gives their values to the tensors that the model has stored, and lets it print."""
+        assert self.match
+        for handle, tensor in zip(self.match.kept, kept, strict=True):
+            handle.become(tensor)
+        for action in self.match.deferred:
+            action()
+
+    def output(self, trace: Trace, results: Mapping[Node, Tensor], point: SizePoint) -> Any:
+        """What the model returned, with the step's results in it."""
+        assert self.match and self.match.output
+        sizes = {}
+        if point != self.match.point:  # a replica has been replayed with other rows than its own
+            leaves = zip(leaf_paths(trace.output), trace.results, strict=True)
+            sizes = {
+                path: evaluate(x.expr, point) for path, x in leaves if isinstance(x, SymbolicSize)
+            }
+        tensors = [results[leaf] for leaf in trace.results if isinstance(leaf, Node)]
+        return unflatten(with_constants(self.match.output, sizes), tensors)

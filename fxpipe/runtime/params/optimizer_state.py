@@ -1,0 +1,35 @@
+"""Lets an optimizer's state follow the weights when they are placed.
+
+A resumed run loads its state before the first batch, while the weights are still where they began.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+
+def move_state_at_next_step(moved: Iterable[Tensor]) -> None:
+    """At each optimizer's next step, its state for these weights moves to their devices."""
+    waiting = weakref.WeakValueDictionary({id(w): w for w in moved if w.requires_grad})
+
+    seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+    def before_step(optimizer: Optimizer, *_: Any) -> None:
+        if optimizer in seen:
+            return
+        seen.add(optimizer)
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        found = [weight for weight in weights if waiting.pop(id(weight), None) is not None]
+        if any(optimizer.state.get(weight) for weight in found):
+            optimizer.load_state_dict(optimizer.state_dict())  # which puts state by its weight
+        if not waiting:  # A hook cannot be removed while its kind is being run.
+            optimizer.register_step_post_hook(lambda *_: hook.remove())
+
+    if waiting:
+        hook = register_optimizer_step_pre_hook(before_step)
+        weakref.finalize(next(iter(waiting.values())), hook.remove)

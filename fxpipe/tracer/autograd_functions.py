@@ -1,0 +1,72 @@
+"""Catches calls to custom autograd functions, which no torch mode sees."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from fxpipe._torch import function_calls
+
+_listeners: dict[int, Listener] = {}  # by thread
+
+
+@dataclass(frozen=True)
+class AutogradFunctionCall:
+    """The target of a node that calls a custom `autograd.FunctionLayer`."""
+
+    function: Any
+
+    @property
+    def __name__(self) -> str:
+        return self.function.__name__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function.apply(*args, **kwargs)
+
+
+class Listener(Protocol):
+    busy: bool
+
+    def apply(self, function: Any, *args: Any, **kwargs: Any) -> Any: ...
+
+    def claims_fake(self, handle: Tensor) -> bool: ...
+
+
+def listener() -> Listener | None:
+    """What is recording this thread, unless it is at its own work."""
+    found = _listeners.get(threading.get_ident())
+    return None if found is None or found.busy else found
+
+
+def is_tracing() -> bool:
+    return threading.get_ident() in _listeners
+
+
+def run_checkpointed(run: Callable[..., Any], preserves_rng: bool, *inputs: Any) -> Any:
+    """The forward pass of a reentrant `torch.utils.checkpoint`, as ordinary calls."""
+    needed = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+    with torch.set_grad_enabled(needed and torch.is_grad_enabled()):
+        return run(*inputs)
+
+
+def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    recorder = listener()
+    return (recorder.apply if recorder else function_calls.original_function_apply)(
+        function, *args, **kwargs
+    )
+
+
+@contextmanager
+def listening(recorder: Listener) -> Iterator[None]:
+    _listeners[threading.get_ident()] = recorder
+    try:
+        with function_calls.intercept_function_apply(_apply):
+            yield
+    finally:
+        del _listeners[threading.get_ident()]

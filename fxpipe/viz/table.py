@@ -1,0 +1,137 @@
+"""A plan as people read it: one row per stage and a summary, within 100 columns."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from tabulate import tabulate
+
+if TYPE_CHECKING:
+    from fxpipe.partition.plan import Plan, PlanStage
+
+WIDTH = 100
+HEADERS = ("stage", "rank", "device", "modules", "params", "time", "memory", "sends")
+ALIGN = ("right", "right", "left", "left", "right", "right", "right", "right")
+_MODULES = HEADERS.index("modules")
+
+
+def render(plan: Plan) -> str:
+    rows = [cells(plan, index) for index in range(len(plan.stages))]
+    # The module ranges get the width that the other columns leave, and wrap within it.
+    widths = [
+        max(len(header) + 2, *(_columns(row[column]) for row in rows))
+        for column, header in enumerate(HEADERS)
+    ]
+    room = WIDTH - (sum(widths) - widths[_MODULES]) - 2 * (len(widths) - 1)
+    for row in rows:
+        row[_MODULES] = "\n".join(_wrap(row[_MODULES], room))
+    table = tabulate(rows, HEADERS, "simple", disable_numparse=True, colalign=ALIGN)
+    notes = [part for note in (*summary(plan), *plan.notes) for part in note.split("\n")]
+    lines = [line for note in notes for line in _wrap(printable(note), WIDTH)]
+    return "\n".join([*(line.rstrip() for line in table.split("\n")), "", *lines])
+
+
+def format_bytes(nbytes: float) -> str:
+    return _scaled(nbytes, 1024, (" B", " KiB", " MiB", " GiB", " TiB"))
+
+
+def format_seconds(seconds: float) -> str:
+    return _scaled(seconds * 1e6, 1000, (" us", " ms", " s"))
+
+
+def format_count(count: float) -> str:
+    return _scaled(count, 1000, ("", "K", "M", "B", "T"))
+
+
+def parameter_count(plan: Plan, stage: PlanStage) -> int:
+    return sum(math.prod(plan.shapes.get(name, (0,))) for name in stage.parameters)
+
+
+def cells(plan: Plan, index: int) -> list[str]:
+    stage = plan.stages[index]
+    device = printable(stage.device)
+    return [
+        f"{index}{'*' * stage.recompute}",
+        str(stage.rank),
+        device if _columns(device) <= 14 else _wrap(device, 11)[0] + "...",
+        printable(stage.modules),
+        format_count(parameter_count(plan, stage)),
+        format_seconds(stage.seconds),
+        format_bytes(stage.memory_bytes),
+        format_bytes(stage.sent_bytes),
+    ]
+
+
+def summary(plan: Plan) -> list[str]:
+    batches = f"{plan.microbatches} micro-batch{'es' * (plan.microbatches > 1)}"
+    lines = [
+        f"Schedule {plan.schedule}, {batches}. Predicted step {format_seconds(plan.step_seconds)}, "
+        f"{plan.bubble:.1%} idle, at most {format_bytes(max(plan.peak_bytes))} on a rank.",
+        "Time and bytes sent are per micro-batch."
+        + " Stages marked * recompute." * any(stage.recompute for stage in plan.stages),
+    ]
+    if plan.parallelism.copies > 1:
+        lines = [*_layout(plan), *lines]
+    if plan.even_split_seconds and plan.step_seconds:
+        lines.append(
+            f"An even split{' under 1F1B' * plan.backward} would take "
+            f"{format_seconds(plan.even_split_seconds)}, "
+            f"{plan.even_split_seconds / plan.step_seconds:.2f}x as long"
+            + ("." if plan.even_split_fits else ", and would not fit in memory.")
+        )
+    pipelined = plan.pipeline_parallel > 1 or plan.parallelism.copies == 1
+    if pipelined and plan.one_rank_seconds and plan.one_rank_seconds < 1.05 * plan.step_seconds:
+        alone = format_seconds(plan.one_rank_seconds)
+        if len(plan.peak_bytes) == 1:
+            cause = "there is only one rank"
+        elif plan.microbatches == 1:
+            cause = "with one micro-batch, the ranks take turns"
+        else:
+            cause = f"one rank alone would take {alone}, if the model fits on it"
+        lines.append(f"Pipelining cannot speed this up: {cause}.")
+    return lines
+
+
+def _layout(plan: Plan) -> Iterator[str]:
+    ranks, copies = plan.pipeline_parallel, plan.parallelism.copies
+    yield (
+        f"{plan.parallelism} x {ranks} pipeline = {copies * ranks} devices. A row shows one of the "
+        f"{copies} that run its stage, and the whole stage's parameters."
+    )
+
+    def most(sent: Callable[[PlanStage], int]) -> str:
+        totals = (sum(sent(s) for s in plan.stages if s.rank == rank) for rank in range(ranks))
+        return format_bytes(max(totals))
+
+    if plan.tensor_parallel > 1:
+        sent = most(lambda stage: stage.tensor_bytes)
+        yield f"A device also sends up to {sent} to its tensor peers for each micro-batch."
+    if plan.data_parallel > 1:
+        sent = most(lambda stage: stage.replica_bytes)
+        yield f"A device also sends up to {sent} to other replicas in each step."
+
+
+def _scaled(value: float, base: int, units: Sequence[str]) -> str:
+    """`value` to three figures, in the largest unit that suits it."""
+    power = 0
+    while value >= 999.5 and power + 1 < len(units):
+        value, power = value / base, power + 1
+    return f"{value:.3g}{units[power]}" if 1e-3 < value < 999.5 else f"{value:.0f}{units[power]}"
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def _columns(text: str) -> int:
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+
+
+def _wrap(text: str, width: int) -> list[str]:
+    """Lines of at most `width` terminal columns, where some characters take two."""
+    characters = width if _columns(text) == len(text) else width // 2
+    return textwrap.wrap(text, max(characters, 1), break_on_hyphens=False) or [""]
