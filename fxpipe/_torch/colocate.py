@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
-from fxpipe._torch import compat, function_calls
+from fxpipe._torch import compat, patches
 from fxpipe._torch.devices import device_guard
 from fxpipe._torch.remote_parameters import has_values
 
@@ -48,9 +48,9 @@ def colocate_model_calls(home: torch.device) -> Iterator[None]:
         with compat.without_torch_function():
             args, kwargs = _together(function, args, kwargs)
             _make_current((args, kwargs))
-        return function_calls.original_function_apply(function, *args, **kwargs)
+        return patches.original_function_apply(function, *args, **kwargs)
 
-    with device_guard(home), _Following(), function_calls.intercept_function_apply(apply):
+    with device_guard(home), _Following(), patches.intercept_function_apply(apply):
         yield
 
 

@@ -1,101 +1,114 @@
-"""Every private name that fxpipe takes from torch, so that a new release breaks one file."""
+"""Every private name that fxpipe takes from torch, so that a new release breaks only this file.
+
+`tests/_torch/test_compat.py` pins each behaviour that could change without an import failing.
+"""
+
+# ruff: noqa: F401  (the imports are for other modules)
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from datetime import timedelta
 from functools import partial
-from typing import Any
+from types import CellType, FrameType
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     FakeTensor,
     FakeTensorMode,
 )
-from torch.fx.experimental.symbolic_shapes import (
-    DimDynamic,
-    GuardOnDataDependentSymNode,
-    ShapeEnv,
-)
+from torch.autograd import forward_ad
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import _foreach_supported_types as optimizer_foreach_types
-from torch.utils import _python_dispatch
-from torch.utils._device import _device_constructors as factories
-from torch.utils._foreach_utils import _foreach_supported_types as foreach_types
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils import _device, _foreach_utils, _python_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils._sympy.functions import FloorDiv
-from torch.utils._sympy.printers import PythonPrinter
 
-__all__ = [
-    "ConstantSource",
-    "DataDependentOutputException",
-    "DimDynamic",
-    "FakeTensor",
-    "FakeTensorMode",
-    "FloorDiv",
-    "GuardOnDataDependentSymNode",
-    "OpOverload",
-    "OpOverloadPacket",
-    "PythonPrinter",
-    "ShapeEnv",
-    "TorchDispatchMode",
-    "enable_python_dispatcher",
-    "factories",
-    "tree_leaves",
-]
+_C: Any = torch._C
+
+# Symbolic sizes
+
+# Sympy and Dynamo take a second to load, so these are imported when the first of them is used.
+_SLOW_IMPORTS = {
+    "ConstantSource": "torch._dynamo.source",
+    "DimDynamic": "torch.fx.experimental.symbolic_shapes",
+    "GuardOnDataDependentSymNode": "torch.fx.experimental.symbolic_shapes",
+    "ShapeEnv": "torch.fx.experimental.symbolic_shapes",
+    "FloorDiv": "torch.utils._sympy.functions",
+    "PythonPrinter": "torch.utils._sympy.printers",
+}
+
+if TYPE_CHECKING:
+    import sympy
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import (
+        DimDynamic,
+        GuardOnDataDependentSymNode,
+        ShapeEnv,
+    )
+    from torch.utils._sympy.functions import FloorDiv
+    from torch.utils._sympy.printers import PythonPrinter
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _SLOW_IMPORTS:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        load_symbolic_shapes()
+        return globals()[name]
+
+
+def load_symbolic_shapes() -> None:
+    """Makes the slow imports now, so that none happens in the middle of a trace."""
+    for name, module in _SLOW_IMPORTS.items():
+        globals()[name] = getattr(importlib.import_module(module), name)
+
+
+def symbolic_expression(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.Basic:
+    return size.node.expr
+
+
+def is_unbacked(symbol: sympy.Symbol) -> bool:
+    """Whether a size symbol stands for a number that was read from a tensor's data."""
+    return symbol.name.startswith("u")
+
+
+def assume(fact: torch.SymBool | bool) -> None:
+    """Tells the shape environment that a symbolic condition holds, which adds a guard."""
+    torch._check(fact)
+
+
+# Modules
 
 # A module calls this instance attribute, when set, in place of its hooks and `forward`.
 CALL_OVERRIDE = "_compiled_call_impl"
+# The attributes in which a module keeps its children and its buffers.
+SUBMODULES, BUFFERS = "_modules", "_buffers"
 # Attributes of a module that torch or we replace as it runs, and that hold nothing of the user's.
 BOOKKEEPING = {CALL_OVERRIDE, "_parameters", "_flat_weights", "_flat_weight_refs"}
+# What `nn.MultiheadAttention` and `nn.Transformer` have in place of `reset_parameters`.
+PRIVATE_INITIALISER = "_reset_parameters"
 CALL_WITH_HOOKS = nn.Module._call_impl.__code__
 GLOBAL_HOOKS = (
     nn.modules.module._global_forward_hooks,
     nn.modules.module._global_forward_pre_hooks,
 )
 
-# These take sequence lengths that must stay on the CPU.
-TAKES_CPU_LENGTHS = {
-    torch._pack_padded_sequence,
-    torch.lstm,
-    torch.gru,
-    torch.rnn_tanh,
-    torch.rnn_relu,
-}
-
-without_torch_function = torch._C.DisableTorchFunction
-dispatch_depth = torch._C._len_torch_dispatch_stack
-saved_tensor_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
-make_subclass: Callable[[type, Tensor], Any] = Tensor._make_subclass
-without_dispatch_modes = torch._C._DisableTorchDispatch
-is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
-swap_contents = torch._C._swap_tensor_impl
-scale_all = torch._foreach_mul_
-after_backward = torch.autograd.Variable._execution_engine.queue_callback
-keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
-
 
 def call_with_hooks(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a module's hooks and `forward`, ignoring its `CALL_OVERRIDE`."""
     return module._call_impl(*args, **kwargs)
-
-
-def inside_custom_function() -> bool:
-    """Autograd turns forward-mode gradients off while a custom function's `forward` runs."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def has_backward_hooks(module: nn.Module) -> bool:
     return any(module._get_backward_hooks()) or bool(module._get_backward_pre_hooks())
-
-
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def weight_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -108,12 +121,40 @@ def submodule_table(module: nn.Module) -> dict[str, Any]:
 
 
 def share_members(module: nn.Module, source: nn.Module) -> None:
+    """Makes `module` use the very dictionaries in which `source` keeps weights and children."""
     for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
         vars(module)[table] = vars(source)[table]
 
 
+# Tensors and their storage
+
+# What a tensor can be asked without reading its storage, beyond its public attributes.
+METADATA_PROPERTIES = (
+    "_version",
+    "_cdata",
+    "_base",
+    "_backward_hooks",
+    "_post_accumulate_grad_hooks",
+)
+METADATA_METHODS = ("_has_compatible_shallow_copy_type",)
+
+make_subclass: Callable[[type, Tensor], Any] = Tensor._make_subclass
+swap_contents = _C._swap_tensor_impl
+
+
 def tensor_id(tensor: Tensor) -> int:
+    """Identifies the C++ tensor behind a Python object."""
     return tensor._cdata
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Identifies a tensor's storage, which its views share."""
+    return tensor.untyped_storage()._cdata
+
+
+def storage_of(tensor: Tensor) -> StorageWeakRef:
+    """A hashable weak reference to a tensor's storage. Unlike an id, it is never reused."""
+    return StorageWeakRef(tensor.untyped_storage())
 
 
 def version(tensor: Tensor) -> int:
@@ -121,91 +162,15 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-def storage_id(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
-def schema(op: OpOverload) -> Any:
-    return op._schema
-
-
-def checkpoint_region() -> object | None:
-    """Identifies the `torch.utils.checkpoint` call that is running, if one is."""
-    hooks = saved_tensor_hooks()
-    inside = hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
-    return hooks[0] if inside else None
-
-
-def interceptors() -> list[Any]:
-    """The dispatch modes and saved-tensor hooks in force, other than torch's own."""
-    hooks = saved_tensor_hooks() or ()
-    found = (*_get_current_dispatch_mode_stack(), *hooks)
-    return [each for each in found if not getattr(each, "__module__", "").startswith("torch.")]
-
-
-def callers_modes() -> list[Any]:
-    """This thread's function modes, and its dispatch modes other than torch's own tools."""
-    dispatch = _get_current_dispatch_mode_stack()
-    foreign = (mode for mode in dispatch if not type(mode).__module__.startswith("torch."))
-    return [*torch.overrides._get_current_function_mode_stack(), *foreign]
-
-
-def push_mode(mode: Any) -> Callable[[], Any]:
-    """Turns on in this thread a mode that another has entered. Returns what turns it off."""
-    stack: Any = _python_dispatch if isinstance(mode, TorchDispatchMode) else torch.overrides
-    stack._push_mode(mode)
-    return stack._pop_mode
-
-
-def attention_backends() -> list[Any]:
-    """Those that are enabled, as `sdpa_kernel` takes them."""
-    return torch.nn.attention._cur_sdpa_kernel_backends()
-
-
-def inside_functorch() -> bool:
-    return torch._C._functorch.maybe_current_level() is not None
-
-
-def assume(fact: Any) -> None:
-    """Tells the shape environment that a symbolic condition holds, which adds a guard."""
-    torch._check(fact)
-
-
-def is_dtensor(tensor: Tensor) -> bool:
-    """Importing DTensor takes a second, and none can exist before that."""
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def set_local(dtensor: Any, source: Any) -> None:
-    dtensor._local_tensor = source._local_tensor.detach()
-
-
-def scaler_device(scaler: torch.amp.GradScaler) -> str:
-    return scaler._device
-
-
-def allow_foreach(cls: type[Tensor]) -> None:
-    """Optimizers use their fast kernels only on the classes in these lists."""
-    optimizer_foreach_types.append(cls)
-    foreach_types.append(cls)
-
-
-def total_norm_implementation() -> Callable[..., Tensor]:
-    """The function inside the decorator of `get_total_norm`."""
-    return inspect.unwrap(nn.utils.get_total_norm)
-
-
-def set_total_norm_implementation(function: Callable[..., Tensor]) -> None:
-    """Also reaches code that has imported `get_total_norm` by name already."""
-    (cell,) = nn.utils.get_total_norm.__closure__ or ()
-    cell.cell_contents = function
+def user_counter(tensor: Tensor) -> Callable[[], int]:
+    """Counts what refers to a tensor's storage. It is valid while the tensor lives."""
+    return partial(_C._storage_Use_Count, storage_id(tensor))
 
 
 def drop_storage(tensor: Tensor, message: str) -> None:
     """Frees a tensor's memory, after which any kernel that reads it raises `message`."""
     tensor.untyped_storage().resize_(0)
-    torch._C._set_storage_data_ptr_access_error_msg(storage_id(tensor), message)
+    _C._set_storage_data_ptr_access_error_msg(storage_id(tensor), message)
 
 
 def uncoalesced_entries(sparse: Tensor) -> tuple[Tensor, Tensor]:
@@ -213,14 +178,89 @@ def uncoalesced_entries(sparse: Tensor) -> tuple[Tensor, Tensor]:
     return sparse._indices(), sparse._values()
 
 
-def set_generator_of_rng_functions(generator: Any) -> None:
-    """Chooses what `torch.get_rng_state`, `set_rng_state` and `manual_seed` act on for the CPU."""
-    torch.random.default_generator = generator
+def is_dtensor(tensor: Tensor) -> bool:
+    """Checks without importing DTensor, which takes a second. None can exist before that."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
 
 
-def user_counter(tensor: Tensor) -> Callable[[], int]:
-    """Counts what refers to a tensor's storage. It is valid while the tensor lives."""
-    return partial(torch._C._storage_Use_Count, storage_id(tensor))
+def set_local(dtensor: Any, source: Any) -> None:
+    """Gives a DTensor the local shard of another, without copying."""
+    dtensor._local_tensor = source._local_tensor.detach()
+
+
+def local_offsets(dtensor: Any) -> Sequence[int]:
+    """Where a DTensor's local shard begins in the whole tensor."""
+    (chunk,) = dtensor.__create_chunk_list__()
+    return chunk.offsets
+
+
+# Operators, function modes and dispatch modes
+
+OPERATORS_MODULE = "torch._ops"  # whose `__call__` frames are calls to `torch.ops`
+WARNING_DEPTH_ARGUMENT = "_stacklevel"  # which `F.softmax` and its relatives pass on
+# These take sequence lengths that must stay on the CPU.
+TAKES_CPU_LENGTHS = {
+    torch._pack_padded_sequence,
+    torch.lstm,
+    torch.gru,
+    torch.rnn_tanh,
+    torch.rnn_relu,
+}
+
+factories = _device._device_constructors  # returns the functions that obey a default device
+without_torch_function = _C.DisableTorchFunction
+without_dispatch_modes = _C._DisableTorchDispatch
+dispatch_depth: Callable[[], int] = _C._len_torch_dispatch_stack
+is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def interceptors() -> list[Any]:
+    """The dispatch modes and saved-tensor hooks in force, other than torch's own."""
+    hooks = saved_tensor_hooks() or ()
+    found = (*_python_dispatch._get_current_dispatch_mode_stack(), *hooks)
+    return [each for each in found if not getattr(each, "__module__", "").startswith("torch.")]
+
+
+def callers_modes() -> list[Any]:
+    """This thread's function modes, and its dispatch modes other than torch's own tools."""
+    dispatch = _python_dispatch._get_current_dispatch_mode_stack()
+    foreign = (mode for mode in dispatch if not type(mode).__module__.startswith("torch."))
+    return [*torch.overrides._get_current_function_mode_stack(), *foreign]
+
+
+def push_mode(mode: Any) -> Callable[[], Any]:
+    """Turns a mode on in this thread, without its `__enter__`. Returns what turns it off."""
+    stack: Any = _python_dispatch if isinstance(mode, TorchDispatchMode) else torch.overrides
+    stack._push_mode(mode)
+    return stack._pop_mode
+
+
+def inside_functorch() -> bool:
+    return _C._functorch.maybe_current_level() is not None
+
+
+def attention_backends() -> list[Any]:
+    """The attention backends that are enabled, as `sdpa_kernel` takes them."""
+    return torch.nn.attention._cur_sdpa_kernel_backends()
+
+
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear` as `torch.compile` runs it. The public kernels copy to oneDNN's layout."""
+    if not (weight.is_contiguous() or weight.t().is_contiguous()):
+        weight = weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+# Autograd
+
+saved_tensor_hooks = partial(_C._autograd._top_saved_tensors_default_hooks, False)
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
+keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 
 
 def back_propagate(tensors: tuple[Tensor, ...], grads: tuple[Tensor, ...], retain: bool) -> None:
@@ -230,25 +270,145 @@ def back_propagate(tensors: tuple[Tensor, ...], grads: tuple[Tensor, ...], retai
     )
 
 
+def inside_custom_function() -> bool:
+    """Whether a custom function's `forward` is running: autograd then turns forward mode off."""
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def checkpoint_region() -> object | None:
+    """Identifies the `torch.utils.checkpoint` call that is running, if one is."""
+    hooks = saved_tensor_hooks()
+    inside = hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+    return hooks[0] if inside else None
+
+
+# Optimizers, clipping and loss scaling
+
+# Optimizers and clipping use their fast kernels only on the classes in these lists.
+FOREACH_TYPE_LISTS = optimizer_foreach_types, _foreach_utils._foreach_supported_types
+
+scale_all = torch._foreach_mul_
+
+
+def total_norm_implementation() -> Callable[..., Tensor]:
+    """The function inside the decorator of `get_total_norm`."""
+    return inspect.unwrap(nn.utils.get_total_norm)
+
+
+def total_norm_cell() -> CellType:
+    """The closure cell through which `get_total_norm` calls its implementation."""
+    (cell,) = nn.utils.get_total_norm.__closure__ or ()
+    return cell
+
+
+def allow_foreach(cls: type[Tensor]) -> None:  # MOVED to patches.py
+    for types in FOREACH_TYPE_LISTS:
+        types.append(cls)
+
+
+def set_total_norm_implementation(function: Callable[..., Tensor]) -> None:  # MOVED to patches.py
+    total_norm_cell().cell_contents = function
+
+
+def is_clipping_by_norm(frame: FrameType) -> bool:
+    """Whether a frame belongs to `torch.nn.utils.clip_grad_norm_`."""
+    in_module = frame.f_globals.get("__name__") == "torch.nn.utils.clip_grad"
+    return in_module and frame.f_code.co_qualname.startswith("clip_grad_n")
+
+
+def scaler_running_in(frame: FrameType) -> torch.amp.GradScaler | None:
+    """The scaler, if a frame belongs to a method of `torch.amp.GradScaler`."""
+    in_module = frame.f_globals.get("__name__") == "torch.amp.grad_scaler"
+    return frame.f_locals.get("self") if in_module else None
+
+
+def scaler_device(scaler: torch.amp.GradScaler) -> str:
+    return scaler._device
+
+
+class ExtensibleGradScaler(torch.amp.GradScaler):
+    """Gives subclasses a public method to override in place of torch's `_unscale_grads_`."""
+
+    def unscale_grads(
+        self, optimizer: Any, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
+    ) -> dict[torch.device, Tensor]:
+        """Unscales the gradients, and returns a flag for each device that is set on overflow."""
+        return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
+
+    def _unscale_grads_(self, *args: Any, **kwargs: Any) -> dict[torch.device, Tensor]:
+        return self.unscale_grads(*args, **kwargs)
+
+
+# torch.compile
+
+COMPILER_MODULES = ("torch._dynamo", "torch._inductor")
+COMPILED_CALL_MODULE = "torch._dynamo.eval_frame"  # from which a compiled `forward` is called
+
+
+def compiler_configs() -> tuple[Any, Any]:
+    """The configuration modules of Dynamo and of AOTAutograd."""
+    return torch._dynamo.config, torch._functorch.config
+
+
+# Shortcuts for `fxpipe.kernels`. On small tensors a call's whole cost is the host's, and the code
+# that `torch.compile` generates takes the same shortcuts.
+
+# Allocates on the current GPU, from (shape, strides, dtype), without visiting the dispatcher.
+# Builds of torch without GPU support may lack any of these three.
+empty_on_gpu: Any = getattr(_C._dynamo.guards, "_empty_strided_cuda", None)
+current_gpu: Any = getattr(_C, "_cuda_getDevice", None)
+current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+
+
+def tensor_matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A fast test that as many other tensors differ from these in nothing but their memory."""
+    guards = _C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    return guards.check
+
+
+def being_recorded() -> bool:
+    """Whether a tracer, a transform or a CUDA graph needs to see the work as torch operations."""
+    return (
+        _C._len_torch_dispatch_stack() > 0
+        or _C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or (torch.cuda._initialized and _C._cuda_isCurrentStreamCapturing())
+    )
+
+
+# Process groups
+
+
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
-def make_backend(transport: str, store: Any, name: str, rank: int, size: int, timeout: Any) -> Any:
+def make_backend(
+    transport: str, store: Any, name: str, rank: int, size: int, timeout: timedelta
+) -> Any:
     """A process group of a registered backend, made outside torch's registry of groups."""
     c10d = torch.distributed.distributed_c10d
-    getattr(c10d.Backend, "_ensure_backend_registered", lambda name: None)(transport)
+    if hasattr(c10d.Backend, "_ensure_backend_registered"):
+        c10d.Backend._ensure_backend_registered(transport)
     if (plugin := c10d.Backend._plugins.get(transport.upper())) is None:  # built in, as XCCL was
         return getattr(c10d, f"ProcessGroup{transport.upper()}")(store, rank, size)
     if not plugin.extended_api:
         return plugin.creator_fn(store, rank, size, timeout)
     options: Any = c10d._DistributedBackendOptions()
-    options.store, options.group_id, options.timeout = store, name, timeout
+    options.store = store
+    options.group_id = name
+    options.timeout = timeout
     options.group_rank, options.group_size = rank, size
     return plugin.creator_fn(options, None)
 
 
-def set_group_timeout(options: Any, timeout: Any) -> None:
+def set_group_timeout(options: Any, timeout: timedelta) -> None:
     options._timeout = timeout
 
 
@@ -256,7 +416,7 @@ def group_has_failed(group: Any, device: torch.device) -> bool:
     """Whether a group has met an error that none of its calls has raised yet."""
     registered = type(group) is torch.distributed.ProcessGroup
     backend = group._get_backend(device) if registered else group
-    success = torch._C._distributed_c10d.ErrorType.SUCCESS
+    success = _C._distributed_c10d.ErrorType.SUCCESS
     return hasattr(backend, "get_error") and backend.get_error() != success
 
 

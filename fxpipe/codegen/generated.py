@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fxpipe import ops
 from fxpipe._torch import compat, export_support
+from fxpipe._torch.functional_call import swapped_slots
 from fxpipe.codegen.segments import Segment
 from fxpipe.codegen.variables import VariableNames
 from fxpipe.codegen.writer import SegmentWriter, opaque_path
@@ -91,6 +92,10 @@ class GeneratedModule:
     def bind(self, weights: Mapping[str, Tensor | None]) -> None:
         for name, (table, key) in self._slots.items():
             table[key] = weights.get(name)
+
+    def bound(self, weights: Mapping[str, Tensor]) -> AbstractContextManager[None]:
+        """Gives the module these weights until the context ends."""
+        return swapped_slots((slot, weights.get(name)) for name, slot in self._slots.items())
 
     def __call__(self, inputs: Sequence[Any], sizes: Mapping[str, int]) -> tuple[Any, ...]:
         if self._handovers and not (taken := ops.current_context().handovers):

@@ -18,7 +18,7 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
-from fxpipe.kernels._private import current_gpu, current_stream, empty_on_gpu
+from fxpipe._torch.compat import current_gpu, current_raw_stream, empty_on_gpu
 from fxpipe.kernels.signature import CACHE_SIZE, StridedSpec
 from fxpipe.kernels.table import VECTOR_BYTES, StridedCopy, build_table
 
@@ -68,7 +68,7 @@ class KernelLaunch:
         if INTERPRETED:
             empty, stream = _empty_on_cpu, 0
         elif index == current_gpu():
-            empty, stream = empty_on_gpu, current_stream(index)
+            empty, stream = empty_on_gpu, current_raw_stream(index)
         else:
             with torch.cuda.device(index):
                 return self(inputs, out)

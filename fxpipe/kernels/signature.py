@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fxpipe.kernels._private import being_recorded, matcher
+from fxpipe._torch.compat import being_recorded, tensor_matcher
 
 CACHE_SIZE = 512  # Entries in each of this package's caches.
 
@@ -103,7 +103,7 @@ def signature_of(tensors: Sequence[Tensor]) -> CopySignature:
     if all(source.raw for source in signature.sources):
         if len(_recent) >= CACHE_SIZE:
             _recent.clear()
-        _recent[hint] = matcher(tensors), signature
+        _recent[hint] = tensor_matcher(tensors), signature
     return signature
 
 

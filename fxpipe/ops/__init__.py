@@ -2,6 +2,7 @@
 
 from fxpipe.ops.context import StageContext, current_context, seeded, use_context
 from fxpipe.ops.conv import convolution
+from fxpipe.ops.cpu import enabled as cpu_plugin_enabled
 from fxpipe.ops.embedding_grad import add_gradients, to_dense
 from fxpipe.ops.noise import attention, dropout
 from fxpipe.ops.tokens import Tokens
@@ -18,6 +19,7 @@ __all__ = [
     "attention",
     "compute_weight_grads",
     "convolution",
+    "cpu_plugin_enabled",
     "current_context",
     "dropout",
     "embedding",

@@ -17,9 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from fxpipe._torch import patches
 from fxpipe.ir.graph import info, leaves_of, value
 from fxpipe.ir.sizes import SymbolicSize
-from fxpipe.ops import _private, conv, cpu, noise, substitution, tokens, weighted
+from fxpipe.ops import conv, cpu, noise, substitution, tokens, weighted
 from fxpipe.ops.context import current_context, seeded
 from fxpipe.ops.substitution import Substitute
 from fxpipe.ops.weight_grad import DeferredWeightGrad, GradientRule, submit
@@ -42,7 +43,7 @@ def compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     forward = torch.compile(forward)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with _private.compiler_settings():
+        with patches.compiler_settings():
             return forward(*args, **kwargs)
 
     return run

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxpipe.ops._private import onednn_linear
+from fxpipe._torch.compat import onednn_linear
 
 SWITCH = "FXPIPE_CPU_KERNELS"
 HALVES = (torch.bfloat16, torch.float16)

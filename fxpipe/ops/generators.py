@@ -26,7 +26,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fxpipe._torch import compat, rng
+from fxpipe._torch import compat, patches, rng
 from fxpipe._torch.rng import CPU
 from fxpipe.ir.graph import info, is_random_node
 from fxpipe.opaque.module import OpaqueModule
@@ -119,14 +119,14 @@ def _private(seed: int, mode: AbstractContextManager[Any]) -> Iterator[_PrivateG
     try:
         with _changed:
             _private_generators.add(generator)
-            compat.set_generator_of_rng_functions(_ThreadsGenerator())
+            patches.set_default_generator(_ThreadsGenerator())
         with rng.drawing_from(generator), mode:
             yield generator
     finally:
         with _changed:
             _private_generators.discard(generator)
             if not _private_generators:
-                compat.set_generator_of_rng_functions(torch.default_generator)
+                patches.set_default_generator(torch.default_generator)
                 _changed.notify_all()
 
 

@@ -11,10 +11,8 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import fxpipe
-from fxpipe._torch import compat, remote_parameters
+from fxpipe._torch import compat, patches, remote_parameters
 from fxpipe.ir import sizes
-from fxpipe.kernels import _private as kernel_internals
-from fxpipe.ops import _private as layer_internals
 from fxpipe.storage.local_shard import LocalShard
 
 
@@ -147,7 +145,7 @@ def test_a_queued_callback_runs_once_the_gradients_are_stored():
     assert seen == [[3, 3]]
 
 
-@pytest.mark.parametrize("question", [compat.inside_functorch, kernel_internals.being_recorded])
+@pytest.mark.parametrize("question", [compat.inside_functorch, compat.being_recorded])
 def test_function_transforms_are_seen(question):
     assert answer_inside(lambda function: torch.vmap(function)(leaf()), question)
     assert not question()
@@ -156,7 +154,7 @@ def test_function_transforms_are_seen(question):
 @pytest.mark.parametrize("context", [Listening, forward_ad.dual_level])
 def test_dispatch_modes_and_forward_mode_autograd_record(context):
     with context():
-        assert kernel_internals.being_recorded()
+        assert compat.being_recorded()
 
 
 # Tensors and their storage
@@ -203,7 +201,7 @@ def test_the_factories_are_the_functions_that_take_a_default_device():
 
 def test_the_matcher_sees_all_but_a_tensors_memory():
     x = torch.ones(2, 2)
-    matches = kernel_internals.matcher([x])
+    matches = compat.tensor_matcher([x])
     assert matches(torch.zeros(2, 2))
     negated = torch._neg_view(x)
     for other in (x[:1], x.t(), x.double(), x.to("meta"), leaf(2, 2), negated):
@@ -214,7 +212,7 @@ def test_the_matcher_sees_all_but_a_tensors_memory():
 def test_onednn_linear_reads_weights_of_any_layout():
     x, table = torch.randn(5, 4), torch.randn(8, 8)
     for weight in (table[:3, :4].contiguous(), table[:4, :3].contiguous().t(), table[::2, ::2]):
-        torch.testing.assert_close(layer_internals.onednn_linear(x, weight), x @ weight.t())
+        torch.testing.assert_close(compat.onednn_linear(x, weight), x @ weight.t())
 
 
 # Parameters that are spread over processes
@@ -348,10 +346,10 @@ def test_fake_tensors_refuse_to_give_values(symbols):
 def test_a_checkpoint_saves_and_restores_the_generator_that_we_choose():
     generator, untouched = torch.Generator().manual_seed(1), torch.get_rng_state()
     x = leaf()
-    compat.set_generator_of_rng_functions(generator)
+    patches.set_default_generator(generator)
     try:
         y = checkpoint(lambda x: x * torch.rand(2, generator=generator), x, use_reentrant=False)
         y.sum().backward()
     finally:
-        compat.set_generator_of_rng_functions(torch.default_generator)
+        patches.set_default_generator(torch.default_generator)
     assert torch.equal(x.grad, y) and torch.equal(torch.get_rng_state(), untouched)
