@@ -33,33 +33,46 @@ class CallerContext:
         self._frozen = frozen
         self._written: dict[contextvars.ContextVar[Any], Any] = {}
 
-    def run(self, function: Callable[..., T], *args: Any) -> T:
-        """Calls the user's code on any thread. Later calls see what it has written."""
+    @contextmanager
+    def entered(self) -> Iterator[contextvars.Context]:
+        """Gives this thread the caller's thread-local values, and yields its context variables.
+
+        Call the user's code through the yielded context's `run`. Later calls see what it writes.
+        """
         context = self._variables.copy()
         for variable, item in list(self._written.items()):
             context.run(variable.set, item)
         before = dict(context)
         try:
             with ExitStack() as stack:
-                for local, values in self._locals:
-                    if (own := vars(local)) is not values:
-                        stack.callback(
-                            self._give_back, own, dict(own), values, lent := dict(values)
-                        )
-                        own.clear()
-                        own.update(lent)
-                return context.run(function, *args)
+                for local, callers in self._locals:
+                    if vars(local) is not callers:
+                        stack.enter_context(self._replacing(vars(local), callers))
+                yield context
         finally:
             if not self._frozen:
                 self._written.update(_replaced(before, context))
 
-    def _give_back(self, own: dict[str, Any], former: Any, values: Any, lent: Any) -> None:
-        if not self._frozen:
-            values.update(_replaced(lent, own))
-            for name in lent.keys() - own.keys():
-                values.pop(name, None)
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        with self.entered() as context:
+            return context.run(function, *args)
+
+    @contextmanager
+    def _replacing(self, own: dict[str, Any], callers: dict[str, Any]) -> Iterator[None]:
+        """Replaces this thread's values of one `threading.local`, and copies changes back."""
+        former = dict(own)
+        copied = dict(callers)
         own.clear()
-        own.update(former)
+        own.update(copied)
+        try:
+            yield
+        finally:
+            if not self._frozen:
+                callers.update(_replaced(copied, own))
+                for name in copied.keys() - own.keys():
+                    callers.pop(name, None)
+            own.clear()
+            own.update(former)
 
     def deliver(self) -> None:
         """In the caller's thread, sets the context variables that the user's code has set."""
@@ -68,6 +81,7 @@ class CallerContext:
 
 
 def _replaced(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The entries of `new` that `old` lacks, or has another object for."""
     return {key: item for key, item in new.items() if old.get(key, _ABSENT) is not item}
 
 
@@ -75,16 +89,21 @@ class _ThreadLocals:
     """Finds every `threading.local` in the process, other than torch's and ours."""
 
     def __init__(self) -> None:
-        self._census: list[int] = []
+        self._reference_counts: list[int] = []
         self._all: list[weakref.ref[threading.local]] = []
         self._foreign: list[weakref.ref[threading.local]] = []
 
     def find(self) -> list[threading.local]:
-        """A search reads the whole heap, so it is repeated only when one has come or gone. Each
-        holds a reference to its class, which makes that cheap to tell."""
-        if self._count() != self._census or not all(ref() is not None for ref in self._all):
+        """Returns them, from the last search unless one has been made or dropped since.
+
+        A search reads the whole heap. Each instance holds a reference to its class, so the
+        classes' reference counts tell cheaply whether another is needed.
+        """
+        if self._count() != self._reference_counts or not all(
+            ref() is not None for ref in self._all
+        ):
             self._search()
-            self._census = self._count()
+            self._reference_counts = self._count()
         return [local for ref in self._foreign if (local := ref()) is not None]
 
     @staticmethod
@@ -113,7 +132,7 @@ def _subclasses(kind: type) -> list[type]:
 
 
 def _globals_of(*packages: str) -> Iterator[Any]:
-    """With the attributes of their classes."""
+    """Yields the packages' global values, and the attributes of the classes that they define."""
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] in packages:
             for item in list(getattr(module, "__dict__", {}).values()):
@@ -126,8 +145,10 @@ _thread_locals = _ThreadLocals()
 
 
 class TorchSettings:
-    """What torch keeps for each thread, and generated code does not set for itself: the default
-    device and other modes, and whether denormal numbers are flushed."""
+    """The caller's per-thread torch settings that generated code does not set for itself.
+
+    These are the default device and other modes, and whether denormal numbers are flushed.
+    """
 
     def __init__(self) -> None:
         self._modes = compat.callers_modes()
@@ -135,7 +156,7 @@ class TorchSettings:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """For a worker's thread."""
+        """Applies the settings to this thread, which is a worker's."""
         if _flushes_denormals() != self._flushes_denormals:
             torch.set_flush_denormal(self._flushes_denormals)
         with ExitStack() as stack:

@@ -11,7 +11,8 @@ from fxpipe._torch.export_support import ShapeError
 from fxpipe.comm import RankFailure
 from fxpipe.opaque.module import ObservedEffects
 from fxpipe.runtime.runners.threads import ThreadRunner
-from fxpipe.runtime.side_effects.journal import EffectFinding, EffectJournal, UnforeseenEffect
+from fxpipe.runtime.side_effects.findings import EffectFinding, UnforeseenEffect
+from fxpipe.runtime.side_effects.journal import EffectJournal
 from fxpipe.tracer.cache import TraceCache
 
 _RARE = 100  # calls between two effects of a module, for it to get its micro-batches back
@@ -101,7 +102,7 @@ class RetryPolicy:
         self, error: BaseException, journal: EffectJournal | None, clean: bool
     ) -> list[_Report]:
         misshapen = error.module if isinstance(error, ShapeError) else None
-        findings = journal.findings if journal else {}
+        findings = dict(journal.findings) if journal else {}
         ours = _Report(findings, misshapen, clean and (not journal or journal.is_complete))
         if self._crew.is_busy:  # the other processes cannot be reached, and must not fall behind
             return [_Report({}, None, False)]

@@ -92,10 +92,19 @@ class PythonStateSync:
 
     @contextmanager
     def taking_turn(self, action: Action) -> Iterator[None]:
+        self.receive_before(action)
+        yield
+        self.send_after(action)
+
+    def receive_before(self, action: Action) -> None:
+        """Applies the changes of the stages that have run before this action, on other ranks."""
         turn = _turn(action) if action.kind in _PHASES else None
         if turn in self._previous:
             self._apply(_receive(self._crew, self._previous[turn]))
-        yield
+
+    def send_after(self, action: Action) -> None:
+        """Records what the action has changed, and passes all changes so far to the next rank."""
+        turn = _turn(action) if action.kind in _PHASES else None
         if turn in self._turns:
             self._record(turn)
         if turn in self._next:
@@ -115,7 +124,7 @@ class PythonStateSync:
         self._apply(patches)
 
     def _record(self, turn: SyncPoint) -> None:
-        edits = edits_of(self._snapshot.changes(), self._journal.take_written())
+        edits = edits_of(self._snapshot.changes(), self._journal.tensor_writes.take_written())
         patch = StatePatch.of_edits(list(edits), self._model, self._snapshot.reach)
         self._own[turn] = self._applied[turn] = patch
         self._renew()
@@ -128,7 +137,7 @@ class PythonStateSync:
 
     def _renew(self) -> None:
         self._snapshot = self._snapshot.refreshed()
-        self._journal.expect_writes(self._snapshot.reach)
+        self._journal.tensor_writes.expect_writes(self._snapshot.reach)
 
 
 def _turn(action: Action) -> SyncPoint:

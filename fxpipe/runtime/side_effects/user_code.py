@@ -20,9 +20,10 @@ from fxpipe.partition.schedule.actions import Schedule
 from fxpipe.runtime.execution.executor import Pass, Runners
 from fxpipe.runtime.runners.threads import ThreadRunner
 from fxpipe.runtime.side_effects.caller_context import CallerContext
-from fxpipe.runtime.side_effects.journal import EffectJournal, EffectWatchlist
+from fxpipe.runtime.side_effects.journal import EffectJournal
 from fxpipe.runtime.side_effects.retries import RetryPolicy
 from fxpipe.runtime.side_effects.state_sync import PythonStateSync, aligned_generators
+from fxpipe.runtime.side_effects.watchlist import EffectWatchlist
 from fxpipe.runtime.staged_program import StagedProgram
 
 if TYPE_CHECKING:
@@ -44,7 +45,10 @@ class UserCodeContext:
         self, retries: RetryPolicy, inputs: Sequence[Tensor], in_place: bool
     ) -> Iterator[None]:
         """Surrounds the step. `in_place`: its stages add to `.grad` as they go."""
-        watchlist, spans = EffectWatchlist.of(self._compiled), self._crew.spans_processes
+        compiled, spans = self._compiled, self._crew.spans_processes
+        if EffectWatchlist not in compiled.notes:
+            compiled.notes[EffectWatchlist] = EffectWatchlist(compiled.program, compiled.stores)
+        watchlist = compiled.notes[EffectWatchlist]
         with ExitStack() as stack:
             if spans and watchlist.generators:
                 runner = cast("ProcessRunner", self._crew)
