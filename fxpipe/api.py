@@ -46,9 +46,7 @@ def auto_pipeline(
     chosen = Options.of(options)
     model = as_module(model)
     runner, cluster = _hire(model, chosen)
-    store = WeightStore(
-        model, chosen.weights, Ranks(runner.world if isinstance(runner, ProcessRunner) else None)
-    )
+    store = WeightStore(model, chosen.weights, Ranks(runner.world))
     program_cache = _planning(model, cluster, chosen, *_copies(runner), runner.devices[0])
     engine = Engine(program_cache, runner, store, chosen.compile)
     if example_args is not None or example_kwargs is not None:
@@ -185,7 +183,7 @@ def _copies(runner: ThreadRunner) -> tuple[Parallelism, TensorGroup | None]:
     if not isinstance(runner, ProcessRunner):
         return Parallelism(), None
     return Parallelism(runner.mesh.size(DATA), runner.mesh.size(TENSOR)), TensorParallelRanks.of(
-        runner
+        runner.groups.tensor
     )
 
 

@@ -1,4 +1,9 @@
-"""How tensors travel between ranks, and how a rank learns that another has failed."""
+"""Communication between ranks, and the detection of a rank's failure.
+
+The rest of fxpipe talks through a `Group` (`group.py`, `distributed_group.py`). A group sends its
+tensors through a `Backend` (`backend.py`), which users may supply. The names below are those that a
+backend's author or a training script needs.
+"""
 
 from fxpipe.comm.backend import Aborted, Backend, Endpoint, Message, MessageSpec, PendingReceive
 from fxpipe.comm.c10d.point_to_point import TorchDistributed

@@ -1,11 +1,13 @@
-"""One pipeline's port and process groups, which last until it is dropped or a rank fails."""
+"""One pipeline's backend and process groups, which last until it is dropped or a rank fails."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
+import torch.distributed as dist
 
 from fxpipe._torch import compat
 from fxpipe.comm.backend import Endpoint
@@ -17,69 +19,89 @@ from fxpipe.comm.failures.watchdog import Watchdog
 from fxpipe.comm.registry import find_backend
 
 
-class Connections:
-    """Every rank of the job makes its own at the same time.
+@dataclass(frozen=True)
+class ConnectionOptions:
+    """What a pipeline's connections are made from, at first and after each failure."""
 
-    `teams` has the ranks with which this one runs collectives, over `transport`, for each axis.
+    backend: str  # the name of a registered backend, for messages
+    devices: tuple[torch.device, ...]  # of every rank of the job
+    own_devices: bool  # each rank has an accelerator to itself
+    collective_ranks: Mapping[str, Sequence[int]]  # this rank's group along each axis that has one
+
+    def collective_transport(self, device: torch.device) -> str:
+        """The name of the torch.distributed backend that runs the collectives."""
+        if self.backend in ("gloo", "nccl"):
+            return self.backend
+        return dist.get_default_backend_for_device(device) if self.own_devices else "gloo"
+
+
+class Connections:
+    """A channel for messages, collectives for each axis, and on an accelerator their watchdog.
+
+    Every rank of the job makes its own at the same time. The watchdog calls `on_failure`.
     """
 
     def __init__(
         self,
-        endpoint: Endpoint,
-        backend: str,
-        transport: str,
-        teams: Mapping[str, Sequence[int]],
-        operator: WaitTracker,
+        options: ConnectionOptions,
+        store: dist.Store,
+        name: str,
+        tracker: WaitTracker,
         on_failure: Callable[[int, Exception], None],
     ) -> None:
-        self._device, self._operator = endpoint.devices[endpoint.rank], operator
         self.is_open = True
-        self._backend = find_backend(backend)(endpoint)
-        self.groups: dict[str, Collectives] = {}
+        self._options = options
+        self._store = store
+        self._tracker = tracker
+        self._device = options.devices[tracker.rank]
+        endpoint = Endpoint(tracker.rank, options.devices, store, name, options.own_devices)
+        self._backend = find_backend(options.backend)(endpoint)
+        self.collectives: dict[str, Collectives] = {}  # by axis
         self._watchdog = None
         if self._device.type != "cpu":
-            self._watchdog = Watchdog(self._device, operator, self._failed_peers, on_failure)
-        self._mark = self._watchdog.mark if self._watchdog else None
-        self.port = Channel(self._backend, operator, self._mark)
-        self._endpoint, self._transport, self._teams = endpoint, transport, teams
+            self._watchdog = Watchdog(self._device, tracker, self._failed_peers, on_failure)
+        self._after_wait = self._watchdog.record_wait if self._watchdog else None
+        self.channel = Channel(self._backend, tracker, self._after_wait)
 
-    def make_groups(self) -> None:
-        """Apart from the constructor, so that a failure in here can abort what is there."""
-        store = self._endpoint.store
-        for axis, team in self._teams.items():
-            place = f"group/{axis}/{team[0]}", team.index(self._operator.rank), len(team)
-            if self._transport == "gloo":
-                backend = process_groups.host_group(store, *place)
+    def connect_collectives(self) -> None:
+        """Makes the process groups. It follows the constructor, so that `abort` can reach them."""
+        transport = self._options.collective_transport(self._device)
+        for axis, ranks in self._options.collective_ranks.items():
+            name = f"group/{axis}/{ranks[0]}"
+            rank = ranks.index(self._tracker.rank)
+            if transport == "gloo":
+                group = process_groups.host_group(self._store, name, rank, len(ranks))
             else:
-                backend = process_groups.device_group(self._transport, self._device, store, *place)
-            group = self.groups[axis] = Collectives(backend, team, self._operator, self._mark)
-            if not group.on_host:  # It takes its memory now, and not at the step's peak.
-                group.all_reduce("connect", torch.zeros(1, device=self._device))()
+                group = process_groups.device_group(
+                    transport, self._device, self._store, name, rank, len(ranks)
+                )
+            collectives = Collectives(group, ranks, self._tracker, self._after_wait)
+            self.collectives[axis] = collectives
+            if not collectives.on_host:  # It takes its memory now, and not at the step's peak.
+                collectives.all_reduce("connect", torch.zeros(1, device=self._device))()
 
-    def connect(self, pairs: Iterable[tuple[int, int]]) -> None:
+    def connect_pairs(self, pairs: Iterable[tuple[int, int]]) -> None:
         """Makes the communicators from each source to its destination, ahead of their use."""
-        operator, backend = self._operator, self._backend
-        if not isinstance(backend, TorchDistributed):
+        tracker = self._tracker
+        if not isinstance(self._backend, TorchDistributed):
             return
         for source, destination in sorted(pairs):  # in one order on all ranks, since each blocks
-            if operator.rank in (source, destination) and source != destination:
-                peer = source if destination == operator.rank else destination
-                connect = partial(backend.connect, source, destination, operator.timeout)
-                operator.attend("", peer, None, connect)
+            if tracker.rank in (source, destination) and source != destination:
+                peer = source if destination == tracker.rank else destination
+                connect = partial(self._backend.connect, source, destination, tracker.timeout)
+                tracker.timed_call("", peer, None, connect)
 
     def synchronize(self) -> None:
         """Waits until this rank's messages have arrived or left. Raises unless all of them have."""
-        self.port.flush()
+        self.channel.flush()
         if self._watchdog:
             self._watchdog.synchronize()
 
     def abort(self) -> None:
         """Makes every wait end. Any thread may call it."""
         self._stop()
-        aborts = (
-            partial(process_groups.abort, group.backend) for group in list(self.groups.values())
-        )
-        process_groups.abort_together([self._backend.abort, *aborts], self._device)
+        aborts = [collectives.abort for collectives in list(self.collectives.values())]
+        process_groups.abort_concurrently([self._backend.abort, *aborts], self._device)
 
     def close(self) -> None:
         """Releases the communicators and threads, while no message is under way."""
@@ -87,11 +109,9 @@ class Connections:
             self._stop()
             if isinstance(self._backend, TorchDistributed):
                 self._backend.close()
-            for group in self.groups.values():
-                if not group.on_host:
-                    process_groups.abort(
-                        group.backend
-                    )  # unlike shutdown, it waits for no other rank
+            for collectives in self.collectives.values():
+                if not collectives.on_host:
+                    collectives.abort()  # unlike a shutdown, it waits for no other rank
         if self._watchdog:
             self._watchdog.join()
 
@@ -101,8 +121,9 @@ class Connections:
             self._watchdog.stop()
 
     def _failed_peers(self) -> Iterator[int]:
+        """The peers whose communicators report an error."""
         if isinstance(self._backend, TorchDistributed):
             yield from self._backend.failed_peers()
-        for group in list(self.groups.values()):
-            if not group.on_host and compat.group_has_failed(group.backend, self._device):
-                yield group.neighbour
+        for each in list(self.collectives.values()):
+            if not each.on_host and compat.group_has_failed(each.process_group, self._device):
+                yield each.neighbour

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,6 +9,8 @@ from tabulate import tabulate
 
 
 class LogEntry(NamedTuple):
+    """The totals of one rank's calls of one operation with one peer."""
+
     rank: int
     operation: str
     peer: int
@@ -19,15 +20,20 @@ class LogEntry(NamedTuple):
 
     @property
     def bandwidth(self) -> float:
+        """In bytes per second."""
         return self.nbytes / max(self.seconds, 1e-9)
 
 
 @dataclass(repr=False)
 class Log:
+    """What `pipe.log_communication()` yields. It prints as a table."""
+
+    # Calls, bytes and seconds, by rank, operation and peer.
     totals: dict[tuple[int, str, int], tuple[int, int, float]] = field(default_factory=dict)
 
     def add(self, rank: int, operation: str, peer: int, nbytes: int, seconds: float) -> None:
-        calls, size, time = self.totals.get(key := (rank, operation, peer), (0, 0, 0.0))
+        key = rank, operation, peer
+        calls, size, time = self.totals.get(key, (0, 0, 0.0))
         self.totals[key] = calls + 1, size + nbytes, time + seconds
 
     @property
@@ -37,10 +43,10 @@ class Log:
     @property
     def waited(self) -> dict[int, float]:
         """The seconds that each rank spent on communication."""
-        seconds: Counter[int] = Counter()
+        seconds: dict[int, float] = {}
         for entry in self.entries:
-            seconds[entry.rank] += entry.seconds  # type: ignore[assignment]
-        return dict(seconds)
+            seconds[entry.rank] = seconds.get(entry.rank, 0.0) + entry.seconds
+        return seconds
 
     @property
     def straggler(self) -> int | None:

@@ -1,18 +1,26 @@
-"""Which process does what: the job's ranks, arranged as pipeline x data x tensor."""
+"""The job's ranks, arranged in a grid whose axes are named for the kinds of parallelism."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fxpipe.partition.parallelism import check_sizes
 
-PIPELINE, DATA, TENSOR = AXES = "pp", "dp", "tp"
-_SPELLINGS = {
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+PIPELINE = "pp"
+DATA = "dp"
+TENSOR = "tp"
+AXES = PIPELINE, DATA, TENSOR
+
+# The names that a user's `DeviceMesh` may have for each axis.
+_ALIASES = {
     **dict.fromkeys(("pp", "pipe", "pipeline", "pipeline_parallel"), PIPELINE),
     **dict.fromkeys(("dp", "data", "data_parallel", "dp_shard", "dp_replicate", "fsdp"), DATA),
     **dict.fromkeys(("tp", "tensor", "tensor_parallel", "model"), TENSOR),
@@ -21,39 +29,44 @@ _SPELLINGS = {
 
 @dataclass(frozen=True, eq=False)
 class Mesh:
-    grid: np.ndarray  # of ranks, with an axis for each of AXES
+    """A grid of ranks, and this process's place in it. Its methods take the axes by name."""
+
+    grid: np.ndarray  # of ranks, with one dimension for each of AXES
     rank: int
 
     def size(self, axis: str) -> int:
         return self.grid.shape[AXES.index(axis)]
 
     def index(self, axis: str) -> int:
-        """This process's place along an axis."""
-        return self._here[AXES.index(axis)]
+        """This process's coordinate along an axis."""
+        return self._own_coordinates[axis]
 
-    def team(self, *axes: str) -> list[int]:
+    def coordinates(self, rank: int) -> dict[str, int]:
+        return dict(zip(AXES, np.argwhere(self.grid == rank)[0].tolist(), strict=True))
+
+    def ranks_along(self, *axes: str) -> list[int]:
         """The ranks that differ from this one only along `axes`."""
         where = tuple(slice(None) if axis in axes else self.index(axis) for axis in AXES)
         return self.grid[where].flatten().tolist()
 
-    def place(self, rank: int) -> list[int]:
-        return np.argwhere(self.grid == rank)[0].tolist()
+    def ranks_at(self, axis: str, index: int) -> list[int]:
+        """All ranks that have this coordinate along an axis."""
+        return self.grid.take(index, AXES.index(axis)).flatten().tolist()
 
     @cached_property
-    def _here(self) -> list[int]:
-        return self.place(self.rank)
+    def _own_coordinates(self) -> dict[str, int]:
+        return self.coordinates(self.rank)
 
 
 def grid_of_sizes(
     processes: int, pipeline: int | None, data: int | None, tensor: int | None
 ) -> np.ndarray:
-    """The pipeline takes the ranks that are left; if its size is given, the replicas do."""
+    """The grid for the sizes that the user gave. `mesh_shape` fills in the others."""
     check_sizes(pipeline, data, tensor)
-    sizes = {"pipeline_parallel": pipeline, "data_parallel": data, "tensor_parallel": tensor}
-    product = math.prod(size or 1 for size in sizes.values())
-    rest = max(processes // product, 1)
+    rest = max(processes // math.prod(size or 1 for size in (pipeline, data, tensor)), 1)
     shape = pipeline or rest, data or (rest if pipeline else 1), tensor or 1
     if math.prod(shape) != processes:
+        sizes = {"pipeline_parallel": pipeline, "data_parallel": data, "tensor_parallel": tensor}
         given = " x ".join(f"{name}={size}" for name, size in sizes.items() if size)
         raise ValueError(
             f"{given} does not fit this job's {processes} process(es): the three sizes must "
@@ -62,9 +75,10 @@ def grid_of_sizes(
     return np.arange(processes).reshape(shape)
 
 
-def grid_of_mesh(processes: int, mesh: Any) -> np.ndarray:
+def grid_of_mesh(processes: int, mesh: DeviceMesh) -> np.ndarray:
+    """The grid for a user's `DeviceMesh`. Dimensions that name the same axis are merged."""
     names = getattr(mesh, "mesh_dim_names", None) or ()
-    axes = [_SPELLINGS.get(name.lower()) for name in names]
+    axes = [_ALIASES.get(name.lower()) for name in names]
     if not axes or None in axes:
         raise ValueError(
             f"mesh={mesh!r}: give a DeviceMesh with mesh_dim_names from 'pp', 'dp' and 'tp'."
@@ -72,6 +86,9 @@ def grid_of_mesh(processes: int, mesh: Any) -> np.ndarray:
     grid = mesh.mesh.numpy()
     if grid.size != processes:
         raise ValueError(f"The mesh has {grid.size} of the job's {processes} ranks. Give it all.")
-    order = [dim for axis in AXES for dim, found in enumerate(axes) if found == axis]
-    shape = [math.prod(n for n, a in zip(grid.shape, axes, strict=True) if a == x) for x in AXES]
+    order, shape = [], []
+    for axis in AXES:
+        dims = [dim for dim, found in enumerate(axes) if found == axis]
+        order += dims
+        shape.append(math.prod(grid.shape[dim] for dim in dims))
     return grid.transpose(order).reshape(shape)

@@ -1,4 +1,8 @@
-"""Sends Python objects through a port, whose messages must have sizes known in advance."""
+"""Sends pickled Python objects through a channel, whose messages must have known sizes.
+
+An object's first message has a fixed size, and begins with the object's length. What does not fit
+follows in a second message.
+"""
 
 from __future__ import annotations
 
@@ -11,40 +15,46 @@ import torch
 from fxpipe.comm.backend import MessageSpec, contiguous_spec
 from fxpipe.comm.channel import Channel
 
-_SLOT = 1024  # bytes, which begin with the length; what does not fit follows in a second message
+_FIRST_BYTES = 1024
+_LENGTH_BYTES = 8
 
 
-def tell(port: Channel, peers: Sequence[int], item: Any, purpose: str = "control") -> None:
-    data = pickle.dumps(item)
-    data = (len(data) + 8).to_bytes(8, "little") + data
-    for part in filter(None, (data[:_SLOT].ljust(_SLOT, b"\0"), data[_SLOT:])):
+def send_object(
+    channel: Channel, peers: Sequence[int], item: Any, purpose: str = "control"
+) -> None:
+    """Starts sending `item` to each of the peers."""
+    pickled = pickle.dumps(item)
+    data = (_LENGTH_BYTES + len(pickled)).to_bytes(_LENGTH_BYTES, "little") + pickled
+    parts = [data[:_FIRST_BYTES].ljust(_FIRST_BYTES, b"\0")]
+    if len(data) > _FIRST_BYTES:
+        parts.append(data[_FIRST_BYTES:])
+    for part in parts:
         tensor = torch.frombuffer(bytearray(part), dtype=torch.uint8)
         for peer in peers:
-            port.send(peer, [tensor], _bytes(len(part), purpose))
+            channel.send(peer, [tensor], _bytes_spec(len(part), purpose))
 
 
-def listen(
-    port: Channel, peers: Sequence[int], purpose: str = "control"
+def recv_objects(
+    channel: Channel, peers: Sequence[int], purpose: str = "control"
 ) -> Callable[[], list[Any]]:
     """Posts receives for each peer's next object, and returns the function that waits for them."""
-    receipts = [port.receive(peer, _bytes(_SLOT, purpose)) for peer in peers]
+    first_parts = {peer: channel.recv(peer, _bytes_spec(_FIRST_BYTES, purpose)) for peer in peers}
 
     def wait() -> list[Any]:
-        heads = [_read(receipt) for receipt in receipts]
-        lengths = (int.from_bytes(head[:8], "little") - _SLOT for head in heads)
-        rests = [
-            length > 0 and port.receive(peer, _bytes(length, purpose))
-            for peer, length in zip(peers, lengths, strict=True)
-        ]
-        whole = (
-            head + _read(rest) if rest else head for head, rest in zip(heads, rests, strict=True)
-        )
-        return [pickle.loads(data[8:]) for data in whole]
+        data = {peer: _read(pending) for peer, pending in first_parts.items()}
+        second_parts = {}
+        for peer in peers:
+            remaining = int.from_bytes(data[peer][:_LENGTH_BYTES], "little") - _FIRST_BYTES
+            if remaining > 0:
+                second_parts[peer] = channel.recv(peer, _bytes_spec(remaining, purpose))
+        for peer, pending in second_parts.items():
+            data[peer] += _read(pending)
+        return [pickle.loads(data[peer][_LENGTH_BYTES:]) for peer in peers]
 
     return wait
 
 
-def travels(error: Exception) -> bool:
+def survives_pickling(error: Exception) -> bool:
     """Whether another process can rebuild an error."""
     try:
         return str(pickle.loads(pickle.dumps(error))) == str(error)
@@ -52,9 +62,9 @@ def travels(error: Exception) -> bool:
         return False
 
 
-def _bytes(count: int, purpose: str) -> MessageSpec:
+def _bytes_spec(count: int, purpose: str) -> MessageSpec:
     return MessageSpec.of(purpose, (contiguous_spec([count], torch.uint8),))
 
 
-def _read(receipt: Callable[[], Any]) -> bytes:
-    return receipt()[0].numpy().tobytes()
+def _read(pending: Callable[[], Any]) -> bytes:
+    return pending()[0].numpy().tobytes()

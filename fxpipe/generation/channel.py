@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -12,8 +12,7 @@ from torch import Tensor
 
 from fxpipe.comm import MessageSpec
 from fxpipe.comm.backend import contiguous_spec
-from fxpipe.comm.channel import Channel
-from fxpipe.comm.world import World
+from fxpipe.comm.distributed_group import DistributedGroup
 from fxpipe.generation.cores import Cores
 
 T = TypeVar("T")
@@ -22,20 +21,16 @@ _MOST_AXES = 8
 
 
 class GenerationChannel:
-    def __init__(
-        self, world: World, port: Channel, peers: Sequence[int], device: torch.device, cores: Cores
-    ) -> None:
-        """`peers` has the world's number for each of the pipeline's ranks."""
-        self._world, self._port, self._peers = world, port, peers
-        self.device, self.cores = device, cores
-        self.rank, self.ranks = peers.index(world.rank), range(len(peers))
+    def __init__(self, group: DistributedGroup, cores: Cores) -> None:
+        self._group, self.device, self.cores = group, group.device, cores
+        self.rank, self.ranks = group.rank, range(group.size)
         self._shapes: dict[Any, deque[Shape]] = defaultdict(lambda: deque(maxlen=2))
         self._untold: list[Any] = []
         self._heard: dict[int, deque[Any]] = defaultdict(deque)
 
     def gather(self, what: str, item: T) -> list[T]:
         self._end_turn()
-        return self._world.gather(what, item, self._peers)
+        return self._group.all_gather_object(what, item)
 
     def announce(self, item: Any) -> None:
         """Every other rank is to `hear` the item, which leaves when this rank's turn ends."""
@@ -45,7 +40,7 @@ class GenerationChannel:
         """That rank's next announcement."""
         self._end_turn()
         if not self._heard[rank]:
-            self._heard[rank].extend(self._world.hear(self._peers[rank]))
+            self._heard[rank].extend(self._group.recv_object(rank))
         return self._heard[rank].popleft()
 
     def send(self, topic: Hashable, tensor: Tensor, rank: int) -> None:
@@ -53,18 +48,18 @@ class GenerationChannel:
         topic has settled on."""
         self._end_turn()
         shape, shapes = tuple(tensor.shape), self._shapes[topic, self.rank, rank]
-        header, peer, expected = _header(shape, self.device), self._peers[rank], _settled(shapes)
+        header, peer, expected = _header(shape, self.device), rank, _settled(shapes)
         if shape != expected:
             filler = tensor.new_zeros(expected)
-            self._port.send(peer, [header, filler], _manifest(expected, tensor.dtype))
-        self._port.send(peer, [header, tensor], _manifest(shape, tensor.dtype))
+            self._group.send(peer, [header, filler], _manifest(expected, tensor.dtype))
+        self._group.send(peer, [header, tensor], _manifest(shape, tensor.dtype))
         shapes.append(shape)
 
     def receive(self, topic: Hashable, dtype: torch.dtype, rank: int) -> Tensor:
         self._end_turn()
 
         def take(shape: Shape) -> Any:
-            return self._port.receive(self._peers[rank], _manifest(shape, dtype))()
+            return self._group.recv(rank, _manifest(shape, dtype))()
 
         shapes = self._shapes[topic, rank, self.rank]
         header, tensor = take(expected := _settled(shapes))
@@ -75,8 +70,8 @@ class GenerationChannel:
     def _end_turn(self) -> None:
         self.cores.give_back()
         if self._untold:
-            for peer in set(self._peers) - {self._world.rank}:
-                self._world.tell(peer, self._untold)
+            for peer in set(self.ranks) - {self.rank}:
+                self._group.send_object(peer, self._untold)
             self._untold = []
 
 

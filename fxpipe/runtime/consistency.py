@@ -18,8 +18,9 @@ from fxpipe._torch.devices import Readback
 from fxpipe._torch.remote_parameters import has_values, is_remote
 from fxpipe.comm import MessageSpec
 from fxpipe.comm.backend import contiguous_spec, raw_bytes
-from fxpipe.comm.connections import Connections
-from fxpipe.comm.world import Disagreement, World
+from fxpipe.comm.distributed_group import DistributedGroup
+from fxpipe.comm.group import Group
+from fxpipe.comm.world import Disagreement
 from fxpipe.ir.graph import info
 from fxpipe.ir.inputs import Inputs
 from fxpipe.ir.program import Program
@@ -78,13 +79,13 @@ def batch_digest(inputs: Inputs) -> int:
     return text_digest(batch_contents(inputs, TensorDigests(inputs.tensors, Readback()).values))
 
 
-def explain_batches(
-    world: World, ranks: Sequence[int], inputs: Inputs, contents: list[Any]
-) -> None:
+def explain_batches(group: Group, inputs: Inputs, contents: list[Any]) -> None:
+    """Raises an error that says how the group's batches differ, given their `batch_contents`."""
     names = [*inputs.names, *(format_path(path[1:]) or "target" for path in inputs.constants)]
-    mine = list(zip(names, contents, strict=True))
+    ours = list(zip(names, contents, strict=True))
+    ranks = group.ranks
     rank, (name, first), (other_name, other) = _first_difference(
-        world.gather("compares batches", mine, ranks), ranks, ("nothing", None)
+        group.all_gather_object("compares batches", ours), ranks, ("nothing", None)
     )
     if name != other_name:
         difference = f"one has {name} where the other has {other_name}"
@@ -108,15 +109,6 @@ def _first_difference(lists: Sequence[Sequence[Any]], ranks: Sequence[int], noth
             if repr(first) != repr(other):
                 return rank, first, other
     return None
-
-
-def check_same(items: Sequence[Any], what: str) -> None:
-    if found := _first_difference([[item] for item in items], range(len(items)), None):
-        rank, first, other = found
-        raise Disagreement(
-            f"Ranks 0 and {rank} disagree on {what}: {first} against {other}. Pass the same "
-            "options to auto_pipeline on every rank."
-        )
 
 
 def program_digest(program: Program) -> int:
@@ -195,7 +187,8 @@ def is_comparable(tensor: Tensor) -> bool:
     return not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
 
 
-def outline(tensors: Mapping[str, Tensor]) -> list[str]:
+def describe_weights(tensors: Mapping[str, Tensor]) -> list[str]:
+    """A line for each tensor, for `check_models`."""
     return [
         f"{name} as {list(t.shape)} of {t.dtype}{'' if t.requires_grad else ', frozen'}"
         for name, t in tensors.items()
@@ -212,29 +205,32 @@ def check_models(outlines: Sequence[list[str]]) -> None:
         )
 
 
-def broadcast_weights(
-    world: World, connections: Connections, tensors: Mapping[str, Tensor]
-) -> None:
-    """Gives every rank the values that rank 0 has, since they may have had different seeds."""
-    found = iter(TensorDigests(filter(has_values, tensors.values()), Readback()).values)
-    ours = outline(tensors), [next(found) if has_values(t) else None for t in tensors.values()]
-    if len(set(world.gather("compares models", text_digest(ours)))) == 1:
+def broadcast_weights(group: DistributedGroup, tensors: Mapping[str, Tensor]) -> None:
+    """Gives every rank the values that rank 0 has, since they may have had different seeds.
+
+    Only the tensors whose digests differ are sent.
+    """
+    digests = iter(TensorDigests(filter(has_values, tensors.values()), Readback()).values)
+    own_digests = [next(digests) if has_values(tensor) else None for tensor in tensors.values()]
+    ours = describe_weights(tensors), own_digests
+    if len(set(group.all_gather_object("compares models", text_digest(ours)))) == 1:
         return
-    outlines, digests = zip(*world.gather("compares weights", ours), strict=True)
-    check_models(outlines)
-    for (name, tensor), *each in zip(tensors.items(), *digests, strict=True):
-        if None in each and any(each):
+    descriptions, all_digests = zip(*group.all_gather_object("compares weights", ours), strict=True)
+    check_models(descriptions)
+    for (name, tensor), *by_rank in zip(tensors.items(), *all_digests, strict=True):
+        if None in by_rank and any(by_rank):
             raise Disagreement(
-                f"{name} is on the meta device on rank {each.index(None)} only. Build the model "
+                f"{name} is on the meta device on rank {by_rank.index(None)} only. Build the model "
                 "alike on every rank."
             )
-        port = connections.port
-        manifest = MessageSpec.of("weights", (contiguous_spec(tensor.shape, tensor.dtype),))
-        for rank in (rank for rank in range(world.size) if each[rank] != each[0]):
-            if world.rank == 0:
-                port.send(rank, [tensor.detach()], manifest)
-            elif world.rank == rank:
-                tensor.detach().copy_(port.receive(0, manifest)()[0])  # type: ignore[arg-type]
-        port.flush()  # or rank 0 would hold a copy of each on its device
-    connections.synchronize()
-    world.gather("has the weights", None)
+        spec = MessageSpec.of("weights", (contiguous_spec(tensor.shape, tensor.dtype),))
+        for rank in (rank for rank, digest in enumerate(by_rank) if digest != by_rank[0]):
+            if group.rank == 0:
+                group.send(rank, [tensor.detach()], spec)
+            elif group.rank == rank:
+                (values,) = group.recv(0, spec)()
+                assert values is not None
+                tensor.detach().copy_(values)
+        group.flush()  # or rank 0 would hold a copy of each on its device
+    group.synchronize()
+    group.all_gather_object("has the weights", None)

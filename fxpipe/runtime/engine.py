@@ -78,9 +78,7 @@ class Engine:
 
     def place(self, plan: Plan) -> None:
         self.plan = plan = replace(plan, parallelism=self.program_cache.planner.parallelism)
-        self.runner.placement.place(plan)
-        owners = self.runner.placement.owners
-        self.store.place({name: self.runner.devices[rank] for name, rank in owners.items()})
+        self.runner.placement.place(plan, self.store.place)
         self.is_placed = True
         if (
             self.program_cache.planner.parallelism.replaces_parameters

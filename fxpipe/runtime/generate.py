@@ -66,7 +66,7 @@ def _run(engine: Engine, args: Any, kwargs: dict[str, Any]) -> Any:
 def _courier(runner: ProcessRunner) -> GenerationChannel:
     hosts = runner.cluster.hosts
     cores = Cores(hosts.count(hosts[runner.rank]) if runner.device.type == "cpu" else 1)
-    return GenerationChannel(runner.world, runner.port, runner.peers, runner.device, cores)
+    return GenerationChannel(runner.groups.pipeline, cores)
 
 
 def _example(engine: Engine, prompt: Inputs) -> tuple[Inputs, bool]:

@@ -51,7 +51,7 @@ ACTIONS = {
 
 def impatient(pipe, timeout):
     """A short timeout for one step, since on a busy machine the others may take longer."""
-    return patch.object(pipe._engine.runner, "timeout", timeout)
+    return patch.object(pipe._engine.runner.groups, "timeout", timeout)
 
 
 def troubled(troubles, device="cpu", timeout=600, **options):
@@ -152,7 +152,7 @@ def clips_after_a_death():
     loss = square(pipe(rows()))
     if rank() == 1:
         ACTIONS["kill"]()
-    while pipe._engine.runner._connections.is_open:  # until this rank has heard of it
+    while pipe._engine.runner.groups.connections.is_open:  # until this rank has heard of it
         time.sleep(0.01)
     for operation in (loss.backward, lambda: pipe.clip_grad_norm_(1.0)):
         with pytest.raises(RankFailure, match="has exited or been killed"):

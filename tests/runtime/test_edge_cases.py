@@ -187,9 +187,9 @@ def test_a_failure_to_pack_a_message_is_not_blamed_on_the_peer():
     unreadable, operator = [torch.empty(2, device="meta")], WaitTracker(0, 60)
     manifest, pool = MessageSpec.of("", (spec_of(unreadable[0]),)), BufferPool(torch.device("cpu"))
     with pytest.raises(RuntimeError, match="meta"):
-        operator.attend("", 1, None, buffers.pack, unreadable, manifest, pool)
+        operator.timed_call("", 1, None, buffers.pack, unreadable, manifest, pool)
     with pytest.raises(Aborted, match="lost touch with rank 1"):
-        operator.attend("", 1, None, Mock(side_effect=ConnectionResetError))
+        operator.timed_call("", 1, None, Mock(side_effect=ConnectionResetError))
 
 
 class Generates(Net):

@@ -22,13 +22,13 @@ class Tape:
     def send(self, peer, tensors, route):
         self.posts.append(("send", peer, route))
 
-    def receive(self, peer, route):
+    def recv(self, peer, route):
         self.posts.append(("receive", peer, route))
         return lambda: []
 
 
 def posts_of(actions, legs, links, size):
-    post = Post(tape := Tape(), legs, range(size), lambda route: route)
+    post = Post(tape := Tape(), legs, lambda route: route)
     for kind, stage, microbatch in actions:
         mine = [link for link in links if kind in ((F,) if link[0] < link[1] else (B, I))]
         for link in (link for link in mine if link[1] == stage):

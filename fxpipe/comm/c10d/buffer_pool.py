@@ -1,4 +1,4 @@
-"""Message buffers that are used again as soon as no tensor lives in them.
+"""Reuses message buffers in host memory, where a large new one would cost its page faults.
 
 An accelerator's allocator does that by itself, and can also give the memory to other tensors.
 """
@@ -13,37 +13,40 @@ from torch import Tensor
 
 from fxpipe._torch import compat
 
-_PATIENCE = 16  # rounds for which an unused buffer is kept
+_IDLE_ROUNDS = 16  # for which an unused buffer is kept
 
 
 @dataclass(eq=False)
 class _Buffer:
     memory: Tensor
-    users: Callable[[], int]  # counts the tensors that share its storage
-    idle_users: int  # while nobody else has it
-    round: int
+    count_users: Callable[[], int]  # the tensors that share its storage
+    idle_users: int  # that count while only the pool has it
+    last_round: int  # in which it was taken
 
 
 class BufferPool:
+    """Hands out buffers of bytes. One is free again as soon as no tensor shares its storage."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._classes: dict[int, list[_Buffer]] = {}  # by the size's power of two
+        self._buffers: dict[int, list[_Buffer]] = {}  # by the size's power of two
         self._round = 0
 
     def take(self, nbytes: int) -> Tensor:
+        """An uninitialised buffer."""
         if self.device.type != "cpu":
             return self._allocate(nbytes)
-        buffers = self._classes.setdefault(nbytes.bit_length(), [])
+        buffers = self._buffers.setdefault(nbytes.bit_length(), [])
         for buffer in buffers:
-            if buffer.users() == buffer.idle_users:
+            if buffer.count_users() == buffer.idle_users:
                 if buffer.memory.numel() >= nbytes:
-                    buffer.round = self._round
+                    buffer.last_round = self._round
                     return buffer.memory[:nbytes]
                 buffers.remove(buffer)  # a larger one takes its place
                 break
         memory = self._allocate(nbytes)
-        users = compat.user_counter(memory)
-        buffers.append(_Buffer(memory, users, users(), self._round))
+        count_users = compat.user_counter(memory)
+        buffers.append(_Buffer(memory, count_users, count_users(), self._round))
         return memory[:]
 
     def _allocate(self, nbytes: int) -> Tensor:
@@ -51,7 +54,8 @@ class BufferPool:
             return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
     def end_round(self) -> None:
+        """Counts a round of messages, and frees the buffers that have long been unused."""
         self._round += 1
-        if self._round % _PATIENCE == 0:
-            for buffers in self._classes.values():
-                buffers[:] = [b for b in buffers if self._round - b.round <= _PATIENCE]
+        if self._round % _IDLE_ROUNDS == 0:
+            for buffers in self._buffers.values():
+                buffers[:] = [b for b in buffers if self._round - b.last_round <= _IDLE_ROUNDS]

@@ -23,6 +23,9 @@ import torch.distributed as dist
 from fxpipe._torch import compat
 from fxpipe.comm.c10d import nccl
 
+# A process group's backend, such as `ProcessGroupGloo`. Torch's stubs lack most of its methods.
+TorchGroup = Any
+
 FOREVER = timedelta(days=365)
 CONNECT = timedelta(seconds=120)  # every rank has been seen by then; each wait has its own limit
 _MESH_TIMEOUT = timedelta(minutes=10)
@@ -105,7 +108,7 @@ def abort(group: Any) -> None:
             group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(as_timedelta(0))
 
 
-def abort_together(aborts: Iterable[Callable[[], None]], device: torch.device) -> None:
+def abort_concurrently(aborts: Iterable[Callable[[], None]], device: torch.device) -> None:
     """Calls these functions, each in a thread of its own.
 
     An abort waits for its communicator's stream, where a send may be queued behind a receive on

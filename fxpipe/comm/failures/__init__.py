@@ -1,0 +1,1 @@
+"""Detects that a rank has raised, died or stalled, and finds out which rank it was."""

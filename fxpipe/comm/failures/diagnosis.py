@@ -1,13 +1,11 @@
-"""When one process fails, every other learns of it quickly, and learns which it was.
+"""Finds the rank that caused a failure.
 
-Each process listens to its two neighbours on a line that is otherwise idle. A process that fails,
-or dies, closes its lines; the neighbours close theirs, and so on round the ring. Then each writes
-to the store what it was doing, and all draw the same conclusion from what they read there.
+Each rank writes to the store what it was doing, and reads what the others have written. All draw
+the same conclusion from that. A rank that writes nothing has died or been stopped.
 """
 
 from __future__ import annotations
 
-import ctypes
 import json
 import threading
 import time
@@ -18,158 +16,142 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import torch
+import torch.distributed as dist
 
 from fxpipe.comm.backend import Aborted
-from fxpipe.comm.c10d.process_groups import FOREVER, abort, as_timedelta, host_group
 from fxpipe.comm.channel import PeerTimeout
 
-ROLL_CALL = 2.0  # seconds within which every living rank says what it was doing
+_STATUS_SECONDS = 2.0  # within which every living rank publishes its status
+# Gloo closes a rank's connections when one of its waits times out, which is just before that rank
+# publishes its status. So a closed connection means a death only after this many seconds.
+_DEATH_SECONDS = 0.5
+_POLL_SECONDS = 0.02
 
 
 class RankFailure(RuntimeError):
-    """Another process raised an error, died or stalled."""
+    """Another process raised an error, died or stalled. `rank` says which."""
 
     def __init__(self, message: str, rank: int, status: RankStatus | None) -> None:
         super().__init__(message)
-        self.rank, self.status = rank, status  # no status: that rank did not answer
+        self.rank = rank
+        self.status = status  # None if that rank did not answer
 
     def __reduce__(self) -> Any:
         return type(self), (str(self), self.rank, self.status)
 
 
 class RankTimeout(RankFailure, TimeoutError):  # type: ignore[misc]
-    pass
+    """Another process has sent nothing for the length of the timeout."""
 
 
 @dataclass(frozen=True)
 class RankStatus:
-    """What a rank was doing when it learnt of a failure."""
+    """What a rank was doing when it failed, or learnt of a failure."""
 
-    awaits: int | None = None
-    raised: str | None = None  # its own error
+    awaited_peer: int | None = None
+    error: str | None = None  # that it raised itself
     kind: str | None = None  # that error's class
     module: str | None = None  # that the error names
     timeout: float | None = None  # after which it gave up waiting
-    lost: str | None = None  # the transport's error
-    outside: bool = False  # in the user's own code
+    connection_error: str | None = None
+    in_user_code: bool = False  # it was not inside a call of the pipeline
 
     @classmethod
-    def of(cls, error: BaseException, awaits: int | None, timeout: float) -> RankStatus:
+    def of(cls, error: BaseException, awaited_peer: int | None, timeout: float) -> RankStatus:
+        """The status of a rank whose operation has ended in `error`."""
         if isinstance(error, PeerTimeout):
-            return cls(awaits, timeout=timeout)
+            return cls(awaited_peer, timeout=timeout)
         if isinstance(error, Aborted):
-            return cls(awaits, lost=str(error))
+            return cls(awaited_peer, connection_error=str(error))
         module = getattr(error, "module", None)
-        text = "".join(traceback.format_exception_only(error)).strip()
-        return cls(None, text, type(error).__name__, module if isinstance(module, str) else None)
-
-
-class PeerMonitor:
-    """Calls `on_break` once, in a thread of its own, when any rank has cut its line or died."""
-
-    def __init__(self, store: Any, rank: int, size: int, on_break: Callable[[], None]) -> None:
-        self._group = host_group(store, "lifeline", rank, size)
-        self._on_break, self._once, self._speaking = on_break, threading.Lock(), threading.Lock()
-        self._neighbours = {(rank - 1) % size, (rank + 1) % size} - {rank}
-        self._threads = [
-            threading.Thread(target=self._listen, args=(peer,), name="fxpipe-lifeline", daemon=True)
-            for peer in self._neighbours
-        ]
-        for thread in self._threads:
-            thread.start()
-
-    def cut(self) -> None:
-        """It says so as well, since a forked child, such as a data loader, keeps sockets open."""
-        self._hang_up(failed=True)
-
-    def close(self) -> None:
-        """Says goodbye. A thread that is still inside gloo when Python exits would abort it."""
-        self._hang_up(failed=not self._once.acquire(blocking=False))
-        for thread in self._threads:
-            thread.join(2 * ROLL_CALL)
-
-    def _hang_up(self, failed: bool) -> None:
-        word = torch.tensor([failed], device="cpu")
-        for peer in self._neighbours if self._speaking.acquire(blocking=False) else ():
-            with suppress(RuntimeError):
-                self._group.send([word], peer, 0).wait(as_timedelta(ROLL_CALL / 4))
-        abort(self._group)
-
-    def _listen(self, peer: int) -> None:
-        failed = torch.tensor([True], device="cpu")
-        with suppress(RuntimeError):
-            self._group.recv([failed], peer, 0).wait(FOREVER)
-        if failed and self._once.acquire(blocking=False):
-            self.cut()
-            self._on_break()
+        return cls(
+            error="".join(traceback.format_exception_only(error)).strip(),
+            kind=type(error).__name__,
+            module=module if isinstance(module, str) else None,
+        )
 
 
 class FailureDiagnosis:
-    """One rank's part in finding the cause. It has a thread, since the store may hang too."""
+    """Publishes this rank's status, and collects the others'.
 
-    def __init__(self, store: Any, rank: int, size: int, status: RankStatus) -> None:
-        self._store, self._rank, self._size, self.status = store, rank, size, status
+    It does so in a thread, since the store may hang too.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, size: int, status: RankStatus) -> None:
+        self._store = store
+        self._rank = rank
+        self._size = size
+        self._status = status
         self._statuses: Future[dict[int, RankStatus]] = Future()
         self._published = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="fxpipe-inquiry", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="fxpipe-diagnosis", daemon=True)
         self._thread.start()
-        self._published.wait(ROLL_CALL / 2)
+        self._published.wait(_STATUS_SECONDS / 2)
 
     def _run(self) -> None:
-        store, deadline = self._store, time.monotonic() + ROLL_CALL
-        statuses = {self._rank: self.status}
+        store = self._store
+        began = time.monotonic()
         with suppress(RuntimeError):  # the store has gone with the process that held it
-            store.set(f"status/{self._rank}", json.dumps(asdict(self.status)))
+            store.set(f"status/{self._rank}", json.dumps(asdict(self._status)))
             self._published.set()
-            while time.monotonic() < deadline:
-                gone = {status.awaits for status in statuses.values() if status.lost}
-                for rank in set(range(self._size)) - statuses.keys():
-                    if store.check([f"status/{rank}"]):
-                        statuses[rank] = RankStatus(**json.loads(store.get(f"status/{rank}")))
-                raised = any(status.raised for status in statuses.values())
-                if raised or gone.union(statuses).issuperset(range(self._size)):
-                    break
-                time.sleep(0.02)
-            self._statuses.set_result(statuses)
+            self._statuses.set_result(self._collect_statuses(began))
             store.add("informed", 1)
             # An exit may take the store with it, and makes the launcher end the other ranks.
-            while self.status.raised and time.monotonic() < deadline:
+            while self._status.error and time.monotonic() < began + _STATUS_SECONDS:
                 if store.add("informed", 0) == self._size:
                     break
-                time.sleep(0.02)
+                time.sleep(_POLL_SECONDS)
 
-    def finish(self) -> None:
-        self._thread.join(ROLL_CALL + 1)
+    def _collect_statuses(self, began: float) -> dict[int, RankStatus]:
+        """Reads statuses until one has an error, every rank is accounted for, or time is up."""
+        statuses = {self._rank: self._status}
+        while (elapsed := time.monotonic() - began) < _STATUS_SECONDS:
+            missing = set(range(self._size)) - statuses.keys()
+            for rank in missing:
+                if self._store.check([f"status/{rank}"]):
+                    statuses[rank] = RankStatus(**json.loads(self._store.get(f"status/{rank}")))
+            missing -= statuses.keys()
+            if elapsed > _DEATH_SECONDS:
+                missing -= {s.awaited_peer for s in statuses.values() if s.connection_error}
+            if not missing or any(status.error for status in statuses.values()):
+                break
+            time.sleep(_POLL_SECONDS)
+        return statuses
 
-    def verdict(self, describe: Callable[[int], str]) -> RankFailure:
-        self.finish()
+    def join(self) -> None:
+        self._thread.join(_STATUS_SECONDS + 1)
+
+    def result(self, describe: Callable[[int], str]) -> RankFailure:
+        """The error to raise. `describe` names a rank in its message."""
+        self.join()
         if self._statuses.done():
-            return _judge(self._statuses.result(), self._size, describe)
-        # The store does not answer. Unless a launcher holds it, rank 0 does.
-        return _judge(dict.fromkeys(range(1, self._size), self.status), self._size, describe)
+            statuses = self._statuses.result()
+        else:  # The store does not answer. Unless a launcher holds it, rank 0 does.
+            statuses = dict.fromkeys(range(1, self._size), self._status)
+        return _find_cause(statuses, self._size, describe)
 
 
-def _judge(
+def _find_cause(
     statuses: Mapping[int, RankStatus], size: int, describe: Callable[[int], str]
 ) -> RankFailure:
+    """Blames a rank that raised, or else one that is silent, or else one that waits for nobody."""
     ranks = sorted(statuses)
-    if raisers := [rank for rank in ranks if statuses[rank].raised]:
-        status = statuses[raisers[0]]
-        return RankFailure(f"{describe(raisers[0])} raised {status.raised}", raisers[0], status)
+    for rank in ranks:
+        if error := statuses[rank].error:
+            return RankFailure(f"{describe(rank)} raised {error}", rank, statuses[rank])
 
     timeout = next((statuses[rank].timeout for rank in ranks if statuses[rank].timeout), None)
-    awaited = {status.awaits for status in statuses.values()}
+    awaited = {status.awaited_peer for status in statuses.values()}
     silent = [rank for rank in range(size) if rank not in statuses]
-    busy = [rank for rank in ranks if statuses[rank].awaits is None]
+    busy = [rank for rank in ranks if statuses[rank].awaited_peer is None]
     # Where all wait for each other, the one that was given up on first is the best guess.
-    given_up = [s.awaits for s in statuses.values() if s.timeout and s.awaits in statuses]
+    given_up = [s.awaited_peer for s in statuses.values() if s.timeout and s.awaited_peer in ranks]
     suspects: list[Any] = silent or busy or given_up or ranks
     rank = next((rank for rank in suspects if rank in awaited), suspects[0])
     if timeout:
         if silent:
             state = "stopped"
-        elif statuses[rank].outside:
+        elif statuses[rank].in_user_code:
             state = "not calling the pipeline"
         else:
             state = "still at work" if busy else "waiting too, so a link may be stuck"
@@ -181,16 +163,5 @@ def _judge(
     if silent:
         message = f"{describe(rank)} has exited or been killed. Its own log may say why."
         return RankFailure(message, rank, None)
-    lost = next((status.lost for status in statuses.values() if status.lost), "")
-    return RankFailure(f"The connection to {describe(rank)} broke. {lost}", rank, statuses[rank])
-
-
-def interrupt(thread: int) -> None:
-    """Raises `Aborted` in a thread, when it next runs Python code."""
-    # While a blocked thread has yet to take its exception, Python 3.11 spins in any other thread
-    # that is being profiled, as the tracer's is. Taking one ourselves clears that state.
-    with suppress(Aborted):
-        for target in (thread, threading.get_ident()):
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                ctypes.c_ulong(target), ctypes.py_object(Aborted)
-            )
+    cause = next((s.connection_error for s in statuses.values() if s.connection_error), "")
+    return RankFailure(f"The connection to {describe(rank)} broke. {cause}", rank, statuses[rank])

@@ -18,60 +18,57 @@ import torch
 from fxpipe.comm.backend import Aborted
 from fxpipe.comm.channel import WaitTracker
 
-_INTERVAL = 0.05  # seconds between the thread's checks
-_POLL = 50e-6  # seconds between those of a rank that waits for its device
+_CHECK_SECONDS = 0.05  # between the thread's checks
+_POLL_SECONDS = 50e-6  # between those of a rank that waits for its device
 
 
-class _Mark(NamedTuple):
-    event: torch.Event
-    peer: int  # that the stream waits for just before it
+class _StreamWait(NamedTuple):
+    event: torch.Event  # recorded just after the wait
+    peer: int
 
 
 class Watchdog:
-    """Calls `on_failure` once, with the peer and the error, from any thread."""
+    """Calls `on_failure` once, with the peer and the error, from any thread.
+
+    `failed_peers()` gives the peers whose communicators report an error.
+    """
 
     def __init__(
         self,
         device: torch.device,
-        operator: WaitTracker,
+        tracker: WaitTracker,
         failed_peers: Callable[[], Iterable[int]],
         on_failure: Callable[[int, Exception], None],
     ) -> None:
-        self.device, self._operator = device, operator
-        self._failed_peers, self._on_failure = failed_peers, on_failure
-        self.failure: Exception | None = None
-        self._marks: deque[_Mark] = deque()
-        self._progress = time.monotonic()  # when the oldest mark became the oldest
-        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._device = device
+        self._tracker = tracker
+        self._failed_peers = failed_peers
+        self._on_failure = on_failure
+        self._failure: Exception | None = None
+        self._waits: deque[_StreamWait] = deque()
+        self._last_progress = time.monotonic()  # when the oldest wait became the oldest
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="fxpipe-watchdog", daemon=True)
         self._thread.start()
 
-    def mark(self, peer: int) -> None:
+    def record_wait(self, peer: int) -> None:
         """Notes that the current stream has been made to wait for `peer`."""
-        event = torch.accelerator.current_stream(self.device).record_event()
+        event = torch.accelerator.current_stream(self._device).record_event()
         with self._lock:
-            if not self._marks:
-                self._progress = time.monotonic()
-            self._marks.append(_Mark(event, peer))
-
-    @property
-    def awaited(self) -> int | None:
-        """The peer that the stream has yet to hear from, if there is one."""
-        with self._lock:
-            while self._marks and self._marks[0].event.query():
-                self._marks.popleft()
-                self._progress = time.monotonic()
-            return self._marks[0].peer if self._marks else None
+            if not self._waits:
+                self._last_progress = time.monotonic()
+            self._waits.append(_StreamWait(event, peer))
 
     def synchronize(self) -> None:
-        """Waits until every marked message has arrived or left. Raises unless all went well."""
-        while (peer := self.awaited) is not None and not self._stopped.is_set():
-            self._operator.awaits = peer
-            time.sleep(_POLL)
+        """Blocks until every recorded wait has ended. Raises unless all went well."""
+        while (peer := self._awaited_peer()) is not None and not self._stopped.is_set():
+            self._tracker.awaited_peer = peer
+            time.sleep(_POLL_SECONDS)
         self._check_errors()
         if self._stopped.is_set():
-            raise self.failure or Aborted()
-        self._operator.awaits = None
+            raise self._failure or Aborted()
+        self._tracker.awaited_peer = None
 
     def stop(self) -> None:
         self._stopped.set()
@@ -79,27 +76,36 @@ class Watchdog:
     def join(self) -> None:
         self._thread.join(1)
 
+    def _awaited_peer(self) -> int | None:
+        """Drops the waits that have ended, and returns the peer of the oldest that has not."""
+        with self._lock:
+            while self._waits and self._waits[0].event.query():
+                self._waits.popleft()
+                self._last_progress = time.monotonic()
+            return self._waits[0].peer if self._waits else None
+
     def _watch(self) -> None:
-        torch.accelerator.set_device_index(self.device)
-        while not self._stopped.wait(_INTERVAL):
+        torch.accelerator.set_device_index(self._device)
+        while not self._stopped.wait(_CHECK_SECONDS):
             try:
-                peer = self.awaited
+                peer = self._awaited_peer()
             except RuntimeError:  # the device itself has failed, as the rank's next call will say
                 return
             if peer is not None:
                 self._check_errors()
-                if time.monotonic() - self._progress > self._operator.timeout:
-                    self._fail(peer, self._operator.timed_out(peer))
+                if time.monotonic() - self._last_progress > self._tracker.timeout:
+                    self._fail(peer, self._tracker.timeout_error(peer))
 
     def _check_errors(self) -> None:
         for peer in self._failed_peers():
-            self._fail(peer, self._operator.lost(peer, "the transport has reported an error"))
+            cause = "the transport has reported an error"
+            self._fail(peer, self._tracker.connection_error(peer, cause))
 
     def _fail(self, peer: int, error: Exception) -> None:
         with self._lock:
             if self._stopped.is_set():
                 return
-            self.failure = error
-            self._operator.awaits = peer
+            self._failure = error
+            self._tracker.awaited_peer = peer
             self._stopped.set()
         self._on_failure(peer, error)

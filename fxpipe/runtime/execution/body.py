@@ -24,7 +24,7 @@ from fxpipe._torch.devices import Readback, move
 from fxpipe._torch.rng import StepSeed
 from fxpipe.comm import MessageSpec
 from fxpipe.comm.backend import StridedSpec, spec_of
-from fxpipe.comm.channel import Channel
+from fxpipe.comm.group import Group
 from fxpipe.ir.graph import value
 from fxpipe.ir.layouts import MicrobatchInput
 from fxpipe.partition.plan import Plan
@@ -39,6 +39,7 @@ from fxpipe.runtime.lowering.message_order import Post, Route, itinerary
 from fxpipe.runtime.microbatches import Microbatches
 from fxpipe.runtime.params.fetcher import ParameterFetcher
 from fxpipe.runtime.params.transfers import Transfer
+from fxpipe.runtime.replicas.averaging import GradientAverager
 from fxpipe.runtime.runners.threads import ThreadRunner
 from fxpipe.runtime.side_effects.user_code import UserCodeContext
 from fxpipe.runtime.staged_program import ProgramStage, StagedProgram, spec_at
@@ -70,7 +71,11 @@ class PipelinedBody:
         self._specs: dict[tuple[Node, int], StridedSpec | None] = {}
         self._early = self._released = False
         self.user_code = UserCodeContext(compiled, plan, runner)
-        self._averaging = runner.replicas.averaging(supply, alone) if runner.replicas else None
+        self._averaging = (
+            GradientAverager(runner.replicas, runner.placement, supply, alone)
+            if runner.replicas
+            else None
+        )
 
     @property
     def touched_gradients(self) -> bool:
@@ -224,11 +229,11 @@ class PipelinedBody:
         seconds = tuple(stage.seconds for stage in plan.stages)
         legs = itinerary(schedule, plan.ranks, tuple(self.compiled.links), seconds)
 
-        def job(rank: int, port: Channel) -> None:
-            post = Post(port, legs[rank], runner.peers, self._manifest)
+        def job(rank: int, group: Group) -> None:
+            post = Post(group, legs[rank], self._manifest)
             execute(schedule[rank], work, post, runner.observer and partial(runner.observer, rank))
 
-        jobs: dict[int, Callable[[Channel], None]] = {
+        jobs: dict[int, Callable[[Group], None]] = {
             rank: partial(job, rank) for rank in runner.ranks
         }
         with runner.lock, self.user_code.running(schedule, work):

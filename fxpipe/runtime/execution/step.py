@@ -20,7 +20,8 @@ from fxpipe.runtime.execution.body import PipelinedBody
 from fxpipe.runtime.microbatches import Microbatches, dense
 from fxpipe.runtime.params.fetcher import ParameterFetcher
 from fxpipe.runtime.program_cache import PreparedCall
-from fxpipe.runtime.replicas.data_parallel import BatchShard
+from fxpipe.runtime.replicas.cross_replica_stage import with_cross_replica_stages
+from fxpipe.runtime.replicas.replica_batch import ReplicaBatch
 from fxpipe.runtime.runners.threads import ThreadRunner
 
 Values = dict[Node, Any]  # for the whole batch
@@ -33,7 +34,7 @@ class PipelineStep:
         self.program, self.trace = compiled.program, compiled.program.trace
         self.batches = Microbatches.even(self.program, point, plan.microbatches)
         self.total, self.own_seed = self.batches.total, seed
-        self.shard = shard = runner.replicas and BatchShard(runner.replicas, compiled, point)
+        self.shard = shard = runner.replicas and ReplicaBatch(runner.replicas, compiled, point)
         if shard:
             self.total, self.own_seed = shard.batches.total, seed.for_replica(shard.index)
             self.batches.first_row = shard.first_row
@@ -41,7 +42,7 @@ class PipelineStep:
         runner.connect_stages(compiled)
         self.supply = supply = ParameterFetcher(compiled, runner)
         alone = prepared.alone
-        staged = shard.stages() if shard else compiled
+        staged = with_cross_replica_stages(shard) if shard else compiled
         self.stages = PipelinedBody(
             staged, plan, self.batches, self.own_seed, runner, supply, alone
         )
@@ -73,7 +74,7 @@ class PipelineStep:
         }
 
     def _read(self, node: Node, values: Values, everywhere: bool = False) -> Tensor:
-        return self.shard.view(node, values[node], everywhere) if self.shard else values[node]
+        return self.shard.read(node, values[node], everywhere) if self.shard else values[node]
 
     def _run_whole(
         self, whole: Segment, device: torch.device, values: Values, private: Collection[str] = ()
@@ -85,7 +86,7 @@ class PipelineStep:
         if not whole.nodes:
             return {}
         values, shard = dict(values), self.shard
-        for segment, everywhere in shard.runs(whole) if shard else [(whole, False)]:
+        for segment, everywhere in shard.segments(whole) if shard else [(whole, False)]:
             code = self.compiled.code(segment, device)
             originals = self.supply.for_everyone(segment.weights)
             weights = {name: move(w, device, name in private) for name, w in originals.items()}

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fxpipe.comm import Message, MessageSpec
-from fxpipe.comm.channel import Channel
+from fxpipe.comm.group import Group
 from fxpipe.partition.schedule.actions import Action, B, F, I, Schedule, inputs_of
 
 _AHEAD = 2  # receives that a rank posts before it needs them
@@ -77,12 +77,11 @@ class Post:
 
     def __init__(
         self,
-        port: Channel,
+        group: Group,
         legs: Sequence[Leg],
-        peers: Sequence[int],
         manifest: Callable[[Route], MessageSpec],
     ) -> None:
-        self._port, self._peers, self._manifest = port, peers, manifest
+        self._group, self._manifest = group, manifest
         self._legs = list(reversed(legs))
         self._remote = {leg.route for leg in legs}
         self._posted: dict[Route, Callable[[], Message]] = {}
@@ -95,7 +94,7 @@ class Post:
             return
         while self._legs[-1].route != route:
             self._post()
-        self._port.send(self._peers[self._legs.pop().peer], tensors, self._manifest(route))
+        self._group.send(self._legs.pop().peer, tensors, self._manifest(route))
         self._post_ahead()
 
     def receive(self, route: Route) -> Message:
@@ -114,4 +113,4 @@ class Post:
     def _post(self) -> None:
         route, peer, sends = self._legs.pop()
         assert not sends, f"{route} was to be sent earlier"
-        self._posted[route] = self._port.receive(self._peers[peer], self._manifest(route))
+        self._posted[route] = self._group.recv(peer, self._manifest(route))

@@ -10,39 +10,98 @@ import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxpipe._torch import compat, remote_parameters
 from fxpipe._torch.devices import Readback, move
+from fxpipe.comm.distributed_group import MeshGroups
 from fxpipe.runtime.params.dtensors import local_tensor, shard_count
 
-if TYPE_CHECKING:
-    from fxpipe.runtime.runners.processes import ProcessRunner
-
 _local_norm = compat.total_norm_implementation()
-_spread: weakref.WeakSet[ProcessRunner] = weakref.WeakSet()
+_clippers: weakref.WeakSet[GradientClipper] = weakref.WeakSet()  # that `get_total_norm` consults
 
 
-def clip_grad_norm_(runner: ProcessRunner, max_norm: float, order: float) -> Tensor:
-    grads = [p.grad for p in runner.placement.model.parameters() if p.grad is not None]
-    total = _total_norm(runner, "clips gradients", grads, _placed_gradients(runner), order)
-    scale = max_norm / (float(total) + 1e-6)
-    if grads and (scale < 1 or math.isnan(scale)):
-        compat.scale_all(list(map(local_tensor, grads)), scale)
-    return move(total, runner.device)
+class GradientClipper:
+    """Computes norms over all processes' gradients of one model. All ranks call it together."""
 
+    def __init__(self, model: nn.Module, groups: MeshGroups) -> None:
+        self._model = model
+        self._groups = groups
+        self._owned: set[int] = set()
 
-def cover_all_ranks(runner: ProcessRunner) -> None:
-    """Makes `get_total_norm` a collective for the gradients of this crew's model."""
-    _spread.add(runner)
-    _intercept()
+    def set_owned(self, parameters: Iterable[Tensor]) -> None:
+        """Notes the parameters that one pipeline rank owns. All ranks have a copy of the rest."""
+        self._owned = set(map(id, parameters))
+
+    def extend_get_total_norm(self) -> None:
+        """Makes `get_total_norm` a collective for this model's gradients."""
+        _clippers.add(self)
+        _patch_get_total_norm()
+
+    def clip_grad_norm_(self, max_norm: float, order: float) -> Tensor:
+        grads = [p.grad for p in self._model.parameters() if p.grad is not None]
+        total = self.total_norm("clips gradients", grads, self.gradient_storages(), order)
+        scale = max_norm / (float(total) + 1e-6)
+        if grads and (scale < 1 or math.isnan(scale)):
+            compat.scale_all(list(map(local_tensor, grads)), scale)
+        return self.to_device(total)
+
+    def to_device(self, norm: Tensor) -> Tensor:
+        return move(norm, self._groups.device)
+
+    def gradient_storages(self) -> dict[int, bool]:
+        """By the storage of each gradient here, whether the pipeline's other ranks lack it."""
+        pairs = ((p, p.grad) for p in self._model.parameters())
+        return {_storage(grad): id(p) in self._owned for p, grad in pairs if grad is not None}
+
+    def total_norm(
+        self,
+        what: str,
+        tensors: Sequence[Tensor],
+        storages: Mapping[int, bool],
+        order: float,
+        local_norm: Callable[[list[Tensor], float], Tensor] = _local_norm,
+    ) -> Tensor:
+        """The norm of all processes' `tensors`, on the host.
+
+        Values that several processes hold count once. `storages` is from `gradient_storages`.
+        """
+        world = self._groups.world
+        by_copies: dict[int, list[Tensor]] = {}  # by the number of processes that have their values
+        for tensor in tensors:
+            copies = world.size // shard_count(tensor)
+            if storages.get(_storage(tensor)):
+                copies //= self._groups.pipeline.size
+            by_copies.setdefault(copies, []).append(local_tensor(tensor))
+        readback = Readback()
+        with torch.no_grad():
+            norms = {n: readback.start(local_norm(some, order)) for n, some in by_copies.items()}
+        readback.wait()
+        ours = [(float(norm) / copies ** (1 / order), norm.dtype) for copies, norm in norms.items()]
+        with world.guarded(begins=True):
+            found = [entry for theirs in world.all_gather_object(what, ours) for entry in theirs]
+        parts, dtypes = zip(*found or [(0.0, torch.get_default_dtype())], strict=True)
+        values = torch.tensor(parts, dtype=torch.float64, device="cpu")
+        return torch.linalg.vector_norm(values, order).to(dtypes[0])
+
+    def refuse_copies(self, tensors: Sequence[Tensor]) -> None:
+        """Raises if these are copies of just this rank's gradients, which only shapes can tell."""
+        parameters = list(self._model.parameters())
+        shapes = [p.shape for p in parameters if p.grad is not None]
+        if [tensor.shape for tensor in tensors] == shapes and any(
+            remote_parameters.is_remote(p) and p.requires_grad for p in parameters
+        ):
+            raise RuntimeError(
+                "get_total_norm was given copies of this rank's gradients, which are a part of the "
+                "model's. Pass the gradients themselves, on every rank, for the norm of them all."
+            )
 
 
 @cache
-def _intercept() -> None:
+def _patch_get_total_norm() -> None:
     compat.set_total_norm_implementation(_get_total_norm)
 
 
@@ -53,79 +112,34 @@ def _get_total_norm(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
+    """Torch's function, but a collective if it is given gradients of a model that is spread out."""
     given = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-    crews = list(_spread)
-    placed = {runner: _placed_gradients(runner) for runner in crews}
-    memory = set(map(_memory, given)) if crews else set()
+    storages = {clipper: clipper.gradient_storages() for clipper in list(_clippers)}
+    given_storages = set(map(_storage, given)) if storages else set()
     # A rank that has none of the gradients in question passes an empty list.
-    runner = next((c for c in crews if not given or not memory.isdisjoint(placed[c])), None)
-    if runner is None:
-        for each in crews:
-            _refuse_copies(each, given)
+    matches = (c for c in storages if not given or not given_storages.isdisjoint(storages[c]))
+    clipper = next(matches, None)
+    if clipper is None:
+        for each in storages:
+            each.refuse_copies(given)
         return _local_norm(given, norm_type, error_if_nonfinite, *args, **kwargs)
 
-    def norm(some: list[Tensor], order: float) -> Tensor:
+    def local_norm(some: list[Tensor], order: float) -> Tensor:
         return _local_norm(some, order, False, *args, **kwargs)
 
-    total = _total_norm(
-        runner, "calls get_total_norm", given, placed[runner], float(norm_type), norm
-    )
+    order = float(norm_type)
+    total = clipper.total_norm("calls get_total_norm", given, storages[clipper], order, local_norm)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"The total norm of order {norm_type} of the gradients is non-finite.")
-    return move(total, runner.device).as_subclass(TotalNorm)
+    return clipper.to_device(total).as_subclass(TotalNorm)
 
 
-def _placed_gradients(runner: ProcessRunner) -> dict[int, bool]:
-    """By the memory of each gradient here, whether the pipeline's other ranks lack it."""
-    placement = runner.placement
-    pairs = ((p, p.grad) for p in placement.model.parameters())
-    return {_memory(grad): id(p) in placement.placed for p, grad in pairs if grad is not None}
-
-
-def _refuse_copies(runner: ProcessRunner, given: Sequence[Tensor]) -> None:
-    """Copies of just this rank's gradients can be told only by their shapes."""
-    parameters = list(runner.placement.model.parameters())
-    if [t.shape for t in given] == [p.shape for p in parameters if p.grad is not None] and any(
-        remote_parameters.is_remote(p) and p.requires_grad for p in parameters
-    ):
-        raise RuntimeError(
-            "get_total_norm was given copies of this rank's gradients, which are a part of the "
-            "model's. Pass the gradients themselves, on every rank, for the norm of them all."
-        )
-
-
-def _memory(tensor: Tensor) -> int:
-    """The same for a gradient and its views, such as `grad.detach()`."""
+def _storage(tensor: Tensor) -> int:
+    """An id that is the same for a gradient and its views, such as `grad.detach()`."""
     tensor = local_tensor(tensor)
     if tensor.layout != torch.strided or remote_parameters.is_remote(tensor):
         return compat.tensor_id(tensor)
     return compat.storage_id(tensor)
-
-
-def _total_norm(
-    runner: ProcessRunner,
-    what: str,
-    tensors: Sequence[Tensor],
-    placed: Mapping[int, bool],
-    order: float,
-    norm: Callable[[list[Tensor], float], Tensor] = _local_norm,
-) -> Tensor:
-    """On the host. Values that several processes hold count once."""
-    by_copies: dict[int, list[Tensor]] = {}
-    for tensor in tensors:
-        ranks = len(runner.peers) if placed.get(_memory(tensor)) else 1
-        copies = runner.mesh.grid.size // ranks // shard_count(tensor)
-        by_copies.setdefault(copies, []).append(local_tensor(tensor))
-    readback = Readback()
-    with torch.no_grad():
-        norms = {copies: readback.start(norm(some, order)) for copies, some in by_copies.items()}
-    readback.wait()
-    ours = [(float(each) / copies ** (1 / order), each.dtype) for copies, each in norms.items()]
-    with runner.guarded(begins=True):
-        found = [entry for entries in runner.gather(what, ours) for entry in entries]
-    parts, dtypes = zip(*found or [(0.0, torch.get_default_dtype())], strict=True)
-    values = torch.tensor(parts, dtype=torch.float64, device="cpu")
-    return torch.linalg.vector_norm(values, order).to(dtypes[0])
 
 
 class TotalNorm(Tensor):

@@ -1,12 +1,12 @@
-"""Weights that are spread over processes: how to place, borrow, list and load them."""
+"""The placement of weights that are spread over processes: how to gather, list and load them."""
 
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from copy import copy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,196 +14,192 @@ from torch import Tensor, nn
 from fxpipe._torch import compat, remote_parameters, rng
 from fxpipe._torch.functional_call import swapped_weights
 from fxpipe.comm.backend import contiguous_spec
+from fxpipe.comm.distributed_group import MeshGroups
 from fxpipe.partition.plan import Plan
-from fxpipe.runtime.params.clipping import clip_grad_norm_, cover_all_ranks
+from fxpipe.runtime.params.clipping import GradientClipper
 from fxpipe.runtime.params.dtensors import distributed_like, full_tensor
 from fxpipe.runtime.params.fsdp import FsdpWeights
-from fxpipe.runtime.params.inventory import ModelInventory, admit
+from fxpipe.runtime.params.inventory import ModelInventory, broadcast_new_weights
 from fxpipe.runtime.params.placement import ParameterPlacement
 from fxpipe.runtime.params.tensor_parallel import split_weights
-from fxpipe.runtime.params.transfers import Transfer
+from fxpipe.runtime.params.transfers import Transfer, exchange
 from fxpipe.storage.named_tensors import named_tensors
-
-if TYPE_CHECKING:
-    from fxpipe.runtime.runners.processes import ProcessRunner
 
 
 class DistributedPlacement(ParameterPlacement):
-    """A parameter is in one process, and a buffer is in all, kept up by its stage.
+    """The placement when each rank is a process.
 
-    A parameter that the model gains after its placement has no owner, and is in all processes.
+    A parameter has values only in its owner's process, and is a `RemoteParameter` in the others. A
+    buffer is in all processes, and its owner keeps it up to date. A parameter that the model gains
+    after its placement has no owner, and is in all processes.
+
+    `memory` is that of the pipeline's smallest device, in bytes.
     """
 
-    def __init__(self, model: nn.Module, runner: ProcessRunner) -> None:
-        super().__init__(model, runner.devices)
-        self._crew = runner
+    def __init__(self, model: nn.Module, groups: MeshGroups, memory: float) -> None:
+        super().__init__(model, [groups.device] * groups.pipeline.size)
+        self._groups = groups
+        self._pipeline = groups.pipeline
+        self._memory = memory
         self._inventory = ModelInventory(model)  # as the ranks last compared it
-        self._split: Collection[str] = ()  # the weights that tensor ranks divide
-        self.placed: dict[int, str] = {}  # the name of each parameter that has an owner, by its id
+        self._tensor_parallel_names: Collection[str] = ()
+        self._clipper = GradientClipper(model, groups)
         self.stale = False  # other ranks may have loaded buffers that this one has not
 
-    def _place(self, name: str, tensor: Tensor, rank: int) -> None:
-        runner = self._crew
-        if rank == runner.rank or not isinstance(tensor, nn.Parameter):
-            super()._place(name, tensor, rank)
-        if isinstance(tensor, nn.Parameter) and rank == runner.rank:
-            remote_parameters.make_local(tensor)
-        elif isinstance(tensor, nn.Parameter):
-            remote_parameters.make_remote(
-                tensor, f"{name} lives on rank {runner.peers[rank]}", runner.device
-            )
-
-    def place(self, plan: Plan) -> None:
+    def _move_weights(self, plan: Plan) -> None:
         if plan.tensor_parallel > 1:
-            own = (n for s in plan.stages if s.rank == self._crew.rank for n in s.parameters)
+            own_stages = (stage for stage in plan.stages if stage.rank == self._pipeline.rank)
+            names = (name for stage in own_stages for name in stage.parameters)
             with torch.inference_mode(False):
-                split_weights(self._crew, own, plan.split_axes)
-        super().place(plan)
-        if plan.fsdp and self._crew.replicas:
-            self.sharding = FsdpWeights(self.model, self._crew)
-        if len(self.devices) > 1:
-            cover_all_ranks(self._crew)
-        self._split = plan.split_axes
-        self._take_inventory()
+                split_weights(self.model, self._groups.tensor, names, plan.split_axes)
+        super()._move_weights(plan)
+        if plan.fsdp and self._groups.data.size > 1:
+            self.sharding = FsdpWeights(self.model, self._groups.data)
+        if self._pipeline.size > 1:
+            self._clipper.extend_get_total_norm()
+        self._tensor_parallel_names = plan.split_axes
+        self._update_inventory()
 
-    @property
-    def is_placed(self) -> bool:
-        return bool(self.stage_ranks)
+    def _move_weight(self, name: str, tensor: Tensor, rank: int) -> None:
+        if not isinstance(tensor, nn.Parameter):
+            super()._move_weight(name, tensor, rank)
+        elif rank == self._pipeline.rank:
+            super()._move_weight(name, tensor, rank)
+            remote_parameters.make_local(tensor)
+        else:
+            location = f"{name} lives on rank {self._pipeline.ranks[rank]}"
+            remote_parameters.make_remote(tensor, location, self._groups.device)
 
-    def _take_inventory(self) -> None:
+    def _update_inventory(self) -> None:
         self._inventory = ModelInventory(self.model)
         parameters = self._inventory.parameters
-        self.placed = {id(p): name for name, p in parameters.items() if name in self.owners}
+        self._clipper.set_owned(p for name, p in parameters.items() if name in self.owners)
 
     def has_changed(self) -> bool:
         """Whether layers have been added, replaced or resized since the ranks compared theirs."""
         return not self._inventory.is_current()
 
     def sync_changes(self) -> None:
-        """Makes the ranks' models one again. All ranks ask together."""
-        runner, parameters = self._crew, dict(self.model.named_parameters())
-        before = self._inventory.parameters
-        if name := next((n for n in self._split if parameters.get(n) is not before[n]), None):
-            raise ValueError(
-                f"{name} has been replaced or renamed, but the tensor ranks have divided it "
-                "already. Change the model before auto_pipeline."
-            )
+        """Makes the ranks' models equal again after such a change. All ranks call it together."""
+        parameters = dict(self.model.named_parameters())
+        for name in self._tensor_parallel_names:
+            if parameters.get(name) is not self._inventory.parameters[name]:
+                raise ValueError(
+                    f"{name} has been replaced or renamed, but the tensor ranks have divided it "
+                    "already. Change the model before auto_pipeline."
+                )
         # Until the placement, any weight may have been initialised again.
-        tensors = self._inventory.newcomers() if self.is_placed else named_tensors(self.model)
-        with runner.extended_timeout(), torch.inference_mode(False):
-            owners = admit(runner, tensors)
+        tensors = self._inventory.new_tensors() if self.is_placed else named_tensors(self.model)
+        with self._groups.world.extended_timeout(), torch.inference_mode(False):
+            owners = broadcast_new_weights(self.model, self._groups, tensors)
         if self.is_placed:
             buffers = dict(self.model.named_buffers())
             self.owners = owners | {n: rank for n, rank in self.owners.items() if n in buffers}
         if self.sharding:
             self.sharding.rename(parameters)
-        self._take_inventory()
+        self._update_inventory()
 
     def holders(self, name: str) -> Sequence[int]:
-        placed = name in self._inventory.parameters and name in self.owners
-        return (self.owners[name],) if placed else super().holders(name)
+        if name in self._inventory.parameters and name in self.owners:
+            return (self.owners[name],)
+        return super().holders(name)
 
     def refresh_buffers(self) -> None:
-        self.share_buffers(
-            {n: self.owners[n] for n, _ in self.model.named_buffers() if n in self.owners}
-        )
+        """Copies every buffer from its owner to the other ranks."""
+        names = (name for name, _ in self.model.named_buffers())
+        self.share_buffers({name: self.owners[name] for name in names if name in self.owners})
         self.stale = False
 
     def share_buffers(self, sources: Mapping[str, int]) -> None:
-        everyone, buffer = range(len(self.devices)), self.model.get_buffer
-        parcels = (Transfer(n, rank, everyone, None, buffer(n)) for n, rank in sources.items())
-        for name, found in self._crew.exchange("buffers", parcels).items():
-            if found is not None:
-                buffer(name).data = found.clone()  # out of its message
-
-    def align_buffers(self, names: Collection[str], may_resize: bool) -> None:
-        if names and (replicas := self._crew.replicas):
-            buffers = [buffer for name, buffer in self.model.named_buffers() if name in names]
-            alike = replicas.in_step and not may_resize
-            shapes = [[buffer.shape for buffer in buffers]] * len(replicas.team) if alike else None
-            first = replicas.gather_tensors("aligns buffers", buffers, shapes)[0]
-            for buffer, values in zip(buffers, first, strict=True):
-                buffer.data = values.to(buffer.device, copy=True)
+        everyone = range(self._pipeline.size)
+        transfers = (
+            Transfer(name, rank, everyone, None, self.model.get_buffer(name))
+            for name, rank in sources.items()
+        )
+        for name, values in exchange(self._pipeline, "buffers", transfers).items():
+            if values is not None:
+                self.model.get_buffer(name).data = values.clone()  # out of its message
 
     def whole(
         self,
         device: torch.device | None = None,
         to_all: bool = True,
         only: Collection[str] | None = None,
-    ) -> Any:
-        takers = range(len(self.devices) if to_all else 1)
-        names = self.placed.values() if only is None else only
-        return self.gathered_on(dict.fromkeys(names, takers), device)
+    ) -> AbstractContextManager[None]:
+        ranks = range(self._pipeline.size if to_all else 1)
+        names = self._inventory.parameters if only is None else only
+        return self.gathered_on(dict.fromkeys(names, ranks), device)
 
     @contextmanager
     def gathered_on(
-        self, takers: Mapping[str, Sequence[int]], device: torch.device | None = None
+        self, readers: Mapping[str, Sequence[int]], device: torch.device | None = None
     ) -> Iterator[None]:
-        """For a while each parameter is whole on the ranks that take it."""
-        runner, stand_ins = self._crew, {}
+        """Inside it, each named parameter has its full values on the ranks given for it."""
+        device = device or self._groups.device
+        copies = {}  # by the id of the parameter that each replaces
         for name, parameter in self.model.named_parameters():
-            if name not in takers or name not in self.owners:
+            if name not in readers or name not in self.owners:
                 continue
-            values = (
-                None if remote_parameters.is_remote(parameter) else full_tensor(parameter.detach())
-            )
+            values = None
+            if not remote_parameters.is_remote(parameter):
+                values = full_tensor(parameter.detach())
             spec = contiguous_spec(parameter.shape, parameter.dtype)
-            parcel = Transfer(name, self.owners[name], takers[name], spec, values)
-            if arrived := runner.exchange("weights", [parcel]):
-                values = arrived[name].to(device or runner.device, copy=True)
+            transfer = Transfer(name, self.owners[name], readers[name], spec, values)
+            if arrived := exchange(self._pipeline, "weights", [transfer]):
+                values = arrived[name].to(device, copy=True)
             if values is not None and not remote_parameters.has_values(parameter):
-                stand_ins[id(parameter)] = nn.Parameter(
-                    values.to(device or runner.device), parameter.requires_grad
-                )
-        runner.synchronize()  # before anything is computed from them, or written
-        with swapped_weights(self.model, lambda weight: stand_ins.get(id(weight), weight)):
+                copies[id(parameter)] = nn.Parameter(values.to(device), parameter.requires_grad)
+        self._groups.synchronize()  # before anything is computed from them, or written
+        with swapped_weights(self.model, lambda weight: copies.get(id(weight), weight)):
             yield
 
     @contextmanager
     def running_unsplit(self, reason: str) -> Iterator[None]:
-        """Every process computes everything, from the same draws, and keeps its own gradients."""
-        runner = self._crew
-        size = 2 * sum(p.numel() * p.element_size() for p in self.model.parameters())
-        room = min(device.memory for device in runner.cluster.devices)
-        if runner.mesh.grid.size > len(runner.peers) or size > room:
+        """Every process computes everything, from one RNG state, and keeps its own gradients."""
+        world = self._groups.world
+        needed = 2 * sum(p.numel() * p.element_size() for p in self.model.parameters())
+        if world.size > self._pipeline.size or needed > self._memory:
             raise ValueError(
                 f"This model cannot run across these processes, because {reason}. Its forward must "
                 "then run whole on each, which needs room for all the weights and gradients, and "
                 "rules out data and tensor parallelism. If the batch is not at fault, move that "
                 "line into a small submodule."
             )
-        rng.align(runner.gather, runner.device)
+        rng.align(world.all_gather_object, world.device)
         with self.whole():
             yield
 
-    def _is_foreign(self) -> Any:
-        here, owners = self._crew.rank, self.owners
-        buffers = {
-            id(b) for name, b in self.model.named_buffers() if owners.get(name, here) != here
+    def _remote_test(self) -> Callable[[Any], bool]:
+        """A function that says whether another rank owns an item of the state dict."""
+        rank = self._pipeline.rank
+        remote_buffers = {
+            id(buffer)
+            for name, buffer in self.model.named_buffers()
+            if self.owners.get(name, rank) != rank
         }
-        return lambda item: remote_parameters.is_remote(item) or id(item) in buffers
+        return lambda item: remote_parameters.is_remote(item) or id(item) in remote_buffers
 
-    def state_dict(self, *args: Any, keep_vars: bool = False, **kwargs: Any) -> Any:
+    def state_dict(self, *args: Any, keep_vars: bool = False, **kwargs: Any) -> dict[str, Any]:
         state = self.model.state_dict(*args, **kwargs, keep_vars=True)  # type: ignore[call-overload]
-        is_foreign, prefix = self._is_foreign(), kwargs.get("prefix", "")
+        is_remote = self._remote_test()
+        prefix = kwargs.get("prefix", "")
         for key, item in list(state.items()):
-            if is_foreign(item):
+            if is_remote(item):
                 del state[key]
             elif isinstance(item, Tensor) and not keep_vars and key.startswith(prefix):
                 state[key] = item.detach()
         return state
 
     def load_state_dict(self, state: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """Takes the whole model's state, or just this rank's."""
         state = copy(state) if isinstance(state, OrderedDict) else dict(state)
-        is_foreign = self._is_foreign()
+        is_remote = self._remote_test()
         for key, item in self.model.state_dict(keep_vars=True).items():
-            if key not in state and is_foreign(item):
+            if key not in state and is_remote(item):
                 state[key] = item
-                self.stale |= not remote_parameters.is_remote(item)
+                self.stale |= not remote_parameters.is_remote(item)  # it is a buffer
             elif key in state and compat.is_dtensor(item) and type(state[key]) is Tensor:
                 state[key] = distributed_like(item, state[key])
         return self.model.load_state_dict(state, *args, **kwargs)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float) -> Tensor:
-        return clip_grad_norm_(self._crew, max_norm, float(norm_type))
+        return self._clipper.clip_grad_norm_(max_norm, float(norm_type))

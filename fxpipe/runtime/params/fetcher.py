@@ -204,7 +204,9 @@ class ParameterFetcher:
         changed, placement = self._changed_by_opaque_calls, self._crew.placement
         placement.share_buffers(changed)
         stored_by_stages = (name for stage in stages for name in stage.segment.stores)
-        placement.align_buffers({*changed, *stored_by_stages}, may_resize=bool(changed))
+        if replicas := self._crew.replicas:
+            names = {*changed, *stored_by_stages}
+            replicas.align_buffers(placement.model, names, may_resize=bool(changed))
 
     @property
     def _changed_by_opaque_calls(self) -> dict[str, int]:

@@ -41,8 +41,8 @@ class GradScaler(torch.amp.GradScaler):
             return found
         flags = [any(map(bool, found.values()))]
         if world:
-            with world.together():
-                flags = world.gather("looks for an overflow", flags[0])
+            with world.collective_section():
+                flags = world.all_gather_object("looks for an overflow", flags[0])
         return {found_inf.device: found_inf.fill_(any(flags))}
 
 

@@ -13,34 +13,36 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxpipe._torch import compat, remote_parameters
-from fxpipe.comm.mesh import DATA
 from fxpipe.ops import to_dense
 from fxpipe.runtime.params.dtensors import local_tensor
 from fxpipe.runtime.params.fetcher import Loans, ParameterFetcher
 from fxpipe.runtime.params.gradients import GradientAccumulator
+from fxpipe.runtime.params.placement import ParameterPlacement
+from fxpipe.runtime.replicas.data_parallel import Buckets, Replicas
 from fxpipe.runtime.staged_program import StagedProgram
 from fxpipe.storage.local_shard import sharded_like
-
-if TYPE_CHECKING:
-    from fxpipe.runtime.replicas.data_parallel import Replicas
 
 _ALONE = 2**20  # bytes from which a gradient is reduced where it lies, and not in a bucket
 _ALL_STAGES = -1
 
-Buckets = dict[int, list[str]]  # weights by the stage that completes them, as they are to set out
 Exceptions = dict[str, bool | None]  # gradients that are missing (None) or sparse (True)
 
 
-def find_buckets(replicas: Replicas, compiled: StagedProgram) -> Buckets:
+def find_buckets(
+    replicas: Replicas,
+    compiled: StagedProgram,
+    loans: Loans,
+    placement: ParameterPlacement,
+    rank: int,
+) -> Buckets:
     """This process's weights that only stages read, so that they alone give the gradient."""
-    runner, loans = replicas.runner, Loans.of(compiled, replicas.runner)
-    traced, sharding = loans.traced, runner.placement.sharding
+    traced, sharding = loans.traced, placement.sharding
     reads = {
         stage: dict.fromkeys(map(traced.whole, stage.segment.weights)) for stage in compiled.stages
     }
@@ -48,18 +50,18 @@ def find_buckets(replicas: Replicas, compiled: StagedProgram) -> Buckets:
 
     def suits(name: str) -> bool:
         weight = traced[name]
-        if runner.placement.owners.get(name) != runner.rank or not weight.requires_grad:
+        if placement.owners.get(name) != rank or not weight.requires_grad:
             return False
         if name in loans.read_outside or (sharding and name in sharding.names):
             return False
         # To catch up on earlier steps, the mean replaces `.grad`, which a hook would not see.
-        return not replicas.behind or (weight.is_leaf and not compat.has_gradient_hooks(weight))
+        return not replicas.unsynced or (weight.is_leaf and not compat.has_gradient_hooks(weight))
 
     left = dict.fromkeys(filter(suits, readers))
     buckets: Buckets = {}
     # A mean may not overtake a stage's own collective, and replicas' schedules may differ.
-    for stage in () if replicas.scopes.mixing else reversed(compiled.stages):
-        if stage.rank == runner.rank:
+    for stage in () if replicas.scopes_of(compiled).mixing else reversed(compiled.stages):
+        if stage.rank == rank:
             buckets[stage.index] = [n for n in reads[stage] if n in left and readers[n] == 1]
             for name in buckets[stage.index]:
                 del left[name]
@@ -67,9 +69,16 @@ def find_buckets(replicas: Replicas, compiled: StagedProgram) -> Buckets:
 
 
 class GradientAverager:
-    def __init__(self, replicas: Replicas, supply: ParameterFetcher, alone: bool) -> None:
+    def __init__(
+        self,
+        replicas: Replicas,
+        placement: ParameterPlacement,
+        supply: ParameterFetcher,
+        alone: bool,
+    ) -> None:
         """`alone`: the backward pass covers nothing outside the pipeline."""
         self._replicas, self._supply, self._alone = replicas, supply, alone
+        self._placement = placement
         self._deferred, self._buckets = replicas.in_no_sync, replicas.buckets
         self._waiting, self._done = list(self._buckets), set[int]()
         self._means: list[_Mean] = []
@@ -87,7 +96,7 @@ class GradientAverager:
 
     def _owed(self, gradient: GradientAccumulator) -> Tensor | None:
         """Includes what steps inside `no_sync` have left in `.grad`."""
-        total, catches_up = gradient.total, self._replicas.behind and not gradient.in_place
+        total, catches_up = gradient.total, self._replicas.unsynced and not gradient.in_place
         if not catches_up or (earlier := gradient.weight.grad) is None:
             return total
         gradient.replaces = True
@@ -113,9 +122,9 @@ class GradientAverager:
             for name, mean in self._means.pop().results(exceptions).items():
                 self._supply.gradients[name].total = mean
         if self._deferred:
-            self._replicas.behind = True
+            self._replicas.unsynced = True
         elif not self.has_rest:
-            self._replicas.behind = False
+            self._replicas.unsynced = False
 
     @property
     def has_rest(self) -> bool:
@@ -126,7 +135,7 @@ class GradientAverager:
         return any(name in read or weight.grad is not None for name, weight in self._rest().items())
 
     def _rest(self) -> dict[str, Tensor]:
-        placement = self._replicas.runner.placement
+        placement = self._placement
         weights: dict[str, Tensor] = dict(placement.model.named_parameters())
         traced = self._supply.loans.traced.items()  # has those of loss_fn too
         weights |= {name: w for name, w in traced if name not in weights and w.is_leaf}
@@ -158,14 +167,13 @@ class GradientAverager:
         for name, grad in mean.results(exceptions).items():
             if grad is not None and grad is not mean.own[name]:
                 weights[name].grad = sharded_like(weights[name], grad)
-        self._replicas.behind = False
+        self._replicas.unsynced = False
 
 
 class _Mean:
     """All-reduces under way, of each named weight's gradient."""
 
     def __init__(self, replicas: Replicas, pairs: dict[str, tuple[Tensor, Any]]) -> None:
-        runner = replicas.runner
         self.own = {name: grad for name, (_, grad) in pairs.items()}
         self._dense = {
             name: torch.zeros_like(weight, requires_grad=False) if grad is None else to_dense(grad)
@@ -174,12 +182,12 @@ class _Mean:
         buckets: dict[Any, list[Tensor]] = {}
         for name, grad in self._dense.items():
             buckets.setdefault(name if grad.nbytes >= _ALONE else grad.dtype, []).append(grad)
-        group, self._works = runner.group(DATA), []
+        group, self._works = replicas.group, []
         for grads in buckets.values():
-            here = [grad.to(runner.device) for grad in grads]  # loss_fn's weights are never placed
+            here = [grad.to(group.device) for grad in grads]  # loss_fn's weights are never placed
             in_place = len(grads) == 1 and here[0] is grads[0] and grads[0].is_contiguous()
             flat = grads[0] if in_place else torch.cat([grad.flatten() for grad in here])
-            flat.div_(len(replicas.team))  # first, so that the sum cannot overflow
+            flat.div_(group.size)  # first, so that the sum cannot overflow
             wait = group.all_reduce("average gradients", flat)
             self._works.append((wait, flat, [] if in_place else grads))
 

@@ -52,7 +52,7 @@ def trace_shard(
     fits = batch.fits(trace, point)
     failed = batch.failed_guard(trace, point) if fits else None
     holds = fits and failed is None
-    if all(replicas.gather("checks its branches", holds)):
+    if all(replicas.group.all_gather_object("checks its branches", holds)):
         return trace, point
     batch.share(inputs.names)
     if holds:
@@ -86,7 +86,9 @@ class _WholeBatch:
         }
         sources = ancestors(guard.node for guard in whole_batch_guards(trace))
         ours = point[symbol.name], [name for name in self._axes if nodes[name] in sources]
-        self._rows, read = zip(*replicas.gather("has traced its shard", ours), strict=True)
+        self._rows, read = zip(
+            *replicas.group.all_gather_object("has traced its shard", ours), strict=True
+        )
         self._parts: dict[str, list[Tensor]] = {}
         self.share(name for names in read for name in names)
 
@@ -145,7 +147,7 @@ class _WholeBatch:
         return next(failed, None)
 
     def _values(self, trace: Trace, point: SizePoint, tensors: Iterable[Tensor]) -> NodeEvaluator:
-        values = NodeEvaluator(trace.weights, point, self._replicas.runner.device, self._seed)
+        values = NodeEvaluator(trace.weights, point, self._replicas.group.device, self._seed)
         values.known.update(zip(trace.placeholders, tensors, strict=True))
         return values
 
@@ -174,7 +176,7 @@ class _WholeBatch:
 
         nodes = ancestors([read])
         combined = descendants([read, *filter(combines_rows, nodes)]) & nodes
-        whole = self._values(trace, points[self._replicas.index], own)
+        whole = self._values(trace, points[self._replicas.group.rank], own)
         for node in combined:
             sizes = leaves_of((node.args, dict(node.kwargs)), SymbolicSize)
             if any(len({evaluate(size.expr, at) for at in points}) > 1 for size in sizes):

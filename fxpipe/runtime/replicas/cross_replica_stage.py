@@ -1,15 +1,18 @@
 """Runs a stage in which rows mix, so that replicas get the whole batch's result.
 
-The stage is divided into stretches. Most run on the replica's own rows. One that mixes rows, or has
+The stage is divided into segments. Most run on the replica's own rows. One that mixes rows, or has
 effects, gathers what it reads, runs on the whole batch in every replica, and keeps its own rows of
 the result. Batch normalisation exchanges only its statistics.
 """
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,60 +22,86 @@ from fxpipe import ops
 from fxpipe.codegen.segments import Segment
 from fxpipe.ir.layouts import MicrobatchInput
 from fxpipe.runtime.replicas.batch_norm import SyncBatchNorm
+from fxpipe.runtime.replicas.replica_batch import ReplicaBatch
 from fxpipe.runtime.replicas.scopes import RowScope
+from fxpipe.runtime.staged_program import StagedProgram
 
-if TYPE_CHECKING:
-    from fxpipe.runtime.replicas.data_parallel import BatchShard
+
+def cross_replica_code(
+    batch: ReplicaBatch, segment: Segment, device: torch.device
+) -> CrossReplicaStage | None:
+    """What to run in place of a stage's generated module, or None if no rows mix in the stage."""
+    mixing = batch.scopes.mixing
+    if not mixing or mixing.keys().isdisjoint(segment.nodes):
+        return None
+    return CrossReplicaStage(batch, segment, device)
+
+
+def with_cross_replica_stages(batch: ReplicaBatch) -> StagedProgram:
+    """The program, with stages that exchange what they need with the other replicas'."""
+    if not batch.scopes.mixing:
+        return batch.staged
+    joined = copy.copy(batch.staged)
+    joined.stages = list(joined.stages)
+    for stage, device in zip(batch.staged.stages, joined.devices, strict=True):
+        if not batch.scopes.mixing.keys().isdisjoint(stage.segment.nodes):
+            generate: Any = partial(CrossReplicaStage, batch, stage.segment, device)
+            joined.stages[stage.index] = replace(stage, generate=generate)
+    return joined
 
 
 class CrossReplicaStage:
-    """Stands in for a stage's generated code during one step."""
+    """Has the interface of a stage's `GeneratedModule`, and replaces it for one step."""
 
-    def __init__(self, shard: BatchShard, segment: Segment, device: torch.device) -> None:
-        self.segment, self._shard = segment, shard
-        self._stretches = stretches = shard.scopes.stretches(segment)
-        self._codes = [shard.compiled.code(stretch.segment, device) for stretch in stretches]
-        self._last_reader = {key: s for s in stretches for key in s.segment.inputs}
+    def __init__(self, batch: ReplicaBatch, segment: Segment, device: torch.device) -> None:
+        self.segment = segment
+        self._batch = batch
+        self._parts = batch.scopes.split(segment)
+        self._modules = [batch.staged.code(part.segment, device) for part in self._parts]
+        self._last_reader = {key: part for part in self._parts for key in part.segment.inputs}
 
     def bind(self, weights: Mapping[str, Tensor | None]) -> None:
-        for code in self._codes:
-            code.bind(weights)
+        for module in self._modules:
+            module.bind(weights)
 
     def __call__(self, inputs: Sequence[Any], sizes: Mapping[str, int]) -> tuple[Any, ...]:
-        shard = self._shard
+        batch = self._batch
+        # The values so far: this replica's parts, and the whole batch's.
         own: dict[Any, Tensor] = dict(zip(self.segment.inputs, inputs, strict=True))
         whole: dict[Any, Tensor] = {}
 
-        def read(key: Node | MicrobatchInput, everywhere: bool) -> Tensor:
-            if everywhere and key not in whole:
-                whole[key] = shard.all_rows(key, own[key])
-            elif not everywhere and key not in own:
-                own[key] = shard.own_rows(key, whole[key])
-            return (whole if everywhere else own)[key]
+        def read(key: Node | MicrobatchInput, all_rows: bool) -> Tensor:
+            if all_rows and key not in whole:
+                whole[key] = batch.all_rows(key, own[key])
+            elif not all_rows and key not in own:
+                own[key] = batch.own_rows(key, whole[key])
+            return whole[key] if all_rows else own[key]
 
-        for stretch, code in zip(self._stretches, self._codes, strict=True):
-            segment, everywhere = stretch.segment, stretch.scope is RowScope.ALL_ROWS
-            given = [read(key, everywhere) for key in segment.inputs]
-            with self._context(stretch.scope):
-                results = code(given, shard.sizes if everywhere else sizes)
-            (whole if everywhere else own).update(zip(segment.outputs, results, strict=True))
-            for key in segment.inputs:
-                if self._last_reader[key] is stretch and key not in self.segment.outputs:
+        for part, module in zip(self._parts, self._modules, strict=True):
+            all_rows = part.scope is RowScope.ALL_ROWS
+            arguments = [read(key, all_rows) for key in part.segment.inputs]
+            with self._context(part.scope):
+                results = module(arguments, batch.sizes if all_rows else sizes)
+            values = whole if all_rows else own
+            values.update(zip(part.segment.outputs, results, strict=True))
+            for key in part.segment.inputs:
+                if self._last_reader[key] is part and key not in self.segment.outputs:
                     own.pop(key, None)
                     whole.pop(key, None)
-        return tuple(read(node, False) for node in self.segment.outputs)
+        return tuple(read(node, all_rows=False) for node in self.segment.outputs)
 
     def _context(self, scope: RowScope) -> AbstractContextManager[Any]:
         if scope is RowScope.STATISTICS:
-            return SyncBatchNorm(self._shard.stack)
-        return _sharing_noise() if scope is RowScope.ALL_ROWS else nullcontext()
+            return SyncBatchNorm(self._batch.stack)
+        return _common_seed() if scope is RowScope.ALL_ROWS else nullcontext()
 
 
 @contextmanager
-def _sharing_noise() -> Iterator[None]:
-    turn = ops.current_context()
-    own, turn.seed = turn.seed, turn.seed.common
+def _common_seed() -> Iterator[None]:
+    """Inside it, random operations draw the same numbers in all replicas."""
+    context = ops.current_context()
+    own, context.seed = context.seed, context.seed.common
     try:
         yield
     finally:
-        turn.seed = own
+        context.seed = own

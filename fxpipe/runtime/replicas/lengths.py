@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
 
 import torch.nn.functional as F
 from torch.fx import Node
 
+from fxpipe.comm.group import Group
 from fxpipe.ir.graph import attention_arguments, info, leaves_of, reachable, where
 from fxpipe.ir.program import Program
 from fxpipe.ir.sizes import SizePoint, evaluate
 from fxpipe.ir.trace import Trace
-
-if TYPE_CHECKING:
-    from fxpipe.runtime.replicas.data_parallel import Replicas
 
 Lengths = dict[tuple[str, int], int]  # by input name and axis
 _COPIES = ("clone", "unsafe_view")
@@ -61,21 +58,22 @@ def arithmetic(program: Program) -> list[tuple[str, str]]:
     return sorted(found)
 
 
-def check_length_branches(replicas: Replicas, program: Program, point: SizePoint) -> None:
-    """The replicas talk only if their summaries show other lengths and other arithmetic."""
-    summaries, trace = replicas.summaries, program.trace
-    if len({summary.arithmetic for summary in summaries}) == 1:
-        return
-    if all(summary.lengths == summaries[0].lengths for summary in summaries):
-        return
+def check_length_branches(
+    replicas: Group, program: Program, point: SizePoint, all_lengths: Iterable[Lengths]
+) -> None:
+    """Raises if the replicas' programs differ because the model branches on a shard's length.
+
+    All replicas call it together, each with its own program and sizes.
+    """
+    trace = program.trace
 
     def holds_at(lengths: Lengths) -> bool:
         changes = {name: lengths[at] for name, at in _places(trace).items() if at in lengths}
         theirs = trace.sizes.vary(point, changes)
         return all(evaluate(guard, theirs) for guard in trace.sizes.guards)
 
-    ours: Any = all(holds_at(summary.lengths) for summary in summaries), set(arithmetic(program))
-    holds, calls = zip(*replicas.gather("compares its branches", ours), strict=True)
+    ours = all(map(holds_at, all_lengths)), set(arithmetic(program))
+    holds, calls = zip(*replicas.all_gather_object("compares its branches", ours), strict=True)
     if not all(holds):
         place, _ = min(set.union(*calls) - set.intersection(*calls))
         raise ValueError(

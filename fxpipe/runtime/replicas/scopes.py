@@ -63,12 +63,6 @@ def join_name(node: Node) -> str:
 class RowScopes:
     """The scope of each node of a program."""
 
-    @classmethod
-    def of(cls, compiled: StagedProgram) -> RowScopes:
-        if cls not in compiled.notes:
-            compiled.notes[cls] = cls(compiled)
-        return compiled.notes[cls]
-
     def __init__(self, compiled: StagedProgram) -> None:
         program = compiled.program
         self._program, self._stretches = program, dict[Segment, list[ScopedSegment]]()
@@ -77,7 +71,9 @@ class RowScopes:
         self.mixing = self._find_mixing() if mixes else {}  # in the stages
         self.row_indices = set(filter(self._only_picks_rows, program.prologue))
         groups = {info(node).group for node in program.prologue if self._needs_all_rows(node)}
-        self.everywhere = {n for n in program.prologue if info(n).group in groups} | {*program.tail}
+        self.on_all_rows = {n for n in program.prologue if info(n).group in groups} | {
+            *program.tail
+        }
         layouts = program.batching.layouts
         # What the rest of a stage reads is the replica's own affair, so the search stops there.
         readers = [*program.tail, *self.mixing]
@@ -87,7 +83,7 @@ class RowScopes:
         self.shared_inputs = [
             n for n in program.trace.placeholders if n in read and layouts.get(n) is REPLICATE
         ]
-        self.branches = bool(whole_batch_guards(program.trace))
+        self.has_branches = bool(whole_batch_guards(program.trace))
         self.joined = {node: index for index, node in enumerate(self._find_joined(compiled))}
         joins = [(join_name(node), value(node).requires_grad) for node in self.joined]
         self.digest = text_digest((joins, program.linear, sorted(compiled.stores)))
@@ -95,7 +91,7 @@ class RowScopes:
         self.stage_exchanges = [
             (stage.index, stretch.scope.name, info(stretch.segment.nodes[0]).module)
             for stage in (compiled.stages if self.mixing else ())
-            for stretch in self.stretches(stage.segment)
+            for stretch in self.split(stage.segment)
             if stretch.scope is not RowScope.OWN_ROWS
         ]
 
@@ -107,7 +103,7 @@ class RowScopes:
 
     def is_joined(self, node: Node, everywhere: bool) -> bool:
         """Whether code on all rows, or on this replica's, needs every replica's value of a node."""
-        layout = None if node in self.everywhere else self.layout(node)
+        layout = None if node in self.on_all_rows else self.layout(node)
         if isinstance(layout, BatchShard):
             return everywhere
         return (
@@ -116,7 +112,7 @@ class RowScopes:
 
     def _find_joined(self, compiled: StagedProgram) -> Iterable[Node]:
         def reads(segment: Segment) -> list[tuple[Node, bool]]:
-            pairs = self.stretches(segment)
+            pairs = self.split(segment)
             return [
                 (node, scope is RowScope.ALL_ROWS) for part, scope in pairs for node in part.reads
             ]
@@ -129,7 +125,7 @@ class RowScopes:
 
     @cached_property
     def joined_by_stages(self) -> list[Node]:
-        read = (key for part in self._on_all_rows() for key in part.inputs)
+        read = (key for part in self._stage_segments_on_all_rows() for key in part.inputs)
         nodes = (
             key.node if isinstance(key, MicrobatchInput) else key
             for key in filter(self.is_divided, read)
@@ -144,11 +140,11 @@ class RowScopes:
             else self.is_joined(key, True)
         )
 
-    def _on_all_rows(self) -> Iterator[Segment]:
+    def _stage_segments_on_all_rows(self) -> Iterator[Segment]:
         for stage in self._stages if self.mixing else ():
-            yield from (part for part, scope in self.stretches(stage) if scope is RowScope.ALL_ROWS)
+            yield from (part for part, scope in self.split(stage) if scope is RowScope.ALL_ROWS)
 
-    def describe(self, node: Node, point: SizePoint, rows: int) -> JoinSpec:
+    def join_spec(self, node: Node, point: SizePoint, rows: int) -> JoinSpec:
         layouts, spec = self._program.batching.layouts, spec_at(value(node), point)
         operands = (
             info(info(node).group or node).operands if layouts.get(node) is PARTIAL_MEAN else ()
@@ -207,7 +203,7 @@ class RowScopes:
             # Messages are sized for a replica's own rows.
             return node in sent and symbol in symbols_in(map(resolve, shape))
 
-        for part in self._on_all_rows():
+        for part in self._stage_segments_on_all_rows():
             redrawn = (
                 n
                 for n in part.nodes
@@ -242,7 +238,7 @@ class RowScopes:
         shared_noise = is_random_node(node) and not batching.has_rows(node)
         return verdict.mixes or verdict.counts_rows or numbered or shared_noise
 
-    def stretches(self, segment: Segment) -> list[ScopedSegment]:
+    def split(self, segment: Segment) -> list[ScopedSegment]:
         """A stretch ends where the scope changes, or where one of its totals is read."""
         if segment not in self._stretches:
             layouts, pieces = self._program.batching.layouts, list[list[Node]]()
@@ -267,7 +263,7 @@ class RowScopes:
     def _scope(self, node: Node) -> RowScope:
         return (
             RowScope.ALL_ROWS
-            if node in self.everywhere
+            if node in self.on_all_rows
             else self.mixing.get(node, RowScope.OWN_ROWS)
         )
 

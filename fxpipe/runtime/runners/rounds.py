@@ -16,9 +16,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from fxpipe._torch import compat
 from fxpipe._torch.devices import Readback
 from fxpipe._torch.rng import StepSeed
-from fxpipe.comm.mesh import DATA, PIPELINE, TENSOR
+from fxpipe.comm.mesh import DATA
 from fxpipe.ir.inputs import Inputs
 from fxpipe.runtime import consistency
+from fxpipe.runtime.params.fetcher import Loans
+from fxpipe.runtime.replicas.averaging import find_buckets
 
 if TYPE_CHECKING:
     from fxpipe.runtime.params.fetcher import ParameterFetcher
@@ -82,13 +84,13 @@ class Call:
             prepared and (prepared.digest, consistency.plan_digest(prepared.plan)),
             self.summarise(prepared) if prepared else None,
         )
-        everyone = runner.world.gather(self._what, ours)
-        team = mesh.team(PIPELINE, TENSOR)
+        everyone = runner.world.all_gather_object(self._what, ours)
+        team = runner.groups.replica.ranks
         if len({everyone[rank].batch for rank in team}) > 1:
-            consistency.explain_batches(runner.world, team, self._inputs, contents)
+            consistency.explain_batches(runner.groups.replica, self._inputs, contents)
         seed = everyone[mesh.grid.flat[0]].seed
         self.seed.adopt(seed)
-        runner.connect()
+        runner.groups.connect()
         if any(everyone[rank].stale for rank in team):
             runner.placement.refresh_buffers()
         if any(opening.changed for opening in everyone):
@@ -97,7 +99,7 @@ class Call:
 
         if any(o.step is None or o.stale or (o.has_drawn and o.seed != seed) for o in everyone):
             return False
-        replicas = [[everyone[r] for r in mesh.grid[:, d].flat] for d in range(mesh.size(DATA))]
+        replicas = [[everyone[r] for r in mesh.ranks_at(DATA, d)] for d in range(mesh.size(DATA))]
         if any(len({opening.step for opening in replica}) > 1 for replica in replicas):
             return False
         if runner.replicas:
@@ -105,13 +107,19 @@ class Call:
             total = sum(shard.rows for shard in shards)
             if not all(total in opening.shard.totals for opening in everyone):  # type: ignore[union-attr]
                 return False
-            runner.replicas.adopt([everyone[rank].shard for rank in runner.replicas.team])
+            runner.replicas.adopt([everyone[rank].shard for rank in runner.groups.data.ranks])
         return True
 
     def summarise(self, prepared: PreparedCall) -> ShardSummary | None:
-        replicas = self._crew.replicas
+        runner, replicas, staged = self._crew, self._crew.replicas, prepared.compiled
+        if not replicas:
+            return None
         digests = dict(zip(self._inputs.names, self._digests.values, strict=True))
-        return replicas.summarise(prepared, digests) if replicas else None
+        buckets = {}
+        if prepared.alone and prepared.plan.backward and not replicas.in_no_sync:
+            loans = Loans.of(staged, runner)
+            buckets = find_buckets(replicas, staged, loans, runner.placement, runner.rank)
+        return replicas.summarize(staged, prepared.plan, prepared.point, digests, buckets)
 
 
 def commit(runner: ProcessRunner, vote: _Vote | None = None, wait: bool = True) -> list[_Vote]:
@@ -120,8 +128,10 @@ def commit(runner: ProcessRunner, vote: _Vote | None = None, wait: bool = True) 
     if call and not call.is_committed:
         vote = vote._replace(has_drawn=call.seed.used)
     if wait:
-        runner.synchronize()
-    found = runner.world.gather("commits", None if vote == _Vote() else vote, purpose="commit")
+        runner.groups.synchronize()
+    found = runner.world.all_gather_object(
+        "commits", None if vote == _Vote() else vote, purpose="commit"
+    )
     votes = [each or _Vote() for each in found]
     if any(each.has_drawn for each in votes):
         StepSeed.draw()  # on all ranks, or their next shuffles would differ
@@ -163,7 +173,7 @@ def _commit_the_rest(
     runner: ProcessRunner, supply: ParameterFetcher, averaging: GradientAverager | None
 ) -> None:
     runner.uncommitted = supply.loans.traced  # the backward pass may have covered several calls
-    with runner.guarded():
+    with runner.groups.guarded():
         votes = commit(runner, _Vote(averaged=averaging and averaging.average_the_rest()))
         if averaging:
             averaging.deliver_the_rest([each.averaged for each in _of_replicas(runner, votes)])
@@ -171,4 +181,4 @@ def _commit_the_rest(
 
 
 def _of_replicas(runner: ProcessRunner, votes: Sequence[_Vote]) -> list[_Vote]:
-    return [votes[rank] for rank in runner.mesh.team(DATA)]
+    return [votes[rank] for rank in runner.groups.data.ranks]

@@ -20,7 +20,8 @@ from torch import Tensor, nn
 from fxpipe._torch.devices import Readback
 from fxpipe._torch.rng import StepSeed
 from fxpipe.comm import Endpoint, Log
-from fxpipe.comm.channel import Channel, WaitTracker
+from fxpipe.comm.channel import WaitTracker
+from fxpipe.comm.group import Group, SingleProcess, ThreadGroup
 from fxpipe.comm.mesh import Mesh
 from fxpipe.comm.registry import find_backend
 from fxpipe.ir.inputs import Inputs
@@ -58,6 +59,7 @@ class ThreadRunner:
         self.peers: Sequence[int] = range(len(devices))  # each rank's number for the backend
         self.mesh = Mesh(np.arange(len(devices)).reshape(-1, 1, 1), 0)
         self.placement = ParameterPlacement(model, self.devices)
+        self.world: Group = SingleProcess()
         self.lock = threading.Lock()
         # Surrounds each run of like actions, given its rank, its first action and its length.
         self.observer: Observer | None = None
@@ -68,9 +70,9 @@ class ThreadRunner:
         self._operators = [WaitTracker(rank, timeout) for rank in self.ranks]
         self._backend, self._copy = find_backend(backend), copy
         self._workers = WorkerThreads(devices)
-        self._ports: dict[int, Channel] = {}
+        self._ports: dict[int, Group] = {}
 
-    def run(self, jobs: Mapping[int, Callable[[Channel], None]]) -> None:
+    def run(self, jobs: Mapping[int, Callable[[Group], None]]) -> None:
         """Runs each rank's job. The first error stops them all."""
         ports = self._ports
         if not ports:
@@ -80,14 +82,14 @@ class ThreadRunner:
         def work(rank: int) -> None:
             if rank not in ports:
                 backend = self._backend(endpoint(rank, copy=self._copy))
-                ports[rank] = Channel(backend, self._operators[rank])
+                ports[rank] = ThreadGroup(backend, rank, self.devices, self._operators[rank])
             jobs[rank](ports[rank])
             ports[rank].flush()
 
         def abort() -> None:
             self._ports = {}
             for port in list(ports.values()):
-                port.backend.abort()
+                port.abort()
 
         self._workers.run([partial(work, rank) for rank in self.ranks], abort)
 
@@ -154,16 +156,19 @@ class ThreadRunner:
         try:
             yield
         except BaseException as error:
-            weights, self.uncommitted = self.uncommitted, None
-            if weights is not None:
-                for weight in (*self.placement.model.parameters(), *weights.values()):
-                    if weight.is_leaf and weight.requires_grad:
-                        weight.grad = None
-                error.add_note(
-                    "The gradients held a part of this step, so they have been cleared. Repeat "
-                    "any earlier steps that they had accumulated."
-                )
+            self._clear_uncommitted(error)
             raise
+
+    def _clear_uncommitted(self, error: BaseException) -> None:
+        weights, self.uncommitted = self.uncommitted, None
+        if weights is not None:
+            for weight in (*self.placement.model.parameters(), *weights.values()):
+                if weight.is_leaf and weight.requires_grad:
+                    weight.grad = None
+            error.add_note(
+                "The gradients held a part of this step, so they have been cleared. Repeat "
+                "any earlier steps that they had accumulated."
+            )
 
     def returning(self, grads: Sequence[Tensor | None]) -> AbstractContextManager[Any]:
         """An operation that back-propagates `grads`, which must be the same on all ranks."""

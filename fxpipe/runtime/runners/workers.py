@@ -13,7 +13,8 @@ from contextlib import suppress
 import torch
 
 from fxpipe.comm import Aborted
-from fxpipe.comm.failures.diagnosis import interrupt
+from fxpipe.comm.distributed_group import check_not_forked
+from fxpipe.comm.failures.interrupt import interrupt
 from fxpipe.runtime.side_effects.caller_context import TorchSettings
 
 _GRACE = 2.0  # seconds for which a failed step waits for the other ranks to stop
@@ -74,14 +75,6 @@ class WorkerThreads:
         for rank, _ in busy:
             self._workers[rank].jobs.put(None)  # type: ignore[union-attr]
             self._workers[rank] = None
-
-
-def check_not_forked(process: int) -> None:
-    if os.getpid() != process:
-        raise RuntimeError(
-            f"This pipeline belongs to process {process}, and its threads and connections do not "
-            "survive a fork. Make a new pipeline in this process, or call it from its own."
-        )
 
 
 class _Worker:

@@ -16,7 +16,7 @@ import torch
 
 from fxpipe.comm import MessageSpec
 from fxpipe.comm.backend import contiguous_spec
-from fxpipe.comm.mesh import DATA, PIPELINE, TENSOR
+from fxpipe.comm.mesh import DATA
 from fxpipe.partition.schedule.actions import Action, ActionKind, Schedule
 from fxpipe.runtime.side_effects.journal import EffectJournal
 from fxpipe.runtime.side_effects.state_patch import StatePatch, UnsharedState, edits_of
@@ -38,10 +38,10 @@ def aligned_generators(
 
     Replicas whose modules run on the whole batch all borrow the first replica's.
     """
-    own = _copy_from_first(runner, runner.mesh.team(PIPELINE, TENSOR), generators)
+    own = _copy_from_first(runner, runner.groups.replica.ranks, generators)
     borrows = runner.replicas and runner.replicas.scopes.mixing
     if borrows:
-        _copy_from_first(runner, runner.mesh.team(DATA), generators)
+        _copy_from_first(runner, runner.groups.data.ranks, generators)
     try:
         yield
     finally:
@@ -118,7 +118,7 @@ class PythonStateSync:
             self._record((0, runner.rank))
         _send(runner, others, self._own)
         patches = {turn: p for peer in others for turn, p in _receive(runner, peer).items()}
-        runner.world.control.flush()
+        runner.world.host.flush()
         if not self._turns:
             _check_apart([*self._own.values(), *patches.values()])
         self._apply(patches)
@@ -159,17 +159,19 @@ def _check_apart(patches: Sequence[StatePatch]) -> None:
 def _send(runner: ProcessRunner, peers: Sequence[int], patches: dict[Any, StatePatch]) -> None:
     headers = {key: patch.header() for key, patch in patches.items()}
     for peer in peers:
-        runner.world.tell(peer, headers)
+        runner.world.send_object(peer, headers)
         for patch in patches.values():
             if size := len(patch.payload):
-                runner.world.control.send(peer, [patch.payload], _manifest(size))
+                runner.world.host.send(peer, [patch.payload], _manifest(size))
 
 
 def _receive(runner: ProcessRunner, peer: int) -> dict[Any, StatePatch]:
     def payload(size: int) -> Any:
-        return runner.world.control.receive(peer, _manifest(size))()[0]
+        return runner.world.host.recv(peer, _manifest(size))()[0]
 
-    return {key: StatePatch.received(h, payload) for key, h in runner.world.hear(peer).items()}
+    return {
+        key: StatePatch.received(h, payload) for key, h in runner.world.recv_object(peer).items()
+    }
 
 
 def _manifest(size: int) -> MessageSpec:

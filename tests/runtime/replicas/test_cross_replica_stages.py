@@ -127,7 +127,9 @@ def shards_of_two_lengths():
     assert_same_state(pipe, twin)
 
     model.blocks[1] = Layer(lambda layer, y: y.cumsum(0))
-    with pytest.raises(ValueError, match=r"blocks\.1 \(.*test_mixing\.py:\d+\).*differ in length"):
+    with pytest.raises(
+        ValueError, match=r"blocks\.1 \(.*test_cross_replica_stages\.py:\d+\).*differ in length"
+    ):
         pipe.train_step(shards[pipe.data_rank])
     assert_close(list(model.buffers()), list(twin.buffers()))
 

@@ -242,7 +242,7 @@ def branches_on_shards_of_two_lengths():
         lambda x: (x > -5).sum() == 16 * WIDTH,
     ):
         model = Net(lambda net, x, test=test: net.plain(x / 10 if test(x) else x))
-        with pytest.raises(ValueError, match=r"test_replicas\.py:\d+.* Pad all shards alike"):
+        with pytest.raises(ValueError, match=r"test_data_parallel\.py:\d+.* Pad all shards alike"):
             spread(model, data_parallel=2, loss_fn=square)[0].train_step(shards[rank()])
 
 
@@ -353,7 +353,7 @@ def refusals():
         auto_pipeline(Net(), data_parallel=2, fsdp=True)
     model = Net(lambda net, x: net.plain(x) * net.plain(x).sum().item())
     pipe, _ = spread(copy.deepcopy(model), data_parallel=2, loss_fn=square)
-    with pytest.raises(ValueError, match=r"test_replicas\.py:\d+"):
+    with pytest.raises(ValueError, match=r"test_data_parallel\.py:\d+"):
         pipe.train_step(rows())
 
 
