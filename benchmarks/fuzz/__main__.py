@@ -16,8 +16,8 @@ import torch
 from benchmarks.fuzz.check import Outcome, check
 from benchmarks.fuzz.faults import FAULTS
 from benchmarks.fuzz.patches import OVERLAP
-from benchmarks.fuzz.programs import generate
-from fxpipe.passes.switches import Rewrite
+from benchmarks.fuzz.programs import REWRITES, generate
+from fxpipe.passes.manager import PASS_NAMES
 from tests.ranks import on_ranks
 
 
@@ -47,7 +47,7 @@ def _is_clean(options: argparse.Namespace) -> bool:
     print(f"Seeds {seeds[0]} to {seeds[-1]}, of which {across} across two processes")
     print(f"{len(failed)} differ{f': {failed}' if failed else ''}")
     print(f"{seconds / len(seeds):.3f} s of processor time for each")
-    for name in [*(rewrite.value for rewrite in Rewrite), OVERLAP]:
+    for name in [*REWRITES, OVERLAP]:
         print(f"{fired[name]:7} with {name}")
     return not failed
 
@@ -85,13 +85,14 @@ def _is_across_processes(seed: int, options: argparse.Namespace) -> bool:
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.fuzz", description=__doc__)
-    add, rewrites = parser.add_argument, ", ".join(rewrite.value for rewrite in Rewrite)
+    add = parser.add_argument
+    names = ", ".join(PASS_NAMES)
     add("--start", type=int, default=0, help="the first seed")
     add("--count", type=int, default=1000, help="how many seeds")
     add("--processes", type=int, default=12, metavar="N", help="every Nth seed uses two; 0: none")
     add("--device", default="cpu")
-    add("--without", type=Rewrite, nargs="+", default=(), metavar="REWRITE", help=rewrites)
-    add("--plant", nargs="*", choices=FAULTS, metavar="REWRITE", help="a fault in these, or in all")
+    add("--without", choices=PASS_NAMES, nargs="+", default=(), metavar="PASS", help=names)
+    add("--plant", nargs="*", choices=FAULTS, metavar="PASS", help="a fault in these, or in all")
     add("--cold", action="store_true", help="trace each program with nothing known from others")
     add("--verbose", action="store_true", help="print each program")
     options = parser.parse_args()

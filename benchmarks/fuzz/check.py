@@ -17,7 +17,7 @@ from benchmarks.fuzz.programs import Program, generate
 from benchmarks.fuzz.results import Results, differences
 from fxpipe import auto_pipeline
 from fxpipe.comm.world import process_count
-from fxpipe.passes.switches import Rewrite, disabled
+from fxpipe.passes.manager import disabled, observing
 from tests.compare import devices_like
 
 
@@ -31,7 +31,7 @@ def check(
     seed: int,
     device: str = "cpu",
     fault: str | None = None,
-    without: Sequence[Rewrite] = (),
+    without: Sequence[str] = (),
     cold: bool = False,
 ) -> Outcome:
     """In threads, or as one rank of a job. `cold`: tracing learns nothing from earlier programs."""
@@ -40,6 +40,7 @@ def check(
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "fxpipe")
         stack.enter_context(disabled(*program.split.disabled, *without))
+        stack.enter_context(observing(lambda name, trace: trace.lint()))
         stack.enter_context(random_plans(program))
         fired = stack.enter_context(watching())
         if not cold:

@@ -6,7 +6,6 @@ guard can only cause a new trace.
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -16,8 +15,8 @@ from benchmarks.fuzz.patches import wrapped
 from benchmarks.fuzz.programs import USUAL_SHAPES
 from fxpipe.ir.fake_tensors import FakeTensorRunner
 from fxpipe.ir.sizes import SizeSymbols, depends_on_data, evaluate
+from fxpipe.tracer.trace import SymbolicAxes, Tracer
 
-tracing = importlib.import_module("fxpipe.ir.trace")
 _shared: dict[Any, FakeTensorRunner] = {}
 
 
@@ -26,20 +25,17 @@ def sharing_fakes() -> Iterator[None]:
     """Forgets what a program added if it would make every later one trace each shape anew."""
     before: dict[Any, tuple[int, int]] = {}
 
-    def attempt(
-        original: Any, tracer: Any, prober: Any, fakes: FakeTensorRunner | None = None
-    ) -> Any:
-        subject = tracer.subject
-        is_usual = subject.inputs.tensors[0].shape == USUAL_SHAPES[0] and not tracer.advice.numbers
-        if fakes or not is_usual or not tracer.limited:
-            return original(tracer, prober, fakes)
-        if (key := subject.device) not in _shared:
-            _shared[key] = FakeTensorRunner(SizeSymbols(limited=True), subject.device)
-        fakes = _shared[key]
-        before.setdefault(key, (len(fakes.known), len(fakes.symbols.env.guards)))
-        return original(tracer, prober, fakes)
+    def attempt(original: Any, tracer: Tracer, prober: Any, restart: Any, fakes: Any = None) -> Any:
+        request = tracer.request
+        is_usual = request.inputs.tensors[0].shape == USUAL_SHAPES[0] and not tracer.hints.numbers
+        if fakes is None and is_usual and tracer.level is SymbolicAxes.MOST:
+            if (key := request.device) not in _shared:
+                _shared[key] = FakeTensorRunner(SizeSymbols(limited=True), request.device)
+            fakes = _shared[key]
+            before.setdefault(key, (len(fakes.known), fakes.symbols.guard_count))
+        return original(tracer, prober, restart, fakes)
 
-    with wrapped(tracing._Tracing, "_attempt", attempt):
+    with wrapped(Tracer, "_attempt", attempt):
         yield
     for key, (calls, guards) in before.items():
         if not _holds_at_usual_shapes(_shared[key].symbols, guards):

@@ -11,7 +11,6 @@ from benchmarks.fuzz.patches import wrapped
 from fxpipe import ops
 from fxpipe.ir.graph import info
 from fxpipe.passes import cse, fusion, hoisting, sliced_head
-from fxpipe.passes.switches import Rewrite
 from fxpipe.passes.unpad import masks
 
 
@@ -48,14 +47,14 @@ def _hoists_past_a_read() -> AbstractContextManager[Any]:
 
 def _merges_other_operands() -> AbstractContextManager[Any]:
     """Two calls count as the same though they read different values."""
-    return patch.object(cse, "_identity", lambda node: info(node).op)
+    return patch.object(cse, "_key", lambda node: info(node).op)
 
 
 FAULTS: dict[str, Callable[[], AbstractContextManager[Any]]] = {
-    Rewrite.SLICED_HEAD.value: _misses_an_edge,
-    Rewrite.TOKEN_SKIPPING.value: _trusts_finite_masks,
-    Rewrite.FUSIONS.value: _fuses_lookalikes,
-    Rewrite.DEFERRED_WEIGHT_GRADIENTS.value: _drops_a_share,
-    Rewrite.HOISTING.value: _hoists_past_a_read,
-    Rewrite.CSE.value: _merges_other_operands,
+    "sliced-head": _misses_an_edge,
+    "token-skipping": _trusts_finite_masks,
+    "fusions": _fuses_lookalikes,
+    "deferred-weight-gradients": _drops_a_share,
+    "hoisting": _hoists_past_a_read,
+    "cse": _merges_other_operands,
 }

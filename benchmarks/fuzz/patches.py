@@ -18,7 +18,6 @@ from fxpipe.ir.graph import info
 from fxpipe.partition import planner
 from fxpipe.passes import cse
 from fxpipe.passes.sliced_head import score
-from fxpipe.passes.switches import Rewrite
 
 OVERLAP = "several micro-batches"
 
@@ -64,9 +63,9 @@ def watching() -> Iterator[set[str]]:
         found = original(self, costs, *args, **kwargs)
         targets = {node.target for node in costs.program.body}
         checks = {
-            Rewrite.SLICED_HEAD.value: score in targets,
-            Rewrite.FUSIONS.value: targets & {F.gelu, F.silu, F.rms_norm},
-            Rewrite.HOISTING.value: any(info(node).stores for node in costs.program.prologue),
+            "sliced-head": score in targets,
+            "fusions": targets & {F.gelu, F.silu, F.rms_norm},
+            "hoisting": any(info(node).stores for node in costs.program.prologue),
             OVERLAP: found.microbatches > 1,
         }
         fired.update(name for name, holds in checks.items() if holds)
@@ -74,21 +73,21 @@ def watching() -> Iterator[set[str]]:
 
     def pack(original: Any, tokens: ops.Tokens, *args: Any) -> Any:
         if tokens.packs:
-            fired.add(Rewrite.TOKEN_SKIPPING.value)
+            fired.add("token-skipping")
         return original(tokens, *args)
 
     def add_up(original: Any, shares: Any) -> None:
         if shares:
-            fired.add(Rewrite.DEFERRED_WEIGHT_GRADIENTS.value)
+            fired.add("deferred-weight-gradients")
         original(shares)
 
     def redirect(original: Any, *args: Any) -> None:
-        fired.add(Rewrite.CSE.value)
+        fired.add("cse")
         original(*args)
 
     with ExitStack() as stack:
         stack.enter_context(wrapped(planner.Planner, "plan", plan))
         stack.enter_context(wrapped(ops.Tokens, "pack", pack))
         stack.enter_context(wrapped(ops, "compute_weight_grads", add_up))
-        stack.enter_context(wrapped(cse, "_redirect", redirect))
+        stack.enter_context(wrapped(cse, "redirect", redirect))
         yield fired

@@ -18,10 +18,20 @@ from benchmarks.fuzz.losses import LOSSES, OF_LOGITS, OF_VALUES, Head
 from benchmarks.fuzz.results import TOLERANCE, Results, differences
 from benchmarks.fuzz.weights import WIDTH, Weights
 from fxpipe._torch.remote_parameters import is_remote
-from fxpipe.passes.switches import Rewrite
 
 # Most programs begin with the first and go on with any, so they can share what tracing learns.
 USUAL_SHAPES = [(4, 5), (3, 5), (5, 6)]
+# The passes that only make a step faster. Their order decides which a seed turns off.
+REWRITES = (
+    "sliced-head",
+    "token-skipping",
+    "fusions",
+    "deferred-weight-gradients",
+    "hoisting",
+    "cse",
+)
+# Without these, nothing overlaps or the loss is computed on the whole batch.
+_DIVIDING_PASSES = ("loss-means", "batch-axis")
 _LAPS = {"fthenb": 1, "1f1b": 1, "zb-h1": 1, "interleaved": 2, "zb-v": 2}
 
 
@@ -62,7 +72,7 @@ class Split(NamedTuple):
     microbatches: int  # where the tracer allows more than one
     recompute: bool
     copy_at_cuts: bool
-    disabled: tuple[Rewrite, ...]
+    disabled: tuple[str, ...]  # passes
 
 
 @dataclass
@@ -153,7 +163,9 @@ def _draw(seed: int, random: Random, device: str) -> Program:
     batches = [Batch(*(tensor.to(device) for tensor in batch)) for batch in batches]
 
     ranks, schedule = random.choice([2, 2, 3]), random.choice([*_LAPS, "zb-h1"])
-    disabled = random.sample([*Rewrite], random.choice([0] * 9 + [1, 3, len(Rewrite)]))
+    disabled = random.sample(REWRITES, random.choice([0] * 9 + [1, 3, len(REWRITES)]))
+    if seed % 25 == 24:
+        disabled.append(_DIVIDING_PASSES[seed % 2])
     split = Split(
         ranks,
         schedule,

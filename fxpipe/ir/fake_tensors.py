@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -15,6 +15,7 @@ from fxpipe._torch import compat
 from fxpipe.ir.graph import (
     AtenCall,
     CallSummary,
+    ExecutionContext,
     InnerTensor,
     LateBound,
     TensorMeta,
@@ -22,7 +23,7 @@ from fxpipe.ir.graph import (
     leaves_of,
     map_leaves,
 )
-from fxpipe.ir.pytree import SYMBOLIC, flatten
+from fxpipe.ir.pytree import SYMBOLIC, flatten, identity_key
 from fxpipe.ir.sizes import SizeSymbols, SymbolicSize, expression
 
 
@@ -143,13 +144,18 @@ class FakeTensorRunner:
         return fake
 
     def observe(
-        self, func: Any, arguments: Any, operands: Sequence[TensorMeta]
+        self, func: Any, arguments: Any, operands: Sequence[object], metas: Sequence[TensorMeta]
     ) -> tuple[CallSummary, Any]:
-        """`arguments` is (args, kwargs) with an `Operand` for each tensor."""
+        """Runs one call. Returns what it does, and its result.
+
+        `arguments` is (args, kwargs). Its tensors are given as the objects in `operands`, which
+        `metas` describe.
+        """
         saved: list[Tensor] = []
         with self.symbols.fake_mode, compat.enable_python_dispatcher(), _quietly():
-            fakes = [self._fresh(meta) for meta in operands]
-            args, kwargs = map_leaves(lambda leaf: self._fill(leaf, fakes), arguments)
+            fakes = [self._fresh(meta) for meta in metas]
+            by_id = dict(zip(map(id, operands), fakes, strict=True))
+            args, kwargs = map_leaves(lambda leaf: self._fill(leaf, by_id), arguments)
             keep = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: fakes[0])
             with keep, _StepLog() as log:
                 result = func(*args, **kwargs)
@@ -161,9 +167,9 @@ class FakeTensorRunner:
         aliases = {i: sources[store] for i, store in enumerate(stores) if store in sources}
         holders = {compat.storage_id(t): _slot(t) for t in (*saved, *outputs, *fakes)}
         op = CallSummary(
-            spec,
-            tuple(map(meta_of, outputs)),
-            aliases,
+            result=spec,
+            outputs=tuple(map(meta_of, outputs)),
+            aliases=aliases,
             returns={i: j for i, j in aliases.items() if outputs[i] is fakes[j]},
             writes=tuple(i for store, i in sources.items() if store in log.written),
             steps=tuple(log.steps),
@@ -172,12 +178,13 @@ class FakeTensorRunner:
             saved=tuple({holders[compat.storage_id(tensor)] for tensor in saved}),
             random=log.random,
         )
+        self.symbols.check_complexity(dim for meta in op.outputs for dim in meta.shape)
         return op, result
 
-    def _fill(self, leaf: Any, fakes: list[Tensor]) -> Any:
-        if isinstance(leaf, Operand):
-            return fakes[leaf.index]
-        return self.device if leaf is LateBound.DEVICE else leaf
+    def _fill(self, leaf: Any, fakes: Mapping[int, Tensor]) -> Any:
+        if isinstance(leaf, SymbolicSize):
+            return self.symbols.symbolic(leaf.expr)
+        return self.device if leaf is LateBound.DEVICE else fakes.get(id(leaf), leaf)
 
     def _empty(self, meta: TensorMeta) -> Tensor:
         shape, stride = ([*map(self.symbols.symint, dims)] for dims in (meta.shape, meta.stride))
@@ -202,8 +209,24 @@ def _quietly() -> Iterator[None]:
         logger.disabled = disabled
 
 
-class Operand:
-    """Stands for a call's n-th distinct tensor."""
+def call_signature(
+    arguments: Any,
+    operands: Sequence[object],
+    metas: tuple[TensorMeta, ...],
+    context: ExecutionContext,
+) -> Hashable:
+    """Equal for calls to one function that must behave alike. Takes what `observe` does."""
+    positions = {id(operand): index for index, operand in enumerate(operands)}
+    return _freeze(arguments, positions), metas, context.grad, context.autocast
 
-    def __init__(self, index: int) -> None:
-        self.index = index
+
+def _freeze(item: Any, positions: Mapping[int, int]) -> Hashable:
+    if isinstance(item, (tuple, list)):
+        return type(item), *[_freeze(part, positions) for part in item]
+    if isinstance(item, dict):
+        return tuple((key, _freeze(part, positions)) for key, part in item.items())
+    if isinstance(item, slice):
+        return slice, _freeze((item.start, item.stop, item.step), positions)
+    if id(item) in positions:
+        return Tensor, positions[id(item)]
+    return item if isinstance(item, SymbolicSize) else identity_key(item)

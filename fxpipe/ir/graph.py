@@ -13,7 +13,8 @@ so the graph's edges alone say what must run before what, and a cut can fall bet
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -41,7 +42,9 @@ class Untraceable(BaseException):
 
 
 class LateBound(enum.Enum):
-    DEVICE = "device"  # stands for the device of whichever stage runs the node
+    """An argument of a node whose value is known only when the node runs."""
+
+    DEVICE = "device"  # of whichever stage runs it
 
 
 @dataclass(frozen=True)
@@ -122,13 +125,12 @@ class CallSummary:
     shares: tuple[tuple[int, int], ...] = ()  # (output, operand) that may be views of one another
     writes: tuple[int, ...] = ()  # operands changed in place
     steps: tuple[AtenCall, ...] | None = None  # None: the call is known only from running it
-    operand_ids: tuple[int, ...] = ()
+    operand_ids: tuple[int, ...] = ()  # by which the steps know the operands
     output_ids: tuple[int, ...] = ()
-    saved: tuple[
-        InnerTensor, ...
-    ] = ()  # kept for the backward pass; an id is its storage's first slot
+    saved: tuple[InnerTensor, ...] = ()  # for the backward pass; one for each storage
     random: bool = False
     effects: bool = False  # does something besides computing its result
+    only_tensor_effects: bool = False  # it has `effects`, but none on Python state or outside
     needs_accelerator: bool = False  # its probes ran there, since it failed on the CPU
 
 
@@ -144,10 +146,13 @@ class TracedWeights(dict[str, Tensor]):
         return (torch.empty_like(tensor, device="meta") if is_remote(tensor) else tensor)[rows]
 
     def whole(self, name: str) -> str:
+        """The weight that a slice was taken from. Any other name is its own."""
         return self.parts[name][0] if name in self.parts else name
 
 
 class ExecutionContext(NamedTuple):
+    """The modes that a call runs under."""
+
     grad: bool
     autocast: torch.dtype | None
     checkpoint: int | None  # numbers the enclosing `torch.utils.checkpoint` call
@@ -159,7 +164,17 @@ def current_context(device: torch.device, checkpoint: int | None = None) -> Exec
     return ExecutionContext(torch.is_grad_enabled(), dtype, checkpoint)
 
 
+@contextmanager
+def entering(context: ExecutionContext, device: torch.device) -> Iterator[None]:
+    """Sets the gradient and autocast modes."""
+    grad, dtype, _ = context
+    with torch.set_grad_enabled(grad), torch.autocast(device.type, dtype, enabled=bool(dtype)):
+        yield
+
+
 class SourceLine(NamedTuple):
+    """A line of the model's code."""
+
     file: str
     number: int
     function: str
@@ -170,10 +185,12 @@ class SourceLine(NamedTuple):
 
 @dataclass(eq=False)
 class NodeInfo:
-    module: str
+    """What is known about one node; `info(node)` gives it."""
+
+    module: str  # the path of the module that made the call
     context: ExecutionContext
     value: TensorMeta | None = None  # None for a call that is followed by picks
-    op: CallSummary | None = None
+    op: CallSummary | None = None  # None for inputs, weights, `pick`, `writable` and `written`
     operands: tuple[Node, ...] = ()  # in the order that `op` numbers them
     line: SourceLine | None = None
     parameter_free: bool = False  # needs no parameter, so it can be computed before the step
@@ -181,7 +198,8 @@ class NodeInfo:
     group: Node | None = None  # first of the nodes of one call or write, which stay together
     stores: str | None = None  # the weight that this node changes for good
     read_late: bool = False  # by a fused call, perhaps after the model has overwritten it
-    serial: int = 0  # numbers the random operations
+    serial: int = 0  # numbers the random operations, each of which has a seed of its own
+    defers_weight_grad: bool = False  # the schedule decides when that gradient is computed
 
 
 def info(node: Node) -> NodeInfo:
@@ -189,9 +207,29 @@ def info(node: Node) -> NodeInfo:
 
 
 def value(node: Node) -> TensorMeta:
+    """The shape, strides and dtype of a node that is one tensor."""
     meta = info(node).value
     assert meta is not None, f"{node} is not a tensor"
     return meta
+
+
+def op_of(node: Node) -> CallSummary:
+    """What a call does, for a node that is known to be one."""
+    op = info(node).op
+    assert op is not None, f"{node} is not a call"
+    return op
+
+
+def has_effects(node: Node) -> bool:
+    """Whether a node has to run, and just once, even if nothing reads its result."""
+    about = info(node)
+    return bool((about.stores and node.target is written) or (about.op and about.op.effects))
+
+
+def is_overwritten(node: Node, before: Node | None = None) -> bool:
+    """Whether the model goes on to write in place to this tensor's memory."""
+    writes = (user for user in (info(node).base or node).users if user.target is writable)
+    return any(before is None or write < before for write in writes)
 
 
 def is_random_node(node: Node) -> bool:
@@ -206,21 +244,50 @@ def is_probed(node: Node) -> bool:
 
 
 def writable(tensor: Tensor) -> Tensor:
+    """The target of the node that begins a write in place."""
     return tensor.clone()
 
 
 def written(target: Tensor, write: Any) -> Tensor:
+    """The target of the node that ends one."""
     return target
 
 
 def pick(result: Any, path: SealedPath) -> Tensor:
+    """The target of a node that takes one tensor from a call's result."""
     return follow(result, path.steps)
+
+
+def as_leaf(tensor: Tensor, requires_grad: bool) -> Tensor:
+    """The target of a node that stands for `requires_grad_`."""
+    return tensor.detach().requires_grad_(requires_grad)
+
+
+@dataclass(frozen=True)
+class AutogradFunctionCall:
+    """The target of a node that calls a custom `autograd.Function`."""
+
+    function: Any
+
+    @property
+    def __name__(self) -> str:
+        return self.function.__name__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function.apply(*args, **kwargs)
+
+
+class OpaqueTarget:
+    """The target of a node that runs a module, or `loss_fn`, as it is. See `fxpipe.opaque`."""
+
+    path: str
+    callee: Callable[..., Any]
+    reason: str  # why it could not be traced
 
 
 def run_node(node: Node, args: Any, kwargs: Any, device: torch.device, instead: Any = None) -> Any:
     """Makes a node's call under the gradient and autocast modes that it was traced in."""
-    grad, dtype, _ = info(node).context
-    with torch.set_grad_enabled(grad), torch.autocast(device.type, dtype, enabled=bool(dtype)):
+    with entering(info(node).context, device):
         return (instead or node.target)(*args, **kwargs)  # type: ignore[operator]
 
 
@@ -245,6 +312,7 @@ def map_leaves(fn: Callable[[Any], Any], item: Any) -> Any:
 
 
 def leaves_of(item: Any, kind: Any) -> list[Any]:
+    """The instances of `kind` inside a call's arguments, in order."""
     found: list[Any] = []
     map_leaves(lambda leaf: found.append(leaf) if isinstance(leaf, kind) else None, item)
     return found
@@ -266,6 +334,7 @@ def concrete_arguments(
 
 
 def reachable(start: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
+    """`start`, its neighbours, theirs, and so on."""
     seen = set(start)
     pending = list(seen)
     while pending:
@@ -287,17 +356,18 @@ def inputs_of(node: Node) -> list[Node]:
 
 
 def descendants(nodes: Iterable[Node]) -> set[Node]:
+    """The nodes and everything that is computed from them."""
     return reachable(nodes, lambda node: node.users)
 
 
 def listing(graph: Graph, point: SizePoint | None = None) -> list[str]:
     """Equal for two traces that do the same; with a `point`, at those sizes."""
 
-    def spell(leaf: Any) -> Any:
+    def at_point(leaf: Any) -> Any:
         return evaluate(leaf.expr, point) if point and isinstance(leaf, SymbolicSize) else leaf
 
     nodes = (node for node in graph.nodes if node.op != "get_attr")
-    return [f"{node.name} {map_leaves(spell, (node.args, node.kwargs))}" for node in nodes]
+    return [f"{node.name} {map_leaves(at_point, (node.args, node.kwargs))}" for node in nodes]
 
 
 def where(module: str, line: SourceLine | None) -> str:
@@ -307,5 +377,6 @@ def where(module: str, line: SourceLine | None) -> str:
 
 
 def attention_arguments(node: Node) -> dict[str, Any]:
+    """The arguments of a call to `scaled_dot_product_attention`, by name."""
     names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
     return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)

@@ -24,13 +24,14 @@ from torch.fx import Node
 from fxpipe.ir.graph import (
     LOSS,
     CallSummary,
+    OpaqueTarget,
     ancestors,
     descendants,
+    has_effects,
     info,
     value,
     where,
     writable,
-    written,
 )
 from fxpipe.ir.layouts import (
     PARTIAL_MEAN,
@@ -43,8 +44,6 @@ from fxpipe.ir.layouts import (
 from fxpipe.ir.rematerialization import Recipe, Rematerialization
 from fxpipe.ir.sizes import depends_on_data, numel
 from fxpipe.ir.trace import Trace
-from fxpipe.opaque.module import OpaqueModule
-from fxpipe.opaque.op_inference import ProbedOp
 
 _LINEAR = {
     *("add", "sub", "rsub", "neg", "sum", "mean", "stack", "cat", "select", "slice", "expand"),
@@ -71,7 +70,7 @@ class Program:
         whole = {
             info(n).group
             for n in live
-            if isinstance(n.target, OpaqueModule) or n.target is writable
+            if isinstance(n.target, OpaqueTarget) or n.target is writable
         }
         live |= {node for node in nodes if info(node).group in whole}
         calls = [node for node in nodes if node in live and node.op == "call_function"]
@@ -235,7 +234,7 @@ class Program:
                     first_touch.setdefault(source.target, index)
             if about.stores:
                 tied.append(first_touch.setdefault(about.stores, index))
-            if isinstance(node.target, OpaqueModule) and has_effects(node):
+            if isinstance(node.target, OpaqueTarget) and has_effects(node):
                 tied.append(first_touch.setdefault(node.target.callee, index))
             reach[min(tied)] = max(reach[min(tied)], index)
             if self._costs_nothing(node):
@@ -259,13 +258,8 @@ class Program:
         return numel(value(node).shape, hints) >= numel(value(about.operands[0]).shape, hints)
 
 
-def has_effects(node: Node) -> bool:
-    about = info(node)
-    return bool((about.stores and node.target is written) or (about.op and about.op.effects))
-
-
 def _has_python_effects(node: Node) -> bool:
-    return isinstance(op := info(node).op, ProbedOp) and op.effects and not op.only_tensor_effects
+    return (op := info(node).op) is not None and op.effects and not op.only_tensor_effects
 
 
 def _is_unsendable(node: Node) -> bool:

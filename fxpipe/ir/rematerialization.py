@@ -39,12 +39,12 @@ from fxpipe.ir.layouts import (
     take_rows,
 )
 from fxpipe.ir.sizes import SizePoint, depends_on_data, evaluate, numel, symbols_in
-from fxpipe.opaque.probe import CHEAP_ELEMENTS
 from fxpipe.passes.batch_dim.analysis import Batching
 
 _LONG = 2**16  # a trace serves any length, so sizes are judged at a long one
 _GROWTH = 256  # rotary tables grow by a head's width at most, and masks by the length
 _MARGIN = 16  # the same at the sizes that are traced, which may be short
+_SMALL = 2**18  # elements; a value no larger is always computed whole
 
 
 def outgrows_inputs(node: Node, point: SizePoint) -> bool:
@@ -54,7 +54,7 @@ def outgrows_inputs(node: Node, point: SizePoint) -> bool:
         return False
     inputs = node.graph.find_nodes(op="placeholder")
     given = max((numel(value(source).shape, point) for source in inputs), default=0)
-    return numel(shape, point) > max(_MARGIN * given, CHEAP_ELEMENTS)
+    return numel(shape, point) > max(_MARGIN * given, _SMALL)
 
 
 class Rematerialization:

@@ -31,7 +31,7 @@ class SymbolicSize:
 def expression(size: Any) -> Dim:
     if not isinstance(size, (torch.SymInt, torch.SymFloat, torch.SymBool)):
         return size
-    expr = size.node.expr
+    expr = compat.symbolic_expression(size)
     if expr.free_symbols:
         return expr
     return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(size)](expr)
@@ -42,7 +42,7 @@ def symbols_in(dims: Iterable[Dim]) -> set[sympy.Symbol]:
 
 
 def depends_on_data(dims: Iterable[Dim]) -> bool:
-    return any(symbol.name.startswith("u") for symbol in symbols_in(dims))
+    return any(map(compat.is_unbacked, symbols_in(dims)))
 
 
 def python_source(expr: Dim) -> str:
@@ -140,6 +140,10 @@ class SizeSymbols:
         """Whether the first input's first axis, which is usually the batch, is still symbolic."""
         leading = next((symbol for symbol, place in self.axes.items() if place == (0, 0)), None)
         return leading is not None and not self.env.replacements.get(leading, leading).is_number
+
+    @property
+    def guard_count(self) -> int:
+        return len(self.env.guards)
 
     def equate(self, a: Dim, b: Dim) -> None:
         compat.assume(self.symint(a) == self.symint(b))

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxpipe._torch import compat
 from fxpipe._torch.colocate import ColocateMode
-from fxpipe.ir.graph import Untraceable, leaves_of
+from fxpipe.ir.graph import OpaqueTarget, Untraceable, leaves_of
 from fxpipe.ir.pytree import Constant, TreeSpec, fingerprint, flatten, paths, unflatten
 from fxpipe.opaque import autograd_use
 from fxpipe.state.containers import StateAddress, WatchedContainer
@@ -55,7 +55,7 @@ class ObservedEffects:
         )
 
 
-class OpaqueModule:
+class OpaqueModule(OpaqueTarget):
     """The target of a node whose arguments are a call's tensors, and the module's parameters."""
 
     __name__ = "opaque"

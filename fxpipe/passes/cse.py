@@ -1,47 +1,38 @@
-"""Computes once what every block works out again from the same inputs, such as its mask."""
+"""Common subexpression elimination, for parameter-free values such as each block's mask."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Hashable
 
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from fxpipe.ir.graph import info, writable
-from fxpipe.passes.switches import Rewrite
-
-
-def share_repeats(graph: Graph) -> None:
-    if not Rewrite.CSE.enabled:
-        return
-    first: dict[Any, Node] = {}
-    for node in filter(_is_repeatable, graph.nodes):
-        twin = first.setdefault(_identity(node), node)
-        if twin is not node:
-            for user in [user for user in node.users if twin not in user.all_input_nodes]:
-                _redirect(user, node, twin)
+from fxpipe.ir.builder import redirect
+from fxpipe.ir.graph import info, is_overwritten
+from fxpipe.ir.trace import Trace
+from fxpipe.passes.context import PassContext
 
 
-def _identity(node: Node) -> Any:
-    """Calls share an `CallSummary` only if they differ in nothing but the values of their operands."""
+def eliminate_common_subexpressions(trace: Trace, context: PassContext) -> Trace:
+    """Makes the readers of a repeated call read its first occurrence."""
+    first: dict[Hashable, Node] = {}
+    for node in filter(_is_pure, trace.graph.nodes):
+        original = first.setdefault(_key(node), node)
+        if original is node:
+            continue
+        for user in list(node.users):
+            if original not in user.all_input_nodes:  # a call's operands must stay distinct
+                redirect(user, node, original)
+    return trace
+
+
+def _key(node: Node) -> Hashable:
+    """Calls share a `CallSummary` only if they differ in nothing but their operands' values."""
     return info(node).op, info(node).operands
 
 
-def _redirect(user: Node, old: Node, new: Node) -> None:
-    user.replace_input_with(old, new)
-    info(user).operands = tuple(new if node is old else node for node in info(user).operands)
-
-
-def _is_repeatable(node: Node) -> bool:
+def _is_pure(node: Node) -> bool:
+    """Whether a call is parameter-free, and gives a tensor that is always the same and stays so."""
     about, op = info(node), info(node).op
-    if (
-        not (about.parameter_free and about.value and op and op.steps is not None)
-        or op.random
-        or op.writes
-    ):
+    if not (about.parameter_free and about.value and op and op.steps is not None):
         return False
-    return not is_overwritten(node) and not about.value.requires_grad
-
-
-def is_overwritten(node: Node) -> bool:
-    """Whether the model goes on to write in place to this tensor's memory."""
-    return any(user.target is writable for user in (info(node).base or node).users)
+    return not (op.random or op.writes or about.value.requires_grad or is_overwritten(node))

@@ -1,4 +1,7 @@
-"""Recognises the layers whose weight gradient can be computed apart from their input gradient."""
+"""Finds the layers whose weight gradient can be computed apart from their input gradient.
+
+The schedule then decides when that part runs: zero-bubble schedules put it off.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +10,11 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from fxpipe.ir.graph import info, value
-from fxpipe.passes.switches import Rewrite
+from fxpipe.ir.trace import Trace
+from fxpipe.passes.context import PassContext
 
 # The position of the weight among each function's arguments.
-_WEIGHT_AT: dict[object, int] = {
+_WEIGHT_POSITION: dict[object, int] = {
     F.linear: 1,
     torch.addmm: 2,
     torch.conv1d: 1,
@@ -19,9 +23,27 @@ _WEIGHT_AT: dict[object, int] = {
 }
 
 
+def defer_weight_gradients(trace: Trace, context: PassContext) -> Trace:
+    """Sets `defers_weight_grad` on each linear, convolution and embedding layer that is trained."""
+    for node in trace.graph.nodes:
+        if weight := layer_weight(node) or _embedding_table(node):
+            info(node).defers_weight_grad = info(node).context.grad and value(weight).requires_grad
+    return trace
+
+
+def deferrable_weight(node: Node) -> Node | None:
+    """The weight of a linear or convolution layer, if its gradient is deferred."""
+    return layer_weight(node) if info(node).defers_weight_grad else None
+
+
+def embedding_weight(node: Node) -> Node | None:
+    """The table of an embedding layer, if its gradient is deferred."""
+    return _embedding_table(node) if info(node).defers_weight_grad else None
+
+
 def layer_weight(node: Node) -> Node | None:
     """The weight of a linear or convolution layer, whether or not it is trained."""
-    position = _WEIGHT_AT.get(node.target)
+    position = _WEIGHT_POSITION.get(node.target)
     if position is None or node.kwargs:
         return None
     weight, data = node.args[position], node.args[position - 1]
@@ -34,21 +56,11 @@ def layer_weight(node: Node) -> Node | None:
     return weight if plain and weight.op == "get_attr" else None
 
 
-def deferrable_weight(node: Node) -> Node | None:
-    weight = layer_weight(node)
-    return weight if weight and _defers(node, weight) else None
-
-
-def embedding_weight(node: Node) -> Node | None:
+def _embedding_table(node: Node) -> Node | None:
     """The table of a lookup whose gradient is nonzero only in the rows that were read."""
     if node.target is not F.embedding or len(node.args) != 2:
         return None
     weight = node.args[1]
     assert isinstance(weight, Node)
     special = any(node.kwargs.get(key) for key in ("max_norm", "scale_grad_by_freq", "sparse"))
-    return weight if weight.op == "get_attr" and _defers(node, weight) and not special else None
-
-
-def _defers(node: Node, weight: Node) -> bool:
-    is_trained = info(node).context.grad and value(weight).requires_grad
-    return is_trained and Rewrite.DEFERRED_WEIGHT_GRADIENTS.enabled
+    return weight if weight.op == "get_attr" and not special else None

@@ -1,4 +1,4 @@
-"""Breaks an output layer and its cross-entropy into slices of the vocabulary.
+"""Breaks an output layer (the LM head) and its cross-entropy into slices of the vocabulary.
 
 At a large vocabulary this one layer outweighs a rank's share, and no cut can balance it. The slices
 pass on three numbers per token, as in an online softmax. So a cut can fall between them, and whole
@@ -13,33 +13,187 @@ those are about -100, as in GPT-2, the probabilities would be a hundred times le
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
-from fxpipe.ir.graph import LateBound, info, leaves_of, map_leaves, value
-from fxpipe.ir.sizes import SymbolicSize
-from fxpipe.passes.cse import is_overwritten
-from fxpipe.passes.switches import Rewrite
-from fxpipe.tracer.proxy import TrackedTensor
+from fxpipe.ir.builder import CallOrigin, GraphBuilder
+from fxpipe.ir.graph import info, is_overwritten, leaves_of, reachable, value
+from fxpipe.ir.trace import Trace
+from fxpipe.passes.context import PassContext
+from fxpipe.passes.loss_means import ClassificationLoss
 
-if TYPE_CHECKING:
-    from fxpipe.tracer.recorder import Recorder
-
-MIN_SLICE_ROWS = 8192  # of the weight, in one slice
-_MOST_SLICES = 32
+MIN_SLICE_ROWS = 8192  # of the weight
+_MAX_SLICES = 32
 _RESHAPES = {Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.contiguous, torch.flatten}
 _TRANSPOSES = {Tensor.transpose, Tensor.permute, Tensor.movedim, torch.transpose}
 _ELEMENTWISE = {Tensor.float, Tensor.to, Tensor.mul, Tensor.div, Tensor.tanh, torch.tanh}
 
-
 # For each token: the highest logit, sum(exp(logits - highest)), and the target's logit or zero.
 Scores = tuple[Tensor, Tensor, Tensor]
+
+
+def slice_heads(trace: Trace, context: PassContext) -> Trace:
+    """Slices each large head, if the caller reads only the loss and nothing else needs logits."""
+    if not trace.loss_only:
+        return trace
+    heads = [
+        head
+        for head in map(_Head.match, trace.graph.nodes)
+        if head and not any(weight.target in context.split_weights for weight in head.weights)
+    ]
+    if heads and _can_slice(trace, heads):
+        with GraphBuilder(trace, context.fakes) as builder:
+            for head in heads:
+                builder.replace(head.loss.node, partial(head.emit_sliced, builder))
+    return trace
+
+
+def _can_slice(trace: Trace, heads: list[_Head]) -> bool:
+    """Whether slicing would leave every whole layer unused, and its weights are never written.
+
+    The graph would have no edge from a slice to a write to its weight, which could thus come first.
+    """
+    by_loss = {head.loss.node: head for head in heads}
+
+    def sources_when_sliced(node: Node) -> Iterable[Node]:
+        if (head := by_loss.get(node)) is None:
+            return node.all_input_nodes
+        others = [source for source in node.all_input_nodes if source is not head.loss.logits]
+        return [head.features, *others]
+
+    needed = reachable(trace.outputs, sources_when_sliced)
+    return not any(head.layer in needed or any(map(is_overwritten, head.weights)) for head in heads)
+
+
+@dataclass(frozen=True)
+class _Head:
+    """A linear layer, a cross-entropy, and the steps that lead from one to the other."""
+
+    layer: Node
+    steps: list[Node]
+    loss: ClassificationLoss
+
+    @property
+    def features(self) -> Node:
+        return self.layer.all_input_nodes[0]
+
+    @property
+    def weights(self) -> list[Node]:
+        """The weight, and the bias if there is one."""
+        return self.layer.all_input_nodes[1:]
+
+    @classmethod
+    def match(cls, node: Node) -> _Head | None:
+        """The head that ends in `node`, if it is large enough and of a form that can be sliced."""
+        loss = ClassificationLoss.match(node) if node.target is F.cross_entropy else None
+        if loss is None or loss.label_smoothing or not info(node).context.grad:
+            return None
+        steps: list[Node] = []
+        layer = loss.logits
+        while layer.target is not F.linear:
+            if len(layer.all_input_nodes) != 1 or not _commutes(layer, last=not steps):
+                return None
+            steps.insert(0, layer)
+            layer = layer.all_input_nodes[0]
+        head = cls(layer, steps, loss)
+        return head if head._has_large_plain_weights() and head._has_plain_steps() else None
+
+    def _has_large_plain_weights(self) -> bool:
+        if self.layer.kwargs or not self.weights or any(w.op != "get_attr" for w in self.weights):
+            return False
+        matrix, *biases = (value(weight).shape for weight in self.weights)
+        is_large = len(matrix) == 2 and matrix[0] >= 2 * MIN_SLICE_ROWS
+        return is_large and all(bias == matrix[:1] for bias in biases)
+
+    def _has_plain_steps(self) -> bool:
+        is_transposed = bool(self.steps) and self.steps[-1].target in _TRANSPOSES
+        contexts = [info(node).context for node in (self.layer, *self.steps)]
+        return (
+            (len(value(self.loss.logits).shape) == 2 or is_transposed)
+            and not is_overwritten(self.features, before=self.loss.node)
+            and all(context.grad and context.checkpoint is None for context in contexts)
+        )
+
+    def emit_sliced(self, builder: GraphBuilder) -> Node:
+        """Emits the slices, and the loss from their scores."""
+        call = builder.call
+        layer_autocast = info(self.layer).context.autocast
+        with builder.attributed_to(self._origin(layer_autocast)):
+            features = self._emit_features(builder)
+        scores = None
+        for start, stop in itertools.pairwise(self._bounds()):
+            parts = [builder.weight_rows(weight, start, stop) for weight in self.weights]
+            with builder.attributed_to(self._origin(layer_autocast)):
+                logits = call(F.linear, features, *parts)
+            for step in self.steps:
+                if step.target in _ELEMENTWISE:
+                    with builder.attributed_to(self._origin(info(step).context.autocast)):
+                        logits = _repeat(builder, step, logits)
+            with builder.attributed_to(self._origin(autocast=None)):
+                scores = call(score, logits, self.loss.target, start, scores)
+        assert scores is not None
+        highest, total, chosen = scores
+        losses = call(Tensor.add, call(Tensor.log, total), call(Tensor.sub, highest, chosen))
+        return self.loss.reduce(builder, losses)
+
+    def _bounds(self) -> list[int]:
+        """The first class of each slice, a multiple of 64, and then the number of classes."""
+        classes = value(self.weights[0]).shape[0]
+        count = min(classes // MIN_SLICE_ROWS, _MAX_SLICES)
+        return [classes * index // count // 64 * 64 for index in range(count)] + [classes]
+
+    def _emit_features(self, builder: GraphBuilder) -> Node:
+        """Drops and flattens tokens before the layer, where the model did so after it."""
+        features = self.features
+        for step in self.steps:
+            if step.target is Tensor.__getitem__:
+                features = _repeat(builder, step, features)
+            elif step.target in _RESHAPES:
+                shape = *value(step).shape[:-1], value(features).shape[-1]
+                features = builder.call(Tensor.reshape, features, *map(builder.size, shape))
+        return features
+
+    def _origin(self, autocast: torch.dtype | None) -> CallOrigin:
+        """Slices belong to the layer's module, which names their units, and to the loss's line."""
+        loss = info(self.loss.node)
+        context = loss.context._replace(autocast=autocast)
+        return CallOrigin(info(self.layer).module, loss.line, context)
+
+
+def _repeat(builder: GraphBuilder, step: Node, operand: Node) -> Node:
+    """Emits a call that has one tensor operand again, on another."""
+    args, kwargs = map_arg((step.args, step.kwargs), lambda _: operand)
+    return builder.call(step.target, *args, **kwargs)
+
+
+def _commutes(node: Node, last: bool) -> bool:
+    """Whether a step treats every class alike, and so can be applied to a slice of them."""
+    if not info(node).value or not info(source := node.all_input_nodes[0]).value:
+        return False
+    before, after = value(source), value(node)
+    if node.target in _TRANSPOSES:  # to [batch, classes, length], which cross-entropy asks for
+        if not last or len(before.shape) != 3:
+            return False
+        return after.stride == tuple(before.stride[axis] for axis in (0, 2, 1))
+    if node.target in _ELEMENTWISE:
+        return len(leaves_of(node.args, Node)) == 1 and after.dtype.is_floating_point
+    if node.target is Tensor.__getitem__:
+        index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+        reaches_classes = ... in index or len(index) >= len(before.shape)
+        plain = all(part is ... or isinstance(part, (slice, int)) for part in index)
+        return plain and (not reaches_classes or index[-1] == slice(None))
+    return (
+        node.target in _RESHAPES
+        and after.shape[-1:] == before.shape[-1:]
+        and after.dtype == before.dtype
+    )
 
 
 def score(logits: Tensor, target: Tensor, start: int, earlier: Scores | None) -> Scores:
@@ -81,130 +235,3 @@ class _Score(torch.autograd.Function):
 
 def _holds(column: Tensor, size: int) -> Tensor:
     return (column >= 0) & (column < size)
-
-
-class Head:
-    """A linear layer, and the steps from it to the logits that a cross-entropy reads."""
-
-    def __init__(self, recorder: Recorder, layer: Node, steps: list[Node]) -> None:
-        self.recorder, self.layer, self.steps = recorder, layer, steps
-
-    @classmethod
-    def find(cls, recorder: Recorder, logits: Node) -> Head | None:
-        if not Rewrite.SLICED_HEAD.enabled:
-            return None
-        steps: list[Node] = []
-        node = logits
-        while node.target is not F.linear:
-            if len(node.all_input_nodes) != 1 or not _commutes(node, last=node is logits):
-                return None
-            steps.insert(0, node)
-            node = node.all_input_nodes[0]
-        x, *weights = node.all_input_nodes
-        if node.kwargs or not weights or any(weight.op != "get_attr" for weight in weights):
-            return None
-        classes = value(weights[0]).shape[0]
-        transposed = bool(steps) and steps[-1].target in _TRANSPOSES
-        fits = (
-            classes >= 2 * MIN_SLICE_ROWS and len(value(weights[0]).shape) == 2,
-            all(value(bias).shape == (classes,) for bias in weights[1:]),
-            len(value(logits).shape) == 2 or transposed,
-            not is_overwritten(x),
-            all(
-                info(n).context.grad and info(n).context.checkpoint is None for n in (node, *steps)
-            ),
-        )
-        return cls(recorder, node, steps) if all(fits) else None
-
-    def must_stay_whole(self, needed: Container[Node]) -> bool:
-        """Given the nodes that the loss needs, once the model has run to its end.
-
-        The graph has no edge from a slice to a write to its weight, which could thus come first.
-        """
-        return self.layer in needed or any(map(is_overwritten, self.layer.all_input_nodes[1:]))
-
-    def losses(self, target: Tensor) -> Tensor:
-        """The loss of each target."""
-        builder = self.recorder.builder
-        x, *weights = self.layer.all_input_nodes
-        classes = value(weights[0]).shape[0]
-        count = min(classes // MIN_SLICE_ROWS, _MOST_SLICES)
-        bounds = [classes * i // count // 64 * 64 for i in range(count)] + [classes]
-        with self.recorder.aside():
-            hidden = builder.handle(TrackedTensor(x))
-        with self._like(self.layer):
-            features = self._reshaped(hidden)
-        scores = None
-        for start, stop in itertools.pairwise(bounds):
-            with self.recorder.aside():
-                parts = [builder.part(weight, start, stop) for weight in weights]
-            with self._like(self.layer):
-                logits = F.linear(features, *parts)
-            for step in (step for step in self.steps if step.target in _ELEMENTWISE):
-                with self._like(step):
-                    logits = self._again(step, logits)
-            with self._like(self.layer, autocast=False), self.recorder.aside():
-                scores = self.recorder.call(score, (logits, target, start, scores), {})
-        assert scores is not None
-        highest, total, chosen = scores
-        return total.log() + (highest - chosen)
-
-    def _reshaped(self, features: Tensor) -> Tensor:
-        """Drops and flattens tokens before the layer, where the model did so after it."""
-        for step in self.steps:
-            if step.target is Tensor.__getitem__:
-                features = self._again(step, features)
-            elif step.target in _RESHAPES:
-                tokens = map(self.recorder.symbols.symint, value(step).shape[:-1])
-                features = features.reshape(*tokens, features.shape[-1])
-        return features
-
-    def _again(self, step: Node, tensor: Tensor) -> Tensor:
-        def fill(leaf: Any) -> Any:
-            if isinstance(leaf, SymbolicSize):
-                return self.recorder.symbols.symbolic(leaf.expr)
-            return (
-                tensor
-                if isinstance(leaf, Node)
-                else self.recorder.device
-                if leaf is LateBound.DEVICE
-                else leaf
-            )
-
-        args, kwargs = map_leaves(fill, (step.args, step.kwargs))
-        return step.target(*args, **kwargs)  # type: ignore[operator]
-
-    @contextmanager
-    def _like(self, node: Node, autocast: bool = True) -> Iterator[None]:
-        """Records in the head's module, under the autocast that `node` ran under."""
-        recorder, dtype = self.recorder, info(node).context.autocast
-        outer, recorder.module = recorder.module, info(self.layer).module
-        try:
-            with torch.autocast(recorder.device.type, dtype, enabled=autocast and bool(dtype)):
-                yield
-        finally:
-            recorder.module = outer
-
-
-def _commutes(node: Node, last: bool) -> bool:
-    """Whether a step treats every class alike, and so can be applied to a slice of them."""
-    if not info(node).value or not info(source := node.all_input_nodes[0]).value:
-        return False
-    before, after = value(source), value(node)
-    if node.target in _TRANSPOSES:  # to [batch, classes, length], which cross-entropy asks for
-        moved = len(before.shape) == 3 and after.stride == tuple(
-            before.stride[i] for i in (0, 2, 1)
-        )
-        return last and moved
-    if node.target in _ELEMENTWISE:
-        return len(leaves_of(node.args, Node)) == 1 and after.dtype.is_floating_point
-    if node.target is Tensor.__getitem__:
-        index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
-        reaches_classes = ... in index or len(index) >= len(before.shape)
-        plain = all(part is ... or isinstance(part, (slice, int)) for part in index)
-        return plain and (not reaches_classes or index[-1] == slice(None))
-    return (
-        node.target in _RESHAPES
-        and after.shape[-1:] == before.shape[-1:]
-        and after.dtype == before.dtype
-    )

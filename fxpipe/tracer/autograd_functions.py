@@ -5,29 +5,15 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from fxpipe._torch import function_calls
+from fxpipe._torch import patches
+from fxpipe.ir.graph import AutogradFunctionCall  # noqa: F401  MOVED
 
 _listeners: dict[int, Listener] = {}  # by thread
-
-
-@dataclass(frozen=True)
-class AutogradFunctionCall:
-    """The target of a node that calls a custom `autograd.FunctionLayer`."""
-
-    function: Any
-
-    @property
-    def __name__(self) -> str:
-        return self.function.__name__
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function.apply(*args, **kwargs)
 
 
 class Listener(Protocol):
@@ -57,7 +43,7 @@ def run_checkpointed(run: Callable[..., Any], preserves_rng: bool, *inputs: Any)
 
 def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     recorder = listener()
-    return (recorder.apply if recorder else function_calls.original_function_apply)(
+    return (recorder.apply if recorder else patches.original_function_apply)(
         function, *args, **kwargs
     )
 
@@ -66,7 +52,7 @@ def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def listening(recorder: Listener) -> Iterator[None]:
     _listeners[threading.get_ident()] = recorder
     try:
-        with function_calls.intercept_function_apply(_apply):
+        with patches.intercept_function_apply(_apply):
             yield
     finally:
         del _listeners[threading.get_ident()]

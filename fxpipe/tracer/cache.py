@@ -17,12 +17,14 @@ from fxpipe.ir.graph import current_context, info, listing, value
 from fxpipe.ir.inputs import Inputs
 from fxpipe.ir.pytree import identity_key, leaf_paths
 from fxpipe.ir.sizes import SizePoint, evaluate
-from fxpipe.ir.trace import Trace, Untraced, trace
+from fxpipe.ir.trace import Trace, Untraced
 from fxpipe.opaque.module import ObservedEffects
 from fxpipe.passes.batch_dim.candidates import check_batch_axes
 from fxpipe.tracer.hints import TracingHints
 from fxpipe.tracer.replay.lookup import BeforeReadback, CacheEntry, TraceLookup, TraceMatch
+from fxpipe.tracer.replay.replayable import ReplayableTrace
 from fxpipe.tracer.request import TraceRequest
+from fxpipe.tracer.trace import trace
 
 CAPACITY = 16
 _MAY_BE_FREE = ("contiguous", "reshape", "flatten")
@@ -98,7 +100,7 @@ class TraceCache:
     ) -> TraceMatch | None:
         """As `match`, among the traces that have been made.
 
-        The guards' values come through `readback`, to which `before_readback` may add for each candidate.
+        The guards' values come through `readback`. `before_readback` may add to it for each trace.
         """
         lookup = self._lookup(inputs, loss_fn, seed, loss_only, for_export=False)
         lookup.readback, lookup.before_readback = readback, before_readback
@@ -203,7 +205,7 @@ class TraceCache:
         loss_only: bool,
         for_export: bool,
         fixed: bool = False,
-    ) -> Trace | Untraced:
+    ) -> ReplayableTrace | Untraced:
         grad = torch.is_grad_enabled()
         subject = TraceRequest(
             self.model, loss_fn, inputs, self.device, self.home, seed, grad, loss_only, for_export

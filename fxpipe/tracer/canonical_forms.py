@@ -5,56 +5,12 @@ Each takes the arguments of the call that it replaces, and returns NotImplemente
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-
-def classification_loss(
-    func: Callable[..., Tensor], losses_of: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
-    """A mean becomes a sum over a count, which needs only the labels and is known before the step.
-
-    `losses_of(logits, target)` may offer each target's loss, computed in some better way.
-    """
-    call = inspect.signature(func).bind(*args, **kwargs)
-    call.apply_defaults()
-    given = call.arguments
-    logits, target, weight = given["input"], given["target"], given["weight"]
-    legacy = given["size_average"] is not None or given["reduce"] is not None
-    if legacy or target.is_floating_point():
-        return NotImplemented
-    losses = None if given.get("label_smoothing", 1) else losses_of(logits, target)
-    if losses is None and given["reduction"] != "mean":
-        return NotImplemented
-
-    counts = scored = target != given["ignore_index"]
-    if weight is not None or losses is not None:  # this lookup also refuses a label out of range
-        table = torch.ones(logits.shape[1], dtype=torch.bool) if weight is None else weight
-        counts = F.embedding(target * scored, table[:, None])[..., 0] * scored
-    wide = torch.promote_types(logits.dtype, torch.float32)  # half precision would overflow
-    if losses is not None:
-        dtype = wide if torch.is_autocast_enabled(logits.device.type) else logits.dtype
-        losses = torch.where(scored, losses * counts, 0)
-        total = losses if given["reduction"] == "none" else losses.sum()
-    elif logits.dtype == wide:
-        dtype, total = wide, func(**given | {"reduction": "sum"})
-    else:
-        losses = func(**given | {"reduction": "none"})
-        dtype, total = losses.dtype, losses.sum(dtype=wide)
-    return (total / counts.sum() if given["reduction"] == "mean" else total).to(dtype)
-
-
-def _kl_div(input: Tensor, target: Tensor, **options: Any) -> Any:
-    if options.get("reduction") != "batchmean" or not input.dim():
-        return NotImplemented
-    options["reduction"] = "sum"
-    return F.kl_div(input, target, **options) / input.shape[0]
 
 
 def _squeeze(input: Tensor, dim: Any = None) -> Any:
@@ -91,8 +47,6 @@ def _stay(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 REWRITES: dict[Any, Callable[..., Any]] = {
-    F.nll_loss: partial(classification_loss, F.nll_loss, lambda logits, target: None),
-    F.kl_div: _kl_div,
     F.dropout: _dropout,
     torch.cat: _cat,
     torch.tensor: _tensor,

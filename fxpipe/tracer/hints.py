@@ -7,9 +7,9 @@ from collections.abc import Collection, Container, Hashable, Mapping
 from dataclasses import dataclass, field
 
 from fxpipe.ir.graph import ROOT, info
+from fxpipe.ir.trace import ValueGuard
 from fxpipe.opaque.module import ObservedEffects
 from fxpipe.state.containers import StateAddress, WatchedContainer
-from fxpipe.tracer.recorder import ValueGuard
 from fxpipe.tracer.replay.replayer import Divergence
 from fxpipe.tracer.replay.tape import ArgumentSite
 

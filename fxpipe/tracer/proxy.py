@@ -1,10 +1,9 @@
-"""Builds the graph: follows each tensor of the running model, through views and writes in place."""
+"""The proxies that a model's code holds while it is traced, and the nodes that they stand for."""
 
 from __future__ import annotations
 
 import gc
 import itertools
-import re
 import weakref
 from collections import Counter
 from collections.abc import Container, Hashable, Iterable, Mapping
@@ -18,26 +17,24 @@ from torch.fx import Graph, Node
 
 from fxpipe._torch import compat
 from fxpipe._torch.remote_parameters import is_plain
+from fxpipe.ir.builder import CallOrigin, add_call, add_node, add_source
 from fxpipe.ir.fake_tensors import meta_of
 from fxpipe.ir.graph import (
+    ROOT,
     CallSummary,
     ExecutionContext,
     NodeInfo,
-    SealedPath,
-    SourceLine,
     TensorMeta,
     TracedWeights,
     Untraceable,
     info,
     map_leaves,
-    pick,
     reachable,
     value,
     where,
     writable,
     written,
 )
-from fxpipe.ir.pytree import Leaf, leaf_paths
 from fxpipe.opaque.periodic_weights import storage_of
 
 
@@ -49,10 +46,13 @@ class Proxy(compat.FakeTensor):
     """
 
     # A fake tensor answers these by itself, out of the recorder's sight.
-    device, layout, is_mkldnn = Tensor.device, Tensor.layout, Tensor.is_mkldnn  # type: ignore[assignment]
-    tolist, to_dense = Tensor.tolist, Tensor.to_dense  # type: ignore[assignment]
+    device = Tensor.device  # type: ignore[assignment]
+    layout = Tensor.layout
+    is_mkldnn = Tensor.is_mkldnn  # type: ignore[assignment]
+    tolist = Tensor.tolist
+    to_dense = Tensor.to_dense  # type: ignore[assignment]
 
-    tape_index = -1  # counts the handles that the model has been given
+    tape_index = -1  # counts the proxies that the model has been given
 
     @staticmethod
     def of(meta: TensorMeta) -> Proxy:
@@ -85,12 +85,10 @@ class TrackedTensor:
     node: Node  # the latest that gives its value
     weight: str | None = None  # the parameter, buffer or constant that it is
     root: TrackedTensor | None = None  # the tensor that it is a view of
-    origin: tuple[RecordedCall, int] | None = None  # how to take that view again
+    origin: tuple[RecordedCall, int] | None = None  # the call and output that take that view again
     version: int = 0  # writes to its memory that `node` reflects
-    kin: list[TrackedTensor] = field(
-        default_factory=list
-    )  # may share its memory, through an opaque call
-    uncertain: bool = False  # one of those has been written
+    may_alias: list[TrackedTensor] = field(default_factory=list)  # through an opaque call
+    maybe_overwritten: bool = False  # one of those has been written
 
     @property
     def owner(self) -> TrackedTensor:
@@ -99,41 +97,42 @@ class TrackedTensor:
 
 @dataclass(frozen=True)
 class RecordedCall:
+    """A call of the model's, ready to be added to the graph."""
+
     func: Any
-    arguments: Any  # (args, kwargs), with a Tracked for each tensor
+    arguments: Any  # (args, kwargs), with a TrackedTensor for each tensor
     operands: tuple[TrackedTensor, ...]
     op: CallSummary
-    context: ExecutionContext
-    module: str
-    line: SourceLine | None
+    origin: CallOrigin
 
 
 class ProxyTracker:
+    """Builds the graph, following each tensor of the model through views and writes in place."""
+
     def __init__(self, weights: Mapping[str, Tensor], ambient: ExecutionContext) -> None:
         self.graph = Graph()
         self.weights = TracedWeights()
         self.calls: list[Node] = []
-        self.mutated_tensors: dict[Hashable, str] = {}  # names and storages, by which opaque module
         self._names = {id(tensor): name for name, tensor in weights.items()}
-        self._ambient = ambient
+        self._ambient = ambient  # the modes that the model was called in
         self._tracked: dict[int, tuple[Tensor, TrackedTensor]] = {}
-        self._serials = itertools.count()
+        self._mutated_by: dict[Hashable, str] = {}  # weight name or storage -> opaque module
+        self._random_serials = itertools.count()
 
-    def input(self, name: str, meta: TensorMeta) -> Proxy:
-        node = self.graph.create_node("placeholder", name, name=_identifier(name))
-        node.meta["info"] = NodeInfo("", self._ambient, meta, parameter_free=True)
-        return self.handle(TrackedTensor(node))
+    def add_input(self, name: str, meta: TensorMeta) -> Proxy:
+        about = NodeInfo(module=ROOT, context=self._ambient, value=meta, parameter_free=True)
+        return self.new_proxy(TrackedTensor(add_source(self.graph, "placeholder", name, about)))
 
-    def handle(self, tracked: TrackedTensor) -> Proxy:
-        handle = Proxy.of(value(tracked.node))
-        self.rebind(handle, tracked)
-        return handle
+    def new_proxy(self, tracked: TrackedTensor) -> Proxy:
+        proxy = Proxy.of(value(tracked.node))
+        self.rebind(proxy, tracked)
+        return proxy
 
     def rebind(self, tensor: Tensor, tracked: TrackedTensor) -> None:
         self._tracked[id(tensor)] = tensor, tracked
 
     def release(self, stored: Container[int] | None) -> list[tuple[Proxy, TrackedTensor]]:
-        """Forgets every handle. Returns those that something else still holds, such as a cache.
+        """Forgets every proxy. Returns those that something else still holds, such as a cache.
 
         Given the indices of those that are known to be `stored`, reference cycles do not count.
         """
@@ -142,7 +141,7 @@ class ProxyTracker:
         alive = [getattr(ref(), "tape_index", -1) for ref, _ in held if ref() is not None]
         if stored is not None and any(index not in stored for index in alive):
             gc.collect()
-        return [(handle, tracked) for ref, tracked in held if (handle := ref()) is not None]
+        return [(proxy, tracked) for ref, tracked in held if (proxy := ref()) is not None]
 
     def knows(self, tensor: Tensor) -> bool:
         return id(tensor) in self._tracked or id(tensor) in self._names
@@ -155,40 +154,37 @@ class ProxyTracker:
                 raise Untraceable(f"uses a tensor of kind {kind}")
             name = self._names.get(id(tensor), f"_constant{len(self.weights)}")
             self.weights[name] = tensor
-            node = self.graph.create_node("get_attr", name, name=_identifier(name))
-            free = not isinstance(tensor, nn.Parameter) and not tensor.requires_grad
-            node.meta["info"] = NodeInfo("", self._ambient, meta_of(tensor), parameter_free=free)
+            about = NodeInfo(
+                module=ROOT,
+                context=self._ambient,
+                value=meta_of(tensor),
+                parameter_free=not isinstance(tensor, nn.Parameter) and not tensor.requires_grad,
+            )
+            node = add_source(self.graph, "get_attr", name, about)
             self.rebind(tensor, TrackedTensor(node, weight=name))
         return self._tracked[id(tensor)][1]
 
-    def part(self, weight: Node, start: int, stop: int) -> Proxy:
-        """Some rows of a weight, which a stage can hold without the rest."""
-        name = f"{weight.target}[{start}:{stop}]"
-        self.weights.parts[name] = str(weight.target), slice(start, stop)
-        node = self.graph.create_node("get_attr", name, name=_identifier(name))
-        meta = replace(value(weight), shape=(stop - start, *value(weight).shape[1:]))
-        node.meta["info"] = replace(info(weight), value=meta)
-        return self.handle(TrackedTensor(node))
-
     def node(self, tracked: TrackedTensor) -> Node:
-        """A view is taken afresh after any write to its memory."""
-        if tracked.owner.uncertain:
+        """The node of a tensor's present value. A view is taken again after each write."""
+        if tracked.owner.maybe_overwritten:
             raise Untraceable("writes in place to what an opaque call may have passed through")
         if tracked.origin and tracked.version != tracked.owner.version:
             call, index = tracked.origin
-            node = self._emit(call)[index]
+            _, outputs = self._add_call(call)
+            node = outputs[index]
             base = info(node).base = tracked.owner.node
-            if value(base).requires_grad and call.context.grad and not _detaches(call):
+            if value(base).requires_grad and call.origin.context.grad and not _detaches(call):
                 info(node).value = replace(value(node), requires_grad=True)
-            tracked.node, tracked.version = node, tracked.owner.version
+            tracked.node = node
+            tracked.version = tracked.owner.version
         return tracked.node
 
     def record(self, call: RecordedCall) -> list[TrackedTensor]:
         """Adds a call to the graph, and returns its tensors."""
-        if self.mutated_tensors:
-            self._check_unaltered(call)
+        if self._mutated_by:
+            self._check_not_mutated(call)
         op = call.op
-        nodes = self._write(call) if op.writes else self._emit(call)
+        _, nodes = self._add_write(call) if op.writes else self._add_call(call)
         results = []
         for index, node in enumerate(nodes):
             if op.returns.get(index) in op.writes:
@@ -196,13 +192,19 @@ class ProxyTracker:
             elif index in op.aliases and not op.writes:
                 root = call.operands[op.aliases[index]].owner
                 info(node).base = root.node
-                results.append(TrackedTensor(node, None, root, (call, index), root.version))
+                view = TrackedTensor(node, root=root, origin=(call, index), version=root.version)
+                results.append(view)
             else:
                 results.append(TrackedTensor(node))
         for output, operand in op.shares:
-            results[output].kin.append(source := call.operands[operand].owner)
-            source.kin.append(results[output])
+            source = call.operands[operand].owner
+            results[output].may_alias.append(source)
+            source.may_alias.append(results[output])
         return results
+
+    def note_mutations(self, tensors: Iterable[Hashable], module: str) -> None:
+        """An opaque module changes these by itself: weights by name, other tensors by storage."""
+        self._mutated_by.update(dict.fromkeys(tensors, module))
 
     def check_no_aliases(self) -> None:
         """The graph has no edge from a write to another tensor that has the same memory."""
@@ -215,89 +217,63 @@ class ProxyTracker:
                 place = where(info(node).module, info(node).line)
                 raise Untraceable("writes to memory that two tensors share", place=place)
 
-    def _check_unaltered(self, call: RecordedCall) -> None:
+    def _check_not_mutated(self, call: RecordedCall) -> None:
         """The graph has no edge from an opaque call to a weight that it changes by itself."""
+        module = call.origin.module
         for name in filter(None, (operand.owner.weight for operand in call.operands)):
             keys = name, storage_of(self.weights[name])
-            if any(self.mutated_tensors.get(key, call.module) != call.module for key in keys):
+            if any(self._mutated_by.get(key, module) != module for key in keys):
                 raise Untraceable("reads a tensor that an untraced module has changed")
 
-    def _write(self, call: RecordedCall) -> list[Node]:
+    def _add_call(self, call: RecordedCall) -> tuple[Node, list[Node]]:
+        """Returns the call's node, and the nodes of its tensors."""
+        arguments = map_leaves(
+            lambda leaf: self.node(leaf) if isinstance(leaf, TrackedTensor) else leaf,
+            call.arguments,
+        )
+        operands = [operand.node for operand in call.operands]
+        node, outputs = add_call(self.graph, call.func, arguments, operands, call.op, call.origin)
+        if call.op.random:
+            info(node).serial = next(self._random_serials)
+        self.calls += dict.fromkeys([node, *outputs])
+        return node, outputs
+
+    def _add_write(self, call: RecordedCall) -> tuple[Node, list[Node]]:
+        """Adds a call that writes in place, between `writable` and `written`, as one group."""
         roots = list(dict.fromkeys(call.operands[index].owner for index in call.op.writes))
-        neutral = replace(call, context=call.context._replace(grad=self._ambient.grad))
         start = len(self.calls)
         for root in roots:
-            root.node = self._add(writable, (root.node,), {}, neutral, value(root.node))
-            info(root.node).stores = root.weight
-            root.version += 1
-        nodes = self._emit(call)
-        write = info(nodes[0]).group if nodes else self.calls[-1]
-        gains_history = call.context.grad and any(
+            self._add_version(root, writable, (root.node,), value(root.node), call.origin)
+        write, outputs = self._add_call(call)
+        gains_history = call.origin.context.grad and any(
             value(operand.node).requires_grad for operand in call.operands
         )
         for root in roots:
             meta = value(root.node)
             if gains_history and (meta.dtype.is_floating_point or meta.dtype.is_complex):
                 meta = replace(meta, requires_grad=True)
-            root.node = self._add(written, (root.node, write), {}, neutral, meta)
-            info(root.node).stores = root.weight
-            root.version += 1
-        for relative in reachable(roots, lambda tracked: tracked.kin) - {*roots}:
-            relative.uncertain = True
-        added = self.calls[start:]
-        free = all(info(node).parameter_free and not info(node).stores for node in added)
-        for node in added:
-            info(node).group, info(node).parameter_free = added[0], free
-        return nodes
+            self._add_version(root, written, (root.node, write), meta, call.origin)
+        for alias in reachable(roots, lambda tracked: tracked.may_alias) - {*roots}:
+            alias.maybe_overwritten = True
+        group = self.calls[start:]
+        is_free = all(info(node).parameter_free and not info(node).stores for node in group)
+        for node in group:
+            info(node).group = group[0]
+            info(node).parameter_free = is_free
+        return write, outputs
 
-    def _emit(self, call: RecordedCall) -> list[Node]:
-        op = call.op
-        args, kwargs = map_leaves(
-            lambda leaf: self.node(leaf) if isinstance(leaf, TrackedTensor) else leaf,
-            call.arguments,
-        )
-        single = isinstance(op.result, Leaf)
-        node = self._add(call.func, args, kwargs, call, op.outputs[0] if single else None)
-        about = info(node)
-        about.op, about.operands = op, tuple(operand.node for operand in call.operands)
-        about.parameter_free &= not op.effects
-        about.serial = next(self._serials) if op.random else 0
-        if single:
-            return [node]
-        outputs = zip(leaf_paths(op.result), op.outputs, strict=True)
-        picks = [
-            self._add(pick, (node, SealedPath(path)), {}, call, meta) for path, meta in outputs
-        ]
-        for picked in picks:
-            info(picked).group = node
-        return picks
-
-    def _add(
-        self, func: Any, args: Any, kwargs: Any, call: RecordedCall, meta: TensorMeta | None
-    ) -> Node:
-        node = self.graph.create_node("call_function", func, args, kwargs, name=_name(func))
-        self.calls.append(node)
-        free = _all_free(node.all_input_nodes)
-        node.meta["info"] = NodeInfo(
-            call.module, call.context, meta, line=call.line, parameter_free=free, group=node
-        )
-        return node
-
-
-def _all_free(nodes: Iterable[Node]) -> bool:
-    return all(info(node).parameter_free for node in nodes)
+    def _add_version(
+        self, root: TrackedTensor, marker: Any, args: Any, meta: TensorMeta, origin: CallOrigin
+    ) -> None:
+        """Gives `root` a new node. It keeps its autograd history even if the write has none."""
+        origin = origin._replace(context=origin.context._replace(grad=self._ambient.grad))
+        root.node = add_node(self.graph, marker, (args, {}), meta, origin)
+        root.version += 1
+        info(root.node).stores = root.weight
+        self.calls.append(root.node)
 
 
 def _detaches(call: RecordedCall) -> bool:
     if call.func in (Tensor.detach, torch.detach, Tensor.data.__get__):  # type: ignore[attr-defined]
         return True
     return not value(call.operands[0].node).requires_grad
-
-
-def _name(func: Any) -> str:
-    name = getattr(func, "__name__", "call")
-    return _identifier(func.__self__.__name__ if name == "__get__" else name)
-
-
-def _identifier(text: str) -> str:
-    return re.sub(r"\W", "_", text, flags=re.ASCII).strip("_") or "value"

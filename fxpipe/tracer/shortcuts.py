@@ -10,15 +10,16 @@ trace is kept unless it is worse in some way.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 import sympy
-from torch.fx import Node
 
 from fxpipe.ir.graph import SourceLine, ancestors, info, is_random_node
 from fxpipe.ir.layouts import PARTIAL_MEAN, PARTIAL_SUM
+from fxpipe.ir.rematerialization import Rematerialization
+from fxpipe.ir.trace import Trace
 from fxpipe.passes.batch_dim.analysis import Batching
 
 T = TypeVar("T")
@@ -57,7 +58,18 @@ def with_most_shortcuts(
     return best
 
 
-def is_as_general(new: Batching, old: Batching) -> bool:
+def is_no_worse(new: Trace, old: Trace, has_replicas: bool) -> bool:
+    """Whether a trace that takes shortcuts may replace the general one."""
+    if not _is_as_general(new.batching, old.batching):
+        return False
+    reads = ancestors(guard.node for guard in new.guards if guard.shortcut)
+    if not Rematerialization(new.graph, new.batching).nodes.isdisjoint(reads):
+        return False  # checking the guards would build a dense mask for the whole batch
+    # Another replica may take another shortcut, or none.
+    return not has_replicas or _replica_joins(new) == _replica_joins(old)
+
+
+def _is_as_general(new: Batching, old: Batching) -> bool:
     """Whether a trace leaves as many sizes free, and keeps rows apart as well, as an older one."""
     return (
         new.symbol == old.symbol
@@ -68,11 +80,11 @@ def is_as_general(new: Batching, old: Batching) -> bool:
     )
 
 
-def joins(batching: Batching, results: Iterable[Node]) -> Counter[tuple[str, SourceLine | None]]:
+def _replica_joins(trace: Trace) -> Counter[tuple[str, SourceLine | None]]:
     """The places at which replicas must act together, and so on which their traces must agree."""
     found: Counter[tuple[str, SourceLine | None]] = Counter()
-    for node in ancestors(results):
-        if verdict := batching.verdicts.get(node):
+    for node in ancestors(trace.outputs):
+        if verdict := trace.batching.verdicts.get(node):
             is_total = PARTIAL_SUM in verdict.outputs or PARTIAL_MEAN in verdict.outputs
             needs_all_rows = verdict.mixes or verdict.counts_rows or verdict.reads_row_numbers
             if is_total or needs_all_rows or is_random_node(node):

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.fuzz.check import check
 from benchmarks.fuzz.faults import FAULTS
-from fxpipe.passes.switches import Rewrite
+from benchmarks.fuzz.programs import REWRITES
 from tests.ranks import on_ranks
 
 SEEDS = range(40)
@@ -31,8 +31,8 @@ def test_no_difference_in_threads(device):
     assert not {seed: each.difference for seed, each in outcomes.items() if each.difference}
     fired = set().union(*(each.fired for each in outcomes.values()))
     # An accelerator skips tokens only by the hundred.
-    expected = set(Rewrite) if device == "cpu" else set(Rewrite) - {Rewrite.TOKEN_SKIPPING}
-    assert fired >= {rewrite.value for rewrite in expected}
+    expected = set(REWRITES) if device == "cpu" else set(REWRITES) - {"token-skipping"}
+    assert fired >= expected
 
 
 @pytest.mark.parametrize("seed", FOUND)
@@ -45,11 +45,11 @@ def test_no_difference_across_processes(seed, device):
     assert [each.difference for each in on_ranks(2, check, seed, device)] == [None, None]
 
 
-@pytest.mark.parametrize("rewrite", Rewrite, ids=lambda rewrite: rewrite.value)
+@pytest.mark.parametrize("rewrite", REWRITES)
 def test_a_rewrite_can_be_turned_off(rewrite):
-    seed = next(seed for seed in SEEDS if rewrite.value in outcome(seed, "cpu").fired)
+    seed = next(seed for seed in SEEDS if rewrite in outcome(seed, "cpu").fired)
     plain = check(seed, without=[rewrite])
-    assert plain.difference is None and rewrite.value not in plain.fired
+    assert plain.difference is None and rewrite not in plain.fired
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -56,7 +56,7 @@ class LocalWeights(TracedWeights):
     def __init__(self, trace: Trace) -> None:
         self.update(trace.weights)
         self.parts, self._traced = trace.weights.parts, trace.weights
-        self._captured = {captured.name for captured in trace.tape.captured.values()}
+        self._captured = trace.captured
 
     def __getitem__(self, name: str) -> Tensor:
         # A replay may have put another tensor under a name.

@@ -36,7 +36,6 @@ from fxpipe.ir.rematerialization import Rematerialization
 from fxpipe.ir.sizes import SizePoint, depends_on_data, numel
 from fxpipe.passes.batch_dim.analysis import Batching, output_index
 from fxpipe.passes.layer_weights import layer_weight
-from fxpipe.passes.switches import Rewrite
 from fxpipe.passes.unpad import masks, zeroed_tokens
 from fxpipe.passes.unpad.attention_masks import find_barring, is_free
 from fxpipe.passes.unpad.chunked_masks import ChunkedMaskReader
@@ -92,7 +91,7 @@ def find_needed(graph: Graph, results: Collection[Node], batching: Batching) -> 
         node for node in graph.nodes if node.op == "call_function" and not info(node).parameter_free
     ]
     weights = filter(None, map(layer_weight, nodes))
-    if not Rewrite.TOKEN_SKIPPING.enabled or not any(map(_is_large_matrix, weights)):
+    if not any(map(_is_large_matrix, weights)):
         return TokenPacking()
     large, whole = Rematerialization(graph, batching), set[Node]()
     while True:

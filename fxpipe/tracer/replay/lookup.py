@@ -23,6 +23,7 @@ from fxpipe.ir.trace import Trace, Untraced
 from fxpipe.tracer.proxy import Proxy
 from fxpipe.tracer.recorder import ValueGuard
 from fxpipe.tracer.replay.matcher import TapeMatcher
+from fxpipe.tracer.replay.replayable import ReplayableTrace
 from fxpipe.tracer.replay.replayer import Diverged, Divergence, Replayer
 from fxpipe.tracer.replay.value_guards import failed_guard
 
@@ -34,7 +35,7 @@ BeforeReadback = Callable[[Trace, SizePoint, bool], None]
 class CacheEntry:
     """A trace in the cache."""
 
-    trace: Trace | Untraced
+    trace: ReplayableTrace | Untraced
     key: Hashable
     shapes: list[tuple[int, ...]]  # of the inputs that it was made for
     spec: TreeSpec | None = None  # their Python values, unless an `Untraced` is to serve for any
@@ -56,7 +57,7 @@ class TraceMatch:
     undo: Callable[[], None] = lambda: None
 
     @property
-    def trace(self) -> Trace | Untraced:
+    def trace(self) -> ReplayableTrace | Untraced:
         return self.entry.trace
 
 
@@ -120,13 +121,13 @@ class TraceLookup:
         """The call's sizes, if all holds that can be checked without running the model."""
         if entry not in self._points:
             made, point = entry.trace, None
-            if isinstance(made, Trace) and not any(made.state.changes()):
+            if isinstance(made, ReplayableTrace) and not any(made.state.changes()):
                 point = self._bind(made, entry) if _facts(made) == entry.facts else None
             holds = point is not None and self._guards_hold(made, point)  # type: ignore[arg-type]
             self._points[entry] = point if holds else None
         return self._points[entry]
 
-    def _bind(self, made: Trace, entry: CacheEntry) -> SizePoint | None:
+    def _bind(self, made: ReplayableTrace, entry: CacheEntry) -> SizePoint | None:
         symbolic, inputs = set(made.sizes.axes.values()), self.inputs
         fits = all(
             size == tensor.shape[axis] or (inputs.twins.get(index, index), axis) in symbolic
@@ -135,7 +136,7 @@ class TraceLookup:
         )
         return made.sizes.bind(inputs.tensors) if fits else None
 
-    def _guards_hold(self, made: Trace, point: SizePoint) -> bool:
+    def _guards_hold(self, made: ReplayableTrace, point: SizePoint) -> bool:
         tensors = self.inputs.tensors
         device = best_device((guard.node for guard in made.guards), tensors, point, self.device)
         values = NodeEvaluator(made.weights, point, device, self.seed)
@@ -149,8 +150,8 @@ class TraceLookup:
         self, entry: CacheEntry, point: SizePoint, others: Sequence[CacheEntry]
     ) -> TraceMatch:
         first = entry.trace
-        assert isinstance(first, Trace)
-        traced = {e.trace.tape: e for e in (entry, *others) if isinstance(e.trace, Trace)}
+        assert isinstance(first, ReplayableTrace)
+        traced = {e.trace.tape: e for e in (entry, *others) if isinstance(e.trace, ReplayableTrace)}
         alternatives = [(tape, partial(self._admit, other)) for tape, other in traced.items()]
         replay = Replayer(
             self.model, self.loss_fn, TapeMatcher(first.tape, point), alternatives[1:]
@@ -159,13 +160,13 @@ class TraceLookup:
             with torch.inference_mode(False), torch.set_grad_enabled(first.context.grad):
                 replay.run(self.inputs, self.device, self.loss_only)
             entry = traced[replay.matcher.tape]
-            assert isinstance(entry.trace, Trace)
+            assert isinstance(entry.trace, ReplayableTrace)
             self._take_values(entry.trace, replay.matcher)
         return TraceMatch(
             entry, replay.matcher.point, replay.output, replay.kept, replay.deferred, undo
         )
 
-    def _take_values(self, made: Trace, matcher: TapeMatcher) -> None:
+    def _take_values(self, made: ReplayableTrace, matcher: TapeMatcher) -> None:
         """Gives the graph the numbers and tensors that the replay came upon, and checks again
         whatever was checked without them."""
         tape, point = made.tape, matcher.point
@@ -187,7 +188,7 @@ class TraceLookup:
             raise Diverged(Divergence())
 
     def _may_replace(
-        self, made: Trace, given: Mapping[str, Tensor], others: Mapping[str, Tensor]
+        self, made: ReplayableTrace, given: Mapping[str, Tensor], others: Mapping[str, Tensor]
     ) -> bool:
         if self.for_export:  # whose stages hold the tensors that they were built with
             return all(tensor.equal(made.weights[name]) for name, tensor in others.items())
@@ -201,7 +202,7 @@ def _sharing(tensors: Iterable[Tensor]) -> list[int]:
     return [first.setdefault(compat.storage_id(t), i) for i, t in enumerate(tensors)]
 
 
-def _facts(made: Trace | Untraced) -> list[Any]:
+def _facts(made: ReplayableTrace | Untraced) -> list[Any]:
     """What can change about weights and opaque modules while they stay the same objects."""
     if isinstance(made, Untraced):
         return []
