@@ -178,7 +178,8 @@ def add_node(
     graph: Graph, func: Any, arguments: Any, meta: TensorMeta | None, origin: CallOrigin
 ) -> Node:
     """Adds one `call_function` node with no `CallSummary`. `arguments` is (args, kwargs)."""
-    node = graph.create_node("call_function", func, *arguments, name=_node_name(func))
+    args, kwargs = arguments
+    node = graph.create_node("call_function", func, args, kwargs, name=_node_name(func))
     node.meta["info"] = NodeInfo(
         module=origin.module,
         context=origin.context,

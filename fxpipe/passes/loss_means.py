@@ -105,8 +105,9 @@ class ClassificationLoss:
 
 
 def _is_batch_mean(node: Node) -> bool:
-    has_rows = bool(value(info(node).operands[0]).shape)
-    return node.kwargs.get("reduction") == "batchmean" and has_rows and not is_probed(node)
+    if node.kwargs.get("reduction") != "batchmean" or is_probed(node):
+        return False
+    return bool(value(info(node).operands[0]).shape)
 
 
 def _kl_div_over_rows(builder: GraphBuilder, node: Node) -> Node:
