@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from fxpipe.partition.cost.chain import Chain, ChainEdge, ChainWeight
-from fxpipe.partition.hardware.resolve import Cluster, Device, Link
+from fxpipe.partition.hardware.devices import Cluster, Device, Link
 
 
 def random_problem(seed: int, units: int, ranks: int) -> tuple[Callable[[int], Chain], Cluster]:

@@ -27,10 +27,16 @@ from torch import Tensor, nn
 
 from fxpipe import Plan, make_plan
 from fxpipe._torch.rng import StepSeed
+from fxpipe.partition.blocks import Blocks
+from fxpipe.partition.constraints import Constraints
 from fxpipe.partition.cost.chain import Chain
-from fxpipe.partition.hardware.resolve import Cluster, resolve_cluster
-from fxpipe.partition.planner import Constraints
-from fxpipe.partition.search.driver import SearchRequest, even_split, search
+from fxpipe.partition.cost.prefix_costs import PrefixCosts
+from fxpipe.partition.hardware.devices import Cluster
+from fxpipe.partition.hardware.resolve import resolve_cluster
+from fxpipe.partition.schedule.named import SCHEDULES
+from fxpipe.partition.schedule.simulate import Timeline, simulate
+from fxpipe.partition.search.driver import search
+from fxpipe.partition.search.request import SearchRequest
 from fxpipe.partition.search.result import DoesNotFit
 from fxpipe.runtime.program_cache import ProgramCache
 
@@ -136,6 +142,15 @@ def as_written(model: nn.Module, batch: dict[str, Any], cluster: Cluster, count:
     return program_cache.variant(trace, for_loss=True).costs.chain(point, count)
 
 
+def even_split(chain: Chain, cluster: Cluster, microbatches: int, name: str) -> Timeline:
+    """Simulates a named schedule on equally many blocks per stage, as people split by hand."""
+    schedule = SCHEDULES[name]
+    stages = len(cluster) * schedule.stages_per_rank[0]
+    ranks = schedule.placements[0](stages, len(cluster))
+    costs = PrefixCosts(chain, cluster).stages(Blocks(chain.modules).even_cuts(stages), ranks)
+    return simulate(costs, schedule(ranks, microbatches))
+
+
 def idle(names: list[str]) -> None:
     rows, gains = [], []
     for name in names:
@@ -182,7 +197,7 @@ def _sweep_limits(request: SearchRequest) -> Iterator[Plan]:
     limit, least = request.limits[0], inf
     with suppress(DoesNotFit):
         while True:
-            yield (plan := search(replace(request, memory_limit=limit, advises=False)))
+            yield (plan := search(replace(request, memory_limit=limit, suggests_limit=False)))
             limit, least = int(0.96 * max(plan.peak_bytes)), min(least, plan.step_seconds)
             if plan.step_seconds > 1.03 * least:
                 return

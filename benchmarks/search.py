@@ -15,29 +15,30 @@ from itertools import combinations, product
 from tabulate import tabulate
 
 from benchmarks.chains import random_problem
-from fxpipe.partition.search.driver import SearchRequest, search
+from fxpipe.partition.search.driver import search
+from fxpipe.partition.search.request import SearchRequest
 from fxpipe.partition.search.space import PlanCandidate, PlanEvaluation, SearchSpace
 
 
 def small_request(seed: int, tight: bool, units: tuple[int, int] = (5, 7)) -> SearchRequest:
     """A problem that brute force can solve; `tight` takes away part of the memory it would use."""
     rng = random.Random(seed)
-    ranks = rng.choice([2, 2, 3])
+    ranks = rng.candidate([2, 2, 3])
     chain, cluster = random_problem(seed, rng.randint(*units), ranks)
-    request = SearchRequest(chain, rng.choice([4, 6, 8]), cluster)
+    request = SearchRequest(chain, rng.candidate([4, 6, 8]), cluster)
     if not tight:
         return request
     return replace(request, memory_limit=int(max(search(request).peak_bytes) * rng.uniform(0.5, 1)))
 
 
 def brute_force(request: SearchRequest) -> PlanEvaluation:
-    """The best of every choice that the search may make."""
+    """The best of every candidate that the search may make."""
     space, best = SearchSpace(request), None
-    for least, choice in sorted(_every_choice(space)):
+    for least, candidate in sorted(_every_candidate(space)):
         # A lower bound on the time spares simulations and cannot change the answer.
-        if best is None or best.score > (0, space.bare(choice), least):
-            outcome = space.evaluate(choice)
-            best = outcome if best is None or outcome.score < best.score else best
+        if best is None or best.score > (0, space.parameter_free_ranks(candidate), least):
+            evaluation = space.evaluate(candidate)
+            best = evaluation if best is None or evaluation.score < best.score else best
     assert best is not None
     return best
 
@@ -64,20 +65,20 @@ def optimality(problems: int) -> None:
     print(tabulate(rows, ["units", "memory", "solvable", "within 1%", "mean gap", "worst"]))
 
 
-def _every_choice(space: SearchSpace) -> Iterator[tuple[float, PlanCandidate]]:
+def _every_candidate(space: SearchSpace) -> Iterator[tuple[float, PlanCandidate]]:
     request = space.request
     for count in request.counts():
-        units = len(space.prices(count))
+        units = len(space.costs(count))
         for ranks in request.placements(units):
             stages = range(len(ranks))
             # Recomputation only costs time, so it is tried only where memory is limited.
             sizes = range(1 if request.memory_limit is None else len(ranks) + 1)
             subsets = [frozenset(subset) for n in sizes for subset in combinations(stages, n)]
             every = list(combinations(range(1, units), len(ranks) - 1))
-            for order, subset in product(space.orders(count, ranks), subsets):
-                uncut = PlanCandidate(count, ranks, (), order, subset)
-                choices = (uncut._replace(cuts=cuts) for cuts in every)
-                yield from zip(space.least_seconds(uncut, every), choices, strict=True)
+            for schedule, subset in product(space.schedules(count, ranks), subsets):
+                uncut = PlanCandidate(count, ranks, (), schedule, subset)
+                candidates = (uncut._replace(cuts=cuts) for cuts in every)
+                yield from zip(space.lower_bounds(uncut, every), candidates, strict=True)
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ from fxpipe.partition.hardware.free_memory import with_free_memory
 from fxpipe.partition.hardware.resolve import Cluster, resolve_cluster
 from fxpipe.partition.parallelism import Parallelism, divide
 from fxpipe.partition.plan import Plan
-from fxpipe.partition.recommend import Wishes, rank_layouts
+from fxpipe.partition.recommend import rank_layouts
 from fxpipe.passes.tensor_parallel.collectives import TensorGroup
 from fxpipe.runtime.engine import Engine
 from fxpipe.runtime.params.tensor_parallel import TensorParallelRanks
@@ -106,7 +106,6 @@ def recommend(
     for name in ("plan", "mesh", "split_at", "partition"):
         if options.get(name) is not None:
             raise ValueError(f"{name} fixes the layout, which is what recommend chooses. Omit it.")
-    wishes = Wishes(*chosen.sizes, options.get("fsdp"), options.get("sequence_parallel"), top)
     cluster = _as_found(resolve_cluster(chosen.devices), model)
     program_cache = _planning(model, cluster, chosen)
     inputs, for_loss = example_call(program_cache, example_args, example_kwargs)
@@ -115,7 +114,17 @@ def recommend(
         return program_cache.afresh(split).trace(inputs, StepSeed(), for_loss)
 
     with torch.inference_mode(False), torch.enable_grad():
-        return rank_layouts(model, cluster, chosen.constraints, trace, chosen.tp_plan, wishes)
+        return rank_layouts(
+            model,
+            cluster,
+            chosen.constraints,
+            trace,
+            tp_plan=chosen.tp_plan,
+            sizes=chosen.sizes,
+            fsdp=options.get("fsdp"),
+            sequence=options.get("sequence_parallel"),
+            top=top,
+        )
 
 
 def as_module(model: Any) -> nn.Module:

@@ -91,6 +91,14 @@ class Options:
         cutters = {"plan": plan, "split_at": names, "partition": self.partition is not None}
         if len(given := [name for name, item in cutters.items() if item]) > 1:
             raise ValueError(f"{given[0]} and {given[1]} both say where to cut. Pass one of them.")
-        choices = self.microbatches, self.schedule, names, self.memory_limit, self.recompute
         rowless = [name for name, axis in (self.batch_axes or {}).items() if axis is None]
-        return Constraints(*choices, self.optimizer_slots, plan, rowless=tuple(rowless))
+        return Constraints(
+            microbatches=self.microbatches,
+            schedule=self.schedule,
+            memory_limit=self.memory_limit,
+            recompute=self.recompute,
+            optimizer_slots=self.optimizer_slots,
+            split_at=names,
+            plan=plan,
+            rowless=tuple(rowless),
+        )

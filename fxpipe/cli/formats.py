@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
+from fxpipe._text import printable
 from fxpipe.cli.arguments import FORMATS
 from fxpipe.partition.plan import Plan
 from fxpipe.viz import table
@@ -86,14 +87,14 @@ class PlanReport:
 
 def paragraphs(lines: Sequence[str]) -> str:
     fill = textwrap.TextWrapper(table.WIDTH, break_on_hyphens=False, break_long_words=False).fill
-    return "\n".join(fill(table.printable(line)) for line in lines)
+    return "\n".join(fill(printable(line)) for line in lines)
 
 
 def _markdown(text: str) -> str:
-    return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", table.printable(text))
+    return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
 
 
 def _cell(text: str) -> str:
     """An apostrophe keeps `=A1` from running, and `0-3` from becoming a date."""
-    text = table.printable(text)
+    text = printable(text)
     return text if _PLAIN.match(text) else f"'{text}"

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
+from fxpipe._text import parse_bytes
 from fxpipe.api import auto_pipeline, make_plan, recommend
 from fxpipe.cli.models import by_name
 from fxpipe.cli.models.workload import WorkloadSpec
 from fxpipe.cli.terminal import NegativeAnswer, Progress, explain
-from fxpipe.partition.hardware.resolve import parse_bytes, resolve_cluster
+from fxpipe.partition.hardware.resolve import resolve_cluster
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.schedule.named import canonical_name
 from fxpipe.partition.search.result import DoesNotFit

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fxpipe._text import format_bytes, format_count, format_seconds
 from fxpipe.cli.job import CommandJob
 from fxpipe.cli.models.workload import dtype_of
 from fxpipe.partition.plan import Plan
-from fxpipe.viz.table import format_bytes, format_count, format_seconds
 
 
 def heading(job: CommandJob) -> list[str]:

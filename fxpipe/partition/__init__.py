@@ -1,1 +1,1 @@
-"""A graph and some hardware become a `Plan`: costs, cuts, placement, schedule and simulation."""
+"""Turns a traced program and some hardware into a `Plan`: cuts, placement and schedule."""

@@ -14,6 +14,8 @@ _MOST_NAMES = 4  # in one stage's description
 
 
 class Blocks:
+    """Groups a chain's units by block. `modules` has the path of each unit's module."""
+
     def __init__(self, modules: Sequence[str]) -> None:
         self._modules = modules
         owners = {path: block_of(path) or path for path in set(modules)}
@@ -47,26 +49,44 @@ class Blocks:
             names = [names[0], "...", *names[2 - _MOST_NAMES :]]
         return ", ".join(names) or ("(root)" if start < end else "(empty)")
 
+    def labels(self) -> list[str]:
+        """Each unit's block or module. A container's own operations count with the child before."""
+        parents = {o[:i] for o in set(self._owners) for i, c in enumerate(o) if c == "."}
+        containers = parents | {""}
+        label = next((owner for owner in self._owners if owner not in containers), "")
+        labels = []
+        for owner in self._owners:
+            if owner not in containers:
+                label = owner
+            labels.append(label)
+        return labels
+
     def _part(self, owner: str, start: int, end: int) -> str:
         """Which part of `owner` lies between two cuts; nothing, if all of it does."""
-        late, early = self._first[owner] < start, self._last[owner] >= end
-        if not (late or early):
+        begins_before = self._first[owner] < start
+        ends_after = self._last[owner] >= end
+        if not (begins_before or ends_after):
             return ""
         paths = (self._modules[u] for u in range(start, end) if self._owners[u] == owner)
         inner = [path[len(owner) + 1 :] for path in paths if path != owner]
         if not inner:
             return " (part)"
-        limits = [f"from {inner[0]}"] * late + [f"to {inner[-1]}"] * early
+        limits = []
+        if begins_before:
+            limits.append(f"from {inner[0]}")
+        if ends_after:
+            limits.append(f"to {inner[-1]}")
         return f" ({' '.join(limits)})"
 
 
 def block_of(path: str) -> str | None:
+    """The path up to its first number, as `layers.3` of `layers.3.mlp`; None if it has none."""
     match = _BLOCK.match(path)
     return match.group() if match else None
 
 
 def merge_runs(names: Sequence[str]) -> list[str]:
-    """Write h.0, h.1, h.2 as h.0-2."""
+    """Writes h.0, h.1, h.2 as h.0-2."""
 
     def run(item: tuple[int, str]) -> object:
         index, name = item

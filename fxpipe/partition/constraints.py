@@ -1,56 +1,57 @@
-"""The choices that the user has made, and what they mean for one graph."""
+"""The decisions that the user has made for the planner, and what they mean for one graph."""
 
 from __future__ import annotations
 
-import difflib
 from bisect import bisect_left
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, fields, replace
 from itertools import accumulate
 
 from torch import nn
 
+from fxpipe._text import did_you_mean
 from fxpipe.partition.cost.chain import Chain
-from fxpipe.partition.hardware.resolve import Cluster
+from fxpipe.partition.hardware.devices import Cluster
 from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.schedule.actions import forwards_first
-from fxpipe.partition.search.request import ScheduleSpec, SearchRequest
+from fxpipe.partition.schedule.named import canonical_name
+from fxpipe.partition.search.request import ScheduleSpec, SearchOptions, SearchRequest
 
 
-@dataclass(frozen=True)
-class Constraints:
-    microbatches: int | None = None
-    schedule: ScheduleSpec | None = None
-    split_at: tuple[str, ...] = ()
-    memory_limit: int | str | None = None
-    recompute: bool | None = None
-    optimizer_slots: int = 2
-    plan: Plan | None = None  # its choices hold, except where one of the others is set
-    layers: tuple[tuple[str, ...], ...] = ()  # of each stage, from a simple split of a layer list
+@dataclass(frozen=True, kw_only=True)
+class Constraints(SearchOptions):
+    """All the options that constrain a plan: the search's own, and those that name model parts."""
+
+    split_at: tuple[str, ...] = ()  # modules that each begin a stage
+    plan: Plan | None = None  # its decisions hold, except where another option is set
+    layers: tuple[tuple[str, ...], ...] = ()  # of each stage, from `partition=` on a layer list
     rowless: tuple[str, ...] = ()  # inputs that every micro-batch may be given whole
 
     def check(self, model: nn.Module, cluster: Cluster) -> None:
         """Refuses at once whatever is wrong for any batch."""
-        self.request(cluster)
         paths = [path for path, _ in model.named_modules(remove_duplicate=False) if path]
         for name in self.split_at:
             if name not in paths:
-                near = difflib.get_close_matches(str(name), paths, n=1, cutoff=0)
                 raise ValueError(
                     f"split_at names {name!r}, which is not a module of this model."
-                    + "".join(f" Did you mean {match!r}?" for match in near)
+                    + did_you_mean(str(name), paths, cutoff=0)
                 )
         if plan := self.plan:
+            if isinstance(schedule := self._schedule(), str):
+                canonical_name(schedule)  # The plan may name one that this version lacks.
             plan.check({name: tuple(p.shape) for name, p in model.named_parameters()})
-            if len(plan.peak_bytes) != len(cluster):
+            if plan.pipeline_parallel != len(cluster):
                 raise ValueError(
-                    f"This plan is for {len(plan.peak_bytes)} devices, not {len(cluster)}. Pass "
+                    f"This plan is for {plan.pipeline_parallel} devices, not {len(cluster)}. Pass "
                     "that many devices, or make a new plan."
                 )
 
     def parallelism(self, asked: Parallelism | None) -> Parallelism:
-        """A saved plan serves any number of replicas, but it has split its weights already."""
+        """Combines the sizes that were asked for with those of the saved plan, if there is one.
+
+        A saved plan serves any number of replicas, but it has sharded its weights already.
+        """
         saved = self.plan.parallelism if self.plan else Parallelism()
         asked = asked or saved
         if self.plan and saved.tensor != asked.tensor:
@@ -62,29 +63,18 @@ class Constraints:
         sequence = (asked.sequence or saved.sequence) and asked.tensor > 1
         return replace(asked, fsdp=fsdp, sequence=sequence)
 
-    def request(self, cluster: Cluster) -> SearchRequest:
-        """A request with these pins, which has yet to be given its chain and rows."""
-        microbatches, schedule = self.microbatches, self.schedule
-        if plan := self.plan:
-            if schedule is None and plan.schedule != "forward":
-                own = plan.schedule == "custom" and microbatches is None
-                schedule = plan.actions if own else plan.schedule.replace("custom", "auto")
-            if microbatches is None:
-                microbatches = plan.microbatches
-        return SearchRequest(
-            _no_chain,
-            1,
-            cluster,
-            backward=schedule != "forward",
-            microbatches=microbatches,
-            schedule=schedule,
-            memory_limit=self.memory_limit,
-            recompute=self.recompute,
-            optimizer_slots=self.optimizer_slots,
-        )
+    def request(
+        self, chain: Callable[[int], Chain], rows: int, cluster: Cluster, backward: bool
+    ) -> SearchRequest:
+        """The search for one call. A saved plan fills in the schedule and the micro-batch count."""
+        options = {option.name: getattr(self, option.name) for option in fields(SearchOptions)}
+        options["schedule"] = self._schedule() if backward else None
+        if self.plan and self.microbatches is None:
+            options["microbatches"] = self.plan.microbatches
+        return SearchRequest(chain, rows, cluster, backward=backward, **options)
 
-    def ready_plan(self, request: SearchRequest, units: Sequence[str]) -> Plan | None:
-        """The user's plan, if it can run this call just as it is."""
+    def reusable_plan(self, request: SearchRequest, units: Sequence[str]) -> Plan | None:
+        """The saved plan, if it can run this call just as it is. `units` are the graph's names."""
         if not (plan := self.plan):
             return None
         recomputes = any(stage.recompute for stage in plan.stages)
@@ -113,13 +103,13 @@ class Constraints:
         cause = obstacle or "the batch has one row, or no axis of it divides the model's work"
         return f"one micro-batch, {asked}: {cause}"
 
-    def cuts(self, model: nn.Module, contents: Sequence[Collection[str]]) -> tuple[int, ...]:
-        """Each module in `split_at` begins a stage. `contents` has the modules of each unit."""
+    def cuts(self, model: nn.Module, unit_modules: Sequence[Collection[str]]) -> tuple[int, ...]:
+        """The cuts that `split_at` and `layers` ask for, given the modules of each unit."""
         paths = {module: path for path, module in model.named_modules()}
+        first_layers = [_first_layer(model, names, paths, unit_modules) for names in self.layers]
         cuts: dict[int, str] = {}
-        starts = [_first_layer(model, names, paths, contents) for names in self.layers]
-        for name in (*self.split_at, *starts[1:]):
-            cut = _first_unit(paths[model.get_submodule(name)], contents)
+        for name in (*self.split_at, *first_layers[1:]):
+            cut = _first_unit(paths[model.get_submodule(name)], unit_modules)
             if cut is None:
                 problem = "computes nothing on the stages, or lies inside a module that runs whole"
             elif cut == 0:
@@ -131,16 +121,25 @@ class Constraints:
             raise ValueError(f"split_at names {name!r}, which {problem}. Name another module.")
         return tuple(sorted(cuts))
 
+    def _schedule(self) -> ScheduleSpec | None:
+        """The schedule for a training step: the user's, or else the saved plan's."""
+        plan = self.plan
+        if self.schedule is not None or plan is None or plan.schedule == "forward":
+            return self.schedule
+        if plan.schedule != "custom":
+            return plan.schedule
+        return plan.actions if self.microbatches is None else "auto"
+
 
 def cuts_matching(placement: Plan, chain: Chain) -> tuple[int, ...]:
     """Cuts of another graph of the same model that keep each unit with its weights."""
     starts = {stage.start: index for index, stage in enumerate(placement.stages)}
-    homes = {name: i for i, stage in enumerate(placement.stages) for name in stage.parameters}
-    earliest = [starts.get(name, 0) for name in chain.names]
+    owners = {name: i for i, stage in enumerate(placement.stages) for name in stage.parameters}
+    earliest = [starts.get(name, 0) for name in chain.names]  # stage, for each unit
     for weight in chain.weights:
-        if weight.name in homes and weight.read:
+        if weight.name in owners and weight.read:
             unit = weight.readers[0]
-            earliest[unit] = max(earliest[unit], homes[weight.name])
+            earliest[unit] = max(earliest[unit], owners[weight.name])
     stages = list(accumulate(earliest, max))
     return tuple(bisect_left(stages, stage) for stage in range(1, len(placement.stages)))
 
@@ -149,11 +148,11 @@ def _first_layer(
     model: nn.Module,
     names: Sequence[str],
     paths: dict[nn.Module, str],
-    contents: Sequence[Collection[str]],
+    unit_modules: Sequence[Collection[str]],
 ) -> str:
-    """Passes over layers that only hand their input on, or that ran earlier under another name."""
+    """The first of `names` that computes something, and did not run earlier under another name."""
     for name in names:
-        if paths[model.get_submodule(name)] == name and _first_unit(name, contents) is not None:
+        if paths[model.get_submodule(name)] == name and _first_unit(name, unit_modules) is not None:
             return name
     raise ValueError(
         f"partition gives a stage layers {names[0]} to {names[-1]}, which compute nothing of their "
@@ -161,12 +160,9 @@ def _first_layer(
     )
 
 
-def _first_unit(module: str, contents: Sequence[Collection[str]]) -> int | None:
-    for unit, paths in enumerate(contents):
+def _first_unit(module: str, unit_modules: Sequence[Collection[str]]) -> int | None:
+    """The first unit that runs inside `module`."""
+    for unit, paths in enumerate(unit_modules):
         if any(f"{path}.".startswith(f"{module}.") for path in paths):
             return unit
     return None
-
-
-def _no_chain(microbatches: int) -> Chain:
-    raise NotImplementedError

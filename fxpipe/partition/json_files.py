@@ -1,44 +1,31 @@
-"""JSON as people save it, and what to tell them when it is not."""
+"""Reads JSON as people save it, in any encoding, and says what is wrong with a file that is not."""
 
 from __future__ import annotations
 
-import gc
 import json
 import os
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
+from fxpipe._torch.patches import paused_garbage_collection
+
 # Within these, any file is opened or refused in under a second.
-MOST_BYTES, MOST_VALUES = 32 * 2**20, 1_500_000
-
-
-@contextmanager
-def without_collection() -> Iterator[None]:
-    """Building many containers sets off the garbage collector, which doubles the time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
+_MOST_BYTES = 32 * 2**20
+_MOST_VALUES = 1_500_000
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:
     with open(path, "rb") as file:
-        return parse_json(file.read(MOST_BYTES + 1))
+        return parse_json(file.read(_MOST_BYTES + 1))
 
 
-@without_collection()
+@paused_garbage_collection()  # Many new containers would set it off, and double the time.
 def parse_json(text: str | bytes) -> Any:
-    """Bytes may be UTF-8 or UTF-16, with or without a byte order mark."""
-    if len(text) > MOST_BYTES:
-        raise ValueError(f"it is too large: the most is {MOST_BYTES >> 20} MiB")
+    """Parses text, or bytes in UTF-8 or UTF-16. An error is a clause, such as "it is empty"."""
+    if len(text) > _MOST_BYTES:
+        raise ValueError(f"it is too large: the most is {_MOST_BYTES >> 20} MiB")
     marks: Any = ",[{" if isinstance(text, str) else b",[{"  # one comes before each value
-    if sum(map(text.count, marks)) > MOST_VALUES:
-        raise ValueError(f"it has too many values: the most is {MOST_VALUES:,}")
+    if sum(map(text.count, marks)) > _MOST_VALUES:
+        raise ValueError(f"it has too many values: the most is {_MOST_VALUES:,}")
     try:
         return json.loads(text)
     except UnicodeDecodeError:
@@ -49,8 +36,4 @@ def parse_json(text: str | bytes) -> Any:
         if not error.doc.strip():
             raise ValueError("it is empty") from None
         cause = f"{error.msg} at line {error.lineno}, column {error.colno}"
-        for comma in re.finditer(r",\s*[]}]", error.doc):
-            if comma.start() <= error.pos < comma.end():
-                line = error.doc.count("\n", 0, comma.start()) + 1
-                cause = f"remove the trailing comma on line {line}"
         raise ValueError(f"it is not JSON ({cause})") from None

@@ -11,7 +11,11 @@ from fxpipe.passes.batch_dim.hazards import MicrobatchHazards
 
 
 def most_microbatches(program: Program, point: SizePoint, constraints: Constraints) -> int:
-    """Raises if each of the micro-batches that were asked for could not stand for the batch."""
+    """The number of micro-batches that the batch may be cut into.
+
+    Where rows mix and the user asks for micro-batches, each is treated as a whole batch. Raises
+    ValueError if that would not give what the unsplit model gives on each of them.
+    """
     if not program.divisible or (program.obstacle and constraints.microbatches is None):
         return 1
     rows = _rows(program, point)
@@ -24,20 +28,21 @@ def most_microbatches(program: Program, point: SizePoint, constraints: Constrain
             f"{program.obstacle}. Say which it is, as in batch_axes={{{name!r}: {axis}}}, or "
             "leave microbatches out."
         )
-    if hazard := MicrobatchHazards(program, constraints.rowless).first(
-        point, [min(rows, constraints.microbatches or 1)]
-    ):
+    count = min(rows, constraints.microbatches or 1)
+    if hazard := MicrobatchHazards(program, constraints.rowless).first(point, [count]):
         raise ValueError(
-            f"microbatches={constraints.microbatches} would give a wrong result, so leave it out. Since "
-            f"{program.obstacle}, each micro-batch would have to stand for the batch, but {hazard}."
+            f"microbatches={constraints.microbatches} would give a wrong result, so leave it out. "
+            f"Since {program.obstacle}, each micro-batch would have to stand for the batch, but "
+            f"{hazard}."
         )
     return rows
 
 
 def microbatch_notes(program: Program, point: SizePoint, constraints: Constraints) -> Iterator[str]:
+    """Notes for the plan: why it has fewer micro-batches than expected, or what they mean."""
     count = min(most_microbatches(program, point, constraints), constraints.microbatches or 1)
-    if microbatch_shortfall := constraints.microbatch_shortfall(count, program.obstacle):
-        yield f"{microbatch_shortfall[0].upper()}{microbatch_shortfall[1:]}."
+    if shortfall := constraints.microbatch_shortfall(count, program.obstacle):
+        yield f"{shortfall[0].upper()}{shortfall[1:]}."
     elif program.obstacle and constraints.microbatches is None:
         note = f"One micro-batch, so stages do not overlap: {program.obstacle}."
         if _allows_any_count(program.for_microbatches(), point, constraints):
@@ -48,6 +53,7 @@ def microbatch_notes(program: Program, point: SizePoint, constraints: Constraint
 
 
 def _allows_any_count(program: Program, point: SizePoint, constraints: Constraints) -> bool:
+    """Whether `microbatches=N` would be accepted, so that a note may recommend it."""
     if not program.divisible or program.batching.rival:
         return False
     counts = range(2, max(_rows(program, point) // 2, 2) + 1)  # one row has no statistics

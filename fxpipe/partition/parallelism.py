@@ -6,10 +6,8 @@ Devices are numbered as a mesh of (pipeline, data, tensor), so tensor peers are 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
-from fxpipe.partition.hardware.free_memory import with_least_free
-from fxpipe.partition.hardware.resolve import Cluster, Device, Link
+from fxpipe.partition.hardware.devices import Cluster, Device, Link, with_least_free
 
 
 @dataclass(frozen=True)
@@ -19,17 +17,22 @@ class RingGroup:
     size: int
     link: Link
 
-    def sent(self, nbytes: Any) -> Any:
-        """By each device, to gather or to reduce-scatter a tensor. An all-reduce does both."""
+    def sent(self, nbytes: float) -> float:
+        """The bytes that each device sends to all-gather or to reduce-scatter a tensor."""
         return nbytes * (self.size - 1) / self.size
 
     def seconds(self, nbytes: float) -> float:
+        """The time of an all-gather or a reduce-scatter. An all-reduce does both."""
+        if not nbytes:
+            return 0.0
         hops = (self.size - 1).bit_length()
-        return nbytes and hops * self.link.latency + self.sent(nbytes) / self.link.bandwidth
+        return hops * self.link.latency + self.sent(nbytes) / self.link.bandwidth
 
 
 @dataclass(frozen=True)
 class Parallelism:
+    """The data-parallel and tensor-parallel sizes that go with a pipeline."""
+
     data: int = 1
     tensor: int = 1
     fsdp: bool = False  # replicas divide weights, gradients and optimizer state between them
@@ -42,10 +45,9 @@ class Parallelism:
                 raise ValueError(f"{name}={flag!r}: give True or False.")
 
     def __str__(self) -> str:
-        return (
-            f"{self.data} data{' (FSDP2)' * self.fsdp} x "
-            f"{self.tensor} tensor{' (and sequence)' * self.sequence}"
-        )
+        fsdp = " (FSDP2)" if self.fsdp else ""
+        sequence = " (and sequence)" if self.sequence else ""
+        return f"{self.data} data{fsdp} x {self.tensor} tensor{sequence}"
 
     @property
     def copies(self) -> int:
@@ -54,6 +56,7 @@ class Parallelism:
 
     @property
     def replaces_parameters(self) -> bool:
+        """Whether the model's parameters become shards of themselves."""
         return self.tensor > 1 or self.fsdp
 
     def pipeline(self, cluster: Cluster) -> Cluster:
@@ -81,23 +84,38 @@ class Parallelism:
         return _ring(device, self.data, stride=self.tensor)
 
 
-def check_sizes(pipeline: Any, data: Any, tensor: Any) -> None:
+def check_sizes(pipeline: int | None, data: int | None, tensor: int | None) -> None:
+    """Refuses a size that is given and is no positive integer."""
     sizes = {"pipeline_parallel": pipeline, "data_parallel": data, "tensor_parallel": tensor}
     for name, size in sizes.items():
         if size is not None and (type(size) is not int or size < 1):
             raise ValueError(f"{name}={size!r}: give a whole number, 1 or more.")
 
 
+def mesh_shape(
+    devices: int, pipeline: int | None, data: int | None, tensor: int | None
+) -> tuple[int, int, int]:
+    """The pipeline, data and tensor sizes, with those that are None filled in.
+
+    The pipeline takes the devices that are left; if its size is given, the replicas do. The caller
+    must check that the product is `devices`, and say in its own terms what to change.
+    """
+    check_sizes(pipeline, data, tensor)
+    rest = max(devices // ((pipeline or 1) * (data or 1) * (tensor or 1)), 1)
+    if pipeline is None:
+        return rest, data or 1, tensor or 1
+    return pipeline, data or rest, tensor or 1
+
+
 def divide(
     cluster: Cluster, pipeline: int | None, data: int | None, tensor: int | None
 ) -> tuple[Cluster, Parallelism]:
-    """The pipeline takes the devices that are left; if its size is given, the replicas do.
+    """Divides all the devices into the ranks of one pipeline, and the numbers of its copies.
 
-    As many devices as the pipeline has ranks stand for each copy of it.
+    If there are only as many devices as the pipeline has ranks, they stand for each copy of it.
     """
-    check_sizes(pipeline, data, tensor)
-    rest = max(len(cluster) // (tensor or 1) // pipeline, 1) if pipeline else 1
-    parallelism = Parallelism(data or rest, tensor or 1)
+    _, data, tensor = mesh_shape(len(cluster), pipeline, data, tensor)
+    parallelism = Parallelism(data, tensor)
     if len(cluster) == pipeline:
         return cluster, parallelism
     if pipeline and len(cluster) != pipeline * parallelism.copies:
@@ -109,6 +127,7 @@ def divide(
 
 
 def _ring(device: Device, size: int, stride: int) -> RingGroup:
+    """The group of `size` devices that are `stride` apart, with the link that limits it."""
     if size * stride <= device.per_host:
         return RingGroup(size, device.link)
     # The members in one host each carry a part of the ring's traffic over their own network port.
@@ -118,7 +137,7 @@ def _ring(device: Device, size: int, stride: int) -> RingGroup:
 
 
 def _weakest(devices: tuple[Device, ...]) -> Device:
-    """Devices that work in step go at the slowest one's pace, and fill the smallest one first."""
+    """One device for some that work in step: with the least speed and the least memory."""
     slowest = min(devices, key=lambda device: (max(device.flops.values()), device.bandwidth))
     smallest = replace(slowest, memory=min(device.memory for device in devices))
     return with_least_free(smallest, devices)

@@ -8,15 +8,15 @@ import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from fxpipe.partition.forecast import Forecast
-from fxpipe.partition.hardware.resolve import MOST_RANKS
-from fxpipe.partition.json_files import parse_json, read_json, without_collection
+from fxpipe._torch.patches import paused_garbage_collection
+from fxpipe.partition.hardware.devices import MOST_RANKS
+from fxpipe.partition.json_files import parse_json, read_json
 from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.plan_reader import ROUNDING, PlanFieldError, reader
-from fxpipe.partition.schedule.actions import F, Schedule, recomputing_stages, validate
-from fxpipe.viz.table import render
+from fxpipe.partition.schedule.actions import F, Schedule, recomputing_stages
+from fxpipe.partition.schedule.validation import validate
 
 FORMAT_VERSION = 2
 _MOST_STAGES = 4_096
@@ -24,6 +24,8 @@ _MOST_STAGES = 4_096
 
 @dataclass(frozen=True)
 class PlanStage:
+    """One stage of a plan: a run of the model's units on one rank."""
+
     rank: int
     device: str
     start: str  # the name of its first unit; an empty stage has the next stage's, or "" at the end
@@ -38,8 +40,33 @@ class PlanStage:
     replica_bytes: int = 0  # sent to other replicas, per step
 
 
+@dataclass(frozen=True)
+class BlockCost:
+    """As much of a block, or of a module outside the blocks, as lies in one stage."""
+
+    module: str
+    stage: int
+    seconds: float  # per micro-batch
+    resident_bytes: int  # weights, their gradients and state, and buffers
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """The detail behind a plan's figures, which its pictures are drawn from."""
+
+    parts: tuple[BlockCost, ...]  # in the order in which they run
+    limits: tuple[int, ...]  # the bytes that each rank may hold
+    # Per rank, flat: each action's start and end in nanoseconds, and the most bytes held meanwhile.
+    log: tuple[tuple[int, ...], ...]
+
+
 @dataclass(frozen=True, repr=False)
 class Plan:
+    """How to run one model as a pipeline: its stages, their schedule, and the predicted costs.
+
+    It prints as a table and saves as JSON. The fields' names are the JSON's keys.
+    """
+
     stages: tuple[PlanStage, ...]
     microbatches: int
     schedule: str  # its name, or "custom"
@@ -50,7 +77,7 @@ class Plan:
     shapes: dict[str, tuple[int, ...]] = field(hash=False)  # of the model's parameters
     even_split_seconds: float | None = None  # the step with equally many blocks per rank, and 1F1B
     even_split_fits: bool = True
-    one_rank_seconds: float | None = None  # the step on the fastest rank alone, were memory no bar
+    one_rank_seconds: float | None = None  # the step on the fastest rank added, were memory no bar
     notes: tuple[str, ...] = ()
     version: int = FORMAT_VERSION
     forecast: Forecast | None = field(default=None, compare=False)  # for the pictures
@@ -58,18 +85,21 @@ class Plan:
     split_axes: dict[str, int] = field(default_factory=dict, hash=False)  # over the tensor ranks
 
     def __repr__(self) -> str:
-        return render(self)
+        return self._draw("table")
 
     def _repr_html_(self) -> str:
-        from fxpipe.viz.page import figure
-
-        return figure(self)
+        return self._draw("figure")
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Writes the table and its pictures as one self-contained page."""
-        from fxpipe.viz.page import page
+        Path(path).write_text(self._draw("page"), encoding="utf-8")
 
-        Path(path).write_text(page(self), encoding="utf-8")
+    def _draw(self, form: Literal["table", "figure", "page"]) -> str:
+        from fxpipe.viz import page, table  # not at the top, since they import this module
+
+        if form == "table":
+            return table.render(self)
+        return page.figure(self) if form == "figure" else page.page(self)
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -98,10 +128,11 @@ class Plan:
 
     @property
     def backward(self) -> bool:
+        """Whether the plan trains, as opposed to running forward passes only."""
         return any(action.kind is not F for actions in self.actions for action in actions)
 
     def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """Refuse a model whose parameters are not the ones this plan was made for."""
+        """Refuses a model whose parameters are not the ones this plan was made for."""
         for name in {**self.shapes, **shapes}:
             if name not in shapes:
                 difference = f"the model has no parameter {name!r}"
@@ -132,6 +163,7 @@ class Plan:
 
     @classmethod
     def from_dict(cls, data: Any) -> Plan:
+        """Reads any released format. Raises ValueError for a plan that is damaged or newer."""
         version = data.get("version") if isinstance(data, dict) else None
         if type(version) is not int:
             cause = (
@@ -158,11 +190,11 @@ class Plan:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Plan:
-        return cls._parsed(parse_json, text)
+        return cls._from_source(parse_json, text)
 
     @classmethod
-    @without_collection()
-    def _parsed(cls, parse: Callable[[Any], Any], source: Any) -> Plan:
+    @paused_garbage_collection()  # which would double the time for a large plan
+    def _from_source(cls, parse: Callable[[Any], Any], source: Any) -> Plan:
         try:
             data = parse(source)
         except ValueError as error:
@@ -172,11 +204,12 @@ class Plan:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:
         try:
-            return cls._parsed(read_json, path)
+            return cls._from_source(read_json, path)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
     def _check_consistent(self) -> None:
+        """Refuses a plan whose fields disagree, as they may after editing by hand."""
         ranks = range(len(self.actions))
         if not self.stages or set(self.ranks) != set(ranks) or len(self.peak_bytes) != len(ranks):
             raise ValueError("Its stages, actions and peak_bytes disagree about the ranks.")
@@ -186,11 +219,10 @@ class Plan:
             raise ValueError(f"It is for too many devices: the most is {MOST_RANKS:,}.")
         if self.bubble > 1 + ROUNDING:
             raise ValueError(f"Its bubble, {self.bubble}, is more than the whole step.")
-        if (forecast := self.forecast) and len(forecast.log) == len(ranks):  # else it goes unused
-            stages = range(len(self.stages))
-            if len(forecast.limits) != len(ranks) or any(
-                p.stage not in stages for p in forecast.parts
-            ):
+        forecast = self.forecast
+        if forecast and len(forecast.log) == len(ranks):  # Otherwise the pictures ignore it.
+            in_stages = all(part.stage in range(len(self.stages)) for part in forecast.parts)
+            if len(forecast.limits) != len(ranks) or not in_stages:
                 raise ValueError("Its forecast is for other stages or ranks.")
         validate(self.actions, self.ranks, self.microbatches, self.backward)
         if recomputing_stages(self.actions) != {
@@ -209,15 +241,15 @@ class Plan:
 
 
 def _upgraded(data: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 knew only a single pipeline."""
+    """`data` in the current format. Format 1 had no data or tensor parallelism."""
     if data["version"] < 1:
         raise ValueError(f"There is no format version {data['version']}.")
     if data["version"] == FORMAT_VERSION or not isinstance(data.get("stages"), list):
         return data
-    alone = {"tensor_bytes": 0, "replica_bytes": 0}
+    added = {"tensor_bytes": 0, "replica_bytes": 0}
     return data | {
         "version": FORMAT_VERSION,
-        "stages": [stage | alone if isinstance(stage, dict) else stage for stage in data["stages"]],
+        "stages": [stage | added if isinstance(stage, dict) else stage for stage in data["stages"]],
         "parallelism": asdict(Parallelism()),
         "split_axes": {},
     }

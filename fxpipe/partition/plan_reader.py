@@ -11,13 +11,13 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from fxpipe.partition.schedule.actions import Schedule, as_schedule
 
-MOST_ACTIONS = 200_000
+_MOST_ACTIONS = 200_000
 ROUNDING = 1e-6  # by which a time or a share may be out of its range
 _HUGE = 2**63
 
 
 class PlanFieldError(ValueError):
-    """Its text begins with the path to the value, which grows as the error goes up."""
+    """A bad value in a plan. The text begins with its path, to which each container adds."""
 
 
 @cache
@@ -38,17 +38,13 @@ def reader(kind: Any) -> Callable[[Any], Any]:
 
 
 def _expect(kind: type, value: Any) -> Any:
-    if type(value) is not kind:
+    if type(value) is not kind and not (kind is dict and isinstance(value, dict)):
         raise PlanFieldError(f" should be of type {kind.__name__}, not {reprlib.repr(value)}.")
     return value
 
 
-def _expect_dict(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else _expect(dict, value)
-
-
 def _read_number(kind: type, value: Any) -> Any:
-    """Every number of a plan is a count, a size, a time or a share."""
+    """Every number of a plan is a count, a size, a time or a share, so none is negative."""
     if type(value) is not int:
         _expect(kind, value)
     if not -ROUNDING < value < _HUGE:
@@ -58,7 +54,8 @@ def _read_number(kind: type, value: Any) -> Any:
 
 
 def _read_items(container: type, read: Callable[[Any], Any], value: Any) -> Any:
-    items, given = [], value if isinstance(value, (tuple, list)) else _expect(container, value)
+    items = []
+    given = value if isinstance(value, (tuple, list)) else _expect(container, value)
     try:
         for item in given:
             items.append(read(item))
@@ -68,7 +65,8 @@ def _read_items(container: type, read: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _read_entries(read: Callable[[Any], Any], value: Any) -> dict[str, Any]:
-    entries, given = {}, _expect_dict(value)
+    entries = {}
+    given = _expect(dict, value)
     try:
         for key, item in given.items():
             entries[key] = read(item)
@@ -78,7 +76,8 @@ def _read_entries(read: Callable[[Any], Any], value: Any) -> dict[str, Any]:
 
 
 def _read_fields(kind: Any, readers: Mapping[str, Callable[[Any], Any]], value: Any) -> Any:
-    fields, given = {}, _expect_dict(value)
+    fields = {}
+    given = _expect(dict, value)
     try:
         for name, read in readers.items():
             if name not in given:
@@ -92,6 +91,6 @@ def _read_fields(kind: Any, readers: Mapping[str, Callable[[Any], Any]], value: 
 def _read_schedule(value: Any) -> Schedule:
     lists = value if isinstance(value, (tuple, list)) else ()
     count = sum(len(each) if isinstance(each, (tuple, list)) and each else 1 for each in lists)
-    if count > MOST_ACTIONS:
-        raise ValueError(f"It has too many actions: the most is {MOST_ACTIONS:,}.")
+    if count > _MOST_ACTIONS:
+        raise ValueError(f"It has too many actions: the most is {_MOST_ACTIONS:,}.")
     return as_schedule(value)

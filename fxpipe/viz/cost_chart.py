@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from fxpipe.partition.forecast import BlockCost, Forecast
-from fxpipe.partition.plan import Plan
+from fxpipe._text import format_bytes, format_seconds
+from fxpipe.partition.plan import BlockCost, Forecast, Plan
 from fxpipe.viz.svg import (
     BAND,
     GRID,
@@ -25,7 +25,6 @@ from fxpipe.viz.svg import (
     ticks,
     upright,
 )
-from fxpipe.viz.table import format_bytes, format_seconds
 
 _HEADER, _UP, _DOWN = 40, 120, 40  # pixels: for stages and ranks, for time, and for weights
 _BASE = _HEADER + _UP

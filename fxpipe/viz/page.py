@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from fxpipe._text import format_bytes, format_seconds
 from fxpipe.partition.plan import Plan
 from fxpipe.viz import table, timelines
 from fxpipe.viz.cost_chart import costs
 from fxpipe.viz.spans import NAMES, ActionSpan, predicted
 from fxpipe.viz.svg import Markup, tag
-from fxpipe.viz.table import format_bytes, format_seconds
 
 Spans = Sequence[Sequence[ActionSpan]]  # by rank
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fxpipe._text import format_seconds
 from fxpipe.partition.plan import Plan
 from fxpipe.viz.page import figure, page
 from fxpipe.viz.spans import NAMES, ActionSpan, predicted
-from fxpipe.viz.table import format_seconds
 
 
 class RecordedLane(NamedTuple):

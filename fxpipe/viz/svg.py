@@ -10,7 +10,7 @@ import html
 import math
 from collections.abc import Iterable
 
-from fxpipe.viz.table import printable
+from fxpipe._text import printable
 
 WIDTH = 1000  # about the pixels across a chart, by which to judge whether a label fits
 GRAIN = 100_000  # steps across a chart, for paths

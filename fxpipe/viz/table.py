@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 import textwrap
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
 
 from tabulate import tabulate
 
-if TYPE_CHECKING:
-    from fxpipe.partition.plan import Plan, PlanStage
+from fxpipe._text import format_bytes, format_count, format_seconds, printable
+from fxpipe.partition.plan import Plan, PlanStage
 
 WIDTH = 100
 HEADERS = ("stage", "rank", "device", "modules", "params", "time", "memory", "sends")
@@ -33,18 +32,6 @@ def render(plan: Plan) -> str:
     notes = [part for note in (*summary(plan), *plan.notes) for part in note.split("\n")]
     lines = [line for note in notes for line in _wrap(printable(note), WIDTH)]
     return "\n".join([*(line.rstrip() for line in table.split("\n")), "", *lines])
-
-
-def format_bytes(nbytes: float) -> str:
-    return _scaled(nbytes, 1024, (" B", " KiB", " MiB", " GiB", " TiB"))
-
-
-def format_seconds(seconds: float) -> str:
-    return _scaled(seconds * 1e6, 1000, (" us", " ms", " s"))
-
-
-def format_count(count: float) -> str:
-    return _scaled(count, 1000, ("", "K", "M", "B", "T"))
 
 
 def parameter_count(plan: Plan, stage: PlanStage) -> int:
@@ -113,18 +100,6 @@ def _layout(plan: Plan) -> Iterator[str]:
     if plan.data_parallel > 1:
         sent = most(lambda stage: stage.replica_bytes)
         yield f"A device also sends up to {sent} to other replicas in each step."
-
-
-def _scaled(value: float, base: int, units: Sequence[str]) -> str:
-    """`value` to three figures, in the largest unit that suits it."""
-    power = 0
-    while value >= 999.5 and power + 1 < len(units):
-        value, power = value / base, power + 1
-    return f"{value:.3g}{units[power]}" if 1e-3 < value < 999.5 else f"{value:.0f}{units[power]}"
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def _columns(text: str) -> int:

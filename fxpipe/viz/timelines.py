@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from fxpipe.partition.forecast import Forecast
-from fxpipe.partition.plan import Plan
+from fxpipe._text import format_bytes, format_seconds
+from fxpipe.partition.plan import Forecast, Plan
 from fxpipe.partition.schedule.actions import B, F, I, R, W
 from fxpipe.viz.spans import ActionSpan
 from fxpipe.viz.svg import (
@@ -28,7 +28,6 @@ from fxpipe.viz.svg import (
     ticks,
     upright,
 )
-from fxpipe.viz.table import format_bytes, format_seconds
 
 # Each has a second shade, for every other stage of a rank.
 COLOURS = {

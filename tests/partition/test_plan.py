@@ -7,7 +7,8 @@ import pytest
 from benchmarks.chains import random_problem
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.schedule.actions import ActionKind
-from fxpipe.partition.search.driver import SearchRequest, search
+from fxpipe.partition.search.driver import search
+from fxpipe.partition.search.request import SearchRequest
 
 
 @pytest.fixture(scope="module")

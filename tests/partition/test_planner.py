@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fxpipe import Plan, auto_pipeline, make_plan
-from fxpipe.partition.schedule.named import NAMES, SCHEDULES
+from fxpipe.partition.schedule.named import SCHEDULES, schedule_names
 
 MIB = 2**20
 
@@ -60,7 +60,7 @@ class Language(nn.Module):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("schedule", [name for name in NAMES if name != "forward"])
+@pytest.mark.parametrize("schedule", [name for name in schedule_names() if name != "forward"])
 def test_every_schedule_gives_the_unsplit_gradients(device, schedule, recompute):
     model = mlp().to(device)
     twin, x = copy.deepcopy(model), torch.randn(5, 16, device=device)

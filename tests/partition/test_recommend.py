@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from fxpipe import Device, Link, Plan, auto_pipeline, make_plan, recommend
-from fxpipe.partition.hardware.resolve import CATALOGUE, resolve_cluster
+from fxpipe.partition.hardware.devices import CATALOGUE
+from fxpipe.partition.hardware.resolve import resolve_cluster
 from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.schedule.named import SCHEDULES
 from fxpipe.partition.schedule.simulate import simulate, uniform_stages

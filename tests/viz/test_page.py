@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from fxpipe import Plan, make_plan
+from fxpipe._text import format_bytes
 from fxpipe.viz.spans import predicted
 from fxpipe.viz.svg import GRAIN
-from fxpipe.viz.table import format_bytes
 
 
 def plan_for(names, rows=8, **options):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from fxpipe.partition.hardware.resolve import Device
+    from fxpipe.partition.hardware.devices import Device
 
 
 @dataclass(frozen=True)

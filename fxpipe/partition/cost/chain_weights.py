@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from fxpipe.partition.cost.chain import Chain, ChainWeight
-from fxpipe.partition.hardware.resolve import Device
+from fxpipe.partition.hardware.devices import Device
 
 
 def list_weights(

@@ -8,8 +8,8 @@ from itertools import pairwise, product
 import numpy as np
 
 from fxpipe.partition.cost.chain import Chain, ChainWeight
+from fxpipe.partition.hardware.devices import Cluster
 from fxpipe.partition.hardware.nccl_memory import communicator_bytes
-from fxpipe.partition.hardware.resolve import Cluster
 from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.schedule.simulate import MessageCost, StageCost
 
@@ -17,7 +17,10 @@ Crossing = tuple[int, int, int]  # a tensor, its stage, and another stage that r
 
 
 class PrefixCosts:
-    """A chain as running totals, so that any range of units is priced by one subtraction."""
+    """A chain's costs as prefix sums, so that any range of units costs one subtraction.
+
+    The arrays are indexed by cut: entry `i` is the total of the units before unit `i`.
+    """
 
     def __init__(
         self,
@@ -27,50 +30,55 @@ class PrefixCosts:
         optimizer_slots: int = 2,
         parallelism: Parallelism | None = None,
     ) -> None:
-        self.chain, self.cluster, self.backward = chain, cluster, backward
+        self.chain = chain
+        self.cluster = cluster
+        self.backward = backward
         self.parallelism = parallelism = parallelism or Parallelism()
         self._replicas = [parallelism.data_ring(device) for device in cluster.devices]
-        passes = np.array([1.0, backward, backward])
-        by_device = {d: _running(chain.seconds[d] * passes) for d in set(cluster.devices)}
+        passes = np.array([1.0, 1.0, 1.0] if backward else [1.0, 0.0, 0.0])
+        by_device = {d: _prefix_sums(chain.seconds[d] * passes) for d in set(cluster.devices)}
         totals = {device: seconds.sum(axis=1) for device, seconds in by_device.items()}
         self.passes = np.stack([by_device[d] for d in cluster.devices])  # [rank, cut, pass]
         self.seconds = [totals[device] for device in cluster.devices]  # [rank][cut]
-        self.saved = _running(chain.saved_bytes) * backward
-        self.deferred = _running(chain.deferred_bytes) * backward
+        self.saved = _prefix_sums(chain.saved_bytes if backward else np.zeros(len(chain)))
+        self.deferred = _prefix_sums(chain.deferred_bytes if backward else np.zeros(len(chain)))
 
         owned = (*chain.weights, *chain.batch)
-        self._lasting = (*owned, *chain.slices)
-        homes = [min(weight.readers) for weight in owned]
-        held = [resident_bytes(w, parallelism, optimizer_slots, backward) for w in owned]
-        self.resident = self._by_unit(homes, held)
-        self.replicated = chain.replicated_bytes + chain.result_gradient_bytes * backward
-        reduced = [w.nbytes * (w.trainable and backward) for w in owned]
-        gathered = [w.nbytes * (parallelism.fsdp and not w.is_buffer) for w in owned]
+        self._resident_tensors = (*owned, *chain.slices)
+        owners = [min(weight.readers) for weight in owned]
+        held = [_resident_bytes(w, parallelism, optimizer_slots, backward) for w in owned]
+        self.resident = self._prefix_sums_by_unit(owners, held)
+        self.replicated = chain.replicated_bytes + (chain.result_gradient_bytes if backward else 0)
+        reduced = [w.nbytes if w.trainable and backward else 0 for w in owned]
+        gathered = [w.nbytes if parallelism.fsdp and not w.is_buffer else 0 for w in owned]
         # An all-reduce moves the gradients twice. FSDP2 moves them once, and the weights once.
-        self.reduced = self._by_unit(homes, reduced) * (1 if parallelism.fsdp else 2)
-        self.gathered = self._by_unit(homes, gathered)
-        self.parameters = self._by_unit(homes, [not w.is_buffer for w in owned])
+        self.reduced = self._prefix_sums_by_unit(owners, reduced) * (1 if parallelism.fsdp else 2)
+        self.gathered = self._prefix_sums_by_unit(owners, gathered)
+        self.parameters = self._prefix_sums_by_unit(owners, [not w.is_buffer for w in owned])
         self._edges = _Reads([(e.producer, e.readers) for e in chain.edges])
-        self._weights = _Reads([(min(w.readers), w.readers) for w in self._lasting])
+        self._weights = _Reads([(min(w.readers), w.readers) for w in self._resident_tensors])
 
         sizes = [edge.nbytes for edge in chain.edges]
-        born = self._by_unit([edge.producer for edge in chain.edges], sizes)
-        dead = self._by_unit([max(e.readers, default=e.producer) for e in chain.edges], sizes)
-        self.crossing = born - dead  # [cut] the bytes made before it and read after it
+        produced = self._prefix_sums_by_unit([edge.producer for edge in chain.edges], sizes)
+        consumed = self._prefix_sums_by_unit(
+            [max(e.readers, default=e.producer) for e in chain.edges], sizes
+        )
+        self.crossing = produced - consumed  # [cut] the bytes made before it and read after it
 
     def __len__(self) -> int:
         return len(self.chain)
 
     def stages(self, cuts: Sequence[int], ranks: Sequence[int]) -> list[StageCost]:
+        """The simulator's input for stages that are divided at `cuts` and placed on `ranks`."""
         bounds = [0, *cuts, len(self)]
         stage_of = np.repeat(np.arange(len(ranks)), np.diff(bounds))
         crossings = list(self._edges.across(stage_of))
         outputs, gradients, sent = self._messages(crossings, ranks)
         received, at_cuts = self._held_at_cuts(crossings, stage_of, ranks)
-        loans = list(self._weights.across(stage_of))
-        copied, fetch, give_back = self._copies(loans, ranks)
-        overheads = self._rank_overheads(crossings, loans, stage_of, ranks)
-        gathering, overlapped, last = self._with_replicas(bounds, ranks)
+        weight_reads = list(self._weights.across(stage_of))
+        copied, fetch, give_back = self._weight_copies(weight_reads, ranks)
+        overheads = self._rank_overheads(crossings, weight_reads, stage_of, ranks)
+        gathering, overlapped, last = self._data_parallel_seconds(bounds, ranks)
         stages = []
         for s, (rank, (start, end)) in enumerate(zip(ranks, pairwise(bounds), strict=True)):
             forward, inputs, weights = (self.passes[rank][end] - self.passes[rank][start]).tolist()
@@ -102,14 +110,17 @@ class PrefixCosts:
     def _rank_overheads(
         self,
         crossings: Sequence[Crossing],
-        loans: Sequence[Crossing],
+        weight_reads: Sequence[Crossing],
         stage_of: np.ndarray,
         ranks: Sequence[int],
     ) -> dict[int, int]:
-        """The bytes that each rank holds for no stage in particular: the whole batch's tensors,
-        and a communicator for each direction in which it exchanges anything with another."""
+        """The bytes that each rank holds for no stage in particular.
+
+        These are the whole batch's tensors, and a communicator for each direction in which the
+        rank exchanges anything with another.
+        """
         flows = [(a, b, self.chain.edges[i].differentiable) for i, a, b in crossings]
-        flows += [(a, b, self._lasting[i].trainable) for i, a, b in loans]
+        flows += [(a, b, self._resident_tensors[i].trainable) for i, a, b in weight_reads]
         pairs = {(ranks[a], ranks[b]) for a, b, _ in flows}
         pairs |= {(ranks[b], ranks[a]) for a, b, trained in flows if trained and self.backward}
         broadcasting = {ranks[stage_of[unit]] for unit in self.chain.broadcasters}
@@ -117,12 +128,15 @@ class PrefixCosts:
         communicators = communicator_bytes(self.cluster, self.parallelism, pairs)
         return {rank: self.replicated + nbytes for rank, nbytes in enumerate(communicators)}
 
-    def _with_replicas(
+    def _data_parallel_seconds(
         self, bounds: Sequence[int], ranks: Sequence[int]
     ) -> tuple[list[float], list[float], list[float]]:
-        """Seconds: each rank's to gather its weights, and each stage's to reduce its gradients
-        while others work, or after them. FSDP2 takes all of a rank's weights at once."""
-        gathering, nothing = [0.0] * len(self.cluster), [0.0] * len(ranks)
+        """Each rank's all-gather, each stage's overlapped reduction, and each one's final one.
+
+        FSDP2 takes all of a rank's weights at once, so its reduction overlaps nothing.
+        """
+        gathering = [0.0] * len(self.cluster)
+        nothing = [0.0] * len(ranks)
         if self.parallelism.data == 1:
             return gathering, nothing, nothing
         reducing = []
@@ -130,18 +144,21 @@ class PrefixCosts:
         for rank, weights, gradients in zip(ranks, gathered, reduced, strict=True):
             gathering[rank] += self._replicas[rank].seconds(weights)
             reducing.append(self._replicas[rank].seconds(gradients))
-        return gathering, *((nothing, reducing) if self.parallelism.fsdp else (reducing, nothing))
+        if self.parallelism.fsdp:
+            return gathering, nothing, reducing
+        return gathering, reducing, nothing
 
-    def to_replicas(self, start: int, end: int) -> int:
+    def bytes_to_replicas(self, start: int, end: int) -> int:
         """The bytes that a device sends to other replicas in a step, for these units."""
         moved = sum(totals[end] - totals[start] for totals in (self.reduced, self.gathered))
         return int(self._replicas[0].sent(moved))
 
-    def to_tensor_peers(self, start: int, end: int, recompute: bool) -> int:
-        """The same to its tensor peers, for a micro-batch."""
+    def bytes_to_tensor_peers(self, start: int, end: int, recompute: bool) -> int:
+        """The bytes that a device sends to its tensor peers for a micro-batch, for these units."""
         if (exchanged := self.chain.exchanged_bytes) is None:
             return 0
-        return int(exchanged[start:end].sum(axis=0) @ (1 + recompute, self.backward))
+        passes = (2 if recompute else 1, 1 if self.backward else 0)
+        return int(exchanged[start:end].sum(axis=0) @ passes)
 
     def _messages(
         self, crossings: Sequence[Crossing], ranks: Sequence[int]
@@ -172,7 +189,9 @@ class PrefixCosts:
         A stage keeps its inputs and outputs until its backward pass, whether or not a unit saves
         them. Stages that share memory keep one copy between them.
         """
-        received, correction, counted = [0] * len(ranks), [0] * len(ranks), set()
+        received = [0] * len(ranks)
+        correction = [0] * len(ranks)
+        counted = set()
         for index, source, reader in crossings:
             edge = self.chain.edges[index]
             received[reader] += edge.nbytes
@@ -185,41 +204,45 @@ class PrefixCosts:
                     correction[stage_of[edge.saved_by]] -= edge.nbytes
         return received, correction if self.backward else [0] * len(ranks)
 
-    def _copies(
-        self, loans: Sequence[Crossing], ranks: Sequence[int]
+    def _weight_copies(
+        self, weight_reads: Sequence[Crossing], ranks: Sequence[int]
     ) -> tuple[list[int], list[float], list[float]]:
         """For each stage, what reading other stages' weights costs: bytes, and seconds each way."""
-        nbytes, fetch, give_back = [0] * len(ranks), [0.0] * len(ranks), [0.0] * len(ranks)
+        nbytes = [0] * len(ranks)
+        fetch = [0.0] * len(ranks)
+        give_back = [0.0] * len(ranks)
         sending = [0.0] * len(self.cluster)  # A rank's copies queue on its link.
-        first_slice = len(self._lasting) - len(self.chain.slices)
-        for index, owner, reader in loans:
-            weight, home, rank = self._lasting[index], ranks[owner], ranks[reader]
-            in_reach = self.cluster.shares_memory(home, rank)
-            nbytes[reader] += 0 if in_reach else weight.nbytes
-            # Each stage sums a gradient of its own, except that slices in reach share the whole's.
-            if weight.trainable and self.backward and not (in_reach and index >= first_slice):
-                transfer = self.cluster.link(home, rank).seconds(weight.nbytes)
-                addition = 3 * weight.nbytes / self.cluster.devices[home].bandwidth
+        first_slice = len(self._resident_tensors) - len(self.chain.slices)
+        for index, owner, reader in weight_reads:
+            weight = self._resident_tensors[index]
+            owner_rank, rank = ranks[owner], ranks[reader]
+            shares_memory = self.cluster.shares_memory(owner_rank, rank)
+            nbytes[reader] += 0 if shares_memory else weight.nbytes
+            # Each stage sums a gradient of its own, but a slice in shared memory uses the whole's.
+            if weight.trainable and self.backward and not (shares_memory and index >= first_slice):
+                transfer = self.cluster.link(owner_rank, rank).seconds(weight.nbytes)
+                addition = 3 * weight.nbytes / self.cluster.devices[owner_rank].bandwidth
                 nbytes[reader] += weight.nbytes
-                sending[home] += transfer
-                fetch[reader] = max(fetch[reader], sending[home] * (not in_reach))
+                sending[owner_rank] += transfer
+                if not shares_memory:
+                    fetch[reader] = max(fetch[reader], sending[owner_rank])
                 give_back[owner] += transfer + addition
         return nbytes, fetch, give_back
 
-    def _by_unit(self, units: Sequence[int], amounts: Sequence[float]) -> np.ndarray:
-        return _running(np.bincount(np.array(units, int), amounts, minlength=len(self)))
+    def _prefix_sums_by_unit(self, units: Sequence[int], amounts: Sequence[float]) -> np.ndarray:
+        return _prefix_sums(np.bincount(np.array(units, int), amounts, minlength=len(self)))
 
 
-def resident_bytes(
+def _resident_bytes(
     weight: ChainWeight, parallelism: Parallelism, slots: int, backward: bool
 ) -> float:
     """A weight with its gradient and optimizer state, on one device."""
     trained = weight.trainable and backward
-    lasting = weight.nbytes * (1 + (1 + slots) * trained)
+    with_state = weight.nbytes * (2 + slots if trained else 1)
     if not parallelism.fsdp or weight.is_buffer:
-        return lasting
+        return with_state
     # Every micro-batch needs the whole weight, and adds to a whole gradient.
-    return lasting / parallelism.data + weight.nbytes * (1 + trained)
+    return with_state / parallelism.data + weight.nbytes * (2 if trained else 1)
 
 
 class _Reads:
@@ -230,14 +253,14 @@ class _Reads:
         self.tensor, self.source, self.reader = np.array(rows, int).reshape(-1, 3).T
 
     def across(self, stage_of: np.ndarray) -> Iterator[Crossing]:
-        """Each once, and in order."""
+        """The reads from another stage, given each unit's stage: each once, and in order."""
         source, reader = stage_of[self.source], stage_of[self.reader]
         apart = np.flatnonzero(source != reader)
         columns = (column[apart].tolist() for column in (self.tensor, source, reader))
         return iter(sorted(set(zip(*columns, strict=True))))
 
 
-def _running(amounts: np.ndarray) -> np.ndarray:
+def _prefix_sums(amounts: np.ndarray) -> np.ndarray:
     """Totals of the units before each cut, from 0 to the end."""
     totals = np.zeros((len(amounts) + 1, *np.shape(amounts)[1:]))
     np.cumsum(amounts, axis=0, out=totals[1:])

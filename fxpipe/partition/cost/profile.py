@@ -27,7 +27,8 @@ from fxpipe.partition.cost import measurements
 from fxpipe.partition.cost.measurements import Record
 from fxpipe.partition.cost.roofline import data_of, estimate, op_of, total_bytes
 from fxpipe.partition.cost.stopwatch import can_time, stopwatch
-from fxpipe.partition.hardware.resolve import Cluster, Device, inspect_device, product_name
+from fxpipe.partition.hardware.devices import Cluster, Device
+from fxpipe.partition.hardware.local import inspect_device, product_name
 from fxpipe.passes.layer_weights import deferrable_weight
 
 # These bounds apply to estimates, never to a clock, so that a request always times the same things.

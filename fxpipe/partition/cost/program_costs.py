@@ -21,7 +21,7 @@ from fxpipe.partition.cost.memory import MemoryModel
 from fxpipe.partition.cost.profile import DeviceProfile
 from fxpipe.partition.cost.replicated import for_processes
 from fxpipe.partition.cost.timing import TimeModel
-from fxpipe.partition.hardware.resolve import Cluster, Device
+from fxpipe.partition.hardware.devices import Cluster, Device
 from fxpipe.partition.parallelism import Parallelism
 
 # Python's seconds in every step, to hand a rank its work and to collect a weight's gradient.

@@ -25,7 +25,7 @@ from fxpipe.ir.graph import (
     value,
 )
 from fxpipe.ir.sizes import SizePoint, evaluate, numel
-from fxpipe.partition.hardware.resolve import Device
+from fxpipe.partition.hardware.devices import Device
 from fxpipe.passes.layer_weights import deferrable_weight, embedding_weight
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv")

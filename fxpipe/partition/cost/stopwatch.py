@@ -19,11 +19,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxpipe import ops
+from fxpipe._torch import patches
 from fxpipe._torch.rng import StepSeed, reseeded
 from fxpipe.ir.graph import TensorMeta, concrete_arguments, info, run_node, value
 from fxpipe.ir.pytree import flatten
 from fxpipe.ir.sizes import SizePoint, depends_on_data, evaluate
-from fxpipe.ops import cpu
 from fxpipe.ops.substitution import substitute
 from fxpipe.partition.cost.roofline import op_of
 from fxpipe.passes.layer_weights import embedding_weight, layer_weight
@@ -66,7 +66,7 @@ def stopwatch(
         with ThreadPoolExecutor(1, "fxpipe-profile", bench.enter) as worker:
             yield seconds
     finally:
-        torch.set_num_threads(cores)  # A thread's setting is also the default for new threads.
+        patches.set_thread_count(cores)  # A thread's setting is also the default for new threads.
 
 
 class _Bench:
@@ -75,11 +75,9 @@ class _Bench:
 
     def enter(self) -> None:
         torch.get_num_threads()  # lets torch initialise this thread before its count is set
-        torch.set_num_threads(self.threads)
+        patches.set_thread_count(self.threads)
         torch.autograd.set_multithreading_enabled(False)
-        if self.device.type == "cpu":
-            cpu.warm_allocator()
-        else:
+        if self.device.type != "cpu":
             torch.accelerator.set_device_index(self.device)
 
     def time(self, node: Node, point: SizePoint) -> np.ndarray:

@@ -16,7 +16,7 @@ from fxpipe.ir.sizes import SizePoint
 from fxpipe.partition.cost.memory import ByteTally
 from fxpipe.partition.cost.profile import DeviceProfile
 from fxpipe.partition.cost.roofline import has_backward, python_seconds, total_bytes
-from fxpipe.partition.hardware.resolve import Device
+from fxpipe.partition.hardware.devices import Device
 from fxpipe.partition.parallelism import Parallelism
 from fxpipe.passes.layer_weights import deferrable_weight, embedding_weight
 from fxpipe.passes.tensor_parallel.collectives import Redistribute, TensorCollective

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import gc
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
 from torch import nn
 
 from fxpipe._torch import remote_parameters
-from fxpipe.partition.hardware.resolve import Cluster, Device
+from fxpipe.partition.hardware.devices import Cluster
+from fxpipe.partition.hardware.devices import with_least_free as with_least_free
 
 _STEPS = 100  # Free memory counts in hundredths of the whole, so that runs get the same plan.
 _LARGE = 0.05  # a share of the memory that is worth a garbage collection
@@ -28,23 +28,19 @@ def with_free_memory(cluster: Cluster, model: nn.Module) -> Cluster:
     for device, sharers in Counter(cluster.devices).items():
         place = torch.device(device.name)
         if hasattr(torch.get_device_module(place), "mem_get_info"):
-            unclaimed, ours = _unclaimed_and_reusable(place, model)
-            share = unclaimed // sharers + (ours // sharers if cluster.one_process else ours)
+            unclaimed, reusable = _unclaimed_and_reusable(place, model)
+            share = unclaimed // sharers + (
+                reusable // sharers if cluster.one_process else reusable
+            )
             hundredths = min(share * _STEPS // device.memory, _STEPS)
             free[device] = device.memory * hundredths // _STEPS
     return replace(cluster, devices=tuple(replace(d, free=free.get(d)) for d in cluster.devices))
 
 
-def with_least_free(device: Device, copies: Iterable[Device]) -> Device:
-    """`device`, with no more room than any of the devices that run the same stages."""
-    if device.free is None:
-        return device
-    return replace(device, free=min(copy.available for copy in copies))
-
-
 def _unclaimed_and_reusable(device: torch.device, model: nn.Module) -> tuple[int, int]:
     """The bytes that no process holds, and those that this one has cached or holds for `model`."""
-    module, weights = torch.get_device_module(device), _bytes_on(device, model)
+    module = torch.get_device_module(device)
+    weights = _bytes_on(device, model)
     unclaimed, total = module.mem_get_info(device)
     if module.memory_allocated(device) - weights > _LARGE * total:
         gc.collect()  # A model that was dropped may linger in reference cycles.
@@ -53,7 +49,7 @@ def _unclaimed_and_reusable(device: torch.device, model: nn.Module) -> tuple[int
 
 
 def _bytes_on(device: torch.device, model: nn.Module) -> int:
-    """Of the model's weights, gradients and buffers, which a plan counts by itself."""
+    """The bytes of the model's weights, gradients and buffers, which a plan counts by itself."""
     held = [t for t in (*model.parameters(), *model.buffers()) if remote_parameters.has_values(t)]
     gradients = [t.grad for t in held if t.is_leaf and t.grad is not None]
     return sum(t.numel() * t.element_size() for t in (*held, *gradients) if t.device == device)

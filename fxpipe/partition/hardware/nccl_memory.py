@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from fxpipe.partition.hardware.resolve import Cluster
+from fxpipe.partition.hardware.devices import Cluster
 from fxpipe.partition.parallelism import Parallelism
 
-# For each channel. A table is small, but an allocation takes at least 2 MiB, and there are three.
-_TABLES, _TO_SEND, _TO_RECEIVE = 6 * 2**20, 2 * 2**20, 10 * 2**20
+# Bytes for each channel. It has three small tables, and an allocation takes at least 2 MiB.
+_TABLES = 6 * 2**20
+_TO_SEND = 2 * 2**20
+_TO_RECEIVE = 10 * 2**20
 # Between two ranks of a pipeline. A receive that is posted ahead spins on one SM for each channel,
 # and NCCL would take up to 32.
 PAIR_CHANNELS = 4
@@ -22,10 +24,10 @@ _GROUP_CHANNELS = 32  # at most, for the ring of a data-parallel or tensor-paral
 def communicator_bytes(
     cluster: Cluster, parallelism: Parallelism, pairs: Iterable[tuple[int, int]]
 ) -> list[int]:
-    """For each rank. `pairs` has the source and the destination rank of every transfer."""
+    """The bytes on each rank. `pairs` has the source and the destination of every transfer."""
     if not cluster.uses_communicators:
         return [0] * len(cluster)
-    groups = (parallelism.data > 1) + (parallelism.tensor > 1)
+    groups = sum(size > 1 for size in (parallelism.data, parallelism.tensor))
     nbytes = [groups * _GROUP_CHANNELS * (_TABLES + _TO_SEND + _TO_RECEIVE)] * len(cluster)
     for source, destination in set(pairs):
         if source != destination:

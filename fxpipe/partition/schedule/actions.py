@@ -6,8 +6,8 @@ Sends never block and an action waits for its inputs. One micro-batch visits the
     stage 1   . F . . B .        which nothing waits for. A stage that recomputes runs R at some
     stage 2   . . F B . .        point between its F and its B or I.
 
-A value that skips stages only removes waits from this picture, so a schedule that `validate`
-accepts runs every model.
+A value that skips stages only removes waits from this picture, so a schedule that does not deadlock
+here runs every model.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 class ActionKind(StrEnum):
     FORWARD = "F"
-    BACKWARD = "B"  # both gradients at once
+    BACKWARD = "B"  # input and weight gradients at once
     INPUT_GRAD = "I"
     WEIGHT_GRAD = "W"
     RECOMPUTE = "R"  # reruns, with gradients, an F that kept only its inputs
@@ -29,13 +29,21 @@ class ActionKind(StrEnum):
 
 F, B, I, W, R = ActionKind  # noqa: E741
 _KINDS = {str(kind): kind for kind in ActionKind}
-# What must come before an action of each kind: a kind, and its stage relative to the action's.
-_INPUTS = {F: [(F, -1)], R: [(F, 0)], W: [(I, 0)]}
-_INPUTS[B] = _INPUTS[I] = [(F, 0), (R, 0), (B, 1), (I, 1)]
-_LISTED = 8  # ranks that a message describes
+
+# What an action of each kind waits for, if the schedule has it: a kind, and its stage's offset.
+_DEPENDENCIES = {
+    F: [(F, -1)],
+    R: [(F, 0)],
+    B: [(F, 0), (R, 0), (B, 1), (I, 1)],
+    I: [(F, 0), (R, 0), (B, 1), (I, 1)],
+    W: [(I, 0)],
+}
+_MOST_RANKS_IN_ERROR = 8
 
 
 class Action(NamedTuple):
+    """One pass of one micro-batch through one stage."""
+
     kind: ActionKind
     stage: int
     microbatch: int
@@ -45,10 +53,11 @@ class Action(NamedTuple):
 
 
 Schedule = tuple[tuple[Action, ...], ...]
+ActionLists = Iterable[Iterable[Any]]  # as users write a schedule: (kind, stage, micro-batch)
 
 
-def as_schedule(lists: Iterable[Iterable[Any]]) -> Schedule:
-    """A schedule from one list per rank of (kind, stage, micro-batch), as users write them."""
+def as_schedule(lists: ActionLists) -> Schedule:
+    """Converts one list per rank of (kind, stage, micro-batch), or raises ValueError."""
     try:
         return tuple(tuple(map(_as_action, actions)) for actions in lists)
     except TypeError:
@@ -60,21 +69,20 @@ def as_schedule(lists: Iterable[Iterable[Any]]) -> Schedule:
 
 def placement_and_microbatches(schedule: Schedule) -> tuple[tuple[int, ...], int]:
     """The rank of each stage, and the number of micro-batches."""
-    homes = {action.stage: rank for rank, actions in enumerate(schedule) for action in actions}
-    for stage in range(max(len(homes), 1)):
-        if stage not in homes:
+    ranks = {action.stage: rank for rank, actions in enumerate(schedule) for action in actions}
+    for stage in range(max(len(ranks), 1)):
+        if stage not in ranks:
             raise ValueError(f"The schedule never runs stage {stage}: number stages from 0 up.")
     microbatches = 1 + max(0, *(action.microbatch for actions in schedule for action in actions))
-    return tuple(homes[stage] for stage in range(len(homes))), microbatches
+    return tuple(ranks[stage] for stage in range(len(ranks))), microbatches
 
 
 def recomputing_stages(schedule: Schedule) -> frozenset[int]:
-    """The stages that recompute."""
     return frozenset(stage for actions in schedule for kind, stage, _ in actions if kind is R)
 
 
 def with_recomputation(schedule: Schedule, stages: Collection[int]) -> Schedule:
-    """Put R just before each backward pass of `stages`, where it overlaps the wait for it."""
+    """Puts R just before each backward pass of `stages`, where it overlaps the wait for it."""
     if not stages:
         return schedule
 
@@ -95,23 +103,69 @@ def forwards_first(schedule: Schedule) -> bool:
     return True
 
 
-def validate(
-    schedule: Schedule, ranks: Sequence[int], microbatches: int, backward: bool = True
-) -> None:
-    """Prove that `schedule` does all the work, once, on the right ranks and without deadlock.
+def dependency_order(schedule: Schedule) -> list[Action]:
+    """Replays the schedule: lists all ranks' actions, each after everything that it waits for.
 
-    `ranks` gives the rank of each stage. Raises ValueError, naming the action at fault.
+    Raises ValueError if the schedule deadlocks. Finishing an action never blocks another, so if
+    this one order of events reaches the end, every order does.
     """
-    present: set[Action] = set()
-    for rank, actions in enumerate(schedule):
-        for action in actions:
-            if fault := _misplaced(action, rank, ranks, microbatches):
-                raise ValueError(f"Rank {rank} of the schedule has {action}, but {fault}.")
-            if action in present:
-                raise ValueError(f"The schedule has {action} twice: remove one.")
-            present.add(action)
-    _check_complete(present, len(ranks), microbatches, recomputing_stages(schedule), backward)
-    _check_progress(schedule, present)
+    unfinished = {action for actions in schedule for action in actions}
+    queues = [list(reversed(actions)) for actions in schedule]
+    blocked_ranks: dict[tuple[ActionKind, int, int], list[int]] = {}  # by the action they wait for
+
+    def awaited_by(action: Action) -> tuple[ActionKind, int, int] | None:
+        kind, stage, microbatch = action
+        for earlier, offset in _DEPENDENCIES[kind]:
+            if (dependency := (earlier, stage + offset, microbatch)) in unfinished:
+                return dependency
+        return None
+
+    order = []
+    runnable_ranks = list(range(len(queues)))
+    while runnable_ranks:
+        rank = runnable_ranks.pop()
+        queue = queues[rank]
+        while queue:
+            if dependency := awaited_by(queue[-1]):
+                blocked_ranks.setdefault(dependency, []).append(rank)
+                break
+            action = queue.pop()
+            order.append(action)
+            unfinished.remove(action)
+            runnable_ranks += blocked_ranks.pop(action, ())
+
+    if blocked_ranks:
+        stuck = sorted((rank, wait) for wait, ranks in blocked_ranks.items() for rank in ranks)
+        waits = "; ".join(
+            f"rank {rank} is at {queues[rank][-1]}, which waits for {Action(*wait)}"
+            for rank, wait in stuck[:_MOST_RANKS_IN_ERROR]
+        )
+        raise ValueError(f"The schedule deadlocks: {waits}. Move an awaited action earlier.")
+    return order
+
+
+def completion_order(schedule: Schedule, seconds: Sequence[float]) -> list[Action]:
+    """All ranks' actions in the order in which they would end, if messages took no time.
+
+    An action of stage `s` takes `seconds[s]`, and a B twice that. Among actions that end together,
+    each still comes after those that it waits for.
+    """
+    rank_of = {action.stage: rank for rank, actions in enumerate(schedule) for action in actions}
+    clocks = [0.0] * len(schedule)
+    ends: dict[Action, float] = {}
+    for action in dependency_order(schedule):
+        kind, stage, microbatch = action
+        rank = rank_of[stage]
+        awaited = (Action(k, stage + offset, microbatch) for k, offset in _DEPENDENCIES[kind])
+        start = max(clocks[rank], *(ends.get(dependency, 0.0) for dependency in awaited))
+        clocks[rank] = ends[action] = start + seconds[stage] * (2 if kind is B else 1)
+    return sorted(ends, key=ends.__getitem__)
+
+
+def inputs_of(action: Action) -> list[Action]:
+    """What must come before `action`, if the schedule has it."""
+    kind, stage, microbatch = action
+    return [Action(earlier, stage + offset, microbatch) for earlier, offset in _DEPENDENCIES[kind]]
 
 
 def _as_action(entry: Any) -> Action:
@@ -123,71 +177,3 @@ def _as_action(entry: Any) -> Action:
             f"{reprlib.repr(entry)} is not an action: write (kind, stage, micro-batch), such as "
             f"('F', 0, 3), with a kind from {', '.join(ActionKind)}."
         ) from None
-
-
-def _misplaced(action: Action, rank: int, ranks: Sequence[int], microbatches: int) -> str | None:
-    if not 0 <= action.stage < len(ranks):
-        return f"stages run from 0 to {len(ranks) - 1}"
-    if not 0 <= action.microbatch < microbatches:
-        return f"micro-batches run from 0 to {microbatches - 1}"
-    if ranks[action.stage] != rank:
-        return f"that stage lives on rank {ranks[action.stage]}"
-    return None
-
-
-def _check_complete(
-    present: set[Action], stages: int, microbatches: int, recompute: Collection[int], backward: bool
-) -> None:
-    kinds: dict[tuple[int, int], str] = {}
-    for kind, stage, microbatch in present:
-        kinds[stage, microbatch] = kinds.get((stage, microbatch), "") + kind
-    sound = set()
-    for stage, microbatch in ((s, m) for s in range(stages) for m in range(microbatches)):
-        if (case := (kinds.get((stage, microbatch), ""), stage in recompute)) in sound:
-            continue
-        found, needed = set(map(ActionKind, case[0])), {F}
-        if backward:
-            needed |= {I, W} if found & {I, W} and B not in found else {B}
-            needed |= {R} if stage in recompute else set()
-        for kind in sorted(needed - found):
-            raise ValueError(f"The schedule lacks {Action(kind, stage, microbatch)}: add it.")
-        for kind in sorted(found - needed):
-            cause = "B already does its work" if backward else "there is no backward pass"
-            extra = Action(kind, stage, microbatch)
-            raise ValueError(f"The schedule has {extra}, but {cause}: remove it.")
-        sound.add(case)
-
-
-def _check_progress(schedule: Schedule, present: set[Action]) -> None:
-    """Run the schedule without a clock. Finishing an action never blocks another, so if this one
-    order of events reaches the end, every order does."""
-    left, queues = set(present), [list(reversed(actions)) for actions in schedule]
-    waiting: dict[Any, list[int]] = {}  # the ranks that each action holds up
-
-    def awaited(action: Action) -> Any:
-        kind, stage, microbatch = action
-        for earlier, offset in _INPUTS[kind]:
-            if (source := (earlier, stage + offset, microbatch)) in left:
-                return source
-        return None
-
-    ready = list(range(len(queues)))
-    while ready:
-        queue = queues[rank := ready.pop()]
-        while queue and not (source := awaited(queue[-1])):
-            left.remove(done := queue.pop())
-            ready += waiting.pop(done, ())
-        if queue:
-            waiting.setdefault(source, []).append(rank)
-    if stuck := [(rank, queue[-1]) for rank, queue in enumerate(queues) if queue][:_LISTED]:
-        waits = "; ".join(
-            f"rank {rank} is at {action}, which waits for {Action(*awaited(action))}"
-            for rank, action in stuck
-        )
-        raise ValueError(f"The schedule deadlocks: {waits}. Move an awaited action earlier.")
-
-
-def inputs_of(action: Action) -> list[Action]:
-    """What must come before `action`, if the schedule has it."""
-    kind, stage, microbatch = action
-    return [Action(earlier, stage + offset, microbatch) for earlier, offset in _INPUTS[kind]]

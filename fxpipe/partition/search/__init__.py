@@ -1,0 +1,1 @@
+"""The search for the best cuts, placement, micro-batch count, schedule and recomputation."""

@@ -1,55 +1,51 @@
-"""What the planner is asked, and the choices that the user's pins leave open."""
+"""What the search is asked, and the micro-batch counts and placements that this leaves open."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from math import log
 from numbers import Integral
-from typing import Any
 
+from fxpipe._text import counted, parse_bytes
 from fxpipe.partition.cost.chain import Chain
-from fxpipe.partition.hardware.resolve import Cluster, parse_bytes
+from fxpipe.partition.hardware.devices import Cluster
 from fxpipe.partition.parallelism import Parallelism
-from fxpipe.partition.schedule.actions import Schedule, as_schedule, placement_and_microbatches
-from fxpipe.partition.schedule.named import canonical_name, looped, v_shaped
+from fxpipe.partition.schedule.actions import (
+    ActionLists,
+    Schedule,
+    as_schedule,
+    placement_and_microbatches,
+)
+from fxpipe.partition.schedule.named import (
+    ANY_PLACEMENT,
+    ANY_STAGES_PER_RANK,
+    SCHEDULES,
+    StagePlacement,
+    canonical_name,
+    looped,
+)
 
-ActionLists = Iterable[Iterable[Any]]
 ScheduleSpec = str | ActionLists | Callable[[Sequence[int], int], ActionLists]
 
 HEADROOM = 0.1  # of a device's memory, left to the allocator, libraries and larger batches
-LAPS = (1, 2, 3, 4)  # stages per rank
-_SHAPES = {"interleaved": [looped], "zb-v": [v_shaped], "custom": [looped]}
-_SEVERAL_LAPS = ("interleaved", "zb-v")
-_ONE_LAP = ("fthenb", "1f1b", "zb-h1", "custom")
 
 
-@dataclass(frozen=True)
-class SearchRequest:
-    chain: Callable[[int], Chain]  # one micro-batch's costs, with the batch cut into that many
-    rows: int  # the batch size, and so the most micro-batches
-    cluster: Cluster
-    backward: bool = True
-    joins: bool = False  # the loss mixes rows: forwards come first, or an extra forward pass does
-    barrier: bool = False  # the caller starts the backward pass, so forwards must come first
+@dataclass(frozen=True, kw_only=True)
+class SearchOptions:
+    """The user's options that the search reads as they are. None leaves a choice to the search."""
+
     microbatches: int | None = None
     schedule: ScheduleSpec | None = None
-    cuts: tuple[int, ...] | None = None
-    ranks: tuple[int, ...] | None = None  # of each stage; with it, `cuts` are complete
     memory_limit: int | str | None = None  # per rank
-    headroom: float = HEADROOM  # without a limit, the share of the available memory to leave free
-    spare: float = 0.0  # the share of either limit to leave free
-    small_peak: float = 0.0  # up to this share of a limit, a smaller peak is worth no time
     recompute: bool | None = None
     optimizer_slots: int = 2  # state tensors per trainable parameter
-    tolerance: float = 0.008  # a more complicated plan must be faster by this share
-    notes: tuple[str, ...] = ()
-    advises: bool = True  # if nothing fits, search on for a limit that would
-    parallelism: Parallelism = field(default_factory=Parallelism)
 
     def __post_init__(self) -> None:
-        if not (self.schedule is None or isinstance(self.schedule, str) or callable(self.schedule)):
+        if isinstance(self.schedule, str):
+            object.__setattr__(self, "schedule", canonical_name(self.schedule))
+        elif self.schedule is not None and not callable(self.schedule):
             object.__setattr__(self, "schedule", as_schedule(self.schedule))
         count = self.microbatches
         if count is not None and (
@@ -60,26 +56,53 @@ class SearchRequest:
             raise ValueError(f"recompute={self.recompute!r}: give True, False or None (planned).")
         if self.optimizer_slots < 0:
             raise ValueError(f"optimizer_slots={self.optimizer_slots}: give 0 or more.")
-        if self.schedule_name == "forward" and self.backward:
-            raise ValueError(
-                "schedule='forward' has no backward pass, but this call needs gradients. "
-                "Choose another schedule, or call the model under torch.no_grad()."
-            )
 
-    @cached_property
+    @property
     def schedule_name(self) -> str:
-        if self.schedule is None or isinstance(self.schedule, str):
-            return canonical_name("auto" if self.schedule is None else self.schedule)
-        return "custom"
+        """One of `schedule_names`, or "custom" for action lists and functions."""
+        if self.schedule is None:
+            return "auto"
+        return self.schedule if isinstance(self.schedule, str) else "custom"
 
     @property
     def actions(self) -> Schedule | None:
         """The user's own action lists, which also fix the placement and the micro-batch count."""
         return self.schedule if isinstance(self.schedule, tuple) else None
 
+
+@dataclass(frozen=True)
+class SearchRequest(SearchOptions):
+    """One search's problem: the options, the costs of one call, and the ranks to run it on."""
+
+    chain: Callable[[int], Chain]  # one micro-batch's costs, with the batch cut into that many
+    rows: int  # the batch size, and so the most micro-batches
+    cluster: Cluster
+    _: KW_ONLY
+    backward: bool = True
+    loss_mixes_rows: bool = False  # so forwards come first, or an extra forward pass does
+    barrier: bool = False  # the caller starts the backward pass, so forwards must come first
+    cuts: tuple[int, ...] | None = None  # that the plan must include
+    ranks: tuple[int, ...] | None = None  # of each stage; with it, `cuts` are complete
+    headroom: float = HEADROOM  # without a limit, the share of the available memory to leave free
+    reserve: float = 0.0  # the share of either limit to leave free
+    small_peak: float = 0.0  # up to this share of a limit, a smaller peak is worth no time
+    tolerance: float = 0.008  # a more complicated plan must be faster by this share
+    notes: tuple[str, ...] = ()  # for the plan
+    suggests_limit: bool = True  # if nothing fits, search on for a limit that would
+    parallelism: Parallelism = field(default_factory=Parallelism)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        named = SCHEDULES.get(self.schedule_name)
+        if self.backward and named and not named.backward:
+            raise ValueError(
+                f"schedule={self.schedule!r} has no backward pass, but this call needs gradients. "
+                "Choose another schedule, or call the model under torch.no_grad()."
+            )
+
     @property
-    def free_layout(self) -> bool:
-        """Whether every cut, and the placement, is the planner's to choose."""
+    def chooses_all_cuts(self) -> bool:
+        """Whether every cut, and the placement, is the search's to choose."""
         return not self.cuts and self.actions is None
 
     @cached_property
@@ -89,20 +112,19 @@ class SearchRequest:
             whole = [float(parse_bytes(self.memory_limit))] * len(self.cluster)
         else:
             whole = [device.available * (1 - self.headroom) for device in self.cluster.devices]
-        return tuple(max(int(nbytes * (1 - self.spare)), 1) for nbytes in whole)
+        return tuple(max(int(nbytes * (1 - self.reserve)), 1) for nbytes in whole)
 
     def counts(self) -> list[int]:
         """The micro-batch counts worth trying, each about twice the one before."""
         rows = max(self.rows, 1)
         if self.actions is not None and self.backward:
-            covered = placement_and_microbatches(self.actions)[1]
+            _, covered = placement_and_microbatches(self.actions)
             if (self.microbatches or covered) > covered:
                 raise ValueError(
                     f"microbatches={self.microbatches}, but the schedule's actions cover only "
                     f"{covered}. Leave microbatches out, or pass the schedule as a function."
                 )
-            rows = min(rows, covered)
-            return [min(self.microbatches or rows, rows)]
+            return [min(self.microbatches or covered, rows)]
         if self.microbatches is not None:
             return [min(int(self.microbatches), rows)]
         counts = {rows}
@@ -110,19 +132,19 @@ class SearchRequest:
             # Equal micro-batches waste least, so a divisor nearby is better than the power itself.
             near = range(-(-2 * target // 3), min(3 * target // 2, rows) + 1)
             divisors = [count for count in near if rows % count == 0]
-            counts.add(min(divisors, key=lambda count: abs(log(count / target)), default=target))
+            counts.add(_nearest(divisors, target) if divisors else target)
         return sorted(counts)
 
     def representative_counts(self) -> list[int]:
         """The likeliest count, and a smaller one: timing these tells enough about the others."""
-        ranks = len(self.cluster)
-        nearest = (min(self.counts(), key=lambda c: abs(log(c / n))) for n in (4 * ranks, ranks))
-        return list(dict.fromkeys(nearest))
+        counts, ranks = self.counts(), len(self.cluster)
+        return list(dict.fromkeys([_nearest(counts, 4 * ranks), _nearest(counts, ranks)]))
 
-    def check_enough(self, units: int, stages: int | None = None) -> None:
+    def check_enough_units(self, units: int, stages: int | None = None) -> None:
         """Refuses a model that cannot be cut into that many stages, or one for each rank."""
         ranks = len(self.cluster)
-        if (needed := stages or ranks) <= units:
+        needed = stages or ranks
+        if needed <= units:
             return
         if not units:
             raise ValueError(
@@ -130,42 +152,55 @@ class SearchRequest:
                 "a parameter, so there is nothing to pipeline. Call the model itself."
             )
         raise ValueError(
-            f"This model can be cut into at most {units} stage{'s' * (units != 1)}, but {needed} "
-            f"are needed for {ranks} devices. Use at most {units} device{'s' * (units != 1)}."
+            f"This model can be cut into at most {counted(units, 'stage')}, but {needed} "
+            f"are needed for {ranks} devices. Use at most {counted(units, 'device')}."
         )
 
     def placements(self, units: int) -> list[tuple[int, ...]]:
-        """The ways to give stages to ranks, simplest first."""
+        """The ways to give stages to ranks, simplest first. Each lists the rank of every stage."""
         self._check_cuts(units)
         if self.ranks is not None:
-            return [self._checked(tuple(self.ranks), units)]
-        if self.actions is not None:
-            return [self._checked(placement_and_microbatches(self.actions)[0], units)]
-        shapes = _SHAPES.get(self.schedule_name, [v_shaped, looped])
-        sizes = self._stage_counts(units)
-        placements = (shape(stages, len(self.cluster)) for stages in sizes for shape in shapes)
-        return [self._checked(placement, units) for placement in dict.fromkeys(placements)]
+            placements = [tuple(self.ranks)]
+        elif self.actions is not None:
+            placements = [placement_and_microbatches(self.actions)[0]]
+        else:
+            stages_per_rank, shapes = self._layouts_of_schedule()
+            sizes = self._stage_counts(units, stages_per_rank)
+            every = (shape(stages, len(self.cluster)) for stages in sizes for shape in shapes)
+            placements = list(dict.fromkeys(every))
+        for placement in placements:
+            self._check_placement(placement, units)
+        return placements
 
-    def _stage_counts(self, units: int) -> list[int]:
-        ranks, pinned, name = len(self.cluster), len(self.cuts or ()) + 1, self.schedule_name
-        if pinned > ranks and pinned % ranks and name not in (*_SEVERAL_LAPS, "searched", "custom"):
+    def _layouts_of_schedule(self) -> tuple[Sequence[int], Sequence[StagePlacement]]:
+        """The numbers of stages per rank, and the placements, that suit the schedule."""
+        if named := SCHEDULES.get(self.schedule_name):
+            return named.stages_per_rank, named.placements
+        if self.schedule_name == "custom":
+            return (1,), (looped,)
+        return ANY_STAGES_PER_RANK, ANY_PLACEMENT
+
+    def _stage_counts(self, units: int, stages_per_rank: Sequence[int]) -> list[int]:
+        ranks = len(self.cluster)
+        given = len(self.cuts or ()) + 1
+        allows_uneven = 1 not in stages_per_rank or self.schedule_name in ("searched", "custom")
+        if given > ranks and given % ranks and not allows_uneven:
             raise ValueError(
-                f"The cuts make {pinned} stages, which is too many for {ranks} devices. Use "
-                f"{pinned} devices, make a multiple of {ranks} stages, or pass "
+                f"The cuts make {given} stages, which is too many for {ranks} devices. Use "
+                f"{given} devices, make a multiple of {ranks} stages, or pass "
                 "schedule='interleaved'."
             )
-        if pinned >= ranks and (self.cuts or ranks == 1):
-            return [pinned]
-        several = [laps * ranks for laps in LAPS[1:] if laps * ranks <= units]
-        if name in _SEVERAL_LAPS:
-            return several[: 1 if name == "zb-v" else None] or [ranks]
-        return [ranks] if name in _ONE_LAP or self.cuts else [ranks, *several]
+        if given >= ranks and (self.cuts or ranks == 1):
+            return [given]
+        if self.cuts and 1 in stages_per_rank:
+            return [ranks]
+        return [each * ranks for each in stages_per_rank if each * ranks <= units] or [ranks]
 
     def _check_cuts(self, units: int) -> None:
         cuts = list(self.cuts or ())
         if self.ranks is None:
             valid = len(set(cuts)) == len(cuts) and all(0 < cut < units for cut in cuts)
-        else:
+        else:  # The weights are placed already, and this graph may leave a stage empty.
             valid = len(cuts) + 1 == len(self.ranks) and all(0 <= cut <= units for cut in cuts)
         if not valid or cuts != sorted(cuts):
             raise ValueError(
@@ -173,7 +208,7 @@ class SearchRequest:
                 "order, inside the model, and one fewer than the stages."
             )
 
-    def _checked(self, placement: tuple[int, ...], units: int) -> tuple[int, ...]:
+    def _check_placement(self, placement: tuple[int, ...], units: int) -> None:
         ranks, stages = len(self.cluster), len(placement)
         if set(placement) != set(range(ranks)):
             raise ValueError(
@@ -181,10 +216,14 @@ class SearchRequest:
                 f"ranks 0 to {ranks - 1}, and each needs a stage. Change devices or the placement."
             )
         if self.ranks is None:
-            self.check_enough(units, stages)
+            self.check_enough_units(units, stages)
         if len(self.cuts or ()) >= stages:
             raise ValueError(
                 f"The cuts make {len(self.cuts or ()) + 1} stages, but the schedule runs {stages}. "
                 "Remove cuts, or add stages to the schedule."
             )
-        return placement
+
+
+def _nearest(counts: Sequence[int], target: int) -> int:
+    """By ratio."""
+    return min(counts, key=lambda count: abs(log(count / target)))

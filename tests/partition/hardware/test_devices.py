@@ -2,13 +2,15 @@ import numpy as np
 import pytest
 import torch
 
+from fxpipe._text import parse_bytes
 from fxpipe.partition.hardware import resolve
-from fxpipe.partition.hardware.resolve import CATALOGUE, Device, Link, parse_bytes, resolve_cluster
+from fxpipe.partition.hardware.devices import CATALOGUE, Device, Link
+from fxpipe.partition.hardware.resolve import resolve_cluster
 
 
 @pytest.fixture
 def no_accelerator(monkeypatch):
-    monkeypatch.setattr(resolve, "_accelerators", list)
+    monkeypatch.setattr(resolve, "local_accelerators", list)
 
 
 def test_described_clusters_fill_hosts_and_link_them():
@@ -44,7 +46,7 @@ def test_cpu_workers_share_the_machine(no_accelerator):
 
 
 def test_too_few_accelerators(monkeypatch):
-    monkeypatch.setattr(resolve, "_accelerators", lambda: [torch.device("cuda:0")])
+    monkeypatch.setattr(resolve, "local_accelerators", lambda: [torch.device("cuda:0")])
     with pytest.raises(ValueError, match=r"devices=4.*has 1 cuda"):
         resolve_cluster(4)
 

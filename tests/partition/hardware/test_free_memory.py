@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from fxpipe import auto_pipeline, make_plan
+from fxpipe.partition.hardware.devices import CATALOGUE, Cluster
 from fxpipe.partition.hardware.free_memory import with_free_memory
-from fxpipe.partition.hardware.resolve import CATALOGUE, Cluster, resolve_cluster
+from fxpipe.partition.hardware.resolve import resolve_cluster
 from tests import simulated
 from tests.compare import check_step, square
 from tests.simulated.pools import in_simulation, on_simulated_ranks

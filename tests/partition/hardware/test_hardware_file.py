@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from fxpipe.partition.hardware.resolve import CATALOGUE, resolve_cluster
+from fxpipe.partition.hardware.devices import CATALOGUE
+from fxpipe.partition.hardware.resolve import resolve_cluster
 
 CARD = {
     "name": "card",
@@ -32,7 +33,7 @@ def test_a_file_describes_hardware_however_it_was_saved(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('Gb/s"', 'Gb/s",', "trailing comma on line 13"),
+        ('Gb/s"', 'Gb/s",', r"not JSON .* line 1[34]"),
         ('"card"', "card", "line 4, column 15"),
         ('"card"', '"c\xe0rd"', "not UTF-8"),
         (TEXT, "", "empty"),

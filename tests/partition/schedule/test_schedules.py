@@ -6,12 +6,12 @@ from fxpipe.partition.schedule.actions import (
     as_schedule,
     forwards_first,
     recomputing_stages,
-    validate,
     with_recomputation,
 )
 from fxpipe.partition.schedule.greedy import greedy_forward_schedule, greedy_schedule
 from fxpipe.partition.schedule.named import SCHEDULES, canonical_name, looped, v_shaped
 from fxpipe.partition.schedule.simulate import MessageCost, StageCost, simulate, uniform_stages
+from fxpipe.partition.schedule.validation import validate
 
 
 def random_placement(rng):
@@ -58,7 +58,9 @@ def test_greedy_schedules_are_valid_and_replay_to_the_same_timeline(seed):
         depth = rng.choice([0.1, 1.0, 2.0, float("inf")])
         limits = [rng.randint(1, 60) for _ in set(ranks)]
         again = {s for s in range(len(ranks)) if rng.random() < 0.3}
-        timeline = greedy_schedule(stages, count, depth, limits, again, split=rng.random() < 0.7)
+        timeline = greedy_schedule(
+            stages, count, depth, limits, again, split_backward=rng.random() < 0.7
+        )
         validate(timeline.schedule, ranks, count)
         assert forwards_first(timeline.schedule) or depth != float("inf")
         replayed = simulate(stages, timeline.schedule)

@@ -5,7 +5,7 @@ import pytest
 
 from fxpipe.partition.cost.chain import Chain, ChainEdge, ChainWeight
 from fxpipe.partition.cost.prefix_costs import PrefixCosts
-from fxpipe.partition.hardware.resolve import Cluster, Device, Link
+from fxpipe.partition.hardware.devices import Cluster, Device, Link
 from fxpipe.partition.schedule.actions import as_schedule, with_recomputation
 from fxpipe.partition.schedule.named import SCHEDULES
 from fxpipe.partition.schedule.simulate import MessageCost, StageCost, simulate

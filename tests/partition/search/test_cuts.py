@@ -38,11 +38,11 @@ def test_the_programme_matches_brute_force(seed):
     units, width = rng.randint(5, 10), rng.randint(2, 4)
     make, cluster = random_problem(seed, units, width)
     chain, limit = make(2), rng.choice([2**40, 40 * 2**20 * units // width])
-    pinned = tuple(rng.sample(range(1, units), rng.randint(0, 1)))
-    prices = PrefixCosts(chain, cluster)
-    cuts = best_cuts(prices, tuple(range(width)), [limit] * width, [2] * width, False, pinned)
-    every = (c for c in combinations(range(1, units), width - 1) if set(pinned) <= set(c))
-    assert set(pinned) <= set(cuts)
+    required = tuple(rng.sample(range(1, units), rng.randint(0, 1)))
+    costs = PrefixCosts(chain, cluster)
+    cuts = best_cuts(costs, tuple(range(width)), [limit] * width, [2] * width, False, required)
+    every = (c for c in combinations(range(1, units), width - 1) if set(required) <= set(c))
+    assert set(required) <= set(cuts)
     assert slowest_stage(chain, cluster, cuts, limit) == pytest.approx(
         min(slowest_stage(chain, cluster, c, limit) for c in every)
     )
@@ -66,18 +66,18 @@ def test_each_rank_gets_a_parameter_even_at_some_cost():
 
 @pytest.mark.parametrize("shape", [looped, v_shaped])
 @pytest.mark.parametrize("laps", [2, 3])
-def test_levelling_evens_out_ranks_whose_stages_cannot_be_even(shape, laps):
+def test_balancing_evens_out_ranks_whose_stages_cannot_be_even(shape, laps):
     make, cluster = random_problem(2, 120, 8)
     chain = make(1)
-    prices, ranks = PrefixCosts(chain, cluster), shape(8 * laps, 8)
+    costs, ranks = PrefixCosts(chain, cluster), shape(8 * laps, 8)
 
     def busiest(cuts):
-        return np.bincount(ranks, [stage.seconds for stage in prices.stages(cuts, ranks)]).max()
+        return np.bincount(ranks, [stage.seconds for stage in costs.stages(cuts, ranks)]).max()
 
-    cuts = best_cuts(prices, ranks, [2**50] * 8, [1] * len(ranks))
-    levelled = balance_ranks(prices, ranks, cuts, 0.0)
-    assert all(a < b for a, b in pairwise([0, *levelled, len(chain)]))
-    assert busiest(levelled) < busiest(cuts)
+    cuts = best_cuts(costs, ranks, [2**50] * 8, [1] * len(ranks))
+    balanced = balance_ranks(costs, ranks, cuts, 0.0)
+    assert all(a < b for a, b in pairwise([0, *balanced, len(chain)]))
+    assert busiest(balanced) < busiest(cuts)
 
 
 BLOCK = ["ln", "attn.qkv", "attn.out", "mlp"]

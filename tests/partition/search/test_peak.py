@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fxpipe import make_plan, recommend
-from fxpipe.partition.hardware.resolve import CATALOGUE, Cluster
+from fxpipe.partition.hardware.devices import CATALOGUE, Cluster
 from fxpipe.partition.search.driver import search
 from fxpipe.partition.search.result import DoesNotFit
 from tests.compare import square
@@ -45,7 +45,7 @@ def test_no_limit_gives_a_much_smaller_peak_within_one_percent(seed):
     asked = request(seed, units=24, width=2 + seed % 2, rows=16)
 
     def limited(limit):
-        return search(replace(asked, memory_limit=limit, advises=False))
+        return search(replace(asked, memory_limit=limit, suggests_limit=False))
 
     assert_no_limit_does_better(search(asked), limited)
 

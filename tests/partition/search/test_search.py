@@ -7,14 +7,16 @@ import pytest
 
 from benchmarks.chains import random_problem
 from benchmarks.search import gap, small_request
-from fxpipe.partition.hardware.resolve import Cluster
+from fxpipe.partition.hardware.devices import Cluster
 from fxpipe.partition.plan import Plan
-from fxpipe.partition.schedule.actions import forwards_first, validate
-from fxpipe.partition.schedule.named import NAMES, SCHEDULES
-from fxpipe.partition.search.driver import SearchRequest, search
+from fxpipe.partition.schedule.actions import forwards_first
+from fxpipe.partition.schedule.named import SCHEDULES, schedule_names
+from fxpipe.partition.schedule.validation import validate
+from fxpipe.partition.search.driver import search
+from fxpipe.partition.search.request import SearchRequest
 from fxpipe.partition.search.space import PlanCandidate, SearchSpace
 
-TRAINING = [name for name in NAMES if name != "forward"]
+TRAINING = [name for name in schedule_names() if name != "forward"]
 
 
 def request(seed=1, units=10, width=2, rows=8, **constraints):
@@ -38,9 +40,9 @@ def test_the_bound_that_prunes_the_search_is_never_too_high(seed):
         count = rng.choice([1, 3, 8])
         cuts = rng.choice(list(combinations(range(1, 8), len(ranks) - 1)))
         again = frozenset(s for s in range(len(ranks)) if seed % 4 and rng.random() < 0.3)
-        for order in space.orders(count, ranks):
+        for order in space.schedules(count, ranks):
             choice = PlanCandidate(count, ranks, cuts, order, again)
-            assert space.least_seconds(choice, [cuts])[0] <= space.evaluate(choice).seconds + 1e-9
+            assert space.lower_bounds(choice, [cuts])[0] <= space.evaluate(choice).seconds + 1e-9
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -54,7 +56,7 @@ def test_any_mix_of_pins_gives_a_valid_plan_that_honours_them(seed):
         width,
         rows=rng.randint(1, 9),
         backward=rng.random() < 0.85,
-        joins=rng.random() < 0.3,
+        loss_mixes_rows=rng.random() < 0.3,
         barrier=rng.random() < 0.3,
         microbatches=rng.choice([None, 1, 3, 50]),
         schedule=rng.choice(TRAINING),
@@ -111,11 +113,11 @@ def test_a_loss_that_mixes_rows_costs_a_forward_pass_unless_forwards_come_first(
     def seconds(**options):
         return search(request(cuts=(5,), microbatches=4, **options)).step_seconds
 
-    assert seconds(schedule="fthenb", joins=True) == seconds(schedule="fthenb")
-    assert seconds(schedule="1f1b", joins=True) == pytest.approx(
+    assert seconds(schedule="fthenb", loss_mixes_rows=True) == seconds(schedule="fthenb")
+    assert seconds(schedule="1f1b", loss_mixes_rows=True) == pytest.approx(
         seconds(schedule="1f1b") + seconds(backward=False), rel=0.05
     )
-    assert forwards_first(search(request(joins=True)).actions)
+    assert forwards_first(search(request(loss_mixes_rows=True)).actions)
 
 
 def test_within_a_limit_recomputation_is_used_only_where_memory_needs_it():
