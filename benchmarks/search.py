@@ -23,9 +23,9 @@ from fxpipe.partition.search.space import PlanCandidate, PlanEvaluation, SearchS
 def small_request(seed: int, tight: bool, units: tuple[int, int] = (5, 7)) -> SearchRequest:
     """A problem that brute force can solve; `tight` takes away part of the memory it would use."""
     rng = random.Random(seed)
-    ranks = rng.candidate([2, 2, 3])
+    ranks = rng.choice([2, 2, 3])
     chain, cluster = random_problem(seed, rng.randint(*units), ranks)
-    request = SearchRequest(chain, rng.candidate([4, 6, 8]), cluster)
+    request = SearchRequest(chain, rng.choice([4, 6, 8]), cluster)
     if not tight:
         return request
     return replace(request, memory_limit=int(max(search(request).peak_bytes) * rng.uniform(0.5, 1)))
