@@ -1,13 +1,10 @@
-"""Turns generated source into modules that run, and their errors into the user's own lines."""
+"""Loads a segment's generated source as a module that runs, and points its errors at the model."""
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import itertools
-import linecache
 import math
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
@@ -20,23 +17,27 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fxpipe import ops
-from fxpipe._torch import compat, export_support
-from fxpipe._torch.functional_call import swapped_slots
+from fxpipe._torch import compat, export_support, patches
+from fxpipe._torch.functional_call import WeightSlot, swapped_slots
+from fxpipe.codegen.expressions import CodeTarget, opaque_path
 from fxpipe.codegen.segments import Segment
 from fxpipe.codegen.variables import VariableNames
-from fxpipe.codegen.writer import SegmentWriter, opaque_path
+from fxpipe.codegen.writer import write_segment
 from fxpipe.ir.graph import SourceLine, info, where
 from fxpipe.opaque.module import OpaqueModule
 
 _serials = itertools.count()
 # Surrounds each opaque call. It is given the module, its parameters and its arguments.
 opaque_call_observer: ContextVar[Callable[..., AbstractContextManager[Any]]] = ContextVar(
-    "observer", default=lambda *call: nullcontext()
+    "opaque_call_observer", default=lambda *call: nullcontext()
 )
 
 
 class GeneratedModule:
-    """A segment as a module on one device. Unless `live`, it runs under ordinary autograd."""
+    """A segment's code on one device. It owns no weights: `bind` or `bound` supplies them.
+
+    `live` code runs in the pipeline, under an `ops.StageContext`. Other code is plain torch.
+    """
 
     def __init__(
         self,
@@ -46,50 +47,31 @@ class GeneratedModule:
         live: bool = True,
         compiled: bool = False,
     ) -> None:
-        self.segment, self.device = segment, device
+        self.segment = segment
+        self.device = device
         self._namespace: dict[str, Any] = {
             **vars(export_support),
             "F": torch.nn.functional,
             "math": math,
-            "layers": ops,
+            "ops": ops,
             "checkpoint": checkpoint,
             "seeded": ops.seeded,
         }
-        compilable = None
-        if compiled:  # importing it registers operators
-            compilable = importlib.import_module("fxpipe.ops.compilable")
-            with torch.inference_mode(False):
-                anchor = torch.zeros((), dtype=torch.float32, device=device, requires_grad=True)
-            self._namespace.update(compilable=compilable, anchor=anchor)
-        writer = SegmentWriter(segment, names, self._external, device if live else None, compilable)
-        self.source = writer.write(segment.name)
-        self._file = file = f"<fxpipe {segment.name} #{next(_serials)}>"
-        linecache.cache[file] = 0, None, self.source.text.splitlines(keepends=True), file
-        weakref.finalize(self, linecache.cache.pop, file, None)
-        exec(compile(self.source.text, file, "exec"), self._namespace)
+        target = CodeTarget(self._add_global, device if live else None, compiled)
+        self.source = write_segment(segment, names, target, summary=segment.name)
+        self._file = f"<fxpipe {segment.name} #{next(_serials)}>"
+        patches.register_source(self._file, self.source.text, owner=self)
+        exec(compile(self.source.text, self._file, "exec"), self._namespace)
         self.module = self._namespace[segment.name](device)
-        self._forward, self._handovers = self.module.forward, {}
-        if compilable:
-            self._forward = compilable.compiled(self._forward)
-            found = {node.name: compilable.handover(node) for node in segment.nodes}
-            self._handovers = {key: handover for key, handover in found.items() if handover}
 
-        self._slots = {name: self._slot(name) for name in segment.weights}
+        self._slots = {name: self._find_slot(name) for name in segment.weights}
         for path, opaque in segment.opaque.items():
-            stand_in = export_support.group_at(self.module, opaque_path(path))
-            vars(stand_in)[compat.CALL_OVERRIDE] = partial(_call, opaque, self._slots)
-
-    def _external(self, item: Any) -> str:
-        name = f"_object{len(self._namespace)}"
-        self._namespace[name] = item
-        return name
-
-    def _slot(self, name: str) -> tuple[dict[str, Any], str]:
-        path, _, key = name.rpartition(".")
-        tables = compat.weight_tables(export_support.group_at(self.module, path))
-        return next(table for table in tables if key in table), key
+            holder = export_support.group_at(self.module, opaque_path(path))
+            vars(holder)[compat.CALL_OVERRIDE] = partial(_call_opaque, opaque, self._slots)
+        self._forward = self._compile() if compiled else self.module.forward
 
     def bind(self, weights: Mapping[str, Tensor | None]) -> None:
+        """Gives the module its weights, by their names in the model. `bind({})` lets go of them."""
         for name, (table, key) in self._slots.items():
             table[key] = weights.get(name)
 
@@ -98,24 +80,38 @@ class GeneratedModule:
         return swapped_slots((slot, weights.get(name)) for name, slot in self._slots.items())
 
     def __call__(self, inputs: Sequence[Any], sizes: Mapping[str, int]) -> tuple[Any, ...]:
-        if self._handovers and not (taken := ops.current_context().handovers):
-            for key, (weight, handover) in self._handovers.items():
-                table, name = self._slots[weight]
-                taken[key] = partial(handover, table[name])
+        """Computes the segment's outputs. `sizes` may hold more than `source.sizes` names."""
         try:
             return self._forward(*inputs, **{name: sizes[name] for name in self.source.sizes})
         except Exception as error:
-            self._locate(error)
+            self._add_model_line(error)
             raise
 
-    def _locate(self, error: Exception) -> None:
+    def _add_global(self, item: Any) -> str:
+        name = f"_object{len(self._namespace)}"
+        self._namespace[name] = item
+        return name
+
+    def _find_slot(self, name: str) -> WeightSlot:
+        path, _, key = name.rpartition(".")
+        tables = compat.weight_tables(export_support.group_at(self.module, path))
+        return next(table for table in tables if key in table), key
+
+    def _compile(self) -> Callable[..., Any]:
+        from fxpipe.ops.compilable import compile_stage
+
+        with torch.inference_mode(False):
+            anchor = torch.zeros((), dtype=torch.float32, device=self.device, requires_grad=True)
+        self._namespace["anchor"] = anchor
+        read_weight = partial(_read_weight, self._slots)
+        return compile_stage(self.module.forward, self.segment.nodes, self.device, read_weight)
+
+    def _add_model_line(self, error: Exception) -> None:
         """Adds the model's own line to the traceback, below the line generated from it."""
         found, step = None, error.__traceback__
         while step:
-            if (
-                step.tb_frame.f_code.co_filename == self._file
-                and step.tb_lineno in self.source.nodes
-            ):
+            is_ours = step.tb_frame.f_code.co_filename == self._file
+            if is_ours and step.tb_lineno in self.source.nodes:
                 found = step
             step = step.tb_next
         if found:
@@ -125,14 +121,22 @@ class GeneratedModule:
                 found.tb_next = _traceback_at(about.line, found.tb_next)
 
 
-def _call(opaque: OpaqueModule, slots: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-    parameters = {name: slots[name][0][slots[name][1]] for name in opaque.parameters}
-    places = {name: stand_in.data_ptr() for name, stand_in in parameters.items()}
-    watching = opaque_call_observer.get()(opaque, parameters, (args, kwargs))
-    result = opaque.invoke(parameters, args, kwargs, watching)
-    for name, stand_in in parameters.items():
-        if stand_in.data_ptr() != places[name]:  # the module assigned to `weight.data`
-            opaque.parameters[name].data = stand_in.data.to(opaque.parameters[name].device)
+def _read_weight(slots: Mapping[str, WeightSlot], name: str) -> Tensor:
+    table, key = slots[name]
+    return table[key]
+
+
+def _call_opaque(
+    opaque: OpaqueModule, slots: Mapping[str, WeightSlot], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Runs one of the model's own modules on the weights that are bound to the stage."""
+    parameters = {name: _read_weight(slots, name) for name in opaque.parameters}
+    addresses = {name: bound.data_ptr() for name, bound in parameters.items()}
+    observer = opaque_call_observer.get()(opaque, parameters, (args, kwargs))
+    result = opaque.invoke(parameters, args, kwargs, observer)
+    for name, bound in parameters.items():
+        if bound.data_ptr() != addresses[name]:  # the module assigned to `weight.data`
+            opaque.parameters[name].data = bound.data.to(opaque.parameters[name].device)
     return result
 
 

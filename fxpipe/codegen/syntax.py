@@ -1,7 +1,8 @@
-"""Spells values and calls as Python. Text from the user only ever appears through `repr`."""
+"""Emits values and calls as Python. Text from the user only ever appears through `repr`."""
 
 from __future__ import annotations
 
+import ast
 import enum
 import inspect
 import keyword
@@ -29,7 +30,7 @@ _INFIX = {
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
 }
 _PREFIX = {"neg": "-", "invert": "~"}
-_TEXT = re.compile(r'""".*?"""|\'(?:[^\'\\\n]|\\.)*\'|"(?:[^"\\\n]|\\.)*"|#[^\n]*', re.DOTALL)
+# Code that needs no parentheses as an operand. Anything else gets them, needed or not.
 _ATOM = re.compile(r"[\w.\[\]']+")
 
 
@@ -38,12 +39,14 @@ class NotEmittable(Exception):
 
 
 def is_name(text: Any) -> bool:
+    """Whether generated code can use `text` as an identifier."""
     plain = isinstance(text, str) and text.isascii() and text.isidentifier()
     # Inside a class, Python would mangle a name that begins with two underscores.
     return plain and not keyword.iskeyword(text) and not text.startswith("__")
 
 
 def to_name(text: str) -> str:
+    """The identifier that is nearest to `text`."""
     name = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_") or "value"
     return name if is_name(name) else f"v_{name}"
 
@@ -73,14 +76,15 @@ def member(owner: str, dotted: str) -> str:
     return owner
 
 
-def reach(owner: str, path: KeyPath, spell: Callable[[Any], str]) -> str:
+def follow_path(owner: str, path: KeyPath, emit: Callable[[Any], str]) -> str:
+    """The part of `owner` at `path`, as in `owner['logits'].data`."""
     for step in path:
         if not isinstance(step, Attribute):
-            owner += f"[{spell(step)}]"
+            owner += f"[{emit(step)}]"
+        elif is_name(step.name):
+            owner += f".{step.name}"
         else:
-            owner = (
-                f"{owner}.{step.name}" if is_name(step.name) else f"getattr({owner}, {step.name!r})"
-            )
+            owner = f"getattr({owner}, {step.name!r})"
     return owner
 
 
@@ -97,7 +101,7 @@ def import_name(item: Any) -> str:
 
 
 def literal(item: Any, other: Callable[[Any], str]) -> str:
-    """`other` spells whatever is neither plain nor a plain container."""
+    """Code for a constant, or a container of them. `other` emits whatever else it holds."""
     if isinstance(item, np.generic):
         item = item.item()
     if isinstance(item, enum.Enum):
@@ -124,7 +128,7 @@ def literal(item: Any, other: Callable[[Any], str]) -> str:
 
 
 def tuple_of(parts: Sequence[str]) -> str:
-    return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
+    return f"({parts[0]},)" if len(parts) == 1 else f"({', '.join(parts)})"
 
 
 def dict_of(parts: Mapping[str, str]) -> str:
@@ -132,54 +136,63 @@ def dict_of(parts: Mapping[str, str]) -> str:
 
 
 def structure(
-    spec: TreeSpec, leaves: Sequence[str], spell: Callable[[Any], str], maker: Callable[[type], str]
+    spec: TreeSpec,
+    leaves: Sequence[str],
+    emit: Callable[[Any], str],
+    open_constructor: Callable[[type], str],
 ) -> str:
-    """Code that builds a nested value. `maker` opens the call that makes one of another class."""
+    """Code that builds a nested value from the code of its `leaves`.
+
+    For a class other than tuple, list and dict, `open_constructor` begins a call, which is then
+    given the items and the attributes.
+    """
     if isinstance(spec, Leaf):
         return leaves[spec.index]
     if isinstance(spec, Constant):
-        return spell(spec.value)
+        return emit(spec.value)
     assert isinstance(spec, Branch)
-    parts = [(step, structure(child, leaves, spell, maker)) for step, child in spec.children]
+    parts = [
+        (step, structure(child, leaves, emit, open_constructor)) for step, child in spec.children
+    ]
     if spec.kind in (tuple, list):
         texts = [text for _, text in parts]
         return tuple_of(texts) if spec.kind is tuple else f"[{', '.join(texts)}]"
-    items = {spell(k): text for k, text in parts if not isinstance(k, Attribute)}
+    items = {emit(k): text for k, text in parts if not isinstance(k, Attribute)}
     if spec.kind is dict:
         return dict_of(items)
     attributes = {repr(k.name): text for k, text in parts if isinstance(k, Attribute)}
     attributes = {
         key: "ITEM" if items.get(key) == text else text for key, text in attributes.items()
     }
-    return f"{maker(spec.kind)}, {dict_of(items)}, {dict_of(attributes)})"
+    return f"{open_constructor(spec.kind)}, {dict_of(items)}, {dict_of(attributes)})"
 
 
 def arguments(args: Sequence[str], kwargs: Mapping[str, str]) -> list[str]:
+    """The items between a call's parentheses."""
     named = [f"{k}={text}" if is_name(k) else f"**{{{k!r}: {text}}}" for k, text in kwargs.items()]
     return [*args, *named]
 
 
 def call(
-    func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], spell: Callable[[Any], str]
+    func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], emit: Callable[[Any], str]
 ) -> str:
     """A torch call as a person would write it."""
     name = getattr(func, "__name__", "")
     if name == "__get__":
-        return f"{spell(args[0])}.{func.__self__.__name__}"
+        return f"{emit(args[0])}.{func.__self__.__name__}"
     kwargs = without_defaults(func, kwargs)
-    named = {key: spell(item) for key, item in kwargs.items()}
+    named = {key: emit(item) for key, item in kwargs.items()}
     method = next((n for n in (name, f"__{name}__") if getattr(Tensor, n, None) is func), None)
     if method is None:
-        return f"{function(func, spell)}({', '.join(arguments([*map(spell, args)], named))})"
+        return f"{function(func, emit)}({', '.join(arguments([*map(emit, args)], named))})"
 
     def operand(item: Any) -> str:
-        return text if _ATOM.fullmatch(text := spell(item)) else f"({text})"
+        return text if _ATOM.fullmatch(text := emit(item)) else f"({text})"
 
     bare = name.strip("_") if name.startswith("__") else name
     if name in ("__getitem__", "__setitem__"):
-        return f"{spell(args[0])}[{_index(args[1], spell)}]" + "".join(
-            f" = {spell(a)}" for a in args[2:]
-        )
+        subscript = f"{emit(args[0])}[{_index(args[1], emit)}]"
+        return subscript if name == "__getitem__" else f"{subscript} = {emit(args[2])}"
     if bare in _PREFIX and len(args) == 1:
         return f"{_PREFIX[bare]}{operand(args[0])}"
     if len(args) == 2 and not kwargs:
@@ -187,10 +200,11 @@ def call(
             return f"{operand(args[0])} {_INFIX[bare]} {operand(args[1])}"
         if name.startswith("__r") and bare[1:] in _INFIX:
             return f"{operand(args[1])} {_INFIX[bare[1:]]} {operand(args[0])}"
-    return f"{operand(args[0])}.{method}({', '.join(arguments([*map(spell, args[1:])], named))})"
+    return f"{operand(args[0])}.{method}({', '.join(arguments([*map(emit, args[1:])], named))})"
 
 
-def function(func: Any, spell: Callable[[Any], str]) -> str:
+def function(func: Any, emit: Callable[[Any], str]) -> str:
+    """A function by its public name in torch, or else as `emit` gives it."""
     name = getattr(func, "__name__", "")
     if isinstance(func, (compat.OpOverload, compat.OpOverloadPacket)):
         return f"torch.ops.{func}"
@@ -198,16 +212,18 @@ def function(func: Any, spell: Callable[[Any], str]) -> str:
         if getattr(module, name, None) is func:
             return f"{prefix}.{name}"
     public = resolve_name(func) or ""
-    return (
-        public.replace("torch.nn.functional", "F") if public.startswith("torch.") else spell(func)
-    )
+    if public.startswith("torch."):
+        return public.replace("torch.nn.functional", "F")
+    return emit(func)
 
 
-def _index(index: Any, spell: Callable[[Any], str]) -> str:
+def _index(index: Any, emit: Callable[[Any], str]) -> str:
+    """What goes between the brackets of a subscript."""
+
     def one(item: Any) -> str:
         if not isinstance(item, slice):
-            return spell(item)
-        ends = ("" if end is None else spell(end) for end in (item.start, item.stop, item.step))
+            return emit(item)
+        ends = ("" if end is None else emit(end) for end in (item.start, item.stop, item.step))
         return ":".join(ends).removesuffix(":")
 
     several = isinstance(index, tuple) and len(index) > 1
@@ -215,6 +231,7 @@ def _index(index: Any, spell: Callable[[Any], str]) -> str:
 
 
 def without_defaults(func: Any, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Leaves out the keyword arguments that only repeat a Python function's defaults."""
     if not kwargs or not inspect.isfunction(func):
         return kwargs
     defaults = {
@@ -224,14 +241,14 @@ def without_defaults(func: Any, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
     return {
         key: item
         for key, item in kwargs.items()
-        if key != "_stacklevel"
+        if key != compat.WARNING_DEPTH_ARGUMENT
         and not (type(item) is type(defaults.get(key, ...)) and item == defaults[key])
     }
 
 
-def words(code: str) -> set[str]:
-    """The names that code mentions outside its strings and comments, other than attributes."""
-    return set(re.findall(r"(?<![\w.])[A-Za-z_]\w*", _TEXT.sub("", code)))
+def names_read(code: str) -> set[str]:
+    """The variables and global names that some code mentions."""
+    return {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
 
 
 def wrapped(line: str, indent: int, width: int = WIDTH) -> list[str]:
@@ -246,21 +263,26 @@ def wrapped(line: str, indent: int, width: int = WIDTH) -> list[str]:
     return [margin + head, *inner, margin + tail]
 
 
+# A string, a bracket or a comma.
 _TOKEN = re.compile(r"""b?'(?:[^'\\]|\\.)*'|b?"(?:[^"\\]|\\.)*"|[][(){},]""")
 
 
 def _last_bracket(line: str) -> tuple[str, list[str], str] | None:
     """The text up to the last outermost bracket that holds a list, its items, and the rest."""
-    marks: list[int] = []
+    marks: list[int] = []  # where the items of the open outermost bracket begin
     depth, found = 0, None
     for token in _TOKEN.finditer(line):
         text = token.group()
-        depth -= text in ")]}"
-        if (text in "([{" and depth == 0) or (text == "," and depth == 1):
-            marks = [*marks, token.end()] if text == "," else [token.end()]
-        elif text in ")]}" and depth == 0 and (len(marks) > 1 or text == "}"):
-            found = [*marks, token.end()]
-        depth += text in "([{"
+        if text in "([{":
+            if depth == 0:
+                marks = [token.end()]
+            depth += 1
+        elif text in ")]}":
+            depth -= 1
+            if depth == 0 and (len(marks) > 1 or text == "}"):
+                found = [*marks, token.end()]
+        elif text == "," and depth == 1:
+            marks.append(token.end())
     if not found:
         return None
     items = [line[a : b - 1].strip() for a, b in pairwise(found)]

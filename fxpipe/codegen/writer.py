@@ -2,420 +2,334 @@
 
 from __future__ import annotations
 
-import inspect
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from itertools import chain, groupby
-from types import ModuleType
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
 from fxpipe.codegen import syntax
-from fxpipe.codegen.packed_tokens import PackingEmitter
-from fxpipe.codegen.segments import Segment
-from fxpipe.codegen.variables import VariableNames, fresh
-from fxpipe.ir.graph import (
-    LOSS,
-    LateBound,
-    info,
-    is_probed,
-    is_random_node,
-    pick,
-    value,
-    writable,
-    written,
-)
-from fxpipe.ir.layouts import MicrobatchInput
-from fxpipe.ir.pytree import Constant, children, paths
-from fxpipe.ir.sizes import SymbolicSize
-from fxpipe.opaque.module import OpaqueModule
-from fxpipe.ops.substitution import Substitute, substitute
+from fxpipe.codegen.expressions import CodeTarget, ExpressionEmitter, opaque_path
+from fxpipe.codegen.segments import Segment, is_weight, node_of
+from fxpipe.codegen.variables import TOTAL_BATCH, LocalVariables, VariableNames
+from fxpipe.ir.graph import info, is_probed, is_random_node, value, writable, written
+from fxpipe.ir.pytree import Constant, paths
 from fxpipe.partition.blocks import block_of
-from fxpipe.tracer.autograd_functions import AutogradFunctionCall
-from fxpipe.tracer.recorder import as_leaf
 
+_STEP = 4  # columns of one indentation
+_BODY = 2 * _STEP  # the indentation of the body of `forward`
 # These copy or not according to strides, which differ for a micro-batch of one row.
-_MAY_RETURN_A_VIEW = re.compile(r"contiguous|reshape|flatten|ravel|einsum|to(_\d+)?$")
+_MAY_RETURN_A_VIEW = {"contiguous", "reshape", "reshape_as", "flatten", "ravel", "einsum", "to"}
 
 
-@dataclass
+@dataclass(frozen=True)
 class SegmentSource:
-    lines: list[str] = field(default_factory=list)
-    nodes: dict[int, Node] = field(default_factory=dict)  # by line number, from 1
-    sizes: list[str] = field(default_factory=list)  # the keyword arguments of `forward`
+    """The source of a segment's class."""
 
-    @property
-    def text(self) -> str:
-        return "\n".join(self.lines) + "\n"
+    text: str
+    nodes: dict[int, Node]  # the node behind each line, by line number from 1
+    sizes: list[str]  # the keyword arguments of `forward`
 
 
-def opaque_path(path: str) -> str:
-    return "_loss_fn" if path == LOSS else path
+def write_segment(
+    segment: Segment, names: VariableNames, target: CodeTarget, summary: str
+) -> SegmentSource:
+    """Writes a class whose `forward` takes the segment's inputs and returns its outputs."""
+    variables = LocalVariables(names)
+    for source in segment.inputs:
+        variables.define_argument(source)
+    writer = _BodyWriter(segment, names, target, variables)
+    writer.write_forward()
+
+    used = writer.expressions.used_names
+    sizes = [name for name in (*names.symbols.values(), TOTAL_BATCH) if name in used]
+    trace = segment.program.trace
+    weights = {name: trace.weights[name] for name in segment.weights}
+    lines = class_header(segment.name, summary, weights, list(segment.opaque))
+    lines += ["    def forward(", "        self,"]
+    for source in segment.inputs:
+        lines.append(f"        {variables.of[source]},  {_shape_comment(node_of(source), names)}")
+    if sizes:
+        lines += [f"        {name}," for name in ("*", *sizes)]
+    lines.append("    ):")
+    if "device" in used:
+        lines.append("        device = device_of(self)")
+    nodes = {}
+    for statement in writer.body:
+        for line in statement.lines():
+            lines.append(line)
+            if statement.node:
+                nodes[len(lines)] = statement.node
+    return SegmentSource("\n".join(lines) + "\n", nodes, sizes)
 
 
-class SegmentWriter:
-    """`external` names an object that is no literal. Code for a `device` runs inside the pipeline:
-    it seeds its random operations and calls our layers. Without one, it is plain torch.
-    `compilable` is that module of the layers, for code that goes through `torch.compile`."""
+def class_header(
+    name: str, summary: str, weights: Mapping[str, Tensor], opaque: Sequence[str] = ()
+) -> list[str]:
+    """The lines of a `Stage` subclass that declare its weights and its opaque modules."""
+    lines = [f"class {name}(Stage):", f'    """{summary}"""', ""]
+    if weights:
+        lines.append("    WEIGHTS = {")
+        for key, tensor in weights.items():
+            lines += syntax.wrapped(f"{key!r}: {_weight_declaration(tensor)},", _BODY)
+        lines.append("    }")
+    if opaque:
+        called = syntax.tuple_of([repr(opaque_path(path)) for path in opaque])
+        lines += syntax.wrapped(f"OPAQUE = {called}", _STEP)
+    if weights or opaque:
+        lines.append("")
+    return lines
+
+
+def _weight_declaration(tensor: Tensor) -> str:
+    arguments = [str(tuple(tensor.shape)), str(tensor.dtype)]
+    if not isinstance(tensor, nn.Parameter):
+        arguments.append("'buffer'")
+    elif not tensor.requires_grad:
+        arguments.append("'frozen'")
+    return f"Weight({', '.join(arguments)})"
+
+
+def _shape_comment(node: Node, names: VariableNames) -> str:
+    if not info(node).value:
+        return ""
+    meta = value(node)
+    dtype = "" if meta.dtype.is_floating_point else f" {meta.dtype}".replace("torch.", "")
+    return f"# [{', '.join(map(names.size, meta.shape))}]{dtype}"
+
+
+class _Statement(NamedTuple):
+    """One logical line. With no code it is a comment, or blank."""
+
+    indent: int = 0
+    code: str = ""
+    comment: str = ""
+    node: Node | None = None
+
+    def lines(self) -> list[str]:
+        if not self.code:
+            return [(" " * self.indent + self.comment).rstrip()]
+        lines = syntax.wrapped(self.code, self.indent, syntax.WIDTH - len(self.comment) - 2)
+        if self.comment:
+            lines[0] += f"  {self.comment}"
+        return lines
+
+
+class _BodyWriter:
+    """Writes the statements of one function: `forward`, or one that rematerializes a value."""
 
     def __init__(
-        self,
-        segment: Segment,
-        names: VariableNames,
-        external: Callable[[Any], str],
-        device: torch.device | None,
-        compilable: ModuleType | None = None,
+        self, segment: Segment, names: VariableNames, target: CodeTarget, variables: LocalVariables
     ) -> None:
-        self.segment, self.names, self._external = segment, names, external
-        self.device, self.live = device, device is not None
-        self._compilable = compilable
-        self.trace = segment.program.trace
-        self._body: list[tuple[int, str, str, Node | None]] = []  # indent, code, remark, node
-        self._variables: dict[Node | MicrobatchInput, str] = {}
-        self._packer = PackingEmitter(segment, names, self._variables)
-        self._holders: dict[str, int] = {}  # the last position at which each variable is read
+        self.body: list[_Statement] = []
+        self.expressions = ExpressionEmitter(segment, names, target, variables.of)
+        self._segment = segment
+        self._names = names
+        self._target = target
+        self._variables = variables
+        self._trace = segment.program.trace
         self._position = {node: index for index, node in enumerate(segment.nodes)}
-        self._guards = {guard.node: guard.value for guard in self.trace.guards}
-        self._exported = {_owner(node) for node in segment.outputs}
+        self._guards = {guard.node: guard.value for guard in self._trace.guards}
+        self._output_bases = {info(node).base or node for node in segment.outputs}
         self._builders: dict[Node, str] = {}  # the functions that rematerialize values
-        self._built: set[Node] = set()  # the values that the function being written has from them
-        self._module: str | None = None
-        self._node: Node
+        self._built: set[Node] = set()  # the values that the current function has from them
+        self._heading: str | None = None  # the block that the last comment named
 
-    def write(self, summary: str) -> SegmentSource:
-        segment = self.segment
-        for source in segment.inputs:
-            name = self.names.shared[source.node if isinstance(source, MicrobatchInput) else source]
-            self._variables[source] = fresh(name, self._holders)
-            self._holders[self._variables[source]] = len(segment.nodes)
-        maker = "compilable" if self._compilable else "layers"
+    def write_forward(self) -> None:
+        segment = self._segment
+        packer = "ops.compilable.Tokens" if self._target.compiled else "ops.Tokens"
         for mask in segment.masks:
-            name, strict = self._variables[mask], mask.node in self.trace.needed.strict
-            self._body.append((8, f"{name} = {maker}.Tokens({name}, device, {strict})", "", None))
+            name, strict = self._variables.of[mask], mask.node in self._trace.needed.strict
+            self._add(_BODY, f"{name} = {packer}({name}, {self.expressions.device()}, {strict})")
         for node, recipe in segment.recipes.items():
             self._write_builder(node, recipe)
         for region, nodes in groupby(segment.nodes, lambda node: info(node).context.checkpoint):
-            if region is None or not self.trace.context.grad:
-                self._write_nodes(list(nodes), 8)
+            if region is None or not self._trace.context.grad:
+                self.write_nodes(list(nodes), _BODY)
             else:
                 self._write_checkpoint(list(nodes))
-        results = [self._packer.unpacked(n, self._variables[n]) for n in segment.outputs]
-        self._body.append((8, f"return {syntax.tuple_of(results)}", "", None))
-        return self._assemble(summary)
+        results = [self.expressions.unpacked(n, self._variables.of[n]) for n in segment.outputs]
+        self._add(_BODY, f"return {syntax.tuple_of(results)}")
 
-    def _assemble(self, summary: str) -> SegmentSource:
-        code = re.sub(
-            r"'(?:[^'\\]|\\.)*'",
-            "",
-            " ".join(line for _, line, _, _ in self._body if line[:1] != "#"),
-        )
-        words = set(re.findall(r"(?<![\w.])\w+\b(?!=[^=])", code))
-        source = SegmentSource(
-            sizes=[n for n in (*self.names.symbols.values(), "total_batch") if n in words]
-        )
-        lines = source.lines
-        lines += [f"class {self.segment.name}(Stage):", f'    """{summary}"""', ""]
-        if self.segment.weights:
-            declared = (self.declaration(n, self.trace.weights[n]) for n in self.segment.weights)
-            lines += ["    WEIGHTS = {", *chain.from_iterable(declared), "    }"]
-        if self.segment.opaque:
-            called = syntax.tuple_of([repr(opaque_path(path)) for path in self.segment.opaque])
-            lines += syntax.wrapped(f"OPAQUE = {called}", 4)
-        lines += [""] * bool(self.segment.weights or self.segment.opaque)
-        lines.append("    def forward(")
-        lines.append("        self,")
-        for taken in self.segment.inputs:
-            shape = self._shape(taken.node if isinstance(taken, MicrobatchInput) else taken)
-            lines.append(f"        {self._variables[taken]},  {shape}")
-        lines += [f"        {name}," for name in ["*"] * bool(source.sizes) + source.sizes]
-        lines.append("    ):")
-        lines += ["        device = device_of(self)"] * ("device" in words)
-        for indent, line, remark, node in self._body:
-            room = syntax.WIDTH - len(remark) - 2
-            parts = [" " * indent + line] if line[:1] == "#" else syntax.wrapped(line, indent, room)
-            parts[0] += f"  {remark}" * bool(remark)
-            if node:
-                source.nodes.update(
-                    dict.fromkeys(range(len(lines) + 1, len(lines) + len(parts) + 1), node)
-                )
-            lines += [part.rstrip() for part in parts]
-        return source
+    def write_nodes(self, nodes: list[Node], indent: int) -> None:
+        """Writes each run of nodes under the grad mode and autocast in which it was traced."""
+        for (grad, dtype), run in groupby(nodes, lambda node: info(node).context[:2]):
+            changes_grad = grad != self._trace.context.grad
+            has_modes = changes_grad or dtype is not None
+            inner = indent + _STEP if has_modes else indent
+            start = len(self.body)
+            for node in run:
+                self._rematerialize_operands(node, inner)
+                self._write_node(node, inner)
+            if has_modes and len(self.body) > start:
+                modes = []
+                if dtype is not None:
+                    modes.append(f"torch.autocast({self.expressions.device()}.type, {dtype})")
+                if changes_grad:
+                    modes.append("torch.enable_grad()" if grad else "torch.no_grad()")
+                self.body.insert(start, _Statement(indent, f"with {', '.join(modes)}:"))
 
-    @staticmethod
-    def declaration(name: str, tensor: Tensor) -> list[str]:
-        kind = "" if tensor.requires_grad else ", 'frozen'"
-        kind = kind if isinstance(tensor, nn.Parameter) else ", 'buffer'"
-        return syntax.wrapped(f"{name!r}: Weight({tuple(tensor.shape)}, {tensor.dtype}{kind}),", 8)
+    def _add(self, indent: int, code: str, node: Node | None = None, comment: str = "") -> None:
+        self.body.append(_Statement(indent, code, comment, node))
+
+    def _add_blank(self) -> None:
+        self.body.append(_Statement())
 
     def _write_builder(self, node: Node, recipe: Segment) -> None:
-        """A function of its own, so that its temporaries are freed when it returns."""
-        name = fresh("rematerialize", self._holders.keys() | self.names.taken)
-        self._builders[node], self._holders[name] = name, len(self.segment.nodes)
-        writer = SegmentWriter(recipe, self.names, self._external, self.device, self._compilable)
-        writer._variables.update(self._variables)
-        writer._holders.update(dict.fromkeys(self._holders, len(recipe.nodes)))
-        writer._write_nodes(recipe.nodes, 12)
-        self._body += [(8, f"def {name}():", "", None), *writer._body]
-        self._body += [(12, f"return {writer._variables[node]}", "", None), (8, "", "", None)]
+        """Writes a function that computes `node`. Its temporaries are freed when it returns."""
+        name = self._builders[node] = self._variables.name_function("rematerialize")
+        variables = self._variables.enclosed()
+        writer = _BodyWriter(recipe, self._names, self._target, variables)
+        writer.write_nodes(recipe.nodes, _BODY + _STEP)
+        self.expressions.used_names |= writer.expressions.used_names
+        self._add(_BODY, f"def {name}():")
+        self.body += writer.body
+        self._add(_BODY + _STEP, f"return {variables.of[node]}")
+        self._add_blank()
 
-    def _rematerialize(self, reader: Node, indent: int) -> None:
+    def _rematerialize_operands(self, reader: Node, indent: int) -> None:
         """Calls the builders of those operands that are not at hand."""
-        operands = self.segment.program.rematerialized(reader) if self._builders else []
-        for node in operands:
-            if node not in self._built:
-                self._built.add(node)
-                busy = _Busy(self._holders, self._position[reader] - 1, self.names.taken)
-                name = self._variables[node] = fresh("rematerialized", busy)
-                self._holders[name] = self._last_read(node)
-                call = f"{name} = {self._builders[node]}()"
-                depth = indent
-                if info(reader).context.autocast is not None:  # The builder sets its own.
-                    off = "with torch.autocast(device.type, enabled=False):"
-                    self._body.append((indent, off, "", None))
-                    depth += 4
-                self._body.append((depth, call, self._shape(node), node))
+        if not self._builders:
+            return
+        for node in self._segment.program.rematerialized(reader):
+            if node in self._built:
+                continue
+            self._built.add(node)
+            now = self._position[reader] - 1
+            name = self._variables.define(node, "rematerialized", now, self._last_read(node))
+            depth = indent
+            if info(reader).context.autocast is not None:  # The builder sets its own.
+                device = self.expressions.device()
+                self._add(indent, f"with torch.autocast({device}.type, enabled=False):")
+                depth += _STEP
+            call = f"{name} = {self._builders[node]}()"
+            self._add(depth, call, node, _shape_comment(node, self._names))
 
     def _write_checkpoint(self, nodes: list[Node]) -> None:
-        """The region runs again in the backward pass, so it takes what it reads as arguments.
+        """Writes a region that runs again in the backward pass, as a function of what it reads.
 
         It rematerializes values for itself, or they would be kept until then.
         """
+        variables = self._variables.of
         inside, last = set(nodes), self._position[nodes[-1]]
         sources = (
-            self.segment.source(n, s) for n in nodes for s in n.all_input_nodes if s not in inside
+            self._segment.source(node, operand)
+            for node in nodes
+            for operand in node.all_input_nodes
+            if operand not in inside
         )
-        given = [
-            s
-            for s in dict.fromkeys(sources)
-            if isinstance(s, MicrobatchInput) or s.op != "get_attr"
-        ]
-        given = [source for source in given if source not in self._builders]
-        taken = list(dict.fromkeys(self._variables[source] for source in given))
-        kept = [node for node in nodes if self._last_read(node) > last]
-        name = fresh("recomputed", self._holders.keys() | self.names.taken)
-        self._holders[name] = last
-        self._body += [(8, "", "", None), (8, f"def {name}({', '.join(taken)}):", "", None)]
-        outside, self._built = self._built, set()
-        variables = [(node, self._variables[node]) for node in outside]
-        self._write_nodes(nodes, 12)
-        self._variables.update(variables)
-        self._built = outside
-        results = self._tuple(kept)
-        options = ["use_reentrant=False"] + ["preserve_rng_state=False"] * self.live
-        rerun = f"checkpoint({', '.join([name, *taken, *options])})"
-        self._body += [(12, f"return {results}", "", None), (8, "", "", None)]
-        self._body.append((8, f"{results} = {rerun}", "", None))
+        given = (s for s in sources if not is_weight(s) and s not in self._builders)
+        arguments = list(dict.fromkeys(variables[source] for source in given))
+        name = self._variables.name_function("recomputed", last_read=last)
+        self._add_blank()
+        self._add(_BODY, f"def {name}({', '.join(arguments)}):")
 
-    def _write_nodes(self, nodes: list[Node], indent: int) -> None:
-        for (grad, dtype), run in groupby(nodes, lambda node: info(node).context[:2]):
-            modes = [f"torch.autocast(device.type, {dtype})"] * (dtype is not None)
-            if grad != self.trace.context.grad:
-                modes.append("torch.enable_grad()" if grad else "torch.no_grad()")
-            start = len(self._body)
-            for node in run:
-                self._rematerialize(node, indent + 4 * bool(modes))
-                self._write_node(node, indent + 4 * bool(modes))
-            if modes and len(self._body) > start:
-                self._body.insert(start, (indent, f"with {', '.join(modes)}:", "", None))
+        built_outside = {node: variables[node] for node in self._built}
+        self._built = set()
+        self.write_nodes(nodes, _BODY + _STEP)
+        variables.update(built_outside.items())
+        self._built = set(built_outside)
+
+        results = syntax.tuple_of([variables[n] for n in nodes if self._last_read(n) > last])
+        options = ["use_reentrant=False"]
+        if self._target.device is not None:  # Its random calls seed themselves.
+            options.append("preserve_rng_state=False")
+        self._add(_BODY + _STEP, f"return {results}")
+        self._add_blank()
+        self._add(_BODY, f"{results} = checkpoint({', '.join([name, *arguments, *options])})")
 
     def _write_node(self, node: Node, indent: int) -> None:
-        self._node, about = node, info(node)
         if node.target is written or (node.target is writable and not self._must_copy(node)):
-            self._alias(node, indent)
+            self._write_alias(node, indent)
             return
-        shared = self.segment.divided and not self.trace.batching.has_rows(node)
-        code, seeds_itself = self._call(node, shared)
-        # A line that reads a module's weights names it already, so only blocks get a heading.
-        heading = block_of(about.module)
-        if heading and heading != self._module:
-            self._body += [(0, "", "", None)] * bool(self._body)
-            self._body.append((indent, syntax.comment(heading), "", None))
-            self._module = heading
-        if is_random_node(node) and self.live and not seeds_itself:
-            self._body.append(
-                (indent, f"with seeded({about.serial}{', True' * shared}):", "", None)
-            )
-            indent += 4
+        shared = self._segment.divided and not self._trace.batching.has_rows(node)
+        code, seeds_itself = self.expressions.call(node, shared)
+        self._write_heading(node, indent)
+        if is_random_node(node) and self._target.device is not None and not seeds_itself:
+            site = f"{info(node).serial}, True" if shared else info(node).serial
+            self._add(indent, f"with seeded({site}):")
+            indent += _STEP
         if node in self._guards:
-            expected = self._spell(self._guards[node])
+            expected = self.expressions.argument(node, self._guards[node])
             code = f"expect(({code}) == {expected}, {f'{code} is {expected}'!r})"
         elif self._is_used(node) or is_probed(node):
             code = f"{self._define(node)} = {code}"
-        self._body.append(
-            (indent, code, self._shape(node) if node in self._variables else "", node)
-        )
-        self._check_probed(node, indent)
+        comment = _shape_comment(node, self._names) if node in self._variables.of else ""
+        self._add(indent, code, node, comment)
+        if is_probed(info(node).group or node):
+            self._write_shape_checks(node, indent)
 
-    def _call(self, node: Node, shared: bool) -> tuple[str, bool]:
-        """The code of a node's call, and whether it seeds its own noise."""
-        if not (self.device and self.segment.divided):
-            return self._expression(node, None), False
-        compilable = self._compilable
-        if compilable and not compilable.is_compilable(node):
-            site = (info(node).serial, shared) if is_random_node(node) else None
-            layer = substitute(node, self.device, shared)
-            site = None if layer and layer.seeds_itself else site
-            return f"compilable.eagerly({site}, lambda: {self._expression(node, layer)})", True
-        layer = (compilable.substitute if compilable else substitute)(node, self.device, shared)
-        return self._expression(node, layer), bool(layer and layer.seeds_itself)
+    def _write_heading(self, node: Node, indent: int) -> None:
+        """Names each block in a comment. A line that reads a layer's weights names the layer."""
+        heading = block_of(info(node).module)
+        if heading and heading != self._heading:
+            if self.body:
+                self._add_blank()
+            self._add(indent, "", comment=syntax.comment(heading))
+            self._heading = heading
 
-    def _check_probed(self, node: Node, indent: int) -> None:
-        """A probe can only guess at shapes, so what later code relies on is checked."""
-        about = info(node)
-        if not is_probed(about.group or node):
-            return
+    def _write_shape_checks(self, node: Node, indent: int) -> None:
+        """Checks what later code assumes about a probed call, since a probe can only guess."""
+        about, variables = info(node), self._variables.of
         checks = []
-        if about.value and node in self._variables:
-            checks.append((self._variables[node], self.names.shape(about.value.shape)))
+        if about.value and node in variables:
+            checks.append((variables[node], self.expressions.shape(about.value.shape)))
         if about.op:
-            absent = (path for path, end in paths(about.op.result) if isinstance(end, Constant))
-            checks += [
-                (syntax.reach(self._variables[node], p, self._spell), "None") for p in absent
-            ]
+            emit = partial(self.expressions.argument, node)
+            for path, end in paths(about.op.result):
+                if isinstance(end, Constant):
+                    checks.append((syntax.follow_path(variables[node], path, emit), "None"))
         for result, shape in checks:
-            self._body.append(
-                (indent, f"check_shape({about.module!r}, {result}, {shape})", "", node)
-            )
+            self._add(indent, f"check_shape({about.module!r}, {result}, {shape})", node)
 
-    def _alias(self, node: Node, indent: int) -> None:
-        """A write that needs no copy keeps its tensor's variable."""
-        target = self._spell(node.args[0])
-        if node in self.segment.outputs:
-            self._body.append((indent, f"{self._define(node)} = {target}", "", node))
+    def _write_alias(self, node: Node, indent: int) -> None:
+        """A write that needs no copy keeps its tensor's variable, unless it is an output."""
+        code = self.expressions.argument(node, node.args[0])
+        if node in self._segment.outputs:
+            self._add(indent, f"{self._define(node)} = {code}", node)
         else:
-            self._variables[node] = target
-            self._holders[target] = max(self._holders.get(target, 0), self._last_read(node))
+            self._variables.assign(node, code, self._last_read(node))
 
     def _must_copy(self, node: Node) -> bool:
-        """A write is in place unless other code could see it: this tensor's memory is not ours."""
+        """Whether a write must go to a copy, because other code might see the tensor's memory."""
         if info(node).stores:
             return False
         source = node.all_input_nodes[0]
-        maker = info(source).group or source
-        unsure = is_probed(maker) or _MAY_RETURN_A_VIEW.match(maker.name)
-        elsewhere = info(source).context.checkpoint != info(node).context.checkpoint
-        shown = source in self._exported or source in self.segment.packed or info(source).read_late
+        if source not in self._position:
+            return True
+        about = info(source)
+        maker = about.group or source
+        function = getattr(maker.target, "__name__", "").partition(".")[0]
+        if is_probed(maker) or function in _MAY_RETURN_A_VIEW:
+            return True
+        if source in self._output_bases or source in self._segment.packed or about.read_late:
+            return True
+        if about.context.checkpoint != info(node).context.checkpoint:
+            return True
         # A product copies a transposed view of several rows, but may keep that of one as it is.
         views = (user for user in source.users if info(user).base is source)
-        kept = self.segment.divided and any(value(view).requires_grad for view in views)
-        return bool(source not in self._position or shown or unsure or elsewhere or kept)
-
-    def _expression(self, node: Node, layer: Substitute | None) -> str:
-        target, args, spell = node.target, node.args, self._spell
-        if target is writable:
-            return f"{spell(args[0])}.clone()"
-        if target is pick:
-            return syntax.reach(spell(args[0]), args[1].steps, spell)  # type: ignore[union-attr]
-        if target is as_leaf:
-            return f"{spell(args[0])}.detach().requires_grad_({args[1]})"
-        if isinstance(target, OpaqueModule):
-            return self._opaque_call(target, args[0])
-        if (packing := self.segment.packed.get(node)) and packing.reshapes:
-            return self._packer.reshaped(node, spell(*packing.operands))
-        if layer or isinstance(target, AutogradFunctionCall):
-            kwargs = syntax.without_defaults(target, node.kwargs)
-            named = {key: spell(item) for key, item in kwargs.items()}
-            given = ", ".join(syntax.arguments([*map(spell, args)], named))
-            if isinstance(target, AutogradFunctionCall):
-                return f"{self._external(target.function)}.apply({given})"
-            assert layer
-            return f"{spell(layer.layer)}({', '.join([*map(spell, layer.first), given])})"
-        return syntax.call(target, args, node.kwargs, spell)
-
-    def _opaque_call(self, target: OpaqueModule, leaves: Any) -> str:
-        texts = [self._spell(leaf) for leaf in leaves]
-        args, kwargs = (
-            {
-                key: syntax.structure(spec, texts, self._spell, self._maker)
-                for key, spec in children(part).items()
-            }
-            for part in children(target.arguments).values()
-        )
-        given = ", ".join(syntax.arguments(list(args.values()), kwargs))
-        return f"{syntax.member('self', opaque_path(target.path))}({given})"
-
-    def _maker(self, kind: type) -> str:
-        return f"assemble({self._external(kind)}"
-
-    def _spell(self, item: Any) -> str:
-        return syntax.literal(item, self._spell_other)
-
-    def _spell_other(self, item: Any) -> str:
-        if isinstance(item, Node):
-            if item.op == "get_attr":
-                code = syntax.member("self", str(item.target))
-            else:
-                code = self._variables[self.segment.source(self._node, item)]
-            return self._packer.as_read_by(self._node, item, code)
-        if isinstance(item, SymbolicSize):
-            verdict = self.trace.batching.verdicts.get(self._node)
-            return self.names.size(
-                item.expr, self.segment.divided and bool(verdict and verdict.counts_rows)
-            )
-        if item is LateBound.DEVICE or isinstance(item, torch.device):
-            return "device"
-        if self._compilable and item is self._compilable.Anchor:
-            return "anchor"
-        if inspect.isfunction(item) and item.__module__.startswith("fxpipe.ops."):
-            owner = "compilable" if inspect.getmodule(item) is self._compilable else "layers"
-            return f"{owner}.{item.__name__}"
-        if isinstance(item, type) and getattr(torch, name := item.__name__, None) is item:
-            return f"torch.{name}"
-        return self._external(item)
+        return self._segment.divided and any(value(view).requires_grad for view in views)
 
     def _is_used(self, node: Node) -> bool:
-        """A write's own result is not read: later nodes read the tensor that it wrote."""
+        """Whether a result needs a variable. After a write, readers read the tensor instead."""
+        if node.target is Tensor.__setitem__:
+            return False
+        if is_probed(info(node).group or node) or node in self._segment.outputs:
+            return True
         readers = (user for user in node.users if user in self._position)
-        checked = is_probed(info(node).group or node)
-        reads = (user.target is not written or user.args[0] is node for user in readers)
-        return node.target is not Tensor.__setitem__ and (
-            checked or node in self.segment.outputs or any(reads)
-        )
+        return any(user.target is not written or user.args[0] is node for user in readers)
 
     def _last_read(self, node: Node) -> int:
-        if node in self.segment.outputs:
+        if node in self._segment.outputs:
             return len(self._position)
         return max((self._position.get(user, 0) for user in node.users), default=0)
 
     def _define(self, node: Node) -> str:
-        """Reuses the name of a value that is no longer needed, which also frees its memory."""
-        now = self._position[node]
-        busy = _Busy(self._holders, now, self.names.taken)
-        name = (
-            self.names.shared[node]
-            if node in self.segment.outputs and node in self.names.shared
-            else None
-        )
-        name = name or fresh(self.names.base(node), busy)
-        self._variables[node], self._holders[name] = name, self._last_read(node)
-        return name
-
-    def _tuple(self, nodes: Sequence[Node]) -> str:
-        return syntax.tuple_of([self._variables[node] for node in nodes])
-
-    def _shape(self, node: Node) -> str:
-        if not info(node).value:
-            return ""
-        meta = value(node)
-        dtype = "" if meta.dtype.is_floating_point else f" {meta.dtype}".replace("torch.", "")
-        return f"# [{', '.join(map(self.names.size, meta.shape))}]{dtype}"
-
-
-@dataclass
-class _Busy:
-    """The names that cannot be given to a new value at some position."""
-
-    holders: dict[str, int]
-    now: int
-    taken: set[str]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.taken or self.holders.get(str(name), -1) > self.now
-
-
-def _owner(node: Node) -> Node:
-    return info(node).base or node
+        """Gives a node its variable. An output has the name by which other segments know it."""
+        last_read = self._last_read(node)
+        if node in self._segment.outputs and node in self._names.shared:
+            return self._variables.assign(node, self._names.shared[node], last_read)
+        return self._variables.define(node, self._names.base(node), self._position[node], last_read)

@@ -1,14 +1,18 @@
-"""What a stage calls in place of some torch functions, for the same result with less work."""
+"""What a stage calls in place of some torch functions, for the same result with less work.
+
+`substitution.py` decides which node gets which of these. Linear, convolution and embedding layers
+leave their weight gradients to the schedule; dropout draws without holding up other threads.
+"""
 
 from fxpipe.ops.context import StageContext, current_context, seeded, use_context
 from fxpipe.ops.conv import convolution
-from fxpipe.ops.cpu import enabled as cpu_plugin_enabled
+from fxpipe.ops.dropout import seeded_dropout
+from fxpipe.ops.embedding import embedding_lookup
 from fxpipe.ops.embedding_grad import add_gradients, to_dense
-from fxpipe.ops.noise import attention, dropout
+from fxpipe.ops.linear_layer import addmm, linear
+from fxpipe.ops.plugin import cpu_plugin_enabled
 from fxpipe.ops.tokens import Tokens
 from fxpipe.ops.weight_grad import DeferredWeightGrad, compute_weight_grads, reserve_grad_buffer
-from fxpipe.ops.weighted import addmm, embedding, linear
-from fxpipe.ops.widening import widened
 
 __all__ = [
     "DeferredWeightGrad",
@@ -16,17 +20,15 @@ __all__ = [
     "Tokens",
     "add_gradients",
     "addmm",
-    "attention",
     "compute_weight_grads",
     "convolution",
     "cpu_plugin_enabled",
     "current_context",
-    "dropout",
-    "embedding",
+    "embedding_lookup",
     "linear",
     "reserve_grad_buffer",
     "seeded",
+    "seeded_dropout",
     "to_dense",
     "use_context",
-    "widened",
 ]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fxpipe._torch import compat
-from fxpipe.ops import cpu
+from fxpipe.ops.matmul import HALF_DTYPES
 
 _BLOCK = 2**24  # elements that are widened to float32 at a time
 
@@ -31,7 +31,7 @@ class EmbeddingGradient:
         """Takes one lookup's gradient. It keeps no reference to either tensor."""
         weight, lookups = self._weight, [*self._pending, (ids, grad)]
         count = sum(len(ids) for ids, _ in lookups)
-        if weight.dtype in cpu.HALVES:
+        if weight.dtype in HALF_DTYPES:
             # Keeps whichever will be smaller: all of the step's lookups, or a float32 table.
             expected = max(count, len(ids) * self._microbatches)
             if self._float32_sum is None and expected > 2 * len(weight):
@@ -80,14 +80,14 @@ def to_dense(grad: Tensor) -> Tensor:
 
 
 def _dense(total: Tensor | None, weight: Tensor) -> Tensor:
-    return cpu.empty_like(weight).zero_() if total is None else to_dense(total)
+    return torch.zeros_like(weight) if total is None else to_dense(total)
 
 
 def _add_lookups(total: Tensor, lookups: Sequence[Lookup]) -> None:
     """Adds to the rows that were read, rounding each once. No shape here depends on the data, so
     the host does not wait for an accelerator."""
     device = total.device
-    if total.is_cpu and total.dtype not in cpu.HALVES:
+    if total.is_cpu and total.dtype not in HALF_DTYPES:
         for ids, grad in lookups:
             total.index_add_(0, ids.to(device), grad.to(device, total.dtype))
         return

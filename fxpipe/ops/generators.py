@@ -2,11 +2,12 @@
 
 An accelerator's generator is simply seeded and locked: ranks on other devices never need it, and
 extension kernels may read it at any time. The CPU's generator belongs to all ranks. One of torch's
-operations locks it for as long as it draws. The user's code, such as an opaque module, may run for
-long, so it gets a generator of its own, which stands in for the default one in two places:
+operations locks it for as long as it draws. Attention with dropout, and the user's code such as an
+opaque module, may run for long, so they get a private generator. It replaces the default one:
 
-- in its random operations, through a dispatch mode;
-- in `torch.get_rng_state` and its relatives, with which a checkpoint redraws its masks.
+- in their random operations, through a dispatch mode;
+- for the user's code, in `torch.get_rng_state` and its relatives, with which a checkpoint redraws
+  its masks.
 
 Code that reaches the default generator in any other way has it to itself for the whole call. On a
 CPU rank the first call runs like that, and is watched to see whether later ones must.
@@ -14,7 +15,6 @@ CPU rank the first call runs like that, and is watched to see whether later ones
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -23,6 +23,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
@@ -36,7 +37,8 @@ BACKWARD = -1  # takes the place of a random operation's serial number for a who
 _TORCHS_OWN = ("aten", "prim", "profiler")  # namespaces whose random operations are tagged as such
 
 
-def _runs_noisy_user_code(node: Node) -> bool:
+def _is_random_user_code(node: Node) -> bool:
+    """Whether a node draws random numbers in code other than torch's own operators."""
     op = info(node).op
     if op is None or not op.random:
         return False
@@ -52,40 +54,49 @@ class StageGenerators:
         self._device = device
         self.draws = any(map(is_random_node, nodes))
         self._has_opaque = any(isinstance(node.target, OpaqueModule) for node in nodes)
-        self._user_code = {info(node).serial for node in nodes if _runs_noisy_user_code(node)}
+        self._user_code = {info(node).serial for node in nodes if _is_random_user_code(node)}
+        attention = (node for node in nodes if node.target is F.scaled_dot_product_attention)
+        self._attention = {info(node).serial for node in attention if device.type == "cpu"}
         self._watched: set[int] = set()
-        self._direct: set[int] = set()  # these use the default generator where no stand-in can
+        self._direct: set[int] = set()  # these use the default generator where no private one can
         self._saves_state = False
 
     def seeds_backward(self, threads_draw: bool) -> bool:
-        """Whether the backward pass needs a seed. A checkpoint inside an opaque module redraws its
-        noise; and even without noise it sets the CPU's generator, under any thread that draws."""
+        """Whether the backward pass needs a seed. `threads_draw`: some stage draws in this step.
+
+        A checkpoint inside an opaque module redraws its random numbers. Even if it has none, it
+        sets the CPU's generator, which would disturb any thread that draws.
+        """
         disturbs = threads_draw and self._has_opaque and self._device.type == "cpu"
         return bool(self._user_code) or disturbs
 
     def reseeded(self, serial: int, seed: int) -> AbstractContextManager[Any]:
+        """Seeds what the node numbered `serial`, or the `BACKWARD` pass, will draw from."""
+        if serial in self._attention:
+            return _redirected(seed)
         if serial != BACKWARD and serial not in self._user_code:
             return rng.reseeded_device(self._device, seed)
         if self._device.type != "cpu":
             return self._on_accelerator(serial, seed)
         if serial in self._direct or (serial == BACKWARD and self._direct):
-            return _exclusive(seed, _Redirect())
+            return _exclusive(seed, _RedirectMode())
         if serial not in self._watched:
             return self._watching(serial, seed)
-        return _private(seed, _Redirect())
+        return _private(seed, _RedirectMode())
 
     @contextmanager
     def _on_accelerator(self, serial: int, seed: int) -> Iterator[None]:
         # A dispatch mode costs host time in every operation, so a backward pass goes without one
         # unless the forward pass has saved a state to draw from again.
-        mode = _Redirect() if serial != BACKWARD or self._saves_state else nullcontext()
+        mode = _RedirectMode() if serial != BACKWARD or self._saves_state else nullcontext()
         with rng.reseeded_device(self._device, seed), _private(seed, mode) as generator:
             yield
             self._saves_state |= generator.was_saved
 
     @contextmanager
     def _watching(self, serial: int, seed: int) -> Iterator[None]:
-        watcher = _Watcher()
+        """Runs a first call on the default generator, and notes whether it used that directly."""
+        watcher = _WatchMode()
         with _exclusive(seed, watcher), watcher.watching():
             yield
         self._watched.add(serial)
@@ -94,6 +105,8 @@ class StageGenerators:
 
 
 class _PrivateGenerator(torch.Generator):
+    """A generator that notices when its state is saved, as a checkpoint does."""
+
     was_saved = False
 
     def get_state(self) -> Tensor:
@@ -113,7 +126,25 @@ _changed = threading.Condition(rng.lock(CPU))
 
 
 @contextmanager
+def _redirected(seed: int) -> Iterator[None]:
+    """Makes torch's operators draw from a new generator. It is for calls with no user code."""
+    with rng.drawing_from(torch.Generator().manual_seed(seed % 2**63)), _pushed(_RedirectMode()):
+        yield
+
+
+@contextmanager
+def _pushed(mode: compat.TorchDispatchMode) -> Iterator[None]:
+    """Turns a mode on in this thread. Entering it would also set flags that all threads share."""
+    pop_mode = compat.push_mode(mode)
+    try:
+        yield
+    finally:
+        pop_mode()
+
+
+@contextmanager
 def _private(seed: int, mode: AbstractContextManager[Any]) -> Iterator[_PrivateGenerator]:
+    """Gives the user's code a new generator, which `torch.get_rng_state` sees too."""
     generator = _PrivateGenerator()
     generator.manual_seed(seed % 2**63)
     try:
@@ -132,15 +163,18 @@ def _private(seed: int, mode: AbstractContextManager[Any]) -> Iterator[_PrivateG
 
 @contextmanager
 def _exclusive(seed: int, mode: AbstractContextManager[Any]) -> Iterator[None]:
-    """Waits for other threads to leave the user's code. One of them might otherwise wait for the
-    generator while it holds a module that this call needs."""
+    """Gives the user's code the default generator to itself.
+
+    It first waits for other threads to leave the user's code. One of them might otherwise wait for
+    the generator while it holds a module that this call needs.
+    """
     with _changed:
         _changed.wait_for(lambda: _private_generators <= {rng.thread_generator()})
         with rng.reseeded_device(CPU, seed), mode:
             yield
 
 
-class _Redirect(compat.TorchDispatchMode):
+class _RedirectMode(compat.TorchDispatchMode):
     """Makes operations that may draw on the CPU draw from the thread's generator."""
 
     supports_higher_order_operators = True
@@ -152,6 +186,9 @@ class _Redirect(compat.TorchDispatchMode):
                 return op(*args, **kwargs)
             if _takes_generator(op) and kwargs.get("generator") is None:
                 return self._draw_with_argument(partial(op, *args, **kwargs))
+            if op is torch.ops.aten.scaled_dot_product_attention.default:
+                with _pushed(self):  # In inference mode it comes here in one piece.
+                    return op.decompose(*args, **kwargs)
         elif op.namespace == "fxpipe":  # ours seed themselves
             return op(*args, **kwargs)
         return self._draw(partial(op, *args, **kwargs))
@@ -160,6 +197,7 @@ class _Redirect(compat.TorchDispatchMode):
         return call(generator=rng.thread_generator())
 
     def _draw(self, call: Callable[[], Any]) -> Any:
+        """Runs an operator that takes no generator, with ours copied into the default one."""
         own = rng.thread_generator()
         if own is torch.default_generator:
             return call()
@@ -170,22 +208,20 @@ class _Redirect(compat.TorchDispatchMode):
         return result
 
 
-class _Watcher(_Redirect):
-    """Notices uses of the default generator that a private one would not stand in for."""
+class _WatchMode(_RedirectMode):
+    """Notices uses of the default generator that a private one could not replace."""
 
     saw_direct_use = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        self._state, outer = torch.default_generator.get_state(), sys.getprofile()
-        sys.setprofile(self._on_call)
-        try:
+        self._state = torch.default_generator.get_state()
+        with patches.profile_hook(self._on_call):
             yield
-        finally:
-            sys.setprofile(outer)
         self._check_state()
 
     def _on_call(self, frame: FrameType, event: str, function: Any) -> None:
+        """The profile hook, which sees calls to the methods of the default generator."""
         if getattr(function, "__self__", None) is not torch.default_generator:
             return
         caller = frame.f_globals.get("__name__")
@@ -205,7 +241,7 @@ class _Watcher(_Redirect):
     _draw_with_argument = _draw
 
     def _check_state(self) -> None:
-        """A kernel that draws without going through the dispatcher shows only by its effect."""
+        """Catches a kernel that drew without going through the dispatcher."""
         self.saw_direct_use |= not torch.equal(self._state, torch.default_generator.get_state())
 
 

@@ -1,26 +1,24 @@
-"""Weight gradients, which the layers leave to the schedule.
+"""Deferred weight gradients: the W pass of a zero-bubble schedule.
 
-The previous stage waits only for the input gradient. The weight gradient can fill idle time later,
-as one product for several micro-batches, added straight into the sum.
+The previous stage waits only for a layer's input gradient. The weight gradient can fill idle time
+later, as one product for several micro-batches, added straight into `weight.grad`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from fxpipe.ops import cpu
-from fxpipe.ops.context import current_context
+from fxpipe.ops.matmul import TORCH_KERNELS
+from fxpipe.ops.plugin import kernels_for
 
+# Adds to a weight's gradient, given the weight, the layer's input and its output's gradient.
+GradientRule = Callable[[Tensor, Tensor, Tensor], None]
 
-class GradientRule(Protocol):
-    """Adds to a weight's gradient, given a layer's input and its output's gradient."""
-
-    def __call__(self, weight: Tensor, x: Tensor, grad: Tensor) -> None: ...
+_GRAD_BUFFER = "fxpipe_grad_buffer"  # the attribute of a weight that `reserve_grad_buffer` sets
 
 
 @dataclass
@@ -28,57 +26,58 @@ class DeferredWeightGrad:
     """One micro-batch's part of one weight's gradient, not yet computed."""
 
     weight: Tensor
-    gradient: GradientRule
+    rule: GradientRule
     x: Tensor
     grad: Tensor
 
-
-def submit(share: DeferredWeightGrad) -> None:
-    if (deferred_grads := current_context().deferred_grads) is None:
-        share.gradient(share.weight, share.x, share.grad)
-    else:
-        deferred_grads.append(share)
+    def compute(self) -> None:
+        self.rule(self.weight, self.x, self.grad)
 
 
-def compute_weight_grads(shares: Sequence[DeferredWeightGrad]) -> None:
-    groups: dict[Any, list[DeferredWeightGrad]] = {}
-    for share in shares:
-        groups.setdefault((id(share.weight), share.gradient, share.x.shape[1:]), []).append(share)
-    for first, *others in groups.values():
+def compute_weight_grads(deferred: Sequence[DeferredWeightGrad]) -> None:
+    """Adds each to its weight's `.grad`, joining one layer's micro-batches where that pays."""
+    layers: dict[Hashable, list[DeferredWeightGrad]] = {}
+    for part in deferred:
+        layers.setdefault((id(part.weight), part.rule, part.x.shape[1:]), []).append(part)
+    for parts in layers.values():
+        first = parts[0]
         # Joining copies the activations, and saves a pass over the weight's gradient for each.
-        if others and first.x.numel() + first.grad.numel() < first.weight.numel():
-            joined = (torch.cat([getattr(s, k) for s in (first, *others)]) for k in ("x", "grad"))
-            first.gradient(first.weight, *joined)
+        if len(parts) > 1 and first.x.numel() + first.grad.numel() < first.weight.numel():
+            x = torch.cat([part.x for part in parts])
+            grad = torch.cat([part.grad for part in parts])
+            first.rule(first.weight, x, grad)
         else:
-            for share in (first, *others):
-                share.gradient(share.weight, share.x, share.grad)
+            for part in parts:
+                part.compute()
+
+
+def reserve_grad_buffer(weight: Tensor, buffer: Tensor | None) -> None:
+    """Offers uninitialised memory in which `add_product` may start a weight's gradient."""
+    setattr(weight, _GRAD_BUFFER, buffer)
 
 
 def accumulate(weight: Tensor, grad: Tensor) -> None:
+    """Adds `grad` to `weight.grad`, which may become `grad` itself."""
     if weight.grad is not None:
         weight.grad.add_(grad)
     elif (grad.dtype, grad.stride()) == (weight.dtype, weight.stride()):
         weight.grad = grad
     else:
-        weight.grad = cpu.empty_like(weight).copy_(grad)
-
-
-def reserve_grad_buffer(weight: Tensor, room: Tensor | None) -> None:
-    """Offers uninitialised memory for a weight's gradient."""
-    weight.room = room  # type: ignore[attr-defined]
+        weight.grad = torch.empty_like(weight).copy_(grad)
 
 
 def add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
-    """Axes of the weight after its first count as one."""
-    total, route = weight.grad, cpu.route(left)
-    direct, multiply = route is None and left.dtype == weight.dtype, route or torch.mm
-    room = getattr(weight, "room", None) if total is None else None
-    if total is None and direct and weight.is_contiguous():
-        weight.grad = cpu.empty_like(weight) if room is None else room
-        torch.mm(left, right, out=weight.grad.flatten(1))
-    elif room is not None:
-        weight.grad = room.copy_(multiply(left, right))
-    elif total is not None and direct and not total.is_sparse and total.is_contiguous():
-        total.flatten(1).addmm_(left, right)
+    """Adds `left @ right` to a matrix's `.grad`, with no temporary where the kernel allows."""
+    total = weight.grad
+    kernels = kernels_for(left.dtype, left.is_cpu)
+    writes_in_place = kernels is TORCH_KERNELS and left.dtype == weight.dtype
+    buffer = getattr(weight, _GRAD_BUFFER, None) if total is None else None
+    if total is None and writes_in_place and weight.is_contiguous():
+        weight.grad = torch.empty_like(weight) if buffer is None else buffer
+        torch.mm(left, right, out=weight.grad)
+    elif buffer is not None:
+        weight.grad = buffer.copy_(kernels.mm(left, right))
+    elif total is not None and writes_in_place and not total.is_sparse and total.is_contiguous():
+        total.addmm_(left, right)
     else:
-        accumulate(weight, multiply(left, right).view(weight.shape))
+        accumulate(weight, kernels.mm(left, right))

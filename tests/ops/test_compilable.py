@@ -95,7 +95,7 @@ def test_recomputation_draws_the_same_noise(device):
 
 
 def test_half_precision_on_the_other_kernels(device, monkeypatch):
-    monkeypatch.setattr(cpu, "_fastest", {torch.bfloat16: cpu._through_float32}.get)
+    monkeypatch.setattr(cpu, "processor_features", lambda: frozenset({"avx2"}))
     pipe, twin = split(Tagger(), device, 1, loss_fn=itself, microbatches=1, compile=True)
     with torch.autocast(torch.device(device).type, torch.bfloat16):
         check_step(pipe, twin, *tagged(4, 6, device), loss_fn=itself, tolerance=3e-2)

@@ -1,4 +1,4 @@
-"""Writes the stages as a Python package that needs only torch and safetensors."""
+"""Writes an exported package to a folder, with a manifest of its files."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 
 
 def export(folder: Path, package: PackageSource) -> Path:
+    """Writes `package`. It replaces an earlier export's files, but never one that was edited."""
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"{folder} is a file. Export to a folder.")
     earlier = _untouched_files(folder)
@@ -71,7 +72,7 @@ def _digest(path: Path) -> str:
 
 
 def _storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """safetensors takes contiguous tensors that share no memory."""
+    """The tensors as safetensors takes them: contiguous, and sharing no memory."""
     stored, seen = {}, set()
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu().contiguous()
