@@ -29,7 +29,6 @@ from fxpipe.runtime.pipeline import Pipeline
 from fxpipe.runtime.program_cache import ProgramCache
 from fxpipe.runtime.runners.processes import ProcessRunner
 from fxpipe.runtime.runners.threads import ThreadRunner
-from fxpipe.storage.ranks import Ranks
 from fxpipe.storage.weight_store import WeightStore
 
 
@@ -46,7 +45,7 @@ def auto_pipeline(
     chosen = Options.of(options)
     model = as_module(model)
     runner, cluster = _hire(model, chosen)
-    store = WeightStore(model, chosen.weights, Ranks(runner.world))
+    store = WeightStore(model, chosen.weights, runner.world)
     program_cache = _planning(model, cluster, chosen, *_copies(runner), runner.devices[0])
     engine = Engine(program_cache, runner, store, chosen.compile)
     if example_args is not None or example_kwargs is not None:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fxpipe._torch import compat
+from fxpipe._torch.meta_init import MetaParameters
 from fxpipe._torch.rng import StepSeed, isolated
 
 
@@ -26,7 +24,9 @@ class LayerSpec:
                 f"LayerSpec got a {type(typename).__name__}. Pass the layer's class, and then its "
                 "arguments: LayerSpec(nn.Linear, 8, 8)."
             )
-        self.typename, self.module_args, self.module_kwargs = typename, args, kwargs
+        self.typename = typename
+        self.module_args = args
+        self.module_kwargs = kwargs
 
     def build(self) -> nn.Module:
         return self.typename(*self.module_args, **self.module_kwargs)
@@ -49,26 +49,32 @@ class TiedLayerSpec(LayerSpec):
         **kwargs: Any,
     ) -> None:
         super().__init__(typename, *args, **kwargs)
-        self.key, self.forward_fn = key, forward_fn
+        self.key = key
+        self.forward_fn = forward_fn
         attributes = [tied_weight_attr] if isinstance(tied_weight_attr, str) else tied_weight_attr
         self.tied_weight_attr = list(attributes)
 
 
 class LayerList(nn.Sequential):
-    """Each layer gets the last one's result as its only argument, be it a tensor or a tuple."""
+    """A list of modules, functions and `LayerSpec`s as one model.
+
+    Each layer gets the previous one's result as its only argument, be it a tensor or a tuple. Specs
+    are built with their parameters on the meta device, and again by the rank that gets them.
+    """
 
     def __init__(self, layers: Iterable[Any]) -> None:
         super().__init__()
         layers = list(layers)
         if not layers:
             raise ValueError("The list of layers is empty. Pass modules, callables or LayerSpecs.")
-        hollow = _Hollow(layers)
-        tied: dict[tuple[Any, str], Any] = {}
-        self._specs, self.seed = dict[str, LayerSpec](), StepSeed.draw()
+        meta = MetaParameters(keep=partial(_must_keep, _given_objects(layers)))
+        tied: dict[tuple[Any, str], nn.Parameter] = {}  # by the key and the attribute
+        self._specs: dict[str, LayerSpec] = {}
+        self.seed = StepSeed.draw()
         for index, layer in enumerate(layers):
             if isinstance(layer, LayerSpec):
                 self._specs[str(index)] = spec = layer
-                layer = hollow.build(partial(self.build, str(index), self.seed))
+                layer = _build_on_meta(partial(self.build, str(index), self.seed), meta)
                 if isinstance(spec, TiedLayerSpec):
                     _tie(layer, spec, index, tied)
                     layer = FunctionLayer(spec.forward_fn, layer) if spec.forward_fn else layer
@@ -79,7 +85,7 @@ class LayerList(nn.Sequential):
             self.append(layer if isinstance(layer, nn.Module) else FunctionLayer(layer))
 
     def build(self, index: str, seed: int) -> nn.Module | None:
-        """A layer that was given as a spec, with the same values whenever and wherever."""
+        """Builds a layer, if it is a spec. Its values depend only on `seed` and `index`."""
         if index not in self._specs:
             return None
         with isolated(seed, index):
@@ -99,7 +105,9 @@ class FunctionLayer(nn.Module):
 
     def __init__(self, function: Callable[..., Any], module: nn.Module | None = None) -> None:
         super().__init__()
-        self.function, self.modules_passed = function, () if module is None else (module,)
+        self.function = function
+        # In a tuple, so that it is not registered as a submodule.
+        self.modules_passed = () if module is None else (module,)
         if module is not None:
             compat.share_members(self, module)
 
@@ -112,7 +120,8 @@ class FunctionLayer(nn.Module):
         return super().train(mode)
 
 
-def _tie(layer: nn.Module, spec: TiedLayerSpec, index: int, tied: dict[Any, Any]) -> None:
+def _tie(layer: nn.Module, spec: TiedLayerSpec, index: int, tied: dict[Any, nn.Parameter]) -> None:
+    """Gives `layer` the weights of the first layer with the same key. `tied` collects those."""
     for attribute in spec.tied_weight_attr:
         try:
             own = attrgetter(attribute)(layer)
@@ -129,45 +138,35 @@ def _tie(layer: nn.Module, spec: TiedLayerSpec, index: int, tied: dict[Any, Any]
                 f"The layers tied as {spec.key!r} disagree: {attribute} is {list(shared.shape)} in "
                 f"the first, and {list(own.shape)} in layer {index}. Give them the same sizes."
             )
-        _replace(layer, lambda parameter: shared if parameter is own else parameter)  # noqa: B023
+        _replace_parameters(layer, lambda parameter: shared if parameter is own else parameter)  # noqa: B023
 
 
-def _replace(layer: nn.Module, replacement: Callable[[nn.Parameter], nn.Parameter]) -> None:
+def _replace_parameters(
+    layer: nn.Module, replacement: Callable[[nn.Parameter], nn.Parameter]
+) -> None:
     for module in layer.modules():
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             setattr(module, name, replacement(parameter))
 
 
-class _Hollow:
-    """Builds layers with their parameters on the meta device, and all else as it would be."""
+def _build_on_meta(build: Callable[[], Any], meta: MetaParameters) -> nn.Module:
+    with suppress(Exception), meta.on_registration():
+        return build()
+    layer = build()  # Its constructor needs the parameters' values, so it has them for a moment.
+    _replace_parameters(layer, meta.replacement)
+    return layer
 
-    def __init__(self, layers: Sequence[Any]) -> None:
-        specs = [layer for layer in layers if isinstance(layer, LayerSpec)]
-        given = [*layers, *(a for s in specs for a in (*s.module_args, *s.module_kwargs.values()))]
-        given += [p for item in given if isinstance(item, nn.Module) for p in item.parameters()]
-        self._given = set(map(id, given))  # What the user has built stays as it is.
-        self._twins = WeakIdKeyDictionary()
 
-    def build(self, build: Callable[[], Any]) -> nn.Module:
-        thread = threading.current_thread()
+def _given_objects(layers: Sequence[Any]) -> set[int]:
+    """The ids of what the user has built already: layers, specs' arguments and their parameters."""
+    given = list(layers)
+    for layer in layers:
+        if isinstance(layer, LayerSpec):
+            given += [*layer.module_args, *layer.module_kwargs.values()]
+    given += [p for item in given if isinstance(item, nn.Module) for p in item.parameters()]
+    return set(map(id, given))
 
-        def hook(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-            return self._twin(parameter) if threading.current_thread() is thread else None
 
-        with (
-            suppress(Exception),
-            nn.modules.module.register_module_parameter_registration_hook(hook),
-        ):
-            return build()
-        layer = build()  # It needs values, so it has them for a moment.
-        _replace(layer, self._twin)
-        return layer
-
-    def _twin(self, parameter: nn.Parameter) -> nn.Parameter:
-        if type(parameter) is not nn.Parameter or parameter.is_meta or id(parameter) in self._given:
-            return parameter
-        if parameter not in self._twins:
-            twin = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
-            vars(twin).update(vars(parameter))
-            self._twins[parameter] = twin
-        return self._twins[parameter]
+def _must_keep(given: set[int], parameter: nn.Parameter) -> bool:
+    """Building the layer again would not bring back the user's own parameters, or a subclass."""
+    return id(parameter) in given or type(parameter) is not nn.Parameter

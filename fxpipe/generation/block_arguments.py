@@ -1,4 +1,7 @@
-"""Looks through what a block takes and returns. This runs for every block of every token."""
+"""Finds the tensors, dictionaries and KV cache among what a block takes and returns.
+
+This runs for every block of every token, so it opens only tuples and lists, unlike `ir.pytree`.
+"""
 
 from __future__ import annotations
 
@@ -9,36 +12,38 @@ from typing import Any
 from torch import Tensor
 
 
-def convert(function: Callable[[Any], Any], item: Any, kind: type = Tensor) -> Any:
-    """Applies `function` to each `kind` of thing in tuples and lists. A cache is left shut."""
+def map_tensors(function: Callable[[Any], Any], item: Any, kind: type = Tensor) -> Any:
+    """Applies `function` to each instance of `kind` in nested tuples and lists."""
     if isinstance(item, kind):
         return function(item)
     if type(item) in (tuple, list):
-        return type(item)([convert(function, part, kind) for part in item])
+        return type(item)([map_tensors(function, part, kind) for part in item])
     return item
 
 
-def convert_values(
+def map_values(
     function: Callable[[Any], Any], items: Mapping[Any, Any], kind: type = Tensor
 ) -> dict[Any, Any]:
-    return {key: convert(function, item, kind) for key, item in items.items()}
+    """`map_tensors` for each value of a dictionary."""
+    return {key: map_tensors(function, item, kind) for key, item in items.items()}
 
 
-def convert_output(function: Callable[[Any], Any], output: Any, kind: type = Tensor) -> Any:
-    """For what `generate` returns: the tokens, or an object whose fields are changed in place."""
+def map_output(function: Callable[[Any], Any], output: Any, kind: type = Tensor) -> Any:
+    """`map_tensors` for what `generate` returns: tokens, or an object, which changes in place."""
     if not isinstance(output, Mapping):
-        return convert(function, output, kind)
-    for key, item in convert_values(function, output, kind).items():
+        return map_tensors(function, output, kind)
+    for key, item in map_values(function, output, kind).items():
         output[key] = item  # type: ignore[index]
     return output
 
 
-def shelves(arguments: Iterable[Any]) -> list[MutableMapping[Any, Any]]:
-    """The arguments in which a block may leave tensors for later ones, such as shared keys."""
-    return [item for item in arguments if _is_shelf(type(item))]  # type: ignore[arg-type]
+def shared_dicts(arguments: Iterable[Any]) -> list[MutableMapping[Any, Any]]:
+    """The dictionaries in which a block may leave tensors for later blocks, such as shared keys."""
+    return [item for item in arguments if _is_dict(type(item))]  # type: ignore[arg-type]
 
 
 def find_cache(arguments: Iterable[Any]) -> Any:
+    """The self-attention's KV cache, or None."""
     for item in arguments:
         if _is_cache(type(item)):  # type: ignore[arg-type]
             return getattr(item, "self_attention_cache", item)
@@ -46,7 +51,7 @@ def find_cache(arguments: Iterable[Any]) -> Any:
 
 
 @lru_cache(256)
-def _is_shelf(kind: type) -> bool:
+def _is_dict(kind: type) -> bool:
     return issubclass(kind, MutableMapping)
 
 

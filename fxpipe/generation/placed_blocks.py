@@ -16,7 +16,7 @@ from fxpipe.partition.blocks import block_of
 
 @dataclass(eq=False)
 class PlacedBlock:
-    """A block, or a layer outside the blocks."""
+    """A transformer block, or a layer outside the blocks, and the rank that runs it."""
 
     path: str
     module: nn.Module
@@ -24,43 +24,49 @@ class PlacedBlock:
 
 
 def place_blocks(model: nn.Module, owners: Mapping[str, int]) -> list[PlacedBlock]:
+    """Finds the outermost blocks and layers that have weights. `owners` has each weight's rank."""
     ranks = {id(weight): owners.get(name, 0) for name, weight in model.named_parameters()}
-    parts: list[PlacedBlock] = []
+    blocks: list[PlacedBlock] = []
     for path, module in model.named_modules():
-        if not path or (parts and path.startswith(f"{parts[-1].path}.")):
+        if not path or (blocks and path.startswith(f"{blocks[-1].path}.")):
             continue
         is_block = block_of(path) is not None and not isinstance(module, nn.ModuleList)
         is_layer = any(True for _ in module.parameters(recurse=False)) and not any(
             block_of(inner) for inner, _ in module.named_modules()
         )
+        if not (is_block or is_layer):
+            continue
         sizes: Counter[int] = Counter()
-        for weight in module.parameters() if is_block or is_layer else ():
+        for weight in module.parameters():
             sizes[ranks[id(weight)]] += weight.numel()
         if sizes and type(module).forward is not nn.Module.forward:
-            parts.append(PlacedBlock(path, module, sizes.most_common(1)[0][0]))
-    return parts
+            blocks.append(PlacedBlock(path, module, sizes.most_common(1)[0][0]))
+    return blocks
 
 
-def readers(model: nn.Module, parts: list[PlacedBlock], everyone: range) -> dict[str, list[int]]:
-    """The ranks that need each parameter. Outside the parts, all run the model's code."""
+def parameter_readers(
+    model: nn.Module, blocks: list[PlacedBlock], size: int
+) -> dict[str, list[int]]:
+    """The ranks that need each parameter. Outside the blocks, all run the model's code."""
     found: dict[int, set[int]] = {}
-    inside = {module: part.rank for part in parts for module in part.module.modules()}
+    inside = {module: block.rank for block in blocks for module in block.module.modules()}
     for module in model.modules():
         for weight in module.parameters(recurse=False):
-            ranks = [inside[module]] if module in inside else everyone
+            ranks = [inside[module]] if module in inside else range(size)
             found.setdefault(id(weight), set()).update(ranks)
     return {name: sorted(found[id(weight)]) for name, weight in model.named_parameters()}
 
 
 @contextmanager
-def redirected(parts: list[PlacedBlock], call: Callable[..., Any]) -> Iterator[None]:
-    """Each part's `forward` becomes `call(part, forward, ...)`. Its hooks run as before."""
+def replaced_forwards(blocks: list[PlacedBlock], call: Callable[..., Any]) -> Iterator[None]:
+    """Replaces each block's `forward` by `call(block, forward, ...)`. Hooks run as before."""
     with ExitStack() as stack:
-        for part in parts:
-            attributes, forward = vars(part.module), part.module.forward
+        for block in blocks:
+            attributes = vars(block.module)
+            forward = block.module.forward
             if "forward" in attributes:
                 stack.callback(attributes.__setitem__, "forward", forward)
             else:
                 stack.callback(attributes.__delitem__, "forward")
-            attributes["forward"] = update_wrapper(partial(call, part, forward), forward)
+            attributes["forward"] = update_wrapper(partial(call, block, forward), forward)
         yield

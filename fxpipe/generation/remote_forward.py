@@ -1,9 +1,9 @@
-"""Generation across processes: each runs the model's `forward`, and skips the others' parts."""
+"""Runs a block's `forward` on its own rank, and skips it on the others."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,96 +12,98 @@ import torch
 from torch import Tensor
 
 from fxpipe._torch.rng import StepSeed, reseeded
+from fxpipe.comm.distributed_group import DistributedGroup
 from fxpipe.generation import kv_cache
-from fxpipe.generation.block_arguments import convert, convert_values, find_cache, shelves
-from fxpipe.generation.channel import GenerationChannel
+from fxpipe.generation.block_arguments import find_cache, map_tensors, map_values, shared_dicts
 from fxpipe.generation.placed_blocks import PlacedBlock
 from fxpipe.generation.remote_tensor import RemoteTensor
 
+# A dictionary that the blocks share, and its contents with their values fetched.
+_SharedDict = tuple[MutableMapping[Any, Any], dict[Any, Any]]
+
 
 @dataclass
-class _Habit:
-    """What a part did at its first call, which the ranks that skip it imitate from then on."""
+class _OutputSpec:
+    """What a block did at its first call. The ranks that skip it repeat that at every call."""
 
-    outline: Any  # of its result and of what it put on shelves, with a dtype for each tensor
-    layers: list[int]  # of the cache, that it filled
+    outputs: list[Any]  # as `RemoteForward._run` returns them, with a dtype for each tensor
+    cache_layers: list[int]  # that it filled
 
 
 class RemoteForward:
-    """Stands in for the `forward` of every part."""
+    """Replaces the `forward` of every block for one call of `generate`. Results are remote tensors.
 
-    def __init__(self, courier: GenerationChannel) -> None:
-        self._courier = courier
-        self._habits: dict[PlacedBlock, _Habit] = {}
-        self._extent: tuple[int, int] = (0, 0)  # the rows and tokens that the blocks are working on
+    After a block's first call, its rank sends the others the structure of what it returned.
+    """
+
+    def __init__(self, group: DistributedGroup) -> None:
+        self._group = group
+        self._specs: dict[PlacedBlock, _OutputSpec] = {}
+        self._rows_and_tokens = (0, 0)  # that the blocks are working on
         self._seeds = itertools.count(StepSeed.peek())
 
     def __call__(
-        self, part: PlacedBlock, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, block: PlacedBlock, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         arguments = (*args, *kwargs.values())
-        cache, shared = find_cache(arguments), shelves(arguments)
-        if cache is not None and part.path.endswith(".0"):
+        cache = find_cache(arguments)
+        if cache is not None and block.path.endswith(".0"):
             hidden = next(item for item in arguments if isinstance(item, Tensor))
-            self._extent = hidden.shape[0], hidden.shape[1]
+            self._rows_and_tokens = hidden.shape[0], hidden.shape[1]
 
-        fetch = partial(RemoteTensor.bring, ranks=[part.rank])
-        args, kwargs = (
-            convert(fetch, args, RemoteTensor),
-            convert_values(fetch, kwargs, RemoteTensor),
-        )
-        stocked = [(shelf, convert_values(fetch, shelf, RemoteTensor)) for shelf in shared]
-        if part.rank == self._courier.rank:
-            result, *left = self._run(part, partial(forward, *args, **kwargs), cache, stocked)
+        fetch = partial(RemoteTensor.fetch, ranks=[block.rank])
+        args = map_tensors(fetch, args, RemoteTensor)
+        kwargs = map_values(fetch, kwargs, RemoteTensor)
+        shared = [(each, map_values(fetch, each, RemoteTensor)) for each in shared_dicts(arguments)]
+        if block.rank == self._group.rank:
+            result, *additions = self._run(block, partial(forward, *args, **kwargs), cache, shared)
         else:
-            result, *left = self._skip(part, cache)
-        for shelf, items in zip(shared, left, strict=True):
-            shelf.update(items)
+            result, *additions = self._skip(block, cache)
+        for (dictionary, _), entries in zip(shared, additions, strict=True):
+            dictionary.update(entries)
         return result
 
     def _run(
-        self, part: PlacedBlock, call: Callable[[], Any], cache: Any, stocked: list[Any]
-    ) -> Any:
-        """The part's result, and then the items that it has put on each shelf."""
-        courier, is_new = self._courier, part not in self._habits
-        before = kv_cache.lengths(cache) if is_new else {}
-        remotes = [dict(shelf) for shelf, _ in stocked]
-        for shelf, stock in stocked:
-            shelf.update(stock)
-        courier.cores.take()
-        if part.module.training:  # Dropout must leave alone the generator that all sample from.
-            with reseeded(courier.device, next(self._seeds) + part.rank * 2**40):
-                results = [call()]
+        self, block: PlacedBlock, call: Callable[[], Any], cache: Any, shared: list[_SharedDict]
+    ) -> list[Any]:
+        """Returns the block's result, then the entries that it put in each shared dictionary."""
+        is_first_call = block not in self._specs
+        lengths_before = kv_cache.lengths(cache) if is_first_call else {}
+        originals = [dict(dictionary) for dictionary, _ in shared]
+        for dictionary, fetched in shared:
+            dictionary.update(fetched)
+        if block.module.training:  # Dropout must not advance the generator that all sample from.
+            with reseeded(self._group.device, next(self._seeds) + block.rank * 2**40):
+                outputs = [call()]
         else:
-            results = [call()]
-        for (shelf, stock), earlier in zip(stocked, remotes, strict=True):
-            results.append([(k, item) for k, item in shelf.items() if item is not stock.get(k)])
-            shelf.update(earlier)
+            outputs = [call()]
+        for (dictionary, fetched), original in zip(shared, originals, strict=True):
+            outputs.append([(k, v) for k, v in dictionary.items() if v is not fetched.get(k)])
+            dictionary.update(original)
 
-        outline = convert(lambda tensor: tensor.dtype, results)
-        if is_new:
-            grown = kv_cache.lengths(cache).items() - before.items()
-            self._habits[part] = _Habit(outline, sorted(index for index, _ in grown))
-            courier.announce(self._habits[part])
-        elif outline != self._habits[part].outline:
+        dtypes = map_tensors(lambda tensor: tensor.dtype, outputs)
+        if is_first_call:
+            grown = kv_cache.lengths(cache).items() - lengths_before.items()
+            self._share_spec(block, _OutputSpec(dtypes, sorted(index for index, _ in grown)))
+        elif dtypes != self._specs[block].outputs:
             raise ValueError(
-                f"{part.path} returns other things from one token to the next, so other processes "
+                f"{block.path} returns other things from one token to the next, so other processes "
                 "cannot skip it. Generate in one process."
             )
-        serials = itertools.count()
-        return convert(
-            lambda held: RemoteTensor.of(courier, part, next(serials), held.dtype, held), results
-        )
+        return map_tensors(lambda t: RemoteTensor.of(self._group, block.rank, t.dtype, t), outputs)
 
-    def _skip(self, part: PlacedBlock, cache: Any) -> Any:
-        """What `_run` returns on the part's own rank, without the values."""
-        courier, serials = self._courier, itertools.count()
-        if part not in self._habits:
-            self._habits[part] = courier.hear(part.rank)
-        for index in self._habits[part].layers:
-            kv_cache.keep_pace(cache, index, *self._extent, courier.device)
-        return convert(
-            lambda dtype: RemoteTensor.of(courier, part, next(serials), dtype, None),
-            self._habits[part].outline,
-            torch.dtype,
-        )
+    def _share_spec(self, block: PlacedBlock, spec: _OutputSpec) -> None:
+        self._specs[block] = spec
+        for peer in range(self._group.size):
+            if peer != self._group.rank:
+                self._group.send_object(peer, spec)
+
+    def _skip(self, block: PlacedBlock, cache: Any) -> list[Any]:
+        """Returns what `_run` does on the block's own rank, without the values."""
+        if block not in self._specs:
+            self._specs[block] = self._group.recv_object(block.rank)
+        spec = self._specs[block]
+        for index in spec.cache_layers:
+            kv_cache.append_placeholders(cache, index, *self._rows_and_tokens, self._group.device)
+        remote = partial(RemoteTensor.of, self._group, block.rank, local=None)
+        return map_tensors(remote, spec.outputs, torch.dtype)

@@ -1,11 +1,11 @@
-"""A part's result stays where it was computed, and every rank gets a `RemoteTensor` for it.
+"""A block's result stays where it was computed, and every rank gets a `RemoteTensor` for it.
 
 Since all ranks run the same code, all see at the same moment who needs its values:
 
-    another part takes it      it goes to that part's rank, if it is not there already
+    another block takes it     it goes to that block's rank, if it is not there already
     other code touches it      it goes to every rank
 
-So between two blocks of one rank nothing is sent.
+So nothing is sent between two blocks of one rank, and all ranks meet the messages in one order.
 """
 
 from __future__ import annotations
@@ -18,57 +18,74 @@ import torch
 from torch import Tensor
 
 from fxpipe._torch import compat
-from fxpipe.generation.block_arguments import convert, convert_values
-from fxpipe.generation.channel import GenerationChannel
-from fxpipe.generation.placed_blocks import PlacedBlock
+from fxpipe.comm import MessageSpec
+from fxpipe.comm.backend import contiguous_spec
+from fxpipe.comm.distributed_group import DistributedGroup
+from fxpipe.generation.block_arguments import map_tensors, map_values
 
-_KNOWN = {Tensor.dtype.__get__, Tensor.device.__get__, Tensor.requires_grad.__get__}  # type: ignore[attr-defined]
+# What can be read without the values.
+_METADATA = {Tensor.dtype.__get__, Tensor.device.__get__, Tensor.requires_grad.__get__}  # type: ignore[attr-defined]
 
 
 class RemoteTensor(Tensor):
-    """A tensor whose values some ranks have."""
+    """A tensor whose values only some ranks have. Any torch function on it fetches them."""
 
-    courier: GenerationChannel
-    part: PlacedBlock  # that computed it
-    serial: int  # among that part's results
-    holders: set[int]
-    held: Any
+    _group: DistributedGroup
+    _source: int  # the rank that computed it
+    _holders: set[int]  # the ranks that have its values
+    _local: Tensor | None  # those values, if this is such a rank
 
     @classmethod
     def of(
-        cls,
-        courier: GenerationChannel,
-        part: PlacedBlock,
-        serial: int,
-        dtype: torch.dtype,
-        held: Any,
+        cls, group: DistributedGroup, source: int, dtype: torch.dtype, local: Tensor | None
     ) -> RemoteTensor:
-        remote: RemoteTensor = compat.make_subclass(cls, _blank(dtype, courier.device))
-        remote.courier, remote.part, remote.serial = courier, part, serial
-        remote.holders, remote.held = {part.rank}, held
+        remote: RemoteTensor = compat.make_subclass(cls, _empty(dtype, group.device))
+        remote._group = group
+        remote._source = source
+        remote._holders = {source}
+        remote._local = local
         return remote
 
-    def bring(self, ranks: Collection[int] | None = None) -> Any:
-        """Gets the values to these ranks, or to all. Returns them, if this rank has them."""
-        courier, source, topic = self.courier, self.part.rank, (self.part, self.serial)
-        for rank in ranks or courier.ranks:
-            if rank not in self.holders:
-                self.holders.add(rank)
-                if courier.rank == source:
-                    courier.send(topic, self.held, rank)
-                elif courier.rank == rank:
-                    self.held = courier.receive(topic, self.dtype, source)
-        return self.held
+    def fetch(self, ranks: Collection[int] | None = None) -> Tensor | None:
+        """Gets the values to these ranks, or to all, and returns them if this rank has them."""
+        group = self._group
+        for rank in ranks or range(group.size):
+            if rank in self._holders:
+                continue
+            self._holders.add(rank)
+            if group.rank == self._source:
+                assert self._local is not None
+                _send(group, rank, self._local)
+            elif group.rank == rank:
+                self._local = _receive(group, self._source, self.dtype)
+        return self._local
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _KNOWN:
+        if func in _METADATA:
             with compat.without_torch_function():
                 return func(*args)
-        return func(*convert(cls.bring, args, cls), **convert_values(cls.bring, kwargs or {}, cls))
+        return func(*map_tensors(cls.fetch, args, cls), **map_values(cls.fetch, kwargs or {}, cls))
+
+
+def _send(group: DistributedGroup, peer: int, tensor: Tensor) -> None:
+    """Sends the shape, and then a copy: the model may write the tensor before it has left."""
+    shape = tuple(tensor.shape)
+    group.send_object(peer, shape)
+    copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+    group.send(peer, [copy], _message_spec(shape, tensor.dtype))
+
+
+def _receive(group: DistributedGroup, peer: int, dtype: torch.dtype) -> Tensor | None:
+    shape = group.recv_object(peer)
+    return group.recv(peer, _message_spec(shape, dtype))()[0]
+
+
+def _message_spec(shape: tuple[int, ...], dtype: torch.dtype) -> MessageSpec:
+    return MessageSpec.of("activations", (contiguous_spec(shape, dtype),))
 
 
 @cache
-def _blank(dtype: torch.dtype, device: torch.device) -> Tensor:
+def _empty(dtype: torch.dtype, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return torch.empty(0, dtype=dtype, device=device)

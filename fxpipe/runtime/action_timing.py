@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def record(engine: Engine) -> Iterator[Recording]:
+    """Yields a recording, which gets every process's actions when the block ends."""
     runner, recording = engine.runner, Recording()
     if runner.observer:
         raise RuntimeError("This pipeline is being recorded already. End that `with` block first.")
@@ -66,7 +67,7 @@ class _Entry(NamedTuple):
 
 
 class _Clock:
-    """On an accelerator, a mark is an event in the rank's stream, so the host never waits."""
+    """One rank's clock. On an accelerator a mark is an event, so the host never waits for it."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -87,7 +88,7 @@ class _Clock:
 
 
 def _steps(rank: int, entries: list[_Entry], clock: _Clock) -> list[list[ActionSpan]]:
-    """A step begins where the plan changes, or where a forward pass comes round again."""
+    """Divides the actions into steps. One begins at a new plan, or at a repeated forward pass."""
     steps: list[list[ActionSpan]] = []
     seen: set[Action] = set()
     latest = None

@@ -10,12 +10,10 @@ from torch import Tensor
 
 from fxpipe._torch.devices import Readback, device_guard
 from fxpipe._torch.rng import StepSeed
-from fxpipe.generation.block_arguments import convert, convert_output, convert_values
-from fxpipe.generation.channel import GenerationChannel
-from fxpipe.generation.cores import Cores
+from fxpipe.generation.block_arguments import map_output, map_tensors, map_values
 from fxpipe.generation.multi_device import across_devices
 from fxpipe.generation.multi_process import across_processes
-from fxpipe.generation.placed_blocks import place_blocks, readers
+from fxpipe.generation.placed_blocks import parameter_readers, place_blocks
 from fxpipe.ir.inputs import Inputs
 from fxpipe.ir.pytree import PLAIN
 from fxpipe.runtime.engine import Engine
@@ -40,12 +38,12 @@ def generate(engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
                 example, for_loss = _example(engine, inputs)
                 engine.prepare(example, seed, for_loss)
         device = runner.devices[0]
-        args = convert(lambda tensor: tensor.to(device), args)
-        kwargs = convert_values(lambda tensor: tensor.to(device), kwargs)
+        args = map_tensors(lambda tensor: tensor.to(device), args)
+        kwargs = map_values(lambda tensor: tensor.to(device), kwargs)
         with device_guard(device):
             result = _run(engine, args, kwargs)
     home = inputs.tensors[0].device if inputs.tensors else device
-    return convert_output(lambda tensor: tensor.to(home), result)
+    return map_output(lambda tensor: tensor.to(home), result)
 
 
 def _run(engine: Engine, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -53,20 +51,14 @@ def _run(engine: Engine, args: Any, kwargs: dict[str, Any]) -> Any:
     runner = engine.runner
     if not isinstance(runner, ProcessRunner) and len(set(runner.devices)) == 1:
         return model.generate(*args, **kwargs)
-    parts = place_blocks(model, runner.placement.owners)
+    blocks = place_blocks(model, runner.placement.owners)
     with torch.compiler.set_stance("force_eager"):  # a static cache would have it compiled
         if not isinstance(runner, ProcessRunner):
-            with across_devices(parts, runner.devices):
+            with across_devices(blocks, runner.devices):
                 return model.generate(*args, **kwargs)
-        courier = _courier(runner)
-        with runner.placement.gathered_on(readers(model, parts, courier.ranks)):
-            return across_processes(model, parts, courier, args, kwargs)
-
-
-def _courier(runner: ProcessRunner) -> GenerationChannel:
-    hosts = runner.cluster.hosts
-    cores = Cores(hosts.count(hosts[runner.rank]) if runner.device.type == "cpu" else 1)
-    return GenerationChannel(runner.groups.pipeline, cores)
+        group = runner.groups.pipeline
+        with runner.placement.gathered_on(parameter_readers(model, blocks, group.size)):
+            return across_processes(model, blocks, group, args, kwargs)
 
 
 def _example(engine: Engine, prompt: Inputs) -> tuple[Inputs, bool]:

@@ -149,7 +149,9 @@ class Pipeline(nn.Module):
     def load(self, folder: Folder, optimizer: Any = None, scaler: Any = None) -> Any:
         """Resumes from a checkpoint, and returns its `extra`. A refused one changes nothing."""
         with self._engine.runner.operation("calls load"):
-            return self._engine.store.load(Path(folder), self._run(optimizer, scaler))
+            return self._engine.store.load(
+                Path(folder), self._run(optimizer, scaler), self._engine.is_placed
+            )
 
     def _run(self, optimizer: Any, scaler: Any) -> TrainingState:
         return TrainingState(
@@ -173,7 +175,8 @@ class Pipeline(nn.Module):
             return {name: state[name].detach().cpu() for name in names if runner.mesh.rank == 0}
 
         with runner.operation("calls save_pretrained"):
-            return store.save_pretrained(Path(save_directory), collect, **options)
+            gather = collect if self._engine.is_placed else None
+            return store.save_pretrained(Path(save_directory), gather, **options)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clips by the whole model's gradient norm, and returns that norm."""

@@ -26,16 +26,20 @@ from fxpipe.tracer.replay.value_guards import cannot_fail
 
 
 class TokenMasks:
+    """The token masks of a program's prologue, which can be computed ahead of it.
+
+    `rest_of_prologue` is the segment to run in place of the prologue when they have been.
+    """
+
     def __init__(self, program: Program, prologue: Segment) -> None:
-        self._program, computed = program, set(prologue.nodes)
+        self._program = program
+        computed = set(prologue.nodes)
         self._masks = [node for node in program.trace.needed.masks if node in computed]
-        self._read = [node for node in self._masks if node in prologue.outputs]
-        given = [source for mask in self._masks for source in mask.all_input_nodes]
-        self._sources = [source for source in given if source not in self._masks]
-        dense = (
-            mask.target.mask for mask in self._masks if isinstance(mask.target, ChunkedMaskReader)
-        )
-        self._roots = [*self._sources, *dense]
+        self._outputs = [node for node in self._masks if node in prologue.outputs]
+        operands = [source for mask in self._masks for source in mask.all_input_nodes]
+        self._sources = [source for source in operands if source not in self._masks]
+        dense = [m.target.mask for m in self._masks if isinstance(m.target, ChunkedMaskReader)]
+        self._roots = [*self._sources, *dense]  # all that the masks are computed from
         self._is_rowwise = all(map(self._follows_from_own_rows, ancestors(self._roots)))
         others = [node for node in prologue.nodes if node not in self._masks]
         outputs = [node for node in prologue.outputs if node not in self._masks]
@@ -49,10 +53,14 @@ class TokenMasks:
         readback: Readback,
         speculative: bool,
     ) -> dict[Node, Tensor]:
-        """The masks on the host, valid after `readback.wait()`; or none, to leave them to the
-        prologue. `speculative`: the model may yet turn out to take another branch."""
-        suits = self._is_rowwise and (not speculative or all(map(cannot_fail, self._roots)))
-        if not (self._masks and suits) or device.type == "cpu":
+        """Starts copying the masks to the host, where they are valid after `readback.wait()`.
+
+        An empty result leaves them to the prologue. If `speculative`, the guards may yet show that
+        the model takes another branch, so only operations that cannot fail may run.
+        """
+        if not self._masks or not self._is_rowwise or device.type == "cpu":
+            return {}
+        if speculative and not all(map(cannot_fail, self._roots)):
             return {}
         trace = self._program.trace
         device = best_device(self._roots, inputs, point, device)
@@ -61,10 +69,10 @@ class TokenMasks:
         # The masks are no part of the graph, so each needs what it reads to be known already.
         for node in (*self._sources, *self._masks):
             values.known[node] = values.of(node)
-        return {mask: readback.start(values.of(mask)) for mask in self._read}
+        return {mask: readback.start(values.of(mask)) for mask in self._outputs}
 
     def _follows_from_own_rows(self, node: Node) -> bool:
-        """Then it is the same here as in the prologue, whatever other replicas hold."""
+        """Whether a node has the same value here as in the prologue, whatever replicas hold."""
         if (
             not info(node).parameter_free and process_count() > 1
         ):  # a weight, which another process may hold

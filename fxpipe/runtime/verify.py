@@ -1,4 +1,4 @@
-"""Compares one pipelined step with the unsplit model's, and leaves no mark of either."""
+"""Compares one pipelined step with the unsplit model's, and then undoes the effects of both."""
 
 from __future__ import annotations
 
@@ -32,8 +32,8 @@ if TYPE_CHECKING:
     from fxpipe.runtime.engine import Engine
 
 Errors = dict[tuple[str, str], float]  # by the module, and what of it was compared
-_HALVES = (torch.float16, torch.bfloat16)
-_LEEWAY = 4  # times the unsplit model's own rounding error, by which another rounding may differ
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
+_LEEWAY = 4  # the pipeline's error may be this many times the unsplit model's own rounding error
 
 
 class Mismatch(AssertionError):
@@ -73,11 +73,13 @@ class VerifyReport:
 
 @dataclass
 class _Outcome:
-    has_loss: bool  # if so, that is its result
+    """What one side's step has computed."""
+
+    has_loss: bool  # if so, `results` holds the loss, and otherwise the output's tensors
     results: list[Tensor]
     gradients: Mapping[str, Tensor | None]
     buffers: dict[str, Tensor]
-    returns: list[tuple[str, list[Tensor]]]  # of each module's calls, as they ended
+    returns: list[tuple[str, list[Tensor]]]  # each module call's, in the order of their ends
 
     @classmethod
     def of(cls, model: nn.Module, has_loss: bool, result: Any, returns: list[Any]) -> _Outcome:
@@ -89,8 +91,8 @@ class _Outcome:
         return cls(has_loss, results, gradients, buffers, returns)
 
 
-class _Silent(StepSeed):
-    """The two sides would draw their noise differently, so neither gets any."""
+class _ConstantRngSeed(StepSeed):
+    """Makes random operations constant, since the two sides would draw different numbers."""
 
     def seeded(self, device: torch.device, *key: int) -> Any:
         return ConstantRngMode()
@@ -113,64 +115,75 @@ def _compare(engine: Engine, inputs: Inputs) -> VerifyReport:
     model, loss_fn = engine.program_cache.model, engine.program_cache.loss_fn
     if engine.program_cache.needs_target and not inputs.call()[2]:
         loss_fn = None
-    precision, home = _precision(model), engine.runner.devices[0]
+    precision, device = _precision(model), engine.runner.devices[0]
     with engine.runner.placement.whole():
-        with _undone(model, loss_fn):
-            expected = _run_unsplit(model, loss_fn, inputs.copied(), home)
+        with _restoring_state(model, loss_fn):
+            expected = _run_unsplit(model, loss_fn, inputs.copied(), device)
         in_half = precision > torch.finfo(torch.float32).eps
-        rounding = _rounding(model, loss_fn, inputs, home, expected) if in_half else {}
-    with _undone(model, loss_fn):
+        rounding = _rounding_errors(model, loss_fn, inputs, device, expected) if in_half else {}
+    with _restoring_state(model, loss_fn):
         if expected.has_loss:
-            result = engine.call(inputs.copied(), 1.0, _Silent())
+            result = engine.call(inputs.copied(), 1.0, _ConstantRngSeed())
         else:
-            result = engine.call(inputs.without_target().copied(), None, _Silent())
+            result = engine.call(inputs.without_target().copied(), None, _ConstantRngSeed())
             _back_propagate(result)
         found = _Outcome.of(model, expected.has_loss, result, [])
-    with _undone(model, loss_fn):
-        found.returns = engine.module_outputs(inputs.without_target().copied(), _Silent())
+    with _restoring_state(model, loss_fn):
+        found.returns = engine.module_outputs(inputs.without_target().copied(), _ConstantRngSeed())
 
-    errors, tolerance = _errors(expected, found), precision**0.5
+    return _judge(expected, found, precision**0.5, rounding)
+
+
+def _judge(expected: _Outcome, found: _Outcome, tolerance: float, rounding: Errors) -> VerifyReport:
+    """Raises `Mismatch` for the first error that neither `tolerance` nor `rounding` explains."""
+    errors = _errors(expected, found)
     for key, error in errors.items():
-        if not error <= (allowed := max(tolerance, _LEEWAY * rounding.get(key, 0))):
+        allowed = max(tolerance, _LEEWAY * rounding.get(key, 0))
+        if not error <= allowed:
             raise Mismatch(*key, error, allowed)
     worst = max(errors.values(), default=0.0)
-    gradients = sum(grad is not None for grad in expected.gradients.values())
-    excuse = max(rounding.values()) if worst > tolerance else None
-    return VerifyReport(len(found.returns), gradients, len(expected.buffers), worst, excuse)
+    return VerifyReport(
+        modules=len(found.returns),
+        gradients=sum(grad is not None for grad in expected.gradients.values()),
+        buffers=len(expected.buffers),
+        largest_error=worst,
+        rounding=max(rounding.values()) if worst > tolerance else None,
+    )
 
 
-def _rounding(
-    model: nn.Module, loss_fn: Any, inputs: Inputs, home: torch.device, unsplit: _Outcome
+def _rounding_errors(
+    model: nn.Module, loss_fn: Any, inputs: Inputs, device: torch.device, unsplit: _Outcome
 ) -> Errors:
     """How far half precision takes the unsplit model from its own step in float32."""
 
-    def widen(tensor: Tensor) -> Tensor:
-        if tensor.dtype not in _HALVES:
+    def to_float32(tensor: Tensor) -> Tensor:
+        if tensor.dtype not in _HALF_DTYPES:
             return tensor
         return tensor.detach().float().requires_grad_(tensor.requires_grad)
 
-    inputs = replace(inputs, tensors=[*map(widen, inputs.tensors)]).copied()
-    with _undone(model, loss_fn), swapped_weights(model, widen), ExitStack() as modes:
+    inputs = replace(inputs, tensors=[*map(to_float32, inputs.tensors)]).copied()
+    with _restoring_state(model, loss_fn), swapped_weights(model, to_float32), ExitStack() as modes:
         for kind in {parameter.device.type for parameter in model.parameters()}:
             modes.enter_context(torch.autocast(kind, enabled=False))
         try:
-            precise = _run_unsplit(model, loss_fn, inputs, home)
+            precise = _run_unsplit(model, loss_fn, inputs, device)
         except RuntimeError:  # it runs only in half precision
             return {}
     return {key: error for key, error in _errors(precise, unsplit).items() if error < math.inf}
 
 
-def _run_unsplit(model: nn.Module, loss_fn: Any, inputs: Inputs, home: torch.device) -> _Outcome:
+def _run_unsplit(model: nn.Module, loss_fn: Any, inputs: Inputs, device: torch.device) -> _Outcome:
+    """Runs the model's own forward and backward passes, and records what each module returns."""
     returns: list[Any] = []
 
-    def note(path: str, module: nn.Module, args: Any, result: Any) -> None:
+    def record_output(path: str, module: nn.Module, args: Any, result: Any) -> None:
         returns.append((path, [tensor.detach().clone() for tensor in main_tensors(result)]))
 
     args, kwargs, target = inputs.call()
-    with colocate_model_calls(home), ConstantRngMode():
+    with colocate_model_calls(device), ConstantRngMode():
         with ExitStack() as hooks:
             for path, module in model.named_modules():
-                hooks.enter_context(module.register_forward_hook(partial(note, path)))
+                hooks.enter_context(module.register_forward_hook(partial(record_output, path)))
             output = model(*args, **kwargs)
         loss = loss_fn(output, *target) if loss_fn else default_loss(output)
         if isinstance(loss, Tensor) and loss.requires_grad:
@@ -181,12 +194,13 @@ def _run_unsplit(model: nn.Module, loss_fn: Any, inputs: Inputs, home: torch.dev
 
 
 def _back_propagate(output: Any) -> None:
-    """Stands in for a loss where there is none."""
+    """Back-propagates the output's mean square, for a model that has no loss."""
     if terms := [t.abs().square().mean() for t in flatten(output)[0] if t.requires_grad]:
         torch.autograd.backward(terms)
 
 
 def _precision(model: nn.Module) -> float:
+    """The machine epsilon of the coarsest dtype in use, autocast's included."""
     dtypes = {p.dtype for p in model.parameters() if p.is_floating_point()} or {torch.float32}
     kinds = {p.device.type for p in model.parameters()}
     dtypes |= {torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
@@ -194,13 +208,13 @@ def _precision(model: nn.Module) -> float:
 
 
 def _errors(expected: _Outcome, found: _Outcome) -> Errors:
-    """In the order in which a fault spreads: forwards, and then from the last gradient back."""
+    """The relative errors, in the order in which a fault spreads: forwards, and then backwards."""
     errors: Errors = {}
 
     def compare(module: str, what: str, theirs: Any, mine: Any, floor: float = 0) -> None:
         error = 0 if theirs is None and mine is None else math.inf
         if theirs is not None and mine is not None and theirs.shape == mine.shape:
-            theirs, mine = _plain(theirs), _plain(mine)
+            theirs, mine = _comparable(theirs), _comparable(mine)
             # The unsplit model may spread a NaN from a token that the pipeline leaves out.
             if not (mine.isnan() & ~theirs.isnan()).any():
                 theirs, mine = theirs.nan_to_num(0), mine.nan_to_num(0)
@@ -211,35 +225,36 @@ def _errors(expected: _Outcome, found: _Outcome) -> Errors:
     for path, tensors in expected.returns:
         calls[path].append(tensors)
     for path, tensors in found.returns:
-        for pair in zip(calls[path].pop(0) if calls[path] else (), tensors, strict=False):
-            compare(path, "its output", *pair)
+        if calls[path]:
+            for pair in zip(calls[path].pop(0), tensors, strict=False):
+                compare(path, "its output", *pair)
     for pair in zip(expected.results, found.results, strict=True):
         compare(ROOT, "the loss" if expected.has_loss else "the output", *pair)
     for name, buffer in expected.buffers.items():
         compare(name.rpartition(".")[0], f"the buffer {name}", buffer, found.buffers[name])
-    gradients = (_plain(grad) for grad in expected.gradients.values() if grad is not None)
+    gradients = (_comparable(grad) for grad in expected.gradients.values() if grad is not None)
     norms = [grad.nan_to_num(0).norm() for grad in gradients]
-    floor = 0.1 * float(torch.stack(norms).norm()) if norms else 0  # a tiny one is all rounding
+    # A tiny gradient is all rounding, so each is judged against a share of the whole norm.
+    floor = 0.1 * float(torch.stack(norms).norm()) if norms else 0
     for name, grad in reversed(list(found.gradients.items())):
         what = f"the gradient of {name}"
         compare(name.rpartition(".")[0], what, expected.gradients[name], grad, floor)
     return errors
 
 
-def _plain(tensor: Tensor) -> Tensor:
-    """Comparable by subtraction, also where a mask holds infinities."""
+def _comparable(tensor: Tensor) -> Tensor:
+    """A dense float64 copy on the CPU. Infinities, as in a mask, become large numbers."""
     tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     return tensor.detach().to_dense().to("cpu", torch.float64).clamp(-1e100, 1e100)
 
 
 @contextmanager
-def _undone(model: nn.Module, loss_fn: Any) -> Iterator[None]:
+def _restoring_state(model: nn.Module, loss_fn: Any) -> Iterator[None]:
     """Starts with no gradients, and puts back the gradients, all tensors and the Python state."""
-    state, reach = StateWatcher.around(model, loss_fn), ReachableState({ROOT: model, LOSS: loss_fn})
-    snapshot, owned = (
-        StateSnapshot(reach),
-        {*map(id, model.buffers()), *map(id, model.parameters())},
-    )
+    state = StateWatcher.around(model, loss_fn)
+    reach = ReachableState({ROOT: model, LOSS: loss_fn})
+    snapshot = StateSnapshot(reach)
+    owned = {*map(id, model.buffers()), *map(id, model.parameters())}
     loose = [
         TensorBackup.of(t) for t in reach.tensors.values() if id(t) not in owned and is_dense(t)
     ]
@@ -255,8 +270,8 @@ def _undone(model: nn.Module, loss_fn: Any) -> Iterator[None]:
     finally:
         state.restore(state.initial)
         snapshot.restore()  # which has the globals too
-        for original in loose:
-            original.restore()
+        for backup in loose:
+            backup.restore()
         for tensor, values in saved.items():
             if tensor.shape == values.shape:
                 tensor.data.copy_(values)

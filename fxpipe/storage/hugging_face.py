@@ -1,4 +1,7 @@
-"""What Hugging Face's libraries know about a model's files. Each is imported only if in use."""
+"""Asks transformers and PEFT how they name, tie and initialise a model's weights.
+
+Neither library is imported unless the model comes from it.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,8 @@ from torch import Tensor, nn
 
 # What PEFT puts between a module's name and its weights.
 _WRAPPED = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
-_RETIRED_BUFFERS = re.compile(
+# Older files hold these, and `from_pretrained` ignores them.
+_LEGACY_BUFFERS = re.compile(
     r"\b(rotary_emb\.inv_freq|position_ids|masked_bias|num_batches_tracked)$"
 )
 
@@ -26,24 +30,28 @@ def is_pretrained(module: nn.Module) -> bool:
 
 
 def retie(model: nn.Module) -> None:
-    """`accelerate.init_empty_weights` copies a parameter as it is assigned, which undoes ties."""
+    """Restores the ties that `accelerate.init_empty_weights` undoes by copying each parameter."""
     for module in filter(is_pretrained, model.modules()):
         weights = dict(module.named_parameters(remove_duplicate=False))
         for target, source in getattr(module, "all_tied_weights_keys", {}).items():
-            a, b = weights.get(target), weights.get(source)
-            if a is not None and b is not None and a.is_meta and b.is_meta and a.shape == b.shape:
+            if target not in weights or source not in weights:
+                continue
+            copied, shared = weights[target], weights[source]
+            if copied.is_meta and shared.is_meta and copied.shape == shared.shape:
                 path, _, key = target.rpartition(".")
-                setattr(module.get_submodule(path), key, b)
+                setattr(module.get_submodule(path), key, shared)
 
 
 def adapter_initialisers(
     model: nn.Module, paths: Container[str]
 ) -> Iterator[tuple[tuple[str, str], Callable[[], Any]]]:
-    """Those of the LoRA layers at these paths, each with its path and its adapter."""
+    """Yields `((path, adapter), initialiser)` for each adapter of the LoRA layers at `paths`."""
     found = (getattr(module, "peft_config", None) for module in model.modules())
     configs: Any = next(filter(None, found), {})
     for path, layer in _lora_layers(model):
-        for adapter in (*layer.lora_A, *layer.lora_embedding_A) if path in paths else ():
+        if path not in paths:
+            continue
+        for adapter in (*layer.lora_A, *layer.lora_embedding_A):
             style = getattr(configs.get(adapter), "init_lora_weights", True)
             if str(style).lower() not in ("true", "false", "gaussian"):
                 raise ValueError(
@@ -67,8 +75,9 @@ def adapter_names(model: nn.Module) -> list[str]:
 
 
 def adapter_weights(model: Any) -> list[str]:
-    """What PEFT needs to see of a state dict: adapters, trained weights, and the embeddings."""
-    adapters, getters = set(model.peft_config), ("get_input_embeddings", "get_output_embeddings")
+    """The keys that PEFT's `save_pretrained` reads: adapters, trained weights and embeddings."""
+    adapters = set(model.peft_config)
+    getters = ("get_input_embeddings", "get_output_embeddings")
     tables = (getattr(model, getter, lambda: None)() for getter in getters)
     embeddings = {id(p) for table in tables if table is not None for p in table.parameters()}
     return [
@@ -80,12 +89,12 @@ def adapter_weights(model: Any) -> list[str]:
 
 @dataclass(eq=False)
 class WeightConversion:
-    """Makes some of the model's tensors from some stored ones: stacks experts, splits q, k, v."""
+    """Makes model tensors from stored ones, as by stacking experts or splitting q, k and v."""
 
     model: Any
-    converter: Any
+    converter: Any  # a `WeightConverter` of transformers
     first: str  # the name of its first result
-    keys: dict[str, str] = field(default_factory=dict)  # each with the pattern that it matched
+    keys: dict[str, str] = field(default_factory=dict)  # stored keys, with their patterns
 
     @property
     def results(self) -> list[str]:
@@ -101,13 +110,18 @@ class WeightConversion:
 
 
 class PretrainedNaming:
-    """How the files of a transformers model name the tensors of a model that is it, or wraps it."""
+    """Maps the keys in a transformers model's files to the names of the model's tensors.
+
+    The transformers `model` may lie at `prefix` inside a wrapper, such as PEFT's.
+    """
 
     def __init__(self, model: Any, prefix: str) -> None:
-        self.model, self.prefix = model, prefix
+        self.model = model
+        self.prefix = prefix
 
     @staticmethod
     def of(model: nn.Module, keys: Collection[str]) -> PretrainedNaming | None:
+        """None unless `model` holds one transformers model, and the `keys` are that one's own."""
         outermost: dict[str, nn.Module] = {}
         for path, module in model.named_modules():
             if is_pretrained(module) and not path.startswith(tuple(outermost)):
@@ -116,7 +130,7 @@ class PretrainedNaming:
             return None
         ((prefix, inner),) = outermost.items()
         naming = PretrainedNaming(inner, prefix)
-        whole = {name: name for name in model.state_dict(keep_vars=True)}
+        whole = model.state_dict(keep_vars=True).keys()
         saved_from_wrapper = prefix and sum(key in whole for key in keys) > len(whole) // 2
         return None if saved_from_wrapper else naming
 
@@ -127,7 +141,10 @@ class PretrainedNaming:
     def translate(
         self, keys: Iterable[str], names: Collection[str]
     ) -> dict[str, str | WeightConversion]:
-        """Where each inner name comes from, as in `from_pretrained`. Other keys get theirs too."""
+        """Maps each of `names` to the key or conversion that `from_pretrained` would load it from.
+
+        A key that belongs to none of `names` maps to itself.
+        """
         from transformers import core_model_loading as loading
         from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -152,17 +169,18 @@ class PretrainedNaming:
         return origins
 
     def may_lack(self, name: str) -> bool:
-        return self._listed("_keys_to_ignore_on_load_missing", self.inner(name))
+        """Whether `from_pretrained` accepts files without this tensor."""
+        return self._matches_list("_keys_to_ignore_on_load_missing", self.inner(name))
 
     def ignores(self, key: str) -> bool:
-        retired = bool(_RETIRED_BUFFERS.search(key))
+        """Whether `from_pretrained` skips this stored key without a warning."""
+        if _LEGACY_BUFFERS.search(key):
+            return True
         spellings = key, f"{self.model.base_model_prefix}.{key}"
-        return retired or any(
-            self._listed("_keys_to_ignore_on_load_unexpected", k) for k in spellings
-        )
+        return any(self._matches_list("_keys_to_ignore_on_load_unexpected", k) for k in spellings)
 
     def is_other_head(self, key: str) -> bool:
-        """Whether it belongs to a whole part that this model lacks, such as another task's head."""
+        """Whether a key belongs to a module that this model lacks, such as another task's head."""
         *path, _ = key.removeprefix(f"{self.model.base_model_prefix}.").split(".")
         modules = [self.model, self.model.base_model]
         for part in takewhile(lambda part: not part.isdigit(), path):
@@ -170,10 +188,12 @@ class PretrainedNaming:
         return not modules
 
     def untie(self, name: str) -> None:
+        """Gives a tied name a parameter of its own."""
         path, _, key = name.removeprefix(self.prefix).rpartition(".")
-        tied = getattr(module := self.model.get_submodule(path), key)
+        module = self.model.get_submodule(path)
+        tied = getattr(module, key)
         setattr(module, key, nn.Parameter(tied.detach().clone(), tied.requires_grad))
         self.model.all_tied_weights_keys.pop(self.inner(name), None)
 
-    def _listed(self, attribute: str, name: str) -> bool:
+    def _matches_list(self, attribute: str, name: str) -> bool:
         return any(re.search(p, name) for p in getattr(self.model, attribute, None) or ())

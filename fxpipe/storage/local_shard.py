@@ -12,6 +12,8 @@ from fxpipe._torch import compat
 
 
 class LocalShard(NamedTuple):
+    """A rectangular block of a larger tensor."""
+
     values: Tensor
     offset: Sequence[int]  # of its first element in the whole tensor
 
@@ -19,8 +21,7 @@ class LocalShard(NamedTuple):
     def of(tensor: Any) -> LocalShard:
         if not compat.is_dtensor(tensor):
             return LocalShard(tensor.detach(), [0] * tensor.dim())
-        (chunk,) = tensor.__create_chunk_list__()
-        return LocalShard(tensor.detach().to_local(), chunk.offsets)
+        return LocalShard(tensor.detach().to_local(), compat.local_offsets(tensor))
 
     def overlap(self, other: LocalShard) -> tuple[Tensor, Tensor]:
         """Views of the elements that both have: ours, then theirs."""
@@ -33,6 +34,7 @@ class LocalShard(NamedTuple):
         return ours, theirs
 
     def take_from(self, whole: Tensor) -> None:
+        """Copies this block's elements out of the whole tensor."""
         ours, theirs = self.overlap(LocalShard.of(whole))
         ours.copy_(theirs)
 
@@ -40,13 +42,13 @@ class LocalShard(NamedTuple):
 def empty_sharded_like(
     tensor: Any, device: torch.device | str, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """Fresh memory, with the tensor's layout and sharding."""
+    """Like `torch.empty_like`, with the tensor's sharding if it is a DTensor."""
     part = torch.empty_like(LocalShard.of(tensor).values, device=device, dtype=dtype)
     return sharded_like(tensor, part)
 
 
 def sharded_like(tensor: Any, part: Tensor) -> Tensor:
-    """This rank's `part` as a whole that is sharded as `tensor` is."""
+    """Wraps this rank's `part` as a DTensor with the sharding of `tensor`, if that is one."""
     if not compat.is_dtensor(tensor):
         return part
     return tensor.from_local(

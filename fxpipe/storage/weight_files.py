@@ -18,6 +18,9 @@ from torch import Tensor
 
 from fxpipe.storage.local_shard import LocalShard
 
+# Seconds for which a rank waits for work on files: one may download or write far more than another.
+FILE_TIMEOUT = 3600.0
+
 _MAPPED = 2**24  # bytes read from a file before it is unmapped, which gives its pages back
 _PICKLES = (".bin", ".pt", ".pth")
 _USUAL_NAMES = [
@@ -28,58 +31,73 @@ _USUAL_NAMES = [
 
 
 class _File(NamedTuple):
+    """One open file of weights."""
+
     keys: Sequence[str]
     tensor: Callable[[str], Tensor]  # a view of the file, which reads nothing until it is used
-    offsets: Mapping[str, Sequence[int]]  # if it holds pieces, as distributed checkpoint writes
+    offsets: Mapping[str, Sequence[int]]  # of each piece, in a file of a distributed checkpoint
 
 
 class WeightFiles:
-    """Tensors by key. Each lies in one file, or in pieces over several."""
+    """Stored tensors by key. Each lies in one file, or in pieces over several.
+
+    `locations` has the names of each key's files, and `read` opens a file by its name. If `remote`,
+    opening a file may download it.
+    """
 
     def __init__(
-        self, homes: Mapping[str, Sequence[str]], read: Callable[[str], _File], remote: bool = False
+        self,
+        locations: Mapping[str, Sequence[str]],
+        read: Callable[[str], _File],
+        remote: bool = False,
     ) -> None:
-        self.homes, self.remote = homes, remote
+        self.locations = locations
+        self.remote = remote
         self._read = read
         self._open: dict[str, _File] = {}
         self._mapped: Counter[str] = Counter()  # bytes read from each since it was opened
 
     @staticmethod
     def at(paths: Iterable[Path]) -> WeightFiles:
-        homes: dict[str, list[str]] = {}
+        """Indexes the keys of these files."""
+        locations: dict[str, list[str]] = {}
         for path in paths:
             file = _read(path)
             for key in file.keys:
-                if key in homes and key not in file.offsets:
+                if key in locations and key not in file.offsets:
                     raise ValueError(
-                        f"{homes[key][0]} and {path} both hold {key}. Name the file to load, or "
-                        "the index of its shards."
+                        f"{locations[key][0]} and {path} both hold {key}. Name the file to load, "
+                        "or the index of its shards."
                     )
-                homes.setdefault(key, []).append(str(path))
-        return WeightFiles(homes, lambda name: _read(Path(name)))
+                locations.setdefault(key, []).append(str(path))
+        return WeightFiles(locations, lambda name: _read(Path(name)))
 
     @staticmethod
     def of(tensors: Mapping[str, Tensor]) -> WeightFiles:
+        """The same interface to tensors in memory."""
         file = _File(list(tensors), tensors.__getitem__, {})
         return WeightFiles(dict.fromkeys(tensors, ("",)), lambda name: file)
 
     def describe(self, key: str) -> Tensor:
         """A meta tensor with the shape and dtype of the whole."""
-        pieces = [self._piece(name, key) for name in self.homes[key]]
+        pieces = [self._piece(name, key) for name in self.locations[key]]
         ends = ([a + b for a, b in zip(p.offset, p.values.shape, strict=True)] for p in pieces)
         shape = [max(axis) for axis in zip(*ends, strict=True)]
         return torch.empty(shape, dtype=pieces[0].values.dtype, device="meta")
 
     def copy(self, key: str, shard: LocalShard) -> None:
+        """Fills the shard from the stored tensor, a few rows at a time."""
         if not shard.values.dim():
-            shard.values.copy_(self._piece(self.homes[key][0], key).values)
+            shard.values.copy_(self._piece(self.locations[key][0], key).values)
             return
-        for name in self.homes[key]:
-            height, rows = _strips(self._piece(name, key).values)
+        for name in self.locations[key]:
+            height = len(self._piece(name, key).values)
+            rows = _rows_per_read(self._piece(name, key).values)
             for start in range(0, height, rows):
+                # Looked up each time, since a view that is kept would keep the file mapped.
                 ours, theirs = shard.overlap(self._piece(name, key))
                 ours[start : start + rows].copy_(theirs[start : start + rows])
-                self._count(name, theirs[start : start + rows].nbytes)
+                self._note_read(name, theirs[start : start + rows].nbytes)
 
     def read(self, key: str) -> Tensor:
         whole = torch.empty_like(self.describe(key), device="cpu")
@@ -87,15 +105,16 @@ class WeightFiles:
         return whole
 
     def view(self, key: str) -> Tensor:
-        """Takes no memory until it is used, unless it must be put together from pieces."""
-        first, *others = self.homes[key]
+        """The tensor, mapped from its file so that it takes no memory yet. Pieces are copied."""
+        first, *others = self.locations[key]
         return self.read(key) if others else self._piece(first, key).values
 
     def close(self) -> None:
         self._open.clear()
         self._mapped.clear()
 
-    def _count(self, name: str, nbytes: int) -> None:
+    def _note_read(self, name: str, nbytes: int) -> None:
+        """Closes the files that have been read most, once too many pages are mapped."""
         self._mapped[name] += nbytes
         while self._mapped.total() > _MAPPED // 2:
             ((fullest, _),) = self._mapped.most_common(1)
@@ -113,9 +132,8 @@ class WeightFiles:
         return LocalShard(tensor, self._open[name].offsets.get(key, [0] * tensor.dim()))
 
 
-def _strips(tensor: Tensor) -> tuple[int, int]:
-    """Its rows, and how many of them to read at a time."""
-    return len(tensor), max(1, _MAPPED * len(tensor) // max(tensor.nbytes, 1))
+def _rows_per_read(tensor: Tensor) -> int:
+    return max(1, _MAPPED * len(tensor) // max(tensor.nbytes, 1))
 
 
 def find_weight_files(source: str | os.PathLike[str], revision: str | None = None) -> WeightFiles:
@@ -136,6 +154,7 @@ def find_weight_files(source: str | os.PathLike[str], revision: str | None = Non
 
 
 def _from_hub(name: str, revision: str | None) -> WeightFiles:
+    """Downloads the index, or the only file. A shard is downloaded when it is first read."""
     try:
         import huggingface_hub as hub
         from huggingface_hub.errors import EntryNotFoundError
@@ -167,15 +186,18 @@ def _from_hub(name: str, revision: str | None) -> WeightFiles:
 
 
 def _from_file(path: Path, fetch: Callable[[str], Path], remote: bool = False) -> WeightFiles:
+    """Opens a file of weights, or an index of shards, whose paths `fetch` gives."""
     if path.suffix != ".json":
         return WeightFiles.at([path])
     try:
-        homes = {key: [name] for key, name in json.loads(path.read_bytes())["weight_map"].items()}
+        locations = {
+            key: [name] for key, name in json.loads(path.read_bytes())["weight_map"].items()
+        }
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(
             f"{path} is no index of shards ({error!r}). Name the weights' folder, or copy it again."
         ) from None
-    return WeightFiles(homes, lambda name: _read(fetch(name)), remote)
+    return WeightFiles(locations, lambda name: _read(fetch(name)), remote)
 
 
 def _read(path: Path) -> _File:

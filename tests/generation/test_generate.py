@@ -69,10 +69,10 @@ def test_blocks_run_on_their_own_devices():
     model, _ = language_model("gpt2")
     for module in (model.transformer.h[1].mlp, *model.transformer.h[2:]):
         module.to("meta")
-    parts = place_blocks(model, {name: int(p.is_meta) for name, p in model.named_parameters()})
+    blocks = place_blocks(model, {name: int(p.is_meta) for name, p in model.named_parameters()})
     before = list(model.parameters())
     cache = transformers.DynamicCache(config=model.config)
-    with across_devices(parts[:-2], [torch.device("cpu"), torch.device("meta")]):
+    with across_devices(blocks[:-2], [torch.device("cpu"), torch.device("meta")]):
         hidden = torch.randn(2, 5, 16)
         for block in model.transformer.h:
             hidden = block(hidden, cache)

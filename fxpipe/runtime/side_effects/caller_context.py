@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from fxpipe._torch import compat
+from fxpipe._torch import compat, patches
 
 T = TypeVar("T")
 _ABSENT = object()
@@ -113,9 +113,8 @@ class _ThreadLocals:
     def _search(self) -> None:
         referrers = gc.get_referrers(sys, *_subclasses(threading.local))
         if not any(item is sys.modules for item in referrers):  # `gc.freeze` hides what is old
-            gc.unfreeze()
-            referrers = gc.get_referrers(*_subclasses(threading.local))
-            gc.freeze()
+            with patches.unfrozen_heap():
+                referrers = gc.get_referrers(*_subclasses(threading.local))
         found = [item for item in referrers if issubclass(type(item), threading.local)]
         internal = set(map(id, _globals_of("torch", "fxpipe")))
         self._all = list(map(weakref.ref, found))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import io
 import operator
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
@@ -17,7 +17,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxpipe.comm.backend import raw_bytes
+from fxpipe._torch import compat
+from fxpipe.comm import MessageSpec
+from fxpipe.comm.backend import contiguous_spec, raw_bytes
+from fxpipe.comm.distributed_group import DistributedGroup
 from fxpipe.runtime.side_effects.tensor_backup import is_dense
 from fxpipe.state.containers import WatchedSequence
 from fxpipe.state.reachable import ReachableState, StateChange, StatePath
@@ -30,63 +33,79 @@ class UnsharedState(ValueError):
 
 
 class StateEdit(NamedTuple):
+    """One change to the container or tensor at `place`, as a function that repeats it."""
+
     place: StatePath
     name: str  # for messages
-    apply: Callable[..., None]  # takes the reach, the place and the arguments
+    apply: Callable[..., None]  # takes the reachable state, the place and the arguments
     arguments: tuple[Any, ...]
 
 
 def edits_of(
     changes: Sequence[StateChange], written: Mapping[StatePath, Tensor]
 ) -> Iterator[StateEdit]:
-    """`written` are the tensors that were changed in place."""
+    """Describes changed containers, and the tensors that were `written` in place, as edits."""
     for place, tensor in written.items():
-        yield StateEdit(place, _name(place), _fill, (tensor.detach(),))
+        yield StateEdit(place, _name(place), _copy_tensor, (tensor.detach(),))
     for place, cell, old, new, keys in changes:
         if not isinstance(cell, WatchedSequence):
             for key in keys:
-                name, entry = _name((place, key)), (key, new[key]) if key in new else (key,)
-                yield StateEdit(place, name, _assign, entry)
+                if key in new:
+                    yield StateEdit(place, _name((place, key)), _assign, (key, new[key]))
+                else:
+                    yield StateEdit(place, _name((place, key)), _delete, (key,))
         elif isinstance(cell.holder, set) and cell.holder.issuperset(old.values()):
             yield StateEdit(place, _name(place), _extend, ([*cell.holder - {*old.values()}],))
         elif len(new) > len(old) and all(map(operator.is_, old.values(), new.values())):
             yield StateEdit(place, _name(place), _extend, ([*new.values()][len(old) :],))
         else:
-            yield StateEdit(place, _name(place), _refill, ([*new.values()],))
+            yield StateEdit(place, _name(place), _replace_items, ([*new.values()],))
 
 
-def _fill(reach: ReachableState, place: StatePath, values: Tensor) -> None:
+def _copy_tensor(reach: ReachableState, place: StatePath, values: Tensor) -> None:
     if (tensor := reach.tensors[place]).shape == values.shape:
         tensor.data.copy_(values)
     else:
         tensor.data = values
 
 
-def _assign(reach: ReachableState, place: StatePath, key: Any, *item: Any) -> None:
-    """Without an `item`, it deletes."""
+def _assign(reach: ReachableState, place: StatePath, key: Any, item: Any) -> None:
     contents = reach.cells[place].read()
-    contents.update([(key, *item)]) if item else contents.pop(key, None)
+    contents[key] = item
+    reach.cells[place].write(contents)
+
+
+def _delete(reach: ReachableState, place: StatePath, key: Any) -> None:
+    contents = reach.cells[place].read()
+    contents.pop(key, None)
     reach.cells[place].write(contents)
 
 
 def _extend(reach: ReachableState, place: StatePath, items: list[Any]) -> None:
     holder = reach.cells[place].holder
-    (holder.update if isinstance(holder, set) else holder.extend)(items)
+    if isinstance(holder, set):
+        holder.update(items)
+    else:
+        holder.extend(items)
 
 
-def _refill(reach: ReachableState, place: StatePath, items: list[Any]) -> None:
+def _replace_items(reach: ReachableState, place: StatePath, items: list[Any]) -> None:
     reach.cells[place].write(dict(enumerate(items)))
 
 
 def _name(place: StatePath) -> str:
+    """The path as the user would write it, such as `blocks.0.log`."""
     steps = []
     while place:
         place, step = place
         steps.append(str(step))
-    return ".".join(step for step in reversed(steps) if step not in ("_modules", "_buffers"))
+    hidden = (compat.SUBMODULES, compat.BUFFERS)
+    return ".".join(step for step in reversed(steps) if step not in hidden)
 
 
 class _TensorSpec(NamedTuple):
+    """A tensor whose bytes lie from `start` to `stop` in a payload."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     on_host: bool
@@ -96,7 +115,9 @@ class _TensorSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class StatePatch:
-    data: bytes
+    """A serialised object, usually a list of edits."""
+
+    data: bytes  # the pickle
     tensors: Sequence[_TensorSpec]
     payload: Tensor  # their bytes
     names: frozenset[str] = frozenset()  # of what it edits
@@ -111,22 +132,13 @@ class StatePatch:
     def of_edits(
         cls, edits: list[StateEdit], model: nn.Module, reach: ReachableState
     ) -> StatePatch:
+        """Raises `UnsharedState`, with the name of what was written, if that cannot be sent."""
         try:
             return replace(cls.of(edits, model, reach), names=frozenset(e.name for e in edits))
         except Exception:
             for edit in edits:
-                _check_travels(edit, model, reach)
+                _check_serialisable(edit, model, reach)
             raise
-
-    def header(self) -> tuple[Any, ...]:
-        return self.data, self.tensors, self.names
-
-    @classmethod
-    def received(cls, header: tuple[Any, ...], receive: Callable[[int], Tensor]) -> StatePatch:
-        """`receive` gets a payload of the given size."""
-        data, tensors, names = header
-        size = tensors[-1].stop if tensors else 0
-        return cls(data, tensors, receive(size).clone() if size else _NO_BYTES, names)
 
     def unpack(
         self, model: nn.Module, device: torch.device, reach: ReachableState | None = None
@@ -138,13 +150,41 @@ class StatePatch:
         return _Unpickler(self.data, model, reach, tensors).load()
 
     def apply(self, model: nn.Module, device: torch.device, reach: ReachableState) -> None:
-        """Leaves out what is for an object that only other processes have, such as a logger."""
+        """Makes the edits, except to objects that only other processes have, such as a logger."""
         for edit in self.unpack(model, device, reach):
-            if edit.place in (reach.tensors if edit.apply is _fill else reach.cells):
+            if edit.place in (reach.tensors if edit.apply is _copy_tensor else reach.cells):
                 edit.apply(reach, edit.place, *edit.arguments)
 
 
-def _check_travels(edit: StateEdit, model: nn.Module, reach: ReachableState) -> None:
+def send_patches(
+    group: DistributedGroup, peers: Iterable[int], patches: Mapping[Any, StatePatch]
+) -> None:
+    """Sends the pickles as one object, and then each payload as a tensor in host memory."""
+    headers = {key: (patch.data, patch.tensors, patch.names) for key, patch in patches.items()}
+    for peer in peers:
+        group.send_object(peer, headers)
+        for patch in patches.values():
+            if size := len(patch.payload):
+                group.host.send(peer, [patch.payload], _payload_spec(size))
+
+
+def recv_patches(group: DistributedGroup, peer: int) -> dict[Any, StatePatch]:
+    patches = {}
+    for key, (data, tensors, names) in group.recv_object(peer).items():
+        payload = _NO_BYTES
+        if size := tensors[-1].stop if tensors else 0:
+            (received,) = group.host.recv(peer, _payload_spec(size))()
+            assert received is not None
+            payload = received.clone()
+        patches[key] = StatePatch(data, tensors, payload, names)
+    return patches
+
+
+def _payload_spec(size: int) -> MessageSpec:
+    return MessageSpec.of("Python state", (contiguous_spec([size], torch.uint8),))
+
+
+def _check_serialisable(edit: StateEdit, model: nn.Module, reach: ReachableState) -> None:
     try:
         StatePatch.of(edit, model, reach)
     except Exception as error:
@@ -159,11 +199,14 @@ def _members(model: nn.Module) -> dict[str, Any]:
 
 
 class _Pickler(pickle.Pickler):
+    """Sets tensors aside as bytes, and refers by name to objects that every process has."""
+
     def __init__(self, file: io.BytesIO, model: nn.Module, reach: ReachableState | None) -> None:
         super().__init__(file)
         self.specs: list[_TensorSpec] = []
         self.parts: list[Tensor] = []
-        self._model, self._reach = model, reach
+        self._model = model
+        self._reach = reach
         self._names: dict[int, str] | None = None
         self._tensors: dict[int, tuple[Tensor, int]] = {}
 
@@ -176,7 +219,9 @@ class _Pickler(pickle.Pickler):
             if id(item) not in self._tensors:
                 self._tensors[id(item)] = item, self._add(item)
             return "tensor", self._tensors[id(item)][1]
-        place = self._reach and not isinstance(item, tuple) and self._reach.places.get(id(item))
+        if self._reach is None or isinstance(item, tuple):
+            return None
+        place = self._reach.places.get(id(item))
         return ("object", place) if place else None
 
     def _add(self, tensor: Tensor) -> int:
@@ -196,7 +241,9 @@ class _Unpickler(pickle.Unpickler):
         self, data: bytes, model: nn.Module, reach: ReachableState | None, tensors: Sequence[Tensor]
     ) -> None:
         super().__init__(io.BytesIO(data))
-        self._model, self._reach, self._tensors = model, reach, tensors
+        self._model = model
+        self._reach = reach
+        self._tensors = tensors
         self._members: dict[str, Any] = {}
 
     def persistent_load(self, reference: Any) -> Any:

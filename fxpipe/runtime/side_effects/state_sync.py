@@ -1,4 +1,4 @@
-"""Makes what opaque modules write to Python state on one rank appear on the others.
+"""Makes what opaque modules write to Python state in one process appear in the others.
 
 The changes are passed from stage to stage, forwards and then backwards, so each module sees what it
 would in the unsplit model. At the end of a pass through the schedule, all ranks get the rest. With
@@ -7,88 +7,62 @@ several micro-batches the stages overlap, so only that last exchange is made.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
+from torch import nn
 
-from fxpipe.comm import MessageSpec
-from fxpipe.comm.backend import contiguous_spec
-from fxpipe.comm.mesh import DATA
+from fxpipe.comm.distributed_group import DistributedGroup, MeshGroups
 from fxpipe.partition.schedule.actions import Action, ActionKind, Schedule
 from fxpipe.runtime.side_effects.journal import EffectJournal
-from fxpipe.runtime.side_effects.state_patch import StatePatch, UnsharedState, edits_of
-from fxpipe.runtime.staged_program import StagedProgram
+from fxpipe.runtime.side_effects.state_patch import (
+    StatePatch,
+    UnsharedState,
+    edits_of,
+    recv_patches,
+    send_patches,
+)
 from fxpipe.state.containers import WatchedContainer
 
-if TYPE_CHECKING:
-    from fxpipe.runtime.runners.processes import ProcessRunner
-
-_PHASES = {ActionKind.FORWARD: 0, ActionKind.BACKWARD: 1, ActionKind.INPUT_GRAD: 1}
-SyncPoint = tuple[int, int]  # a phase, and a number that orders the stages or the ranks within it
-
-
-@contextmanager
-def aligned_generators(
-    runner: ProcessRunner, generators: Sequence[WatchedContainer]
-) -> Iterator[None]:
-    """Every rank of a replica starts from the first one's state, since each runs the tail.
-
-    Replicas whose modules run on the whole batch all borrow the first replica's.
-    """
-    own = _copy_from_first(runner, runner.groups.replica.ranks, generators)
-    borrows = runner.replicas and runner.replicas.scopes.mixing
-    if borrows:
-        _copy_from_first(runner, runner.groups.data.ranks, generators)
-    try:
-        yield
-    finally:
-        if borrows and runner.mesh.index(DATA):
-            for cell, state in zip(generators, own, strict=True):
-                cell.write(state)
-
-
-def _copy_from_first(
-    runner: ProcessRunner, team: Sequence[int], cells: Sequence[WatchedContainer]
-) -> list[Any]:
-    model = runner.placement.model
-    if runner.world.rank == team[0]:
-        states = [cell.read() for cell in cells]
-        _send(runner, team[1:], {0: StatePatch.of(states, model)})
-        return states
-    states = _receive(runner, team[0])[0].unpack(model, runner.device)
-    for cell, state in zip(cells, states, strict=True):
-        cell.write(state)
-    return states
+# A stage's forward or backward pass. These sort in the order in which the unsplit model runs them.
+SyncPoint = tuple[int, int]
 
 
 class PythonStateSync:
-    """For one pass through a schedule."""
+    """Exchanges the state's changes among a pipeline's ranks, for one pass through a schedule.
+
+    `user_code_ranks` maps each stage that runs the user's code to its rank in `group`.
+    """
 
     def __init__(
         self,
-        runner: ProcessRunner,
-        compiled: StagedProgram,
+        group: DistributedGroup,
+        model: nn.Module,
         schedule: Schedule,
+        user_code_ranks: Mapping[int, int],
         journal: EffectJournal,
     ) -> None:
-        self._crew, self._journal, self._model = runner, journal, runner.placement.model
-        actions = [action for rank in schedule for action in rank if action.kind in _PHASES]
-        overlap = any(action.microbatch for action in actions)
-        self._turns = turns = {  # and the process that takes each
-            _turn(action): runner.peers[stage.rank]
-            for action in actions
-            if not overlap and (stage := compiled.stages[action.stage]).runs_user_code
-        }
-        hops = [(a, b) for a, b in pairwise(sorted(turns)) if turns[a] != turns[b]]
-        self._next = {a: turns[b] for a, b in hops}
-        self._previous = {b: turns[a] for a, b in hops}
-        self._applied: dict[SyncPoint, StatePatch] = {}
+        self._group = group
+        self._model = model
+        self._tensor_writes = journal.tensor_writes
+        actions = [(action, _sync_point(action)) for rank in schedule for action in rank]
+        self._ranks: dict[SyncPoint, int] = {}  # empty if the stages overlap
+        if not any(action.microbatch for action, point in actions if point):
+            for action, point in actions:
+                if point and action.stage in user_code_ranks:
+                    self._ranks[point] = user_code_ranks[action.stage]
+        self._send_to: dict[SyncPoint, int] = {}
+        self._receive_from: dict[SyncPoint, int] = {}
+        for earlier, later in pairwise(sorted(self._ranks)):
+            if self._ranks[earlier] != self._ranks[later]:
+                self._send_to[earlier] = self._ranks[later]
+                self._receive_from[later] = self._ranks[earlier]
+        self._applied: dict[SyncPoint, StatePatch] = {}  # every rank's, so far
         self._own: dict[SyncPoint, StatePatch] = {}
         self._snapshot = journal.effectful
-        self._renew()
+        self._refresh()
 
     @contextmanager
     def taking_turn(self, action: Action) -> Iterator[None]:
@@ -98,54 +72,60 @@ class PythonStateSync:
 
     def receive_before(self, action: Action) -> None:
         """Applies the changes of the stages that have run before this action, on other ranks."""
-        turn = _turn(action) if action.kind in _PHASES else None
-        if turn in self._previous:
-            self._apply(_receive(self._crew, self._previous[turn]))
+        point = _sync_point(action)
+        if point in self._receive_from:
+            self._apply(recv_patches(self._group, self._receive_from[point]))
 
     def send_after(self, action: Action) -> None:
         """Records what the action has changed, and passes all changes so far to the next rank."""
-        turn = _turn(action) if action.kind in _PHASES else None
-        if turn in self._turns:
-            self._record(turn)
-        if turn in self._next:
-            _send(self._crew, [self._next[turn]], self._applied)
+        point = _sync_point(action)
+        if point in self._ranks:
+            self._record(point)
+        if point in self._send_to:
+            send_patches(self._group, [self._send_to[point]], self._applied)
 
     def exchange(self) -> None:
-        """Ends the pass."""
-        runner = self._crew
-        others = [peer for peer in runner.peers if peer != runner.world.rank]
-        if not self._turns:
-            self._record((0, runner.rank))
-        _send(runner, others, self._own)
-        patches = {turn: p for peer in others for turn, p in _receive(runner, peer).items()}
-        runner.world.host.flush()
-        if not self._turns:
-            _check_apart([*self._own.values(), *patches.values()])
+        """Ends the pass: every rank gets the changes that it has not yet applied."""
+        group = self._group
+        overlapped = not self._ranks
+        if overlapped:
+            self._record((0, group.rank))
+        others = [peer for peer in range(group.size) if peer != group.rank]
+        send_patches(group, others, self._own)
+        patches: dict[SyncPoint, StatePatch] = {}
+        for peer in others:
+            patches |= recv_patches(group, peer)
+        group.host.flush()
+        if overlapped:
+            _check_disjoint([*self._own.values(), *patches.values()])
         self._apply(patches)
 
-    def _record(self, turn: SyncPoint) -> None:
-        edits = edits_of(self._snapshot.changes(), self._journal.tensor_writes.take_written())
+    def _record(self, point: SyncPoint) -> None:
+        edits = edits_of(self._snapshot.changes(), self._tensor_writes.take_written())
         patch = StatePatch.of_edits(list(edits), self._model, self._snapshot.reach)
-        self._own[turn] = self._applied[turn] = patch
-        self._renew()
+        self._own[point] = self._applied[point] = patch
+        self._refresh()
 
-    def _apply(self, patches: dict[SyncPoint, StatePatch]) -> None:
-        for turn in sorted(patches.keys() - self._applied.keys()):
-            self._applied[turn] = patches[turn]
-            patches[turn].apply(self._model, self._crew.device, self._snapshot.reach)
-            self._renew()
+    def _apply(self, patches: Mapping[SyncPoint, StatePatch]) -> None:
+        for point in sorted(patches.keys() - self._applied.keys()):
+            self._applied[point] = patches[point]
+            patches[point].apply(self._model, self._group.device, self._snapshot.reach)
+            self._refresh()
 
-    def _renew(self) -> None:
+    def _refresh(self) -> None:
         self._snapshot = self._snapshot.refreshed()
-        self._journal.tensor_writes.expect_writes(self._snapshot.reach)
+        self._tensor_writes.expect_writes(self._snapshot.reach)
 
 
-def _turn(action: Action) -> SyncPoint:
-    phase = _PHASES[action.kind]
-    return phase, -action.stage if phase else action.stage
+def _sync_point(action: Action) -> SyncPoint | None:
+    if action.kind is ActionKind.FORWARD:
+        return 0, action.stage
+    if action.kind in (ActionKind.BACKWARD, ActionKind.INPUT_GRAD):
+        return 1, -action.stage
+    return None
 
 
-def _check_apart(patches: Sequence[StatePatch]) -> None:
+def _check_disjoint(patches: Sequence[StatePatch]) -> None:
     seen: set[str] = set()
     for patch in patches:
         if twice := seen & patch.names:
@@ -156,23 +136,38 @@ def _check_apart(patches: Sequence[StatePatch]) -> None:
         seen |= patch.names
 
 
-def _send(runner: ProcessRunner, peers: Sequence[int], patches: dict[Any, StatePatch]) -> None:
-    headers = {key: patch.header() for key, patch in patches.items()}
-    for peer in peers:
-        runner.world.send_object(peer, headers)
-        for patch in patches.values():
-            if size := len(patch.payload):
-                runner.world.host.send(peer, [patch.payload], _manifest(size))
+@contextmanager
+def aligned_generators(
+    groups: MeshGroups,
+    model: nn.Module,
+    generators: Sequence[WatchedContainer],
+    across_replicas: bool,
+) -> Iterator[None]:
+    """Gives a replica's ranks its first rank's Python and NumPy RNG states: each runs the tail.
+
+    Modules that run on all the replicas' rows need one state `across_replicas` too. The replicas
+    then use the first one's inside this, and afterwards get their own back.
+    """
+    own = _broadcast_states(groups.replica, model, generators)
+    if across_replicas:
+        _broadcast_states(groups.data, model, generators)
+    try:
+        yield
+    finally:
+        if across_replicas and groups.data.rank != 0:
+            for generator, state in zip(generators, own, strict=True):
+                generator.write(state)
 
 
-def _receive(runner: ProcessRunner, peer: int) -> dict[Any, StatePatch]:
-    def payload(size: int) -> Any:
-        return runner.world.host.recv(peer, _manifest(size))()[0]
-
-    return {
-        key: StatePatch.received(h, payload) for key, h in runner.world.recv_object(peer).items()
-    }
-
-
-def _manifest(size: int) -> MessageSpec:
-    return MessageSpec.of("Python state", (contiguous_spec([size], torch.uint8),))
+def _broadcast_states(
+    group: DistributedGroup, model: nn.Module, generators: Sequence[WatchedContainer]
+) -> list[Any]:
+    """Sets the generators to their states on the group's first rank, and returns those."""
+    if group.rank == 0:
+        states = [generator.read() for generator in generators]
+        send_patches(group, range(1, group.size), {0: StatePatch.of(states, model)})
+        return states
+    states = recv_patches(group, 0)[0].unpack(model, group.device)
+    for generator, state in zip(generators, states, strict=True):
+        generator.write(state)
+    return states

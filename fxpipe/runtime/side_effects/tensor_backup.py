@@ -14,8 +14,10 @@ from fxpipe.comm.backend import raw_bytes
 
 
 class TensorBackup(NamedTuple):
+    """A tensor, and the memory and values that it had."""
+
     tensor: Tensor
-    view: Tensor  # of the memory that it had
+    view: Tensor  # of that memory
     values: Tensor
 
     @classmethod
@@ -24,6 +26,7 @@ class TensorBackup(NamedTuple):
 
     @property
     def is_intact(self) -> bool:
+        """Whether the tensor has the same memory and the same bits as before."""
         in_place = view_key(self.tensor) == view_key(self.view)
         return in_place and torch.equal(raw_bytes(self.view), raw_bytes(self.values))
 

@@ -52,7 +52,11 @@ class UserCodeContext:
         with ExitStack() as stack:
             if spans and watchlist.generators:
                 runner = cast("ProcessRunner", self._crew)
-                stack.enter_context(aligned_generators(runner, watchlist.generators))
+                mixes = bool(runner.replicas and runner.replicas.scopes.mixing)
+                model = runner.placement.model
+                stack.enter_context(
+                    aligned_generators(runner.groups, model, watchlist.generators, mixes)
+                )
             if watchlist.modules:
                 self._retries = retries
                 self._journal = EffectJournal(watchlist, self._traced_writes(inputs), retries.shown)
@@ -99,9 +103,9 @@ class UserCodeContext:
         if journal:
             stack.enter_context(journal.recording())
             if len(runner.peers) > len(runner.ranks) and journal.watchlist.stages_have_effects:
-                shared = PythonStateSync(
-                    cast("ProcessRunner", runner), self._compiled, schedule, journal
-                )
+                group = cast("ProcessRunner", runner).groups.pipeline
+                ranks = {s.index: s.rank for s in self._compiled.stages if s.runs_user_code}
+                shared = PythonStateSync(group, runner.placement.model, schedule, ranks, journal)
                 work.around = shared.taking_turn
                 stack.push(lambda failed, *_: None if failed else shared.exchange())
             ran_once = self._plan.microbatches == 1 and not self._recomputes

@@ -27,28 +27,32 @@ FORMAT_VERSION = 1
 MANIFEST = "fxpipe-checkpoint.json"
 
 _SNAPSHOT = re.compile(r"fxpipe-snapshot-[0-9a-f]{32}")
-_OURS = ("*/shard-*-model-*.safetensors", "common.pt", "rank-*.pt", MANIFEST)
+_OWN_FILES = ("*/shard-*-model-*.safetensors", "common.pt", "rank-*.pt", MANIFEST)
 
 Digest = list[int]  # a file's size and CRC-32
 
 
 @dataclass(frozen=True)
 class CheckpointSnapshot:
+    """The folder that one save writes, and once it is committed, the digest of each file in it."""
+
     path: Path
     digests: dict[str, Digest] = field(default_factory=dict)
 
     @staticmethod
     def begin(folder: Path) -> CheckpointSnapshot:
+        """Makes an empty snapshot in `folder`, and removes those of saves that were killed."""
         if folder.exists() and not folder.is_dir():
             raise NotADirectoryError(f"{folder} is a file. A checkpoint needs a folder.")
         path = folder / f"fxpipe-snapshot-{uuid.uuid4().hex}"
         path.mkdir(parents=True)
-        with suppress(ValueError, FileNotFoundError):  # Killed saves should not fill the disk.
+        with suppress(ValueError, FileNotFoundError):  # there is no readable manifest
             _remove_others(folder, keep=(path, CheckpointSnapshot.open(folder).path))
         return CheckpointSnapshot(path)
 
     @staticmethod
     def open(folder: Path) -> CheckpointSnapshot:
+        """The snapshot that the manifest names."""
         if not (folder / MANIFEST).is_file():
             raise FileNotFoundError(
                 f"{folder} holds no checkpoint: it has no {MANIFEST}. Pass a folder that pipe.save "
@@ -56,7 +60,8 @@ class CheckpointSnapshot:
             )
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
-            version, checksum = manifest["version"], manifest.pop("checksum", None)
+            version = manifest["version"]
+            checksum = manifest.pop("checksum", None)
             newer = version > FORMAT_VERSION
         except (ValueError, KeyError, TypeError):
             raise _damaged(folder, f"{MANIFEST} cannot be read") from None
@@ -69,16 +74,17 @@ class CheckpointSnapshot:
             raise _damaged(folder, f"{MANIFEST} fails its checksum")
         return CheckpointSnapshot(folder / manifest["snapshot"], manifest["files"])
 
-    def seal(self, names: Iterable[str]) -> dict[str, Digest]:
-        """Puts files that were just written on the disk, and returns their digests."""
+    def flush(self, names: Iterable[str]) -> dict[str, Digest]:
+        """Flushes newly written files to the disk, and returns their digests."""
         digests = {}
         for name in names:
-            sync(self.path / name)
-            sync((self.path / name).parent)
+            _fsync(self.path / name)
+            _fsync((self.path / name).parent)
             digests[name] = _digest(self.path / name)
         return digests
 
     def commit(self, digests: Mapping[str, Digest]) -> None:
+        """Makes this the folder's checkpoint by one atomic rename, and removes the others."""
         folder = self.path.parent
         if unseen := next((name for name in digests if not (self.path / name).exists()), None):
             raise FileNotFoundError(
@@ -89,15 +95,15 @@ class CheckpointSnapshot:
         text = json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1)
         (self.path / MANIFEST).write_text(text, encoding="utf-8")
         for path in (self.path / MANIFEST, self.path, folder):
-            sync(path)
+            _fsync(path)
         os.replace(self.path / MANIFEST, folder / MANIFEST)
-        sync(folder)
+        _fsync(folder)
         _remove_others(folder, keep=(self.path,))
 
     def discard(self) -> None:
-        """Removes only what a save writes, so a user's file keeps itself and its folder."""
+        """Removes the files that a save writes. Any other file stays, with its folder."""
         with suppress(OSError):
-            for pattern in _OURS:
+            for pattern in _OWN_FILES:
                 for path in self.path.glob(pattern):
                     path.unlink()
             for path in (*self.path.glob("model"), *self.path.glob("optimizer"), self.path):
@@ -118,6 +124,7 @@ class CheckpointSnapshot:
             raise _damaged(self.path.parent, f"{self.path.name}/{name} {fault}")
 
     def files(self, part: str) -> WeightFiles:
+        """The tensors under `model` or `optimizer`."""
         return WeightFiles.at(
             self.path / name for name in self.digests if name.startswith(f"{part}/")
         )
@@ -126,7 +133,7 @@ class CheckpointSnapshot:
         return torch.load(self.path / name, "cpu", weights_only=True)
 
 
-def sync(path: Path) -> None:
+def _fsync(path: Path) -> None:
     if os.name == "posix":  # Elsewhere a folder cannot be opened.
         descriptor = os.open(path, os.O_RDONLY)
         try:

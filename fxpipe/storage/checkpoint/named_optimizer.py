@@ -1,4 +1,15 @@
-"""An optimizer's state under the names of the model's parameters, which no layout changes."""
+"""Saves and loads an optimizer's state under the parameters' names, which no layout changes.
+
+The state is divided into its large tensors, which are stored like weights, and a *record* of the
+rest. A record is a dictionary, whose keys are a part of the checkpoint format:
+
+    kind       the optimizer's class
+    settings   each group's hyperparameters
+    members    each parameter's group
+    small      each parameter's step count and other small state
+    large      each parameter's fields that are stored as tensors
+    rest       whatever else the optimizer's `state_dict` has
+"""
 
 from __future__ import annotations
 
@@ -16,19 +27,21 @@ from fxpipe.storage.local_shard import LocalShard, empty_sharded_like
 from fxpipe.storage.named_tensors import format_names
 from fxpipe.storage.weight_files import WeightFiles
 
-Record = dict[str, Any]  # all of an optimizer but its tensors
+Record = dict[str, Any]
 _MEMBERS = ("params", "param_names")
 
 
 @dataclass
 class NamedOptimizer:
+    """An optimizer, and the parameters of each of its groups by name."""
+
     optimizer: Optimizer
     prefix: str  # of the keys of its tensors
     groups: list[dict[str, Tensor]]
 
     @staticmethod
     def all(optimizers: Any, model: nn.Module) -> list[NamedOptimizer]:
-        """From None, an optimizer, or a list of them."""
+        """Wraps the user's `optimizer=` argument: None, an optimizer, or a list of them."""
         if not isinstance(optimizers, (list, tuple)):
             optimizers = [] if optimizers is None else [optimizers]
         names = {id(parameter): name for name, parameter in model.named_parameters()}
@@ -58,22 +71,33 @@ class NamedOptimizer:
     def split(self) -> tuple[Record, dict[str, Tensor]]:
         """This rank's part of the record, and its tensors by key."""
         saved = dict(self.optimizer.state_dict())
-        states, groups = saved.pop("state"), saved.pop("param_groups")
-        small, large, tensors = {}, {}, dict[str, Tensor]()
+        states = saved.pop("state")
+        groups = saved.pop("param_groups")
+        small = {}
+        large = {}
+        tensors: dict[str, Tensor] = {}
         for named, group in zip(self.groups, groups, strict=True):
             for (name, parameter), index in zip(named.items(), group["params"], strict=True):
                 if index in states and not is_remote(parameter):
                     state = states[index]
-                    large[name] = _large(state, parameter)
+                    large[name] = _large_fields(state, parameter)
                     small[name] = {f: item for f, item in state.items() if f not in large[name]}
                     tensors |= {self._key(name, field): state[field] for field in large[name]}
         settings = [{k: v for k, v in group.items() if k not in _MEMBERS} for group in groups]
-        record = dict(kind=type(self.optimizer).__name__, settings=settings, rest=saved)
-        return record | dict(members=self.members, small=small, large=large), tensors
+        record = {
+            "kind": type(self.optimizer).__name__,
+            "settings": settings,
+            "rest": saved,
+            "members": self.members,
+            "small": small,
+            "large": large,
+        }
+        return record, tensors
 
     def check(self, record: Record, members: dict[str, int]) -> None:
-        """`members`: the group of each parameter that this optimizer has on any rank."""
-        kind, saved = type(self.optimizer).__name__, record["members"]
+        """Refuses another optimizer's record. `members` covers the parameters of all ranks."""
+        kind = type(self.optimizer).__name__
+        saved = record["members"]
         if kind != record["kind"]:
             fault = f"it is {record['kind']} there and {kind} here"
         elif len(self.groups) != len(record["settings"]):
@@ -88,9 +112,15 @@ class NamedOptimizer:
         )
 
     def load(self, record: Record, files: WeightFiles, unplaced: Callable[[Tensor], bool]) -> None:
-        """The state of an `unplaced` parameter stays in its file until `settle` is called."""
+        """Replaces the optimizer's state.
+
+        That of an `unplaced` parameter stays mapped from its file until `place_state` is called.
+        """
         self.optimizer.state.clear()  # first, since two copies may not fit
-        states, groups, waiting, indices = {}, [], {}, count()
+        states = {}
+        groups = []
+        waiting = {}
+        indices = count()
         for named, settings in zip(self.groups, record["settings"], strict=True):
             groups.append({**settings, "params": [next(indices) for _ in named]})
             for (name, parameter), index in zip(named.items(), groups[-1]["params"], strict=True):
@@ -112,26 +142,36 @@ class NamedOptimizer:
         return f"{self.prefix}{name}.{field}"
 
 
-def merged(records: Sequence[Record]) -> Record:
-    """One record from every rank's."""
+def merge_records(records: Sequence[Record]) -> Record:
+    """Joins the ranks' records. Where several have a parameter, the first rank's entry counts."""
     parts = ("members", "small", "large")
     joined = {part: {k: v for r in reversed(records) for k, v in r[part].items()} for part in parts}
     return records[0] | joined
 
 
 @torch.inference_mode(False)
-def settle(optimizer: Optimizer) -> None:
-    """Leaves state that was loaded before the placement only with its parameter, and like it."""
+def place_state(optimizer: Optimizer) -> None:
+    """Finishes a load that came before the weights were placed.
+
+    It drops the state of other ranks' parameters, and gives the rest its parameter's device and
+    sharding.
+    """
     for parameter, state in list(optimizer.state.items()):
         if is_remote(parameter):
             del optimizer.state[parameter]
             continue
-        for field in _large(state, parameter):
+        for field in _large_fields(state, parameter):
             state[field] = _read_for(parameter, WeightFiles.of(state), field)
-    optimizer.load_state_dict(optimizer.state_dict())  # It knows where its step counts belong.
+    move_state_to_parameters(optimizer)
+
+
+def move_state_to_parameters(optimizer: Optimizer) -> None:
+    """Moves the state to its parameters' devices. Only the optimizer knows where counts belong."""
+    optimizer.load_state_dict(optimizer.state_dict())
 
 
 def _read_for(parameter: Tensor, files: WeightFiles, key: str) -> Tensor:
+    """Reads a state tensor, with the parameter's device and sharding if it has its shape."""
     stored = files.describe(key)
     if stored.shape != parameter.shape:
         return files.read(key)
@@ -140,7 +180,7 @@ def _read_for(parameter: Tensor, files: WeightFiles, key: str) -> Tensor:
     return state
 
 
-def _large(state: dict[str, Any], parameter: Tensor) -> list[str]:
+def _large_fields(state: dict[str, Any], parameter: Tensor) -> list[str]:
     """The fields that may be sharded with the parameter, as opposed to counts and the like."""
     return [
         field

@@ -1,6 +1,8 @@
-"""Finds initialisation that a model on the meta device has lost, as no initialiser repeats it.
+"""Finds weight initialisation that building a model on the meta device has lost.
 
-A constructor cannot be run again, since its arguments are gone. So its code is read for writes.
+Code in a constructor, such as `nn.init.zeros_(self.head.weight)`, has no effect there. It cannot be
+run again, since the constructor's arguments are gone, and the model would silently start from other
+values. So the constructors' bytecode is searched for writes, and the loader refuses such a model.
 """
 
 from __future__ import annotations
@@ -23,24 +25,29 @@ _WRITES |= {"fill_", "zero_", "copy_", "mul_", "div_", "add_"}
 
 
 def lost_initialisation(model: nn.Module, names: Iterable[str]) -> dict[str, str]:
-    """For each of these parameters that may have been given other values, what did that."""
-    lost, parameters = {}, dict(model.named_parameters())
+    """Maps each of these parameters whose initialisation may be lost to the code that did it."""
+    lost = {}
+    parameters = dict(model.named_parameters())
     for name in filter(parameters.__contains__, names):
         modules = [model]
         for key in name.split(".")[:-1]:
             modules.append(modules[-1].get_submodule(key))
         kinds: list[Any] = list(map(type, modules))
-        repeated = any(map(initialiser_names, kinds[:-1]))
+        has_outer_initialiser = any(map(initialiser_names, kinds[:-1]))
         if place := next(filter(None, map(_constructor_write, kinds)), None):
             lost[name] = place
-        elif not repeated and _was_rewritten(modules[-1], parameters[name]):
+        elif not has_outer_initialiser and _was_rewritten(modules[-1], parameters[name]):
             lost[name] = f"Code outside {kinds[-1].__name__}"
     return lost
 
 
 def _was_rewritten(layer: nn.Module, parameter: nn.Parameter) -> bool:
-    """Writes are counted on the meta device too, and torch's layers write each weight once."""
-    own = 1 + (getattr(layer, "padding_idx", None) is not None)
+    """Whether other code has written a parameter of one of torch's layers.
+
+    Version counters work on the meta device too. The layer itself writes each weight once, and
+    once more to zero a padding row.
+    """
+    own = 1 if getattr(layer, "padding_idx", None) is None else 2
     return type(layer).__module__.startswith("torch.") and compat.version(parameter) > own
 
 
@@ -50,7 +57,7 @@ def _is_library(item: Any) -> bool:
 
 @cache
 def _constructor_write(kind: type) -> str | None:
-    """The first write in a class's constructors, or in the functions that they name."""
+    """Describes the first write in a class's constructors, or in the functions that they name."""
     pending = [vars(base).get("__init__") for base in kind.__mro__]
     seen = set()
     while pending:
@@ -78,6 +85,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _writes(code: CodeType) -> Iterator[int]:
+    """Yields the lines that name an initialising function, or assign to a tensor's `.data`."""
     for before, step in pairwise(dis.get_instructions(code)):
         assigns = step.opname == "STORE_ATTR" and step.argval == "data" and before.argval != "self"
         if assigns or (step.opcode in dis.hasname and step.argval in _WRITES):

@@ -16,7 +16,7 @@ from fxpipe.storage import hugging_face
 from fxpipe.storage.checkpoint.folder import MANIFEST, CheckpointSnapshot
 from fxpipe.storage.hugging_face import PretrainedNaming, WeightConversion
 from fxpipe.storage.local_shard import LocalShard
-from fxpipe.storage.named_tensors import format_names, format_tensor_type, matches, split_state_dict
+from fxpipe.storage.named_tensors import format_mismatch, format_names, matches, split_state_dict
 from fxpipe.storage.weight_files import WeightFiles, find_weight_files
 
 WeightSource = str | os.PathLike[str] | Mapping[str, Tensor]
@@ -34,56 +34,64 @@ class Weights:
 
 
 class StoredWeights:
+    """Weight files, matched with a model's tensors. The constructor raises if they do not fit.
+
+    `origins` maps each tensor that the files provide to its key, or to its conversion.
+    """
+
     def __init__(self, model: nn.Module, weights: Weights) -> None:
         source = weights.source
         self._where = "the state dict" if isinstance(source, Mapping) else str(source)
-        self._model, self._files = model, _open(weights)
+        self._model = model
+        self._files = _open(weights)
         self._tensors, aliases, _ = split_state_dict(model)
-        self._naming = naming = PretrainedNaming.of(model, self._files.homes)
+        self._naming = naming = PretrainedNaming.of(model, self._files.locations)
         self._inner: Callable[[str], str] = naming.inner if naming else str
 
         names = [*self._tensors, *aliases]
-        stored: Mapping[str, Origin] = {key: key for key in self._files.homes}
+        stored: Mapping[str, Origin] = {key: key for key in self._files.locations}
         if naming:
             stored = naming.translate(stored, set(map(self._inner, names)))
         self.origins: dict[str, Origin] = {}
-        apart = {}  # tied in the model, but with values of their own in the files
+        untied = {}  # tied in the model, but with values of their own in the files
         for name in names:
-            first, origin = aliases.get(name, name), stored.get(self._inner(name))
+            first = aliases.get(name, name)
+            origin = stored.get(self._inner(name))
             if origin is None or matches(first, weights.fresh):
                 continue
             if self._differ(self.origins.setdefault(first, origin), origin):
-                apart[name] = origin
+                untied[name] = origin
         self._check_names(names, stored, weights)
         if not self._files.remote:
-            self.check(self.origins)
-        if apart:
-            self._untie(apart)
+            self._check_tensors(self.origins)
+        if untied:
+            self._untie(untied)
 
-    def check(self, names: Iterable[str]) -> None:
+    def _check_tensors(self, names: Iterable[str]) -> None:
         """Refuses the wrong shapes and kinds of number. It fetches the files that hold `names`."""
-        convert, faults = lru_cache(1)(partial(self._convert, self._files.describe)), []
+        convert = lru_cache(1)(partial(self._convert, self._files.describe))
+        faults = []
         for name in names:
-            wanted, origin = self._tensors[name], self.origins[name]
+            wanted = self._tensors[name]
+            origin = self.origins[name]
             if isinstance(origin, str):
                 found = self._files.describe(origin)
             else:
                 found = convert(origin)[self._inner(name)]
-            if found.shape != wanted.shape or _kind(found) != _kind(wanted):
-                faults.append(
-                    f"{name} is {format_tensor_type(found)} there and {format_tensor_type(wanted)} in the model"
-                )
+            if found.shape != wanted.shape or _number_kind(found) != _number_kind(wanted):
+                faults.append(format_mismatch(name, found, wanted))
         self._files.close()
         if faults:
             raise ValueError(
-                f"The weights in {self._where} do not fit the model: {format_names(faults)}. Build the "
-                "model as they were made, or name what to initialise in "
+                f"The weights in {self._where} do not fit the model: {format_names(faults)}. "
+                "Build the model as they were made, or name what to initialise in "
                 "weights=fxpipe.Weights(source, fresh=[...])."
             )
 
     def fill(self, shards: Mapping[str, LocalShard]) -> None:
-        if self._files.remote:
-            self.check(shards)
+        """Copies the stored values into the shards, which are given by their tensors' names."""
+        if self._files.remote:  # checking them earlier would have downloaded every file
+            self._check_tensors(shards)
         convert = lru_cache(1)(partial(self._convert, self._files.read))
         for name, shard in shards.items():
             if isinstance(origin := self.origins[name], str):
@@ -104,27 +112,29 @@ class StoredWeights:
             ) from error
 
     def _differ(self, a: Origin, b: Origin) -> bool:
-        """Compares a sample of rows, which is enough to tell two weights that trained apart."""
+        """Whether two stored tensors differ. A sample of rows tells if they were trained apart."""
         if a == b or not (isinstance(a, str) and isinstance(b, str)):
             return False
         first, second = (torch.atleast_1d(self._files.view(key)) for key in (a, b))
         step = 1 + len(first) // 64
         return not torch.equal(first[::step], second[::step])
 
-    def _untie(self, apart: Mapping[str, Origin]) -> None:
+    def _untie(self, untied: Mapping[str, Origin]) -> None:
+        """Unties these weights in a transformers model, and refuses any other model."""
         fault = (
-            f"{format_names(apart)} is tied in the model, but has its own values in {self._where}"
+            f"{format_names(untied)} is tied in the model, but has its own values in {self._where}"
         )
         if not self._naming:
             raise ValueError(f"{fault}. Build the model without that tie.")
         warnings.warn(f"{fault}, so it is untied, as from_pretrained would.", stacklevel=2)
-        for name in apart:
+        for name in untied:
             self._naming.untie(name)
-        self._tensors = split_state_dict(self._model)[0]
-        self.origins.update(apart)
-        self.check(apart)
+        self._tensors = split_state_dict(self._model).weights
+        self.origins.update(untied)
+        self._check_tensors(untied)
 
     def _check_names(self, names: list[str], keys: Iterable[str], weights: Weights) -> None:
+        """Refuses missing tensors and unexpected keys. Another task's head only gets a warning."""
         naming = self._naming
         adapters = tuple(f"{name}." for name in hugging_face.adapter_names(self._model))
         missing = [
@@ -180,5 +190,5 @@ def _open(weights: Weights) -> WeightFiles:
     return find_weight_files(source, weights.revision)
 
 
-def _kind(tensor: Tensor) -> tuple[bool, bool]:
+def _number_kind(tensor: Tensor) -> tuple[bool, bool]:
     return tensor.dtype.is_floating_point, tensor.dtype.is_complex

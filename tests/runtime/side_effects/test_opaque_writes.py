@@ -319,8 +319,16 @@ def shared_python_state(device):
     assert_close(*found)
 
 
+def test_every_process_sees_the_state_that_the_unsplit_model_would(device):
+    on_ranks(3, shared_python_state, device)
+
+
 def rare_effect_in_another_process(device):
     rare_effect(spread, device, everything, scales=(1, HUGE**2, 1, HUGE**2))
+
+
+def test_a_rare_effect_in_one_process_happens_once_in_all(device):
+    on_ranks(3, rare_effect_in_another_process, device)
 
 
 def counting_blocks(shares):
@@ -346,6 +354,10 @@ def tensors_written_under_micro_batches(device):
     assert pipe.blocks[0].rows == 0
 
 
+def test_overlapping_stages_may_write_their_own_tensors_but_no_shared_one(device):
+    on_ranks(3, tensors_written_under_micro_batches, device)
+
+
 def keeps_a_function(layer, x):
     layer.log.append(lambda: None)
     return x
@@ -361,15 +373,9 @@ def state_that_cannot_be_sent(device):
     assert not any(block.log for block in model.blocks)
 
 
-@pytest.mark.parametrize(
-    "check",
-    [
-        shared_python_state,
-        rare_effect_in_another_process,
-        tensors_written_under_micro_batches,
-        state_that_cannot_be_sent,
-        rare_effect_in_the_callers_backward_pass,
-    ],
-)
-def test_across_processes(check, device):
-    on_ranks(3, check, device)
+def test_state_that_cannot_be_sent_is_named_and_undone(device):
+    on_ranks(3, state_that_cannot_be_sent, device)
+
+
+def test_a_late_backward_pass_is_right_the_next_time_in_every_process(device):
+    on_ranks(3, rare_effect_in_the_callers_backward_pass, device)
