@@ -24,9 +24,9 @@ from benchmarks.suite.team import Runner, Side, Team, apart, race
 from benchmarks.suite.workload import Workload
 from fxpipe._torch.rng import StepSeed
 from fxpipe.partition.blocks import Blocks
+from fxpipe.partition.constraints import Constraints
 from fxpipe.partition.cost.prefix_costs import PrefixCosts
 from fxpipe.partition.hardware.resolve import resolve_cluster
-from fxpipe.partition.planner import Constraints
 from fxpipe.partition.schedule.actions import Schedule
 from fxpipe.partition.schedule.named import SCHEDULES
 from fxpipe.partition.schedule.simulate import StageCost, simulate
@@ -66,7 +66,7 @@ def measure(model: str, rounds: int) -> dict[str, Any]:
 def emulation(name: str, layout: Layout, stretch: float) -> Side:
     """fxpipe, or one of the peer's schedules. Its result is the seconds that each rank slept."""
     count = 1 + max(action.microbatch for actions in layout.actions for action in actions)
-    work, ranks = _stand_in(layout.stages, count, stretch), len(layout.actions)
+    work, ranks = _sleeping_model(layout.stages, count, stretch), len(layout.actions)
     cuts = range(1, len(layout.stages))
     if name == "fxpipe":
         constraints = {"schedule": layout.actions, "split_at": [str(cut) for cut in cuts]}
@@ -113,7 +113,7 @@ def _race(layouts: dict[str, Layout], stretch: float, rounds: int) -> dict[str, 
 def _layouts(name: str) -> dict[str, Layout]:
     model, cluster = scale.on_meta(scale.MODELS[name]), resolve_cluster(f"{RANKS}xH100")
     batch = scale.batch_for(model, MICROBATCHES)
-    program_cache = ProgramCache(model, cluster, Constraints(MICROBATCHES), None, {})
+    program_cache = ProgramCache(model, cluster, Constraints(microbatches=MICROBATCHES), None, {})
     inputs = program_cache.inputs((), batch, None)
     plan = program_cache.place(inputs, StepSeed(), for_loss=True)
     trace, point = program_cache.trace(inputs, StepSeed(), for_loss=True)
@@ -133,7 +133,7 @@ def _layouts(name: str) -> dict[str, Layout]:
     return layouts
 
 
-def _stand_in(stages: Sequence[StageCost], microbatches: int, stretch: float) -> Workload:
+def _sleeping_model(stages: Sequence[StageCost], microbatches: int, stretch: float) -> Workload:
     modules: list[nn.Module] = []
     for stage in stages:
         modules.append(layer := nn.Conv1d(1, 1, 3, padding=1, bias=False))

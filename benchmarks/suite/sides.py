@@ -73,8 +73,7 @@ def unsplit(work: Workload, threads: int, compile: bool = False) -> Side:
 
 
 def fxpipe(work: Workload, ranks: int = RANKS, portable: bool = False, **options: Any) -> Side:
-    """With `ranks=1`, one process drives two workers. `portable` keeps to the peer's transport."""
-    options |= {"backend": "gloo"} if portable else {}
+    """With `ranks=1`, one process drives two workers. `portable` turns the CPU plug-in off."""
 
     def build() -> Runner:
         training = work.model.training

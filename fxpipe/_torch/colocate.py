@@ -19,18 +19,18 @@ _TAKES_ANY_DEVICE = {Tensor.to, Tensor.copy_, Tensor.type_as, Tensor.view_as, Te
 
 
 class ColocateMode(TorchFunctionMode):
-    """Brings each call's tensors together: at the one it writes, else at its parameter."""
+    """Moves each call's tensors to the device of the one it writes, or else of its parameter."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = _together(func, args, kwargs or {})
+        args, kwargs = _colocated(func, args, kwargs or {})
         return func(*args, **kwargs)
 
 
-class _Following(TorchFunctionMode):
-    """Also makes current the device that a call runs on, and then the one that its result is on."""
+class _CurrentDeviceMode(TorchFunctionMode):
+    """Colocates too, and makes current the device of each call, and then that of its result."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = _together(func, args, kwargs or {})
+        args, kwargs = _colocated(func, args, kwargs or {})
         _make_current((args, kwargs))
         result = func(*args, **kwargs)
         _make_current(result)
@@ -38,19 +38,19 @@ class _Following(TorchFunctionMode):
 
 
 @contextmanager
-def colocate_model_calls(home: torch.device) -> Iterator[None]:
+def colocate_model_calls(device: torch.device) -> Iterator[None]:
     """`ColocateMode` for a whole model, which may launch kernels of its own on the current device.
 
-    That is `home` at first, and afterwards the one that was current before.
+    `device` is current at first. Afterwards the previous device is current again.
     """
 
     def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         with compat.without_torch_function():
-            args, kwargs = _together(function, args, kwargs)
+            args, kwargs = _colocated(function, args, kwargs)
             _make_current((args, kwargs))
         return patches.original_function_apply(function, *args, **kwargs)
 
-    with device_guard(home), _Following(), patches.intercept_function_apply(apply):
+    with device_guard(device), _CurrentDeviceMode(), patches.intercept_function_apply(apply):
         yield
 
 
@@ -61,20 +61,22 @@ def _tensors(item: Any) -> list[Tensor]:
 
 
 def _make_current(item: Any) -> None:
+    """Makes current the device of the first accelerator tensor in `item`, if it has one."""
     for tensor in _tensors(item):
         if not (tensor.is_cpu or tensor.is_meta):
             torch.accelerator.set_device_index(tensor.device)
             return
 
 
-def _together(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+def _colocated(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """A call's arguments, on one device."""
     tensors = _tensors((args, kwargs))
     if len({tensor.device for tensor in tensors}) < 2 or func in _TAKES_ANY_DEVICE:
         return args, kwargs
 
     name = getattr(func, "__name__", "")
     writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-    device = tensors[0].device if writes else max(tensors, key=_pull).device
+    device = tensors[0].device if writes else max(tensors, key=_priority).device
     keeps_lengths = func in compat.TAKES_CPU_LENGTHS
 
     def move(item: Any) -> Any:
@@ -86,5 +88,6 @@ def _together(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     return map_aggregate((args, kwargs), move)
 
 
-def _pull(tensor: Tensor) -> tuple[bool, ...]:
+def _priority(tensor: Tensor) -> tuple[bool, ...]:
+    """A call runs on the device of its tensor with the highest priority."""
     return has_values(tensor), isinstance(tensor, nn.Parameter), not tensor.is_cpu

@@ -61,14 +61,10 @@ else:
     def __getattr__(name: str) -> Any:
         if name not in _SLOW_IMPORTS:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        load_symbolic_shapes()
+        # All at once, when tracing begins, so that no import happens in the middle of a trace.
+        for each, module in _SLOW_IMPORTS.items():
+            globals()[each] = getattr(importlib.import_module(module), each)
         return globals()[name]
-
-
-def load_symbolic_shapes() -> None:
-    """Makes the slow imports now, so that none happens in the middle of a trace."""
-    for name, module in _SLOW_IMPORTS.items():
-        globals()[name] = getattr(importlib.import_module(module), name)
 
 
 def symbolic_expression(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.Basic:

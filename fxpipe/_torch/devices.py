@@ -1,4 +1,4 @@
-"""Copies between the host and an accelerator that do not make the host wait for the device."""
+"""Copies between host and accelerator that do not stall the host, and the device guard."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def move(tensor: Tensor, device: torch.device, copy: bool = False) -> Tensor:
-    """`tensor.to(device)`. From ordinary host memory that would wait, so it goes through pinned."""
+    """`tensor.to(device)`. An upload goes through pinned memory, so the host need not wait."""
     uploads = tensor.is_cpu and device.type != "cpu" and tensor.layout == torch.strided
     if not uploads or (tensor.requires_grad and torch.is_grad_enabled()):
         return tensor.to(device, copy=copy)
@@ -18,7 +18,7 @@ def move(tensor: Tensor, device: torch.device, copy: bool = False) -> Tensor:
 
 
 class Readback:
-    """Brings any number of tensors to the host, for one wait."""
+    """Copies any number of tensors to the host, and waits for the device only once."""
 
     def __init__(self) -> None:
         self._streams: set[torch.Stream] = set()

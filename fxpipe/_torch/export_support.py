@@ -1,4 +1,7 @@
-"""The few helpers that generated code needs. An exported package holds a copy of this file."""
+"""The few helpers that generated code needs.
+
+An exported package holds a copy of this file as `support.py`, so it imports nothing from fxpipe.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,8 @@ from torch import Tensor, nn
 
 
 class Weight(NamedTuple):
+    """Declares one weight of a stage."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     kind: str = "parameter"  # or "frozen", or "buffer"
@@ -44,6 +49,7 @@ class Stage(WeightHolder):
 
 
 def device_of(stage: Stage) -> torch.device:
+    """The device of a stage, even of one with no weights. It follows `stage.to(...)`."""
     return stage.get_buffer("_anchor").device
 
 
@@ -57,6 +63,7 @@ def group_at(root: nn.Module, path: str) -> nn.Module:
 
 
 def assign(stage: Stage, name: str, tensor: Tensor) -> Tensor:
+    """Gives a stage one of the weights that it declares. Returns it as the stage holds it."""
     path, _, key = name.rpartition(".")
     kind, owner = stage.WEIGHTS[name].kind, group_at(stage, path)
     if kind == "buffer":
@@ -72,6 +79,8 @@ class GuardError(ValueError):
 
 
 class ShapeError(GuardError):
+    """An opaque module returned another shape than it did when the model was traced."""
+
     def __init__(self, module: str, found: Any, expected: Any) -> None:
         super().__init__(
             f"{module} returned {found} where {expected} was expected: its result's shape depends "
@@ -81,6 +90,7 @@ class ShapeError(GuardError):
 
 
 def expect(holds: Any, assumption: str) -> None:
+    """Raises `GuardError` unless something that tracing assumed holds for this call."""
     if not holds:
         raise GuardError(
             f"This code was generated for calls in which {assumption}. Call the pipeline with "
@@ -94,6 +104,7 @@ def expect_tensor(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torc
 
 
 def check_shape(module: str, result: Tensor | None, shape: tuple[int, ...] | None) -> None:
+    """Raises `ShapeError` unless an opaque module's result has this shape, or both are None."""
     found = tuple(result.shape) if isinstance(result, Tensor) else result
     if found != shape:
         raise ShapeError(module, found, shape)
@@ -157,7 +168,11 @@ def bind(
 
 
 class Package(nn.Module):
-    """Stages that share their weights, and the opaque modules that they call."""
+    """An exported model: stages that share their weights, and the opaque modules that they call.
+
+    The weight files lie beside `file`. `rebuild(weights)` gives a maker for each opaque module
+    that could be exported. If the original model is `supplied`, its modules are copied instead.
+    """
 
     STAGES: ClassVar[dict[str, type[Stage]]]
     FILES: ClassVar[list[str]]
@@ -170,14 +185,15 @@ class Package(nn.Module):
         for name in self.FILES:
             self.weights |= load_file(Path(file).with_name(name), str(device))
         for name, kind in self.STAGES.items():
-            self.add_module(name, stage := kind(device))
+            stage = kind(device)
+            self.add_module(name, stage)
             for key in stage.WEIGHTS:
                 self.weights[key] = assign(stage, key, self.weights[key])
         stages: list[Any] = list(self.children())
         for stage in stages:
             for path in stage.OPAQUE:
                 stage.set_submodule(path, self._opaque(path, rebuild, supplied))
-        if all(type(stage).forward is Stage.forward for stage in stages):
+        if all(type(stage).forward is Stage.forward for stage in stages):  # it was not traced
             self.model = self._opaque("", rebuild, supplied)
         self.training = self.TRAINING
 
@@ -185,16 +201,16 @@ class Package(nn.Module):
         expect(self.training == self.TRAINING, f"the model is in training={self.TRAINING} mode")
 
     def _opaque(self, path: str, rebuild: Any, supplied: Any) -> nn.Module:
+        """The opaque module at `path`, holding the package's weights."""
+        module = None
         if supplied is not None:
-            original = (
-                supplied[path] if isinstance(supplied, Mapping) else supplied.get_submodule(path)
-            )
-            module = copy.deepcopy(original)
+            by_name = isinstance(supplied, Mapping)
+            module = copy.deepcopy(supplied[path] if by_name else supplied.get_submodule(path))
             if module.training != self.TRAINING:
                 module.train(self.TRAINING)
-        elif (
-            module := rebuild and optional(rebuild(self.weights).get(path, lambda: None))
-        ) is None:
+        elif rebuild and (make := rebuild(self.weights).get(path)):
+            module = optional(make)
+        if module is None:
             raise ValueError(
                 f"The module {path!r} runs as it is, and its class cannot be imported here. Pass "
                 "the original model: load(model)."

@@ -19,6 +19,7 @@ For a moment:
     torch's default thread count    set_thread_count, while a worker thread starts
     a hook on new parameters        on_parameter_registration, while building on the meta device
     environment variables           environment, while an NCCL group is made
+    this thread's scheduling policy batch_scheduled_threads, while a gloo group is made
     a warnings filter               ignore_warnings, during an ONNX export
     an exception in another thread  raise_in_thread, after a rank has failed
 Until the object that needs it is gone:
@@ -349,6 +350,18 @@ def environment(settings: Mapping[str, str]) -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = setting
+
+
+@contextmanager
+def batch_scheduled_threads() -> Iterator[None]:
+    """Threads that this one starts meanwhile do not push others off a core when they wake."""
+    is_usual = hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER
+    with contextlib.ExitStack() as stack:
+        if is_usual:
+            with contextlib.suppress(OSError):  # a sandbox may refuse
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def raise_in_thread(thread: int, error: type[BaseException]) -> None:

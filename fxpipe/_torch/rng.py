@@ -23,11 +23,14 @@ _thread = threading.local()
 
 
 class StepSeed:
-    """One call's seed. It is drawn when first needed, so a model with no noise draws nothing."""
+    """The seed of one call of the pipeline.
+
+    It is drawn when first needed, so a model with no random operation leaves torch's state alone.
+    """
 
     def __init__(self) -> None:
         self._seed: int | None = None
-        self.used = False
+        self.used = False  # whether any operation has been seeded from it
 
     @staticmethod
     def draw() -> int:
@@ -37,7 +40,8 @@ class StepSeed:
     def peek(cls) -> int:
         """What the next draw would give."""
         with lock(CPU):
-            state, seed = torch.get_rng_state(), cls.draw()
+            state = torch.get_rng_state()
+            seed = cls.draw()
             torch.set_rng_state(state)
         return seed
 
@@ -46,12 +50,12 @@ class StepSeed:
         self._seed = seed
 
     def for_replica(self, index: int) -> StepSeed:
-        """Another replica has other rows, which need other noise."""
+        """The seed for one data-parallel replica, whose rows need random numbers of their own."""
         return _ReplicaSeed(self, index)
 
     @property
     def common(self) -> StepSeed:
-        """The seed of noise that has no rows, and so is the same in all replicas."""
+        """The seed for random tensors with no batch axis, which all replicas draw alike."""
         return self
 
     def seeded(self, device: torch.device, *key: int) -> AbstractContextManager[Any]:
@@ -80,8 +84,11 @@ class StepSeed:
 
 
 class _ReplicaSeed(StepSeed):
+    """Adds a replica's index to every key of the seed that all replicas share."""
+
     def __init__(self, common: StepSeed, index: int) -> None:
-        self._common, self._index = common, index
+        self._common = common
+        self._index = index
 
     @property
     def common(self) -> StepSeed:
@@ -136,13 +143,15 @@ def lock(device: torch.device) -> Any:
 
 
 def thread_generator() -> torch.Generator:
-    """The CPU generator that this thread should draw from; see `layers/generators.py`."""
+    """The CPU generator that this thread should draw from; see `ops/generators.py`."""
     return getattr(_thread, "generator", torch.default_generator)
 
 
 @contextmanager
 def drawing_from(generator: torch.Generator) -> Iterator[None]:
-    outer, _thread.generator = thread_generator(), generator
+    """Makes `generator` what `thread_generator` gives in this thread."""
+    outer = thread_generator()
+    _thread.generator = generator
     try:
         yield
     finally:
@@ -150,7 +159,7 @@ def drawing_from(generator: torch.Generator) -> Iterator[None]:
 
 
 def get_state(devices: Sequence[torch.device] = ()) -> dict[str, Any]:
-    """Of every global generator that a model may draw from."""
+    """The state of every global generator that a model on these devices may draw from."""
     kind, keys, *position = np.random.get_state()
     return {
         "python": random.getstate(),
@@ -164,6 +173,7 @@ def get_state(devices: Sequence[torch.device] = ()) -> dict[str, Any]:
 
 
 def set_state(state: dict[str, Any], devices: Sequence[torch.device] = ()) -> None:
+    """Restores what `get_state` gave. A state of another kind of device is left out."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
@@ -173,7 +183,7 @@ def set_state(state: dict[str, Any], devices: Sequence[torch.device] = ()) -> No
 
 
 def align(gather: Callable[[str, Any], list[Any]], device: torch.device) -> None:
-    """Every process that `gather` reaches goes on from the first one's state."""
+    """Gives every process that `gather` reaches the first one's random state."""
     state = get_state([device])
     state["torch"] = _to_bytes(state["torch"])
     state["devices"] = [(kind, _to_bytes(saved)) for kind, saved in state["devices"]]
@@ -193,7 +203,7 @@ def _from_bytes(state: bytes) -> torch.Tensor:
 
 @contextmanager
 def isolated(*key: object) -> Iterator[None]:
-    """Draws on the CPU follow from `key` alone, and leave no trace afterwards."""
+    """Seeds Python, NumPy and torch's CPU generator from `key` alone, and then restores them."""
     seed = random.Random(repr(key)).getrandbits(63)
     python, numpy = random.getstate(), np.random.get_state()
     random.seed(seed)

@@ -15,13 +15,21 @@ from fxpipe import ops
 from fxpipe.codegen import syntax
 from fxpipe.codegen.segments import Segment, SegmentInput
 from fxpipe.codegen.variables import VariableNames
-from fxpipe.ir.graph import LOSS, LateBound, info, is_random_node, pick, value, writable
+from fxpipe.ir.graph import (
+    LOSS,
+    AutogradFunctionCall,
+    LateBound,
+    as_leaf,
+    info,
+    is_random_node,
+    pick,
+    value,
+    writable,
+)
 from fxpipe.ir.pytree import children
 from fxpipe.ir.sizes import Dim, SymbolicSize
 from fxpipe.opaque.module import OpaqueModule
 from fxpipe.ops.substitution import ANCHOR, Substitute, substitute
-from fxpipe.tracer.autograd_functions import AutogradFunctionCall
-from fxpipe.tracer.recorder import as_leaf
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import resolve_name
 
+from fxpipe._text import printable
 from fxpipe._torch import compat
 from fxpipe._torch.export_support import find
 from fxpipe.ir.pytree import Attribute, Branch, Constant, KeyPath, Leaf, TreeSpec
@@ -51,17 +52,13 @@ def to_name(text: str) -> str:
     return name if is_name(name) else f"v_{name}"
 
 
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
 def comment(text: str) -> str:
-    return f"# {_printable(text)}"
+    return f"# {printable(text)}"
 
 
 def docstring(text: str) -> str:
     """One line that is safe between triple quotes."""
-    return _printable(text.replace("\\", "\\\\").replace('"', '\\"'))
+    return printable(text.replace("\\", "\\\\").replace('"', '\\"'))
 
 
 def member(owner: str, dotted: str) -> str:

@@ -1,6 +1,6 @@
 """Slice, join, pack and unpack many tensors for the price of one kernel launch.
 
-Each operation describes its work as strided copies (`plan`), and one Triton kernel performs them
+Each operation describes its work as strided copies (`jobs`), and one Triton kernel performs them
 all (`launch`, `table`, `kernel`). Wherever that kernel cannot run, or would be slower, torch gives
 the same result. Triton is imported only when a GPU could use it, and need not be installed.
 """

@@ -33,6 +33,7 @@ class KernelVariant(NamedTuple):
     movers: tuple[Mover, ...]
 
     def constants(self) -> dict[str, Any]:
+        """The kernel's compile-time arguments."""
         movers = tuple(map(_TritonMover.of, self.movers))
         return {"CAPACITY": self.capacity, "RANK": self.rank, "THREADS": THREADS, "MOVERS": movers}
 
@@ -54,7 +55,7 @@ def build(variant: KernelVariant, target: Any) -> Any:
     """Compiles the kernel for a `GPUTarget`, which need not be present."""
     constants = variant.constants()
     constants["MOVERS"] = tuple(map(tl.constexpr, constants["MOVERS"]))
-    addresses = ("i64",) * 2 * variant.capacity or "*i64"
+    addresses = ("i64",) * (2 * variant.capacity) if variant.capacity else "*i64"
     signature: dict[str, Any] = dict.fromkeys(constants, "constexpr")
     signature |= {"table": "*i64", "copies": "i32", "addresses": addresses}
     source = triton.compiler.ASTSource(copy_tiles, signature, constants)
@@ -62,6 +63,7 @@ def build(variant: KernelVariant, target: Any) -> Any:
 
 
 def _load(variant: KernelVariant, device: torch.device) -> Any:
+    """The kernel, compiled for `device` and loaded there. That device must be current."""
     with _lock:
         if (variant, device) not in _loaded:
             kernel = build(variant, triton.runtime.driver.active.get_current_target())
@@ -89,8 +91,14 @@ class _TritonMover:
     @classmethod
     def of(cls, mover: Mover) -> "_TritonMover":
         source, target, width = mover
-        casts, to_bool = source != target, target == torch.bool
-        return cls(_in_memory(source), _in_memory(target), width, mover.repeats, casts, to_bool)
+        return cls(
+            source=_in_memory(source),
+            target=_in_memory(target),
+            width=width,
+            repeats=mover.repeats,
+            casts=source != target,
+            to_bool=target == torch.bool,
+        )
 
 
 def _in_memory(dtype: torch.dtype) -> Any:

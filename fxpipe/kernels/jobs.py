@@ -141,6 +141,8 @@ class _Batch:
 
 
 class _Tracked(torch.autograd.Function):
+    """A batch's launch as an autograd function."""
+
     @staticmethod
     def forward(ctx: Any, batch: _Batch, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs = batch.launch(inputs)

@@ -38,6 +38,7 @@ def launch_count() -> int:
 
 @cache
 def has_kernel(device: torch.device) -> bool:
+    """Whether the Triton kernel can run on a device."""
     if device.type != ("cpu" if INTERPRETED else "cuda") or not importlib.util.find_spec("triton"):
         return False
     if INTERPRETED:
@@ -63,6 +64,7 @@ class KernelLaunch:
     copies: tuple[StridedCopy, ...]
 
     def __call__(self, inputs: Sequence[Tensor], out: list[Tensor] | None = None) -> list[Tensor]:
+        """Runs the copies, into `out` or into new tensors, on the current stream."""
         global _launches
         index = self.device.index
         if INTERPRETED:
@@ -90,7 +92,8 @@ def _prepare(launch: KernelLaunch, stream: int, skews: bytes) -> tuple[Callable,
     """The bound kernel, what turns the slots' addresses into its last argument, and its table."""
     from fxpipe.kernels.compiler import KernelVariant, bind  # Imports Triton.
 
-    device, table = launch.device, build_table(launch.copies, skews)
+    device = launch.device
+    table = build_table(launch.copies, skews)
     capacity = next((capacity for capacity in CAPACITIES if capacity >= table.copies), 0)
     rows = _upload(table.values, device)
     run = bind(
@@ -98,8 +101,11 @@ def _prepare(launch: KernelLaunch, stream: int, skews: bytes) -> tuple[Callable,
     )
 
     slots = [region.slot for copy in launch.copies for region in copy]
-    pairs = itemgetter(*slots, *[0] * 2 * (capacity - table.copies))
-    return run, pairs if capacity else lambda addresses: _upload(pairs(addresses), device), rows
+    if capacity:
+        unused = [0] * (2 * (capacity - table.copies))
+        return run, itemgetter(*slots, *unused), rows
+    pairs = itemgetter(*slots)
+    return run, lambda addresses: _upload(pairs(addresses), device), rows
 
 
 def _upload(values: Sequence[int], device: torch.device) -> Tensor:

@@ -63,6 +63,8 @@ def unpack(buffer: Tensor, layout: Layout) -> list[Tensor]:
 
 @dataclass(frozen=True)
 class _Pack(CopyJob):
+    """Copies each source to its place in the one output, a buffer of bytes."""
+
     layout: Layout
 
     def copies(self, first_input: int, first_output: int) -> Iterator[StridedCopy]:
@@ -96,6 +98,7 @@ def _layout(signature: CopySignature) -> Layout:
 
 @lru_cache(CACHE_SIZE)
 def _plan_pack(signature: CopySignature) -> tuple[_Pack, KernelLaunch | None]:
+    """The job, and its launch unless torch should do the copying."""
     layout = _layout(signature)
     job = _Pack(signature.sources, (StridedSpec((layout.nbytes,), (1,), torch.uint8),), layout)
     return job, fuse([job]) if suits_kernel(job) and pays_off([job]) else None

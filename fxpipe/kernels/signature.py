@@ -90,11 +90,12 @@ _recent: dict[Hashable, tuple[Callable[..., bool], CopySignature]] = {}
 
 
 def signature_of(tensors: Sequence[Tensor]) -> CopySignature:
+    """Describes these tensors. A list like a recent one is recognised without describing it."""
     if not tensors or being_recorded():
         return _describe(tensors, raw=False)
     # The hint only picks a candidate. Lists that share one are told apart, more slowly.
-    first, last, grad = tensors[0], tensors[-1], torch.is_grad_enabled()
-    hint = len(tensors), first.numel(), last.numel(), first.get_device(), grad
+    first, last = tensors[0], tensors[-1]
+    hint = len(tensors), first.numel(), last.numel(), first.get_device(), torch.is_grad_enabled()
     known = _recent.get(hint)
     if known and known[0](*tensors):
         return known[1]

@@ -72,6 +72,7 @@ class _Split(CopyJob):
         return cls((source,), outputs, axis, sizes, copied)
 
     def pieces(self, tensor: Tensor, copies: Sequence[Tensor]) -> list[Tensor]:
+        """All the pieces in order: the `copies`, and views of `tensor` for the rest."""
         if len(copies) == len(self.sizes):
             return list(copies)
         pieces = list(tensor.split_with_sizes(self.sizes, self.axis))
@@ -112,6 +113,7 @@ class _Split(CopyJob):
 
     @staticmethod
     def backward(jobs: Sequence["_Split"], grads: Sequence[Grads]) -> Grads:
+        """Joins the pieces' gradients, for every split that has any."""
         used = [any(grad is not None for grad in pieces) for pieces in grads]
         jobs, grads = list(compress(jobs, used)), list(compress(grads, used))
         groups = list(map(_Split.padded, jobs, grads))

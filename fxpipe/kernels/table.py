@@ -86,6 +86,8 @@ _RAW_MOVERS = {
 
 
 class CopyTable(NamedTuple):
+    """The kernel's table, with the numbers that its launch needs."""
+
     values: list[int]
     copies: int
     tiles: int
@@ -94,6 +96,8 @@ class CopyTable(NamedTuple):
 
 
 class _Dim(NamedTuple):
+    """One dimension of a copy: its size, and its stride on each side."""
+
     size: int
     source: int
     target: int

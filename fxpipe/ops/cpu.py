@@ -167,9 +167,5 @@ def _onednn_mm(left: Tensor, right: Tensor) -> Tensor:
 empty_like = torch.empty_like
 
 
-def warm_allocator() -> None:
-    pass
-
-
 def enabled() -> bool:
     return os.environ.get("FXPIPE_CPU_KERNELS") != "0"

@@ -23,13 +23,15 @@ class EmbeddingGradient:
     """What one stage adds to one table's gradient in one step."""
 
     def __init__(self, weight: Tensor, microbatches: int) -> None:
-        self._weight, self._microbatches = weight, microbatches
+        self._weight = weight
+        self._microbatches = microbatches
         self._pending: list[Lookup] = []
         self._float32_sum: Tensor | None = None
 
     def add(self, ids: Tensor, grad: Tensor) -> None:
         """Takes one lookup's gradient. It keeps no reference to either tensor."""
-        weight, lookups = self._weight, [*self._pending, (ids, grad)]
+        weight = self._weight
+        lookups = [*self._pending, (ids, grad)]
         count = sum(len(ids) for ids, _ in lookups)
         if weight.dtype in HALF_DTYPES:
             # Keeps whichever will be smaller: all of the step's lookups, or a float32 table.
@@ -84,8 +86,10 @@ def _dense(total: Tensor | None, weight: Tensor) -> Tensor:
 
 
 def _add_lookups(total: Tensor, lookups: Sequence[Lookup]) -> None:
-    """Adds to the rows that were read, rounding each once. No shape here depends on the data, so
-    the host does not wait for an accelerator."""
+    """Adds to the rows that were read, rounding each once.
+
+    No shape here depends on the data, so the host does not wait for an accelerator.
+    """
     device = total.device
     if total.is_cpu and total.dtype not in HALF_DTYPES:
         for ids, grad in lookups:
@@ -99,7 +103,8 @@ def _add_lookups(total: Tensor, lookups: Sequence[Lookup]) -> None:
     if not len(ids):
         return
     slots = torch.searchsorted(ids.sort().values, ids)
-    wide, width = torch.promote_types(total.dtype, torch.float32), max(_BLOCK // len(ids), 1)
+    wide = torch.promote_types(total.dtype, torch.float32)
+    width = max(_BLOCK // len(ids), 1)
     for start in range(0, total.shape[1], width):
         columns = slice(start, start + width)
         terms = torch.cat([grad[:, columns] for _, grad in lookups]).to(device).to(wide)

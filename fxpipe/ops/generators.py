@@ -29,9 +29,8 @@ from torch.fx import Node
 
 from fxpipe._torch import compat, patches, rng
 from fxpipe._torch.rng import CPU
-from fxpipe.ir.graph import info, is_random_node
+from fxpipe.ir.graph import AutogradFunctionCall, info, is_random_node
 from fxpipe.opaque.module import OpaqueModule
-from fxpipe.tracer.autograd_functions import AutogradFunctionCall
 
 BACKWARD = -1  # takes the place of a random operation's serial number for a whole backward pass
 _TORCHS_OWN = ("aten", "prim", "profiler")  # namespaces whose random operations are tagged as such

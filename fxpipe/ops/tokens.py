@@ -15,64 +15,77 @@ _LEAST_ON_ACCELERATOR = 512  # tokens; with fewer, launching the copies takes lo
 
 
 class Tokens:
-    """Packed, a tensor keeps its number of axes: [batch, length, ...] becomes [1, needed, ...].
+    """Converts tensors to and from the form that holds only the tokens which are `needed`.
 
+    Packed, a tensor keeps its number of axes: [batch, length, ...] becomes [1, needed, ...].
     Unpacked again, it has zeros for the other tokens. Where too few tokens could be left out,
     tensors pass through as they are, unless the mask is `strict`.
     """
 
     def __init__(self, needed: Tensor, device: torch.device, strict: bool = False) -> None:
-        needed, total = needed.cpu(), len(needed)
-        count, spare, least = int(needed.sum()), 0, total * _LEAST_SHARE
+        needed = needed.cpu()
+        total, count = len(needed), int(needed.sum())
+        padding, least = 0, total * _LEAST_SHARE
         if device.type != "cpu":
-            spare, least = -count % _TILE, max(least, _LEAST_ON_ACCELERATOR)
-        self.packs = count < total and (strict or total - count - spare >= least)
-        if self.packs:
-            order = needed.argsort(descending=True, stable=True)
-            slots = order.argsort()
-            # Spare slots repeat a needed token, on which any call is safe.
-            kept = torch.cat([order[:count], order[:1].repeat(spare)])
-            spares = torch.arange(count, count + spare, device="cpu")
-            parts = kept, spares, slots * (slots < count), order[count:]
-            moved = move(torch.cat(parts), device).split([len(part) for part in parts])
-            self._kept, self._spares, self._slots, self._dropped = map(torch.clone, moved)
+            padding = -count % _TILE
+            least = max(least, _LEAST_ON_ACCELERATOR)
+        self.packs = count < total and (strict or total - count - padding >= least)
+        if not self.packs:
+            return
+        order = needed.argsort(descending=True, stable=True)
+        slots = order.argsort()
+        parts = (
+            # The token in each slot. Padding repeats a needed token, on which any call is safe.
+            torch.cat([order[:count], order[:1].repeat(padding)]),
+            torch.arange(count, count + padding, device="cpu"),  # the slots of that padding
+            slots.where(slots < count, 0),  # the slot of each token
+            order[count:],  # the tokens that are left out
+        )
+        moved = move(torch.cat(parts), device).split([len(part) for part in parts])  # in one copy
+        self._kept, self._padding, self._slots, self._dropped = map(torch.clone, moved)
 
     def pack(self, tensor: Tensor, axes: int) -> Tensor:
+        """Keeps the needed tokens of a tensor whose first `axes` axes count tokens."""
         if not self.packs:
             return tensor
         rows = tensor.flatten(0, axes - 1)
         return _Take.apply(rows, self._kept, None, self._slots, self._dropped)[(None,) * (axes - 1)]
 
     def unpack(self, tensor: Tensor, tokens: tuple[int, ...]) -> Tensor:
+        """Puts the tokens back in their places, along leading axes of sizes `tokens`."""
         if not self.packs:
             return tensor
         rows = tensor.flatten(0, len(tokens) - 1)
-        rows = _Take.apply(rows, self._slots, self._dropped, self._kept, self._spares)
+        rows = _Take.apply(rows, self._slots, self._dropped, self._kept, self._padding)
         return rows.view(*tokens, *rows.shape[1:])
 
     def reshape(self, tensor: Tensor, tokens: tuple[int, ...], rest: tuple[int, ...]) -> Tensor:
-        tokens = (*[1] * (len(tokens) - 1), -1) if self.packs else tokens
+        """Reshapes to `(*tokens, *rest)`, or to the packed form of that shape."""
+        tokens = (1,) * (len(tokens) - 1) + (-1,) if self.packs else tokens
         return tensor.reshape(*tokens, *rest).contiguous()
 
 
 class _Take(torch.autograd.Function):
-    """A token that is left out has no gradient, so going back takes rows too, and adds nothing."""
+    """`_take`, whose backward pass is `_take` with the inverse index.
+
+    A token that is left out has no gradient, so nothing ever has to be added.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, there: Tensor, blank: Any, back: Tensor, blank_back: Tensor
+        ctx: Any, rows: Tensor, index: Tensor, zeros: Any, back_index: Tensor, back_zeros: Tensor
     ) -> Tensor:
-        ctx.back, ctx.blank_back = back, blank_back
-        return _take(rows, there, blank)
+        ctx.back_index, ctx.back_zeros = back_index, back_zeros
+        return _take(rows, index, zeros)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        return _take(grad, ctx.back, ctx.blank_back), None, None, None, None
+        return _take(grad, ctx.back_index, ctx.back_zeros), None, None, None, None
 
 
-def _take(rows: Tensor, index: Tensor, blank: Tensor | None) -> Tensor:
-    """`rows[index]`, with zeros at the places in `blank`."""
+def _take(rows: Tensor, index: Tensor, zeros: Tensor | None) -> Tensor:
+    """`rows[index]`, with zeros at the places in `zeros`."""
     if not rows.shape[0]:
         return rows.new_zeros(index.shape[0], *rows.shape[1:])
     taken = rows.index_select(0, index)
-    return taken if blank is None or not blank.shape[0] else taken.index_fill_(0, blank, 0)
+    return taken if zeros is None or not zeros.shape[0] else taken.index_fill_(0, zeros, 0)

@@ -38,7 +38,7 @@ def wide_accesses(variant, gpu):
 @pytest.mark.parametrize("capacity", [0, CAPACITIES[0], CAPACITIES[-1]])
 def test_aligned_copy_moves_128_bits_at_a_time(gpu, capacity):
     table, mover = column_copy(torch.bfloat16, torch.bfloat16)
-    loads, stores = wide_accesses(compiler.Variant(capacity, table.rank, table.movers), gpu)
+    loads, stores = wide_accesses(compiler.KernelVariant(capacity, table.rank, table.movers), gpu)
     assert loads >= mover.repeats
     assert stores == mover.repeats
 
@@ -47,7 +47,9 @@ def test_aligned_copy_moves_128_bits_at_a_time(gpu, capacity):
 def test_casts_move_128_bits_on_their_wider_side(gpu):
     table, down = column_copy(torch.float32, torch.bfloat16)
     _, up = column_copy(torch.bfloat16, torch.float32)
-    loads, stores = wide_accesses(compiler.Variant(CAPACITIES[0], table.rank, (down, up)), gpu)
+    loads, stores = wide_accesses(
+        compiler.KernelVariant(CAPACITIES[0], table.rank, (down, up)), gpu
+    )
     assert loads >= down.repeats
     assert stores == up.repeats
 
