@@ -19,30 +19,41 @@ from fxpipe.ir.graph import concrete_arguments, info, reachable
 from fxpipe.ir.sizes import SizePoint, numel
 
 HOST = torch.device("cpu")
-_MOST_ON_HOST = 2**18  # elements
+_MAX_ON_HOST = 2**18  # elements
 
 
 class NodeEvaluator:
+    """Computes parameter-free nodes on demand, each once, at one call's sizes.
+
+    The caller first puts the values of the graph's inputs in `known`.
+    """
+
     def __init__(
         self, weights: Mapping[str, Tensor], point: SizePoint, device: torch.device, seed: StepSeed
     ) -> None:
-        self.known: dict[Node, Any] = {}  # the caller adds the inputs
-        self._weights, self._point, self._device, self._seed = weights, point, device, seed
+        self.known: dict[Node, Any] = {}
+        self._weights = weights
+        self._point = point
+        self._device = device
+        self._seed = seed
 
     def of(self, node: Node) -> Any:
-        """None if the node needs a parameter, or a tensor whose values are elsewhere."""
+        """A node's value; None if it needs a parameter, or a tensor whose values are elsewhere."""
         if node.op == "get_attr":
             return self._weights[str(node.target)]
         if not info(node).parameter_free:
             return None
         needed = reachable([node], lambda n: () if n in self.known else n.all_input_nodes)
         with device_guard(self._device):
-            for step in sorted(needed - self.known.keys()):
-                self.known[step] = self.of(step) if step.op == "get_attr" else self._compute(step)
+            for each in sorted(needed - self.known.keys()):
+                self.known[each] = self.of(each) if each.op == "get_attr" else self._compute(each)
         return self.known[node]
 
     def read_later(self, node: Node, readback: Readback) -> Callable[[], Any]:
-        """For a node that brings a value into Python. Call the result after `readback.wait()`."""
+        """Starts to copy to the host the operands of a node such as `item`, without waiting.
+
+        Returns a function that gives the node's value after `readback.wait()`.
+        """
         operands = {source: self.of(source) for source in node.all_input_nodes}
         if not all(map(_is_small, operands.values())):
             return partial(self.of, node)
@@ -58,14 +69,14 @@ class NodeEvaluator:
         if any(k is None or (isinstance(k, Tensor) and not has_values(k)) for k in known):
             return None
         args, kwargs = concrete_arguments(
-            (node.args, node.kwargs), self._here, self._point, self._device
+            (node.args, node.kwargs), self._on_device, self._point, self._device
         )
         # The step will draw the same numbers, so a guard on a random value holds for it.
         seeded = self._seed.seeded(self._device, info(node).serial, 0)
         with seeded if graph.is_random_node(node) else nullcontext():
             return graph.run_node(node, args, kwargs, self._device)
 
-    def _here(self, node: Node) -> Any:
+    def _on_device(self, node: Node) -> Any:
         item = self.known[node]
         return move(item.detach(), self._device) if isinstance(item, Tensor) else item
 
@@ -87,10 +98,10 @@ def best_device(
         if meta is None:
             return True
         is_exact = not (meta.dtype.is_floating_point or meta.dtype.is_complex)
-        return is_exact and numel(meta.shape, point) <= _MOST_ON_HOST
+        return is_exact and numel(meta.shape, point) <= _MAX_ON_HOST
 
     return HOST if all(map(suits_host, graph.ancestors(nodes))) else device
 
 
 def _is_small(item: Any) -> bool:
-    return isinstance(item, Tensor) and has_values(item) and item.numel() <= _MOST_ON_HOST
+    return isinstance(item, Tensor) and has_values(item) and item.numel() <= _MAX_ON_HOST

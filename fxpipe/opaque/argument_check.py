@@ -29,8 +29,10 @@ from fxpipe.ir.sizes import (
 )
 
 _INDEX_TYPES = (torch.int32, torch.int64)
-_MOST_READ = 2**24  # elements; a larger value is a mask, which probes compute from their inputs
-_ALWAYS_FITS = 4  # a probe has to be able to tell sizes apart, and rows, even in a batch of two
+_MAX_READ = 2**24  # elements; a larger value is a mask, which probes compute from their inputs
+# A size up to this is allowed even if the real one is smaller, since a probe has to be able to tell
+# sizes and rows apart even for a batch of two.
+_ALWAYS_FITS = 4
 
 
 class InconsistentArguments(Exception):
@@ -42,7 +44,7 @@ class _Extent(NamedTuple):
 
     axes: tuple[int, int]  # the first and the last
     dim: Dim
-    real: int
+    real: int  # in the call that was traced
     probed: int
 
 
@@ -57,14 +59,18 @@ class ArgumentCheck:
         sizes: SizeSymbols,
         real: Callable[[Node], Tensor | None],
     ) -> None:
-        self._inputs, self._point, self._sizes, self._real = inputs, point, sizes, real
+        """`real` gives a node's true value, or None if that needs a parameter."""
+        self._inputs = inputs
+        self._point = point
+        self._sizes = sizes
+        self._real = real
         self._hints = sizes.point({})
         self._operands = [[*self._extents(node)] for node in inputs if node.op != "get_attr"]
         for dim in (sizes.resolve(size.expr) for size in leaves_of(arguments, SymbolicSize)):
             if symbols_in([dim]) & sizes.axes.keys():
                 lengths = evaluate(dim, self._hints), evaluate(dim, point)
                 self._operands.append([_Extent((-1, -1), dim, *lengths)])
-        self._all = [extent for extents in self._operands for extent in extents]
+        self._all_extents = [extent for extents in self._operands for extent in extents]
         self._integers = dict(self._real_integers())
 
     def fault(self) -> str | None:
@@ -73,12 +79,14 @@ class ArgumentCheck:
             return "offsets or counts that a probe would have to make up"
         if not all(_equal_as_before(*pair) for pair in combinations(self._operands, 2)):
             return "operands of different lengths"
-        grown = (s.name for s in symbols_in(e.dim for e in self._all) & self._sizes.axes.keys())
+        grown = (
+            s.name for s in symbols_in(e.dim for e in self._all_extents) & self._sizes.axes.keys()
+        )
         if any(self._point[name] > max(self._hints[name], _ALWAYS_FITS) for name in grown):
             return "sizes beyond the real ones, which its tables may not cover"
         if any(int(self._inputs[node].max()) > limit for node, limit in self._index_limits()):
             return "indices beyond the end of an operand"
-        if not all(map(self._measures_as_before, self._integers)):
+        if not all(map(self._adds_up_as_before, self._integers)):
             return "offsets or counts that do not add up to an operand's length"
         return None
 
@@ -88,7 +96,7 @@ class ArgumentCheck:
         return {**self._inputs, **within}
 
     def _extents(self, node: Node) -> Iterator[_Extent]:
-        """A constant width is left out, since it can equal a length only by chance."""
+        """An operand's lengths. A constant width is left out: it equals a length only by chance."""
         meta = value(node)
         dims = [self._sizes.resolve(dim) for dim in meta.shape]
         tensor = self._real(node) if depends_on_data(dims) else None
@@ -101,12 +109,15 @@ class ArgumentCheck:
         return (extent for extent in extents if is_list or symbols_in([extent.dim]))
 
     def _real_integers(self) -> Iterator[tuple[Node, Tensor]]:
-        """Quantised weights are integers too, so of the model's own only vectors count."""
+        """The true values of the operands that may hold indices, offsets or counts.
+
+        Quantised weights are integers too, so of the model's own tensors only vectors count.
+        """
         for node, probed in self._inputs.items():
             if probed.dtype not in (*_INDEX_TYPES, torch.bool) or not probed.numel():
                 continue
             is_matrix = node.op == "get_attr" and probed.dim() != 1
-            if is_matrix or numel(value(node).shape, self._hints) > _MOST_READ:
+            if is_matrix or numel(value(node).shape, self._hints) > _MAX_READ:
                 continue
             if probed.dtype == torch.bool and probed.dim() > 3:  # an attention mask, which is large
                 continue
@@ -114,7 +125,8 @@ class ArgumentCheck:
                 yield node, real
 
     def _invents_offsets(self) -> bool:
-        """What needs parameters is noise in a probe, and so is a length that only data gives."""
+        """Whether the probe makes up a list of integers, or a data-dependent length that has to
+        agree with other operands. It does so for whatever needs parameters."""
 
         def is_selection(node: Node) -> bool:
             return depends_on_data(value(node).shape)
@@ -126,18 +138,28 @@ class ArgumentCheck:
         return True in made_up and (False in made_up or bool(indices))
 
     def _index_limits(self) -> Iterator[tuple[Node, int]]:
-        """An integer may address any axis that is long enough for it, or mark that axis's end."""
+        """The largest value that each integer operand may hold in the probe.
+
+        An integer may address any axis that is long enough for it, or mark that axis's end.
+        """
         for node, real in self._integers.items():
             if node.op != "get_attr" and (most := int(real.max())) > 1:
-                limits = [e.probed - (e.real > most) for e in self._all if e.real >= most]
+                limits = [e.probed - (e.real > most) for e in self._all_extents if e.real >= most]
                 yield node, min(most, *limits) if limits else most
 
-    def _measures_as_before(self, node: Node) -> bool:
-        pairs = zip(_measures(self._integers[node]), _measures(self._inputs[node]), strict=True)
-        return all(e.probed == now for was, now in pairs for e in self._all if e.real == was)
+    def _adds_up_as_before(self, node: Node) -> bool:
+        """Whether counts or offsets that added up to some operand's length still do."""
+        pairs = zip(
+            _described_lengths(self._integers[node]),
+            _described_lengths(self._inputs[node]),
+            strict=True,
+        )
+        return all(
+            e.probed == now for was, now in pairs for e in self._all_extents if e.real == was
+        )
 
 
-def _measures(tensor: Tensor) -> tuple[int, int | None]:
+def _described_lengths(tensor: Tensor) -> tuple[int, int | None]:
     """The length that a tensor describes if it holds counts, and if it holds offsets."""
     rises = tensor.dim() == 1 and tensor[0] < tensor[-1] and (tensor[:-1] <= tensor[1:]).all()
     return int(tensor.sum()), int(tensor[-1]) if rises else None

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fxpipe._torch import compat
+from fxpipe._torch.compat import storage_of
 from fxpipe._torch.devices import device_guard
 from fxpipe._torch.patches import suppress_output
 from fxpipe._torch.remote_parameters import has_values
@@ -25,58 +26,80 @@ from fxpipe.opaque.argument_check import ArgumentCheck, InconsistentArguments
 from fxpipe.opaque.constant_rng import ConstantRngMode
 from fxpipe.opaque.dispatch_log import DispatchLog
 from fxpipe.opaque.hidden_writes import HiddenWriteMode
-from fxpipe.opaque.periodic_weights import PeriodicWeights, storage_of
+from fxpipe.opaque.periodic_weights import PeriodicWeights
 from fxpipe.opaque.probe_monitor import ProbeMonitor
 from fxpipe.state.containers import StateAddress
 from fxpipe.state.watcher import StateWatcher
 
 CHEAP_ELEMENTS = 2**18  # up to this many input elements, a probe runs at the real sizes
-_SMALL = 8
+_SMALL_SIZE = 8  # of each symbolic axis otherwise
+
+Arguments = Any  # a node's `(args, kwargs)`, with nodes and symbolic sizes in them
 
 
 @dataclass
 class ProbeRun:
-    """One real run."""
+    """One real run of a call. The first three fields set it up; `Prober.run` fills in the rest."""
 
     point: SizePoint
     inputs: dict[Node, Tensor]
     device: torch.device
     result: Any = None
     random: bool = False
-    reaches_outside: bool = False  # it prints, logs, reads the clock or the like
-    changes: dict[StateAddress, Any] = field(
-        default_factory=dict
-    )  # Python state, as the call left it
-    writes: dict[Node, Tensor] = field(default_factory=dict)  # inputs, as the call left them
-    # What else it changed: tensors by their storage, and operands that are weights by their name.
+    random_numbers: int = 0  # how many it drew
+    has_external_effects: bool = False  # it prints, logs, reads the clock or the like
+    state_writes: dict[StateAddress, Any] = field(default_factory=dict)  # with their last values
+    input_writes: dict[Node, Tensor] = field(default_factory=dict)  # inputs, as the call left them
+    # What else it changed: operands that are weights by their name, other tensors by their storage.
     mutated_tensors: set[Hashable] = field(default_factory=set)
-    draws: int = 0  # random numbers
     aliases: set[tuple[int, Node]] = field(default_factory=set)  # outputs that are views of inputs
-    steps: tuple[Any, ...] = ()  # its ATen operations, each with its options
-    kept_bytes: int = 0
+    aten_calls: tuple[Any, ...] = ()  # each operator, with its scalar arguments
+    kept_bytes: int = 0  # for the backward pass
 
     @property
     def outputs(self) -> list[Tensor]:
         return flatten(self.result)[0]
 
     @property
-    def effects(self) -> bool:
-        """Other than on `changes`."""
-        return self.reaches_outside or bool(self.mutated_tensors)
+    def has_effects(self) -> bool:
+        """Other than `state_writes` and `input_writes`."""
+        return self.has_external_effects or bool(self.mutated_tensors)
 
 
 class Prober:
+    """Makes inputs for the calls of one model, and runs those calls without lasting effects."""
+
     def __init__(
-        self, state: StateWatcher, device: torch.device, stand_ins: PeriodicWeights | None = None
+        self,
+        state: StateWatcher,
+        device: torch.device,
+        periodic_weights: PeriodicWeights | None = None,
     ) -> None:
-        self.state, self.device = state, device
-        self.real: Callable[[Node], Tensor | None] = lambda node: None  # a node's true value
-        self.resized: Callable[[Node, SizePoint], Tensor | None] = lambda node, point: None
-        self.symbols: SizeSymbols  # of the attempt under way
-        # For each kind of call that needs the accelerator: that, and which of a survey's sizes.
-        self.settings: dict[Hashable, tuple[torch.device, int]] = {}
+        self.state = state
+        self.device = device
+        self.periodic_weights = periodic_weights or PeriodicWeights()
+        # For each kind of call that fails on the CPU: its device, and which choice of sizes worked.
+        self.known_settings: dict[Hashable, tuple[torch.device, int]] = {}
         self._made: set[StorageWeakRef] = set()
-        self.stand_ins = stand_ins or PeriodicWeights()
+        # These belong to the tracing attempt under way; see `begin_attempt`.
+        self._symbols: SizeSymbols
+        self.real: Callable[[Node], Tensor | None] = lambda node: None
+        self._resized: Callable[[Node, SizePoint], Tensor | None] = lambda node, point: None
+
+    def begin_attempt(
+        self,
+        symbols: SizeSymbols,
+        real: Callable[[Node], Tensor | None],
+        resized: Callable[[Node, SizePoint], Tensor | None],
+    ) -> None:
+        """Tells the prober about the graph whose nodes it is to probe.
+
+        `real` gives a node's true value, or None if that needs a parameter. `resized` gives a large
+        value at other sizes, or None if it is better cut from the true one.
+        """
+        self._symbols = symbols
+        self.real = real
+        self._resized = resized
 
     @property
     def devices(self) -> list[torch.device]:
@@ -89,91 +112,119 @@ class Prober:
         return tensor.layout == torch.strided and storage_of(tensor) in self._made
 
     def sample(self, node: Node, point: SizePoint, seed: int, device: torch.device) -> Tensor:
-        """The true value where it needs no parameter, since indices must be valid; else noise."""
+        """An input for a probe: the node's true value where that needs no parameter, since indices
+        must be valid, and otherwise a random one."""
         meta = value(node)
+        is_weight = node.op == "get_attr"
         shape = [evaluate(dim, point) for dim in meta.shape]
-        tensor = self.resized(node, point)
-        tensor = self.real(node) if tensor is None else tensor
-        if tensor is not None and self.stand_ins.replaces(tensor, device):
-            tensor = self.stand_ins.make(shape, meta.dtype, seed, device)
+        tensor = self._resized(node, point)
+        if tensor is None:
+            tensor = self.real(node)
+        if tensor is not None and self.periodic_weights.replaces(tensor, device):
+            tensor = self.periodic_weights.make(shape, meta.dtype, seed, device)
         elif tensor is None or not has_values(tensor):
-            tensor = _noise(shape, meta.dtype, seed, node.op == "get_attr")
+            tensor = _random_tensor(shape, meta.dtype, seed, is_weight)
         elif not depends_on_data(meta.shape):
             tensor = resize(tensor, shape)
         tensor = tensor.detach().to(device)
-        if node.op == "get_attr":
+        if is_weight:
             return nn.Parameter(tensor, meta.requires_grad)
         return tensor.clone().requires_grad_(meta.requires_grad)
 
-    def consistency(self, arguments: Any, trial: ProbeRun) -> ArgumentCheck:
-        return ArgumentCheck(arguments, trial.inputs, trial.point, self.symbols, self.real)
+    def check_arguments(self, arguments: Arguments, run: ProbeRun) -> ArgumentCheck:
+        return ArgumentCheck(arguments, run.inputs, run.point, self._symbols, self.real)
 
     def run(
-        self, call: Callable[..., Any], arguments: Any, trial: ProbeRun, quiet: bool = False
+        self,
+        call: Callable[..., Any],
+        arguments: Arguments,
+        run: ProbeRun,
+        constant_rng: bool = False,
     ) -> ProbeRun:
-        """Runs inside a sandbox that the caller has opened.
+        """Makes the call, notes in `run` what it did, and undoes its writes to tensors.
 
-        Raises `InconsistentArguments` rather than hand a kernel arguments that disagree, and `Untraceable`
+        The caller has to open `state.sandbox()`, which undoes the writes to Python state. Raises
+        `InconsistentArguments` rather than hand a kernel arguments that disagree, and `Untraceable`
         rather than write to the outside world.
         """
-        fault = self.consistency(arguments, trial).fault() if trial.inputs else None
-        # A tensor that is no leaf may be written in place.
-        tensors = {n: t if n.op == "get_attr" else t.clone() for n, t in trial.inputs.items()}
+        fault = self.check_arguments(arguments, run).fault() if run.inputs else None
+        # Unlike a leaf, a clone may be written in place.
+        tensors = {n: t if n.op == "get_attr" else t.clone() for n, t in run.inputs.items()}
         self._made.update(storage_of(t) for n, t in tensors.items() if n.op != "get_attr")
-        args, kwargs = concrete_arguments(arguments, tensors.__getitem__, trial.point, trial.device)
-        before, harness = self.state.snapshot(), DispatchLog(self._made, self.stand_ins)
-        weights = {storage_of(t): n.target for n, t in tensors.items() if n.op == "get_attr"}
-        hidden = HiddenWriteMode(harness, call, tensors.values())
-        monitor = ProbeMonitor(self.state, lambda _: setattr(trial, "reaches_outside", True), fault)
-        monitor.on_extension = hidden.before_extension
+        weight_names = {storage_of(t): n.target for n, t in tensors.items() if n.op == "get_attr"}
+        args, kwargs = concrete_arguments(arguments, tensors.__getitem__, run.point, run.device)
+        before = self.state.snapshot()
+        log = DispatchLog(self._made, self.periodic_weights)
+        hidden_writes = HiddenWriteMode(log, call, tensors.values())
+        monitor = ProbeMonitor(self.state, fault, on_extension=hidden_writes.before_extension)
         try:
-            noise = ConstantRngMode() if quiet else contextlib.nullcontext()
-            current = device_guard(trial.device)
-            seeded = reseeded(self.device, 0)
-            watched = torch.autograd.set_multithreading_enabled(False)  # for backward passes
             with (
-                watched,
-                current,
+                torch.autograd.set_multithreading_enabled(False),  # or backward passes go unseen
+                device_guard(run.device),
                 suppress_output(),
-                seeded,
-                harness,
-                hidden,
-                noise,
+                reseeded(self.device, 0),
+                log,
+                hidden_writes,
+                ConstantRngMode() if constant_rng else nullcontext(),
                 monitor.installed(),
             ):
-                trial.result = call(*args, **kwargs)
-            harness.find_hidden_writes()
-            changed = set(map(compat.storage_id, harness.written.values()))
-            mine = {compat.storage_id(t): n for n, t in tensors.items()}
-            written = (mine[storage] for storage in changed & mine.keys())
-            trial.writes = {node: tensors[node].detach().clone() for node in written}
+                run.result = call(*args, **kwargs)
+            log.find_hidden_writes()
+            operands = {compat.storage_id(tensor): node for node, tensor in tensors.items()}
+            for storage in operands.keys() & map(compat.storage_id, log.written.values()):
+                run.input_writes[operands[storage]] = tensors[operands[storage]].detach().clone()
         except Untraceable as refusal:
             if not monitor.stopped_kernel:
                 raise
             self.state.restore(before)
             raise InconsistentArguments(refusal.reason) from None
         finally:
-            harness.undo()
-            self.state.rebound += harness.rebound
-        stores = (compat.storage_id(t) if t.layout == torch.strided else 0 for t in trial.outputs)
-        trial.aliases = {(i, mine[store]) for i, store in enumerate(stores) if store in mine}
-        cells = self.state.cells
-        trial.changes = {
-            address: cells[address[0]].read().get(address[1])
-            for address in self.state.changes(before)
-        }
-        mutated_tensors = [former for _, former in harness.rebound]
-        mutated_tensors += [t for t in harness.written.values() if compat.storage_id(t) not in mine]
-        trial.mutated_tensors = {
-            weights.get(storage, storage) for storage in map(storage_of, mutated_tensors)
-        }
-        trial.random, trial.draws = harness.random, harness.draws
-        trial.steps, trial.kept_bytes = tuple(harness.steps), harness.kept_bytes(trial.outputs)
-        return trial
+            log.undo()
+            self.state.rebound += log.rebound
+            run.has_external_effects = monitor.saw_external_effect
+        run.state_writes = self.state.values_at(self.state.changes(before))
+        _copy_from_log(run, log, operands, weight_names)
+        return run
+
+    def run_closure(
+        self, work: Callable[[], Any], device: torch.device, constant_rng: bool = False
+    ) -> ProbeRun:
+        """As `run`, for a function that has its tensors already, such as a backward pass."""
+        return self.run(work, ((), {}), ProbeRun({}, {}, device), constant_rng)
+
+
+def _copy_from_log(
+    run: ProbeRun,
+    log: DispatchLog,
+    operands: Mapping[int, Node],
+    weight_names: Mapping[StorageWeakRef, Hashable],
+) -> None:
+    """Fills in what the ATen operations showed. `operands` are keyed by their storage's id."""
+    outputs = run.outputs
+    for index, output in enumerate(outputs):
+        if output.layout == torch.strided and (node := operands.get(compat.storage_id(output))):
+            run.aliases.add((index, node))
+    mutated = [former for _, former in log.rebound]
+    mutated += [t for t in log.written.values() if compat.storage_id(t) not in operands]
+    run.mutated_tensors = {weight_names.get(s, s) for s in map(storage_of, mutated)}
+    run.random = log.random
+    run.random_numbers = log.random_numbers
+    run.aten_calls = tuple(log.calls)
+    run.kept_bytes = log.kept_bytes(outputs)
+
+
+def probe_sizes(
+    operands: Sequence[Node], symbols: Sequence[sympy.Symbol], point: SizePoint
+) -> dict[str, int]:
+    """Smaller values of `symbols` for a probe; none if the real sizes at `point` are cheap."""
+    elements = sum(numel(value(node).shape, point) for node in operands if node.op != "get_attr")
+    if elements <= CHEAP_ELEMENTS:
+        return {}
+    return {symbol.name: min(point[symbol.name], _SMALL_SIZE) for symbol in symbols}
 
 
 def resize(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """Cuts each axis short, or repeats it."""
+    """Truncates or repeats each axis to give a tensor this shape."""
     tensor = tensor.detach()
     for axis, (have, want) in enumerate(zip(tensor.shape, shape, strict=True)):
         if have != want:
@@ -181,19 +232,10 @@ def resize(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return tensor
 
 
-def _noise(shape: list[int], dtype: torch.dtype, seed: int, is_weight: bool) -> Tensor:
-    generator, tensor = (
-        torch.Generator().manual_seed(seed),
-        torch.empty(shape, dtype=dtype, device="cpu"),
-    )
+def _random_tensor(shape: list[int], dtype: torch.dtype, seed: int, is_weight: bool) -> Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
     if not (dtype.is_floating_point or dtype.is_complex):
         return tensor.random_(0, 2, generator=generator)
-    return tensor.normal_(0, max(shape, default=1) ** -0.5 if is_weight else 1, generator=generator)
-
-
-def probe_sizes(
-    operands: Sequence[Node], free: Sequence[sympy.Symbol], point: SizePoint
-) -> dict[str, int]:
-    """Smaller sizes for a probe, unless the real ones are cheap."""
-    size = sum(numel(value(node).shape, point) for node in operands if node.op != "get_attr")
-    return {} if size <= CHEAP_ELEMENTS else {s.name: min(point[s.name], _SMALL) for s in free}
+    deviation = max(shape, default=1) ** -0.5 if is_weight else 1
+    return tensor.normal_(0, deviation, generator=generator)

@@ -1,4 +1,4 @@
-"""Stops a probe just before it does what could not be undone."""
+"""Stops a probe just before it does what could not be undone, such as writing a file."""
 
 from __future__ import annotations
 
@@ -7,20 +7,22 @@ import io
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 
-from fxpipe._torch import compat
+from fxpipe._torch import compat, patches
 from fxpipe.ir.graph import Untraceable
-from fxpipe.state.call_monitor import CallMonitor
+from fxpipe.state.call_monitor import OPENS_A_FILE, CallMonitor, tensor_len
 from fxpipe.state.watcher import StateWatcher
 
-_FILE, _NETWORK, _QUEUE = "writes to a file", "uses the network", "sends to another thread"
-# Compiled functions by their module or class, and their names.
-_WRITERS = {
+_FILE = "writes to a file"
+_NETWORK = "uses the network"
+_QUEUE = "sends to another thread"
+# The effects of compiled functions, by their module or class and their name.
+_COMPILED_EFFECTS = {
     (owner, name): effect
     for effect, owners, names in [
         (_FILE, "posix", "write writev pwrite sendfile mkdir rename replace remove unlink rmdir"),
@@ -36,8 +38,8 @@ _WRITERS = {
     for owner in owners.split()
     for name in names.split()
 }
-# The same for functions in Python, by their module.
-_PYTHON_WRITERS = {
+# The same for functions that are written in Python.
+_PYTHON_EFFECTS = {
     ("torch.serialization", "save"): _FILE,
     ("safetensors.torch", "save_file"): _FILE,
     ("numpy.lib._npyio_impl", "save"): _FILE,
@@ -48,31 +50,35 @@ _PYTHON_WRITERS = {
 }
 # What these write is a cache of compiled code, which a second run only reads.
 _COMPILERS = (
-    *("importlib", "_frozen_importlib", "ctypes", "torch._dynamo", "torch._inductor"),
+    *("importlib", "_frozen_importlib", "ctypes", *compat.COMPILER_MODULES),
     *("torch.utils.cpp_extension", "triton", "numba", "cupy", "tilelang", "cutlass"),
 )
 _EXPOSE_MEMORY = ("data_ptr", "numpy")
-_CHECKED = sys.stdlib_module_names | {"torch", "numpy"}
+# Packages whose compiled functions check their arguments. Those of any other are extensions.
+_CHECKED_PACKAGES = sys.stdlib_module_names | {"torch", "numpy"}
 
 
 class ProbeMonitor(CallMonitor):
-    """A monitor that refuses writes to the outside world, and calls to kernels if told to."""
+    """Raises `Untraceable` before a write to the outside world, or an unsafe call to a kernel."""
 
     def __init__(
-        self, state: StateWatcher, on_effect: Callable[[str], None], fault: str | None
+        self, state: StateWatcher, fault: str | None, on_extension: Callable[[], None]
     ) -> None:
-        """`fault` says why no kernel may be given this probe's arguments."""
-        super().__init__(state, self._hear)
-        self._listener, self._fault = on_effect, fault
+        """`fault` says why no kernel may be given this probe's arguments, if none may.
+        `on_extension` is called before each call to a compiled extension."""
+        super().__init__(state, self._note_effect, builtins={"len": tensor_len})
+        self.saw_external_effect = False  # a harmless one, such as printing or reading the clock
         self.stopped_kernel = False
-        self.on_extension: Callable[[], None] = lambda: None  # is told before each call to one
+        self._fault = fault
+        self._on_extension = on_extension
         self._refusal: Untraceable | None = None
+        self._suppressed_streams: tuple[Any, ...] = ()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """The refusal stands even if the probed code catches it."""
-        with redirect_stderr(io.StringIO()), self._checking_prints():
-            self._hushed = sys.stdout, sys.stderr
+        """A refusal is raised again on leaving, in case the probed code has caught it."""
+        with patches.redirect_stderr(io.StringIO()), self._checking_prints():
+            self._suppressed_streams = sys.stdout, sys.stderr
             try:
                 with super().installed():
                     yield
@@ -80,54 +86,59 @@ class ProbeMonitor(CallMonitor):
                 if self._refusal:
                     raise self._refusal
 
-    @contextmanager
-    def _checking_prints(self) -> Iterator[None]:
-        """A profile hook cannot see where `print` is told to write."""
+    def _checking_prints(self) -> AbstractContextManager[None]:
+        """Wraps `print`, since a profile hook cannot see its `file` argument."""
         original, thread = builtins.print, threading.get_ident()
 
         def checked(*args: Any, file: Any = None, **kwargs: Any) -> None:
             if threading.get_ident() == thread:
-                if file is not None and file not in self._hushed:
-                    self._refuse_write(_FILE, sys._getframe(1))
-                self._listener("prints")
+                if file is not None and file not in self._suppressed_streams:
+                    self._refuse_effect(_FILE, sys._getframe(1))
+                self.saw_external_effect = True
             original(*args, file=file, **kwargs)
 
-        builtins.print = checked  # type: ignore[assignment]
-        try:
-            yield
-        finally:
-            builtins.print = original
+        return patches.replace_print(checked)
 
-    def _hear(self, effect: str) -> None:
-        if effect == "opens a file":  # which may empty it
-            self._refuse_write(effect, sys._getframe())
-        self._listener(effect)
+    def _note_effect(self, effect: str) -> None:
+        if effect == OPENS_A_FILE:  # which may empty it
+            self._refuse_effect(effect, sys._getframe())
+        self.saw_external_effect = True
 
     def _hook(self, frame: FrameType, event: str, callee: Any) -> None:
-        if event in ("call", "c_call"):
-            if effect := (self._compiled_write(callee) if callee else _python_write(frame)):
-                self._refuse_write(effect, frame)
-            if self._fault and (_is_compiled_kernel(callee) if callee else _enters_kernel(frame)):
-                self.stopped_kernel = True
-                self._refuse(f"gives a kernel {self._fault}")
-            if callee and _is_extension(callee):
-                self.on_extension()
+        if event == "call":
+            if effect := _PYTHON_EFFECTS.get((_module(frame), frame.f_code.co_name)):
+                self._refuse_effect(effect, frame)
+            if self._fault and _enters_kernel(frame):
+                self._refuse_kernel()
+        elif event == "c_call":
+            if effect := self._compiled_effect(callee):
+                self._refuse_effect(effect, frame)
+            if self._fault and _is_compiled_kernel(callee):
+                self._refuse_kernel()
+            if _is_extension(callee):
+                self._on_extension()
+        else:
+            return
         super()._hook(frame, event, callee)
 
-    def _compiled_write(self, callee: Any) -> str | None:
+    def _compiled_effect(self, callee: Any) -> str | None:
         owner, name = callee.__self__, callee.__name__
         if name in ("write", "writelines", "truncate") and isinstance(owner, io.IOBase):
-            return None if owner in self._hushed else _FILE
-        return _WRITERS.get((callee.__module__ or type(owner).__name__, name))
+            return None if owner in self._suppressed_streams else _FILE
+        return _COMPILED_EFFECTS.get((callee.__module__ or type(owner).__name__, name))
 
-    def _refuse_write(self, effect: str, frame: FrameType | None) -> None:
-        """Looks at the calls from `frame` up to the probe's own."""
-        while frame and (module := _module(frame)) != "fxpipe.opaque.probe":
-            # A compiled module calls its `forward` from the frame that evaluates it.
-            if module.startswith(_COMPILERS) and module != "torch._dynamo.eval_frame":
+    def _refuse_effect(self, effect: str, frame: FrameType | None) -> None:
+        """Refuses it, unless a compiler lies between `frame` and the `Prober`."""
+        while frame and (module := _module(frame)) != f"{__package__}.probe":
+            # A compiled module calls the user's `forward` from a frame of the compiler's.
+            if module.startswith(_COMPILERS) and module != compat.COMPILED_CALL_MODULE:
                 return
             frame = frame.f_back
         self._refuse(f"{effect}, which a probe could not undo")
+
+    def _refuse_kernel(self) -> NoReturn:
+        self.stopped_kernel = True
+        self._refuse(f"gives a kernel {self._fault}")
 
     def _refuse(self, reason: str) -> NoReturn:
         self._refusal = Untraceable(reason)
@@ -138,14 +149,10 @@ def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def _python_write(frame: FrameType) -> str | None:
-    return _PYTHON_WRITERS.get((_module(frame), frame.f_code.co_name))
-
-
 def _enters_kernel(frame: FrameType) -> bool:
     """Whether a call begins a custom autograd function, a custom operator or a Triton launch."""
-    module, name = _module(frame), frame.f_code.co_name
-    if (module, name) == ("torch._ops", "__call__"):
+    module = _module(frame)
+    if module == compat.OPERATORS_MODULE and frame.f_code.co_name == "__call__":
         return not str(frame.f_locals["self"]).startswith(("aten.", "prim.", "profiler."))
     return compat.inside_custom_function() or module.startswith("triton")
 
@@ -158,4 +165,4 @@ def _is_compiled_kernel(callee: Any) -> bool:
 
 
 def _is_extension(callee: Any) -> bool:
-    return (callee.__module__ or "torch").partition(".")[0] not in _CHECKED
+    return (callee.__module__ or "torch").partition(".")[0] not in _CHECKED_PACKAGES

@@ -1,8 +1,9 @@
-"""Tells the user's own code from that of installed libraries."""
+"""Tells the user's own code from that of fxpipe, torch, Python and installed libraries."""
 
 from __future__ import annotations
 
 import inspect
+import os
 import site
 import sysconfig
 import types
@@ -10,18 +11,24 @@ from pathlib import Path
 
 import torch
 
+FXPIPE_FOLDER = str(Path(__file__).parents[1]) + os.sep
+TORCH_FOLDER = str(Path(torch.__file__).parent) + os.sep
+_STDLIB = (sysconfig.get_path("stdlib"), "<frozen")
 _LIBRARIES = (
     *site.getsitepackages(),
     site.getusersitepackages(),
-    sysconfig.get_path("stdlib"),
-    str(Path(torch.__file__).parent),
-    str(Path(__file__).parents[1]) + "/",
-    "<frozen",
+    *_STDLIB,
+    TORCH_FOLDER,
+    FXPIPE_FOLDER,
 )
 
 
 def is_user_code(filename: str) -> bool:
     return not filename.startswith(_LIBRARIES)
+
+
+def is_stdlib_code(filename: str) -> bool:
+    return filename.startswith(_STDLIB) and "-packages" not in filename
 
 
 def is_user_defined(item: type | types.ModuleType) -> bool:

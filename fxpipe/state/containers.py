@@ -1,61 +1,86 @@
-"""Mutable Python containers of every kind, each read, compared and written in one way."""
+"""Reads, compares and writes every kind of mutable Python container as if it were a dictionary."""
 
 from __future__ import annotations
 
 import operator
 import random
-import threading
 from collections import deque
-from contextvars import ContextVar
-from itertools import repeat
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar, Token
+from itertools import chain, repeat
 from types import CellType, ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fxpipe.ir.graph import Untraceable
-from fxpipe.ir.pytree import Sealed, contents, identity_key
+from fxpipe.ir import pytree
+from fxpipe.state.sentinels import IteratorSentinel, VolatileSentinel
 
-Contents = dict[Any, Any]
-StateAddress = tuple[int, Any]  # (id of the container, key)
+Contents = dict[Any, Any]  # a shallow copy of a container's entries
+StateAddress = tuple[int, Any]  # one entry: (the id of its container's holder, its key)
 MISSING: Any = object()
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 class WatchedContainer:
-    """A mutable container, read and written as a dictionary."""
+    """Gives access to the entries of one mutable object, the `holder`."""
 
-    by_key = False  # whether one entry can change every step while the others stay guarded
+    # Whether entries are independent variables, as attributes are. Then one of them can change at
+    # every step while the others stay guarded. Otherwise the container counts as one value.
+    by_key = False
 
     def __init__(self, holder: Any) -> None:
         self.holder = holder
 
     def read(self) -> Contents:
-        return dict(self.holder) if self.holder else {}  # most are a module's empty tables
+        raise NotImplementedError
+
+    def write(self, contents: Contents) -> None:
+        """Makes the holder's entries equal to `contents`, in place."""
+        raise NotImplementedError
 
     def is_reordered(self, old: Contents, new: Contents) -> bool:
-        """A dictionary may serve as a queue."""
-        return type(self) is WatchedContainer and list(old) != list(new)[: len(old)]
+        """Whether the order of the keys matters, and has changed."""
+        return False
+
+    def describe_write(self, key: Any) -> str:
+        """Completes a message that begins with the module which has changed this entry."""
+        return f"writes {key!r}" if self.by_key else f"changes a {type(self.holder).__name__}"
+
+
+class WatchedDict(WatchedContainer):
+    """A dictionary. Its order counts, since it may serve as a queue."""
+
+    def read(self) -> Contents:
+        return dict(self.holder) if self.holder else {}  # most are a module's empty hook tables
 
     def write(self, contents: Contents) -> None:
         now = self.read()
-        for key in now if self.is_reordered(contents, now) else now.keys() - contents.keys():
+        stale = now if self.is_reordered(contents, now) else now.keys() - contents.keys()
+        for key in stale:
             del self.holder[key]
         for key, item in contents.items():  # a `Counter`'s `update` would add
             self.holder[key] = item
 
+    def is_reordered(self, old: Contents, new: Contents) -> bool:
+        return not self.by_key and list(old) != list(new)[: len(old)]
 
-class WatchedAttributes(WatchedContainer):
+
+class WatchedAttributes(WatchedDict):
+    """An object's `__dict__`."""
+
     by_key = True
 
 
-class WatchedNames(WatchedAttributes):
-    """The entries of a class or a Python module that running code mentions."""
+class WatchedNames(WatchedContainer):
+    """A class, a Python module or its globals, of which only the entries in `names` are watched."""
+
+    by_key = True
 
     def __init__(self, holder: Any) -> None:
-        self.holder = holder
+        super().__init__(holder)
         self.names: set[str] = set()
 
     def read(self) -> Contents:
@@ -63,20 +88,26 @@ class WatchedNames(WatchedAttributes):
         return {name: entries[name] for name in self.names if name in entries}
 
     def write(self, contents: Contents) -> None:
-        now, is_dict = self.read(), isinstance(self.holder, dict)
+        now = self.read()
+        is_dict = isinstance(self.holder, dict)
+        delete = operator.delitem if is_dict else delattr
+        assign = operator.setitem if is_dict else setattr
         for name in now.keys() - contents.keys():
-            if not issubclass(type(now[name]), ModuleType):  # which no second import would put back
-                (operator.delitem if is_dict else delattr)(self.holder, name)
+            # A submodule that was imported meanwhile stays: a second import would not put it back.
+            if not issubclass(type(now[name]), ModuleType):
+                delete(self.holder, name)
         for name, item in contents.items():
             if now.get(name, MISSING) is not item:
-                (operator.setitem if is_dict else setattr)(self.holder, name, item)
+                assign(self.holder, name, item)
 
 
-class WatchedSlots(WatchedAttributes):
+class WatchedSlots(WatchedContainer):
     """An object whose class declares `__slots__`."""
 
+    by_key = True
+
     def read(self) -> Contents:
-        return {step.name: item for step, item in contents(self.holder)}
+        return {key.name: item for key, item in pytree.contents(self.holder)}
 
     def write(self, contents: Contents) -> None:
         for name in self.read().keys() - contents.keys():
@@ -86,6 +117,8 @@ class WatchedSlots(WatchedAttributes):
 
 
 class WatchedSequence(WatchedContainer):
+    """A list, a deque or a set. The keys are positions."""
+
     def read(self) -> Contents:
         return dict(enumerate(self.holder))
 
@@ -95,8 +128,10 @@ class WatchedSequence(WatchedContainer):
         add(contents.values())
 
 
-class WatchedClosureCell(WatchedAttributes):
-    """A closure's variable."""
+class WatchedClosureCell(WatchedContainer):
+    """A variable that a closure has captured."""
+
+    by_key = True
 
     def read(self) -> Contents:
         try:
@@ -111,10 +146,12 @@ class WatchedClosureCell(WatchedAttributes):
             del self.holder.cell_contents
 
 
-class WatchedContextVar(WatchedAttributes):
-    """A context variable. Only whoever first set it in a context can unset it there."""
+class WatchedContextVar(WatchedContainer):
+    """A context variable. Unsetting one takes the token of the call that first set it, so this
+    object can unset it only after having set it."""
 
-    _first_set: Any = None  # the token, if that was this cell
+    by_key = True
+    _first_token: Token[Any] | None = None
 
     def read(self) -> Contents:
         try:
@@ -125,13 +162,16 @@ class WatchedContextVar(WatchedAttributes):
     def write(self, contents: Contents) -> None:
         if contents:
             token = self.holder.set(contents[self.holder.name])
-            self._first_set = token if token.old_value is token.MISSING else self._first_set
-        elif self._first_set:
-            self.holder.reset(self._first_set)
-            self._first_set = None
+            if token.old_value is Token.MISSING:
+                self._first_token = token
+        elif self._first_token:
+            self.holder.reset(self._first_token)
+            self._first_token = None
 
 
 class WatchedArray(WatchedContainer):
+    """A NumPy array, as one entry that holds its bytes."""
+
     def read(self) -> Contents:
         return {"values": self.holder.tobytes()}
 
@@ -141,30 +181,47 @@ class WatchedArray(WatchedContainer):
 
 
 class WatchedRng(WatchedContainer):
-    """A source of random numbers. Others draw from it too, so it is never guarded."""
+    """A random number generator. It is never guarded, since other code draws from it too."""
 
     def read(self) -> Contents:
-        source = self.holder
-        if isinstance(source, random.SystemRandom):
+        rng = self.holder
+        if isinstance(rng, random.SystemRandom):
             return {}
-        if isinstance(source, np.random.Generator):
-            return {"state": _Drawn(source.bit_generator.state)}
-        get = source.getstate if hasattr(source, "getstate") else source.get_state
-        return {"state": _Drawn(get())}
+        if isinstance(rng, np.random.Generator):
+            return {"state": _RngState(rng.bit_generator.state)}
+        return {"state": _RngState(rng.getstate() if hasattr(rng, "getstate") else rng.get_state())}
 
     def write(self, contents: Contents) -> None:
-        source, state = self.holder, contents["state"].state
-        if isinstance(source, np.random.Generator):
-            source.bit_generator.state = state
+        rng, state = self.holder, contents["state"].state
+        if isinstance(rng, np.random.Generator):
+            rng.bit_generator.state = state
+        elif hasattr(rng, "setstate"):
+            rng.setstate(state)
         else:
-            (source.setstate if hasattr(source, "setstate") else source.set_state)(state)
+            rng.set_state(state)
+
+    def describe_write(self, key: Any) -> str:
+        return "draws random numbers in Python"
+
+
+class _RngState:
+    """A generator's state, wrapped so that traversals stay out and comparisons go by value."""
+
+    def __init__(self, state: Any) -> None:
+        self.state = state
+
+    def comparable(self) -> list[Any]:
+        if isinstance(self.state, Tensor):
+            return self.state.tolist()
+        parts = self.state if isinstance(self.state, tuple) else [repr(self.state)]
+        return [part.tobytes() if isinstance(part, np.ndarray) else part for part in parts]
 
 
 def watch_container(item: Any) -> WatchedContainer | None:
-    """For a container or a source of random numbers, and not for an object with attributes."""
+    """Wraps a collection, a variable or a generator. None for all else, plain objects included."""
     kind = type(item)
     if issubclass(kind, dict):
-        return WatchedContainer(item)
+        return WatchedDict(item)
     if issubclass(kind, (list, set, deque)):
         return WatchedSequence(item)
     if issubclass(kind, _GENERATORS) or item is random or item is np.random:
@@ -176,28 +233,6 @@ def watch_container(item: Any) -> WatchedContainer | None:
     return WatchedClosureCell(item) if kind is CellType else None
 
 
-class _Drawn:
-    def __init__(self, state: Any) -> None:
-        self.state = state
-
-    def key(self) -> Any:
-        if isinstance(self.state, Tensor):
-            return self.state.tolist()
-        parts = self.state if isinstance(self.state, tuple) else [repr(self.state)]
-        return [part.tobytes() if isinstance(part, np.ndarray) else part for part in parts]
-
-
-def _same(old: Any, new: Any) -> bool:
-    old, new = (item.hidden if type(item) is IteratorSentinel else item for item in (old, new))
-    if old is new:
-        return True
-    if type(old) is _Drawn:
-        return old.key() == new.key()
-    if type(old) in (list, dict) and type(new) is type(old):  # rebuilt, as by `self.x = []`
-        return not differences(*(dict(enumerate(c)) if type(c) is list else c for c in (old, new)))
-    return VolatileSentinel not in (type(old), type(new)) and identity_key(old) == identity_key(new)
-
-
 def is_untouched(old: Contents, new: Contents) -> bool:
     """Whether each key has the very object that it had."""
     found = map(new.get, old, repeat(MISSING))
@@ -205,48 +240,49 @@ def is_untouched(old: Contents, new: Contents) -> bool:
 
 
 def differences(old: Contents, new: Contents) -> list[Any]:
+    """The keys that were added, removed, or given a value that is not equal to the old one."""
     if is_untouched(old, new):
         return []
-    return [key for key in old | new if not _same(old.get(key, MISSING), new.get(key, MISSING))]
+    return [key for key in old | new if not _is_equal(old.get(key, MISSING), new.get(key, MISSING))]
 
 
-class VolatileSentinel(Sealed):
-    """Stands in for a value that differs from step to step: code that reads it is not traced."""
-
-    def __init__(self, hidden: Any, name: Any) -> None:
-        self.hidden, self.name = hidden, name
-
-    def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise Untraceable(f"reads {self.name!r}, which changes from step to step")
-
-    __getattr__ = __call__ = __bool__ = __len__ = __iter__ = __getitem__ = __contains__ = refuse
-    __int__ = __float__ = __index__ = __format__ = __str__ = __neg__ = __abs__ = refuse
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = refuse
-    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = refuse
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = refuse
-    __class__ = property(refuse)  # type: ignore[assignment]
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise Untraceable("reads a value that changes from step to step")
+def _is_equal(old: Any, new: Any) -> bool:
+    old, new = (item.hidden if type(item) is IteratorSentinel else item for item in (old, new))
+    if old is new:
+        return True
+    if type(old) is _RngState:
+        return old.comparable() == new.comparable()
+    # A container may have been rebuilt with the same items, as by `self.x = []`.
+    if type(old) is list and type(new) is list:
+        return not differences(dict(enumerate(old)), dict(enumerate(new)))
+    if type(old) is dict and type(new) is dict:
+        return not differences(old, new)
+    if VolatileSentinel in (type(old), type(new)):
+        return False
+    return pytree.identity_key(old) == pytree.identity_key(new)
 
 
-class IteratorSentinel(Sealed):
-    """Stands in for an iterator, which cannot be wound back, in a run that may be undone."""
+class BulkCheck:
+    """Tells whether any of many dictionaries and empty collections has been touched.
 
-    def __init__(self, hidden: Any) -> None:
-        self.hidden, self._thread = hidden, threading.get_ident()
+    Most watched containers are of these kinds, and the check runs at every step, so it is written
+    to loop in C rather than in Python.
+    """
 
-    def _use(self) -> Any:
-        if threading.get_ident() == self._thread:
-            raise Untraceable("advances an iterator")
-        return self.hidden
+    def __init__(self, holders: Iterable[Any]) -> None:
+        self._empty: list[Any] = []
+        self._dicts: list[dict[Any, Any]] = []
+        for holder in holders:
+            (self._dicts if holder else self._empty).append(holder)
+        self._lengths = list(map(len, self._dicts))
+        self._entries = list(self._keys_and_values())
 
-    def __iter__(self) -> IteratorSentinel:
-        return self
+    def is_untouched(self) -> bool:
+        """Whether all still hold the very objects that they did, in the same order."""
+        if any(self._empty) or list(map(len, self._dicts)) != self._lengths:
+            return False
+        return all(map(operator.is_, self._keys_and_values(), self._entries))
 
-    def __next__(self) -> Any:
-        return next(self._use())
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._use(), name)
+    def _keys_and_values(self) -> Iterator[Any]:
+        dicts = self._dicts
+        return chain.from_iterable(chain(map(dict.keys, dicts), map(dict.values, dicts)))

@@ -1,20 +1,19 @@
 """The Python state and the tensors that some code can reach, and snapshots of them.
 
-The search starts at a module or a function. It opens every module and container, but of other
-objects, classes and globals only the names that the code mentions. So it stays out of most of a
-trainer or a data loader, which other threads change.
+The runtime uses these to catch writes during a step, and to copy them between processes. The walk
+starts at a module or a function. It opens every module and collection, but of other objects,
+classes and globals only the names that the code mentions. So it stays out of most of a trainer or
+a data loader, which other threads change.
 """
 
 from __future__ import annotations
 
 import dis
 import functools
-import operator
 import random
 import sys
 import threading
 import types
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -23,259 +22,257 @@ import numpy as np
 from torch import Tensor, nn
 
 from fxpipe._torch import compat
-from fxpipe.ir.pytree import PLAIN, PLAIN_TORCH
 from fxpipe.state.code_origin import is_user_code, is_user_defined
 from fxpipe.state.containers import (
     MISSING,
+    BulkCheck,
     Contents,
-    StateAddress,
     WatchedArray,
     WatchedAttributes,
     WatchedContainer,
+    WatchedDict,
     WatchedNames,
     WatchedRng,
     WatchedSequence,
     WatchedSlots,
     differences,
     is_untouched,
-    watch_container,
 )
+from fxpipe.state.traversal import MAX_ITEMS, StateWalker, is_inert, wrapped_parts
 
-# How the search came to an object: (the place of its holder, a step). It is equal in all processes.
+# The way to an object: (the path of its holder, a key). Unlike an id, it is equal in all processes.
 StatePath = tuple[Any, ...]
 
-_WIDTH = 1000  # items followed in each container
-_INERT = (*PLAIN, *PLAIN_TORCH, np.memmap)
-# What these packages' code writes is their own business, such as a kernel cache or a queue.
+# What these packages' code writes, such as a kernel cache or a queue, is not the model's state.
 _INFRASTRUCTURE = sys.stdlib_module_names | {"torch", "triton", "numpy", "fxpipe"}
-_RECORDS = (
-    "types",
-    "argparse",
-    "collections",
-    "_thread",
-)  # their objects only hold the user's data
-_IMPLICIT = (  # methods that run without being mentioned
+# The objects of these packages only hold the user's data.
+_RECORD_PACKAGES = ("types", "argparse", "collections", "_thread")
+_IMPLICIT_METHODS = (  # which run without being mentioned
     *("forward", "backward", "setup_context", "__call__", "__enter__", "__exit__", "__next__"),
     *("__getattr__", "__setattr__", "__getitem__", "__setitem__", "__iadd__"),
 )
 
 
-class ReachableState:
+class _Route(NamedTuple):
+    path: StatePath
+    in_library: bool = False  # a library's object holds it, so another such object is not opened
+
+
+class ReachableState(StateWalker[_Route]):
+    """What the code of some named roots can reach, by `StatePath`."""
+
     def __init__(self, roots: Mapping[str, Any]) -> None:
+        super().__init__()
         self.roots = roots
-        self.places: dict[int, StatePath] = {}  # of the objects, by their ids
+        self.paths: dict[int, StatePath] = {}  # of the objects, by their ids
         self.objects: dict[StatePath, Any] = {}
-        self.cells: dict[StatePath, WatchedContainer] = {}
+        self.containers: dict[StatePath, WatchedContainer] = {}
         self.tensors: dict[StatePath, Tensor] = {}  # other than the modules' parameters
-        self._names = set(_IMPLICIT)
-        self._unmentioned: dict[str, list[tuple[StatePath, Any, bool]]] = {}
+        self._mentioned = set(_IMPLICIT_METHODS)
+        # Attributes that are followed as soon as some code mentions their name.
+        self._waiting: dict[str, list[tuple[Any, _Route]]] = {}
         self._globals: dict[int, tuple[StatePath, WatchedNames]] = {}  # by the namespace's id
-        self._pending: deque[tuple[StatePath, Any, bool]] = deque(
-            (((), name), root, False) for name, root in roots.items()
-        )
-        while self._pending:
-            self._visit(*self._pending.popleft())
-        if "random" in self._names:
-            for source in (random, np.random):
-                self._visit(((), source.__name__), source, False)
+        self._pending.extend((root, _Route(((), name))) for name, root in roots.items())
+        self._walk()
+        if "random" in self._mentioned:
+            self._follow((), ((rng.__name__, rng) for rng in (random, np.random)))
+            self._walk()
+        self.cells, self.places = self.containers, self.paths  # OLD NAMES
 
-    def _visit(self, place: StatePath, item: Any, in_library: bool) -> None:
-        """`in_library`: a library's object holds it, so another such object is not opened."""
-        kind = type(item)
-        if issubclass(kind, _INERT) or id(item) in self.places:
-            return
-        self.objects[place], self.places[id(item)] = item, place
-        if issubclass(kind, Tensor):
-            self.tensors[place] = item
-        elif issubclass(kind, nn.Module):
-            self._open_module(place, item)
-        elif cell := watch_container(item):
-            self.cells[place] = cell
-            if not isinstance(cell, (WatchedRng, WatchedArray)) and not isinstance(item, set):
-                self._follow(place, cell.read().items(), in_library)
-        elif issubclass(kind, tuple):
-            self._follow(place, enumerate(item), in_library)
-        elif issubclass(kind, (type, types.ModuleType)):
-            self._open_definition(place, item)
-        elif kind is types.FunctionType:
-            self._open_function(place, item)
-        elif parts := _wrapped(item):
-            self._follow(place, enumerate(parts))
-        elif is_user_defined(kind) or not in_library:
-            self._open_object(place, item)
+    def _follow(
+        self, path: StatePath, entries: Iterable[tuple[Any, Any]], in_library: bool = False
+    ) -> None:
+        for index, (key, item) in enumerate(islice(entries, MAX_ITEMS)):
+            if not is_inert(item):
+                # A key such as a hook's number differs between processes; its position does not.
+                step = key if type(key) is str else index
+                self._pending.append((item, _Route((path, step), in_library)))
 
-    def _follow(self, place: StatePath, parts: Iterable[Any], in_library: bool = False) -> None:
-        """A key such as a hook's number differs between processes, so its position stands in."""
-        for index, (key, item) in enumerate(islice(parts, _WIDTH)):
-            if not issubclass(type(item), _INERT):
-                self._pending.append(
-                    ((place, key if type(key) is str else index), item, in_library)
-                )
-
-    def _follow_mentioned(self, place: StatePath, entries: Any, in_library: bool = False) -> None:
+    def _follow_mentioned(
+        self, path: StatePath, entries: Mapping[str, Any], in_library: bool = False
+    ) -> None:
         for name, item in list(entries.items()):
-            waiting = self._unmentioned.setdefault(name, []) if name not in self._names else None
-            (self._pending if waiting is None else waiting).append(
-                ((place, name), item, in_library)
-            )
+            queue = self._pending if name in self._mentioned else self._waiting.setdefault(name, [])
+            queue.append((item, _Route((path, name), in_library)))
 
-    def _open_module(self, place: StatePath, module: nn.Module) -> None:
-        self.cells[place] = WatchedAttributes(vars(module))
+    def _enter(self, item: Any, route: _Route) -> _Route | None:
+        if id(item) in self.paths:
+            return None
+        self.paths[id(item)] = route.path
+        self.objects[route.path] = item
+        return route
+
+    def _visit_tensor(self, tensor: Tensor, route: _Route) -> None:
+        self.tensors[route.path] = tensor
+
+    def _visit_module(self, module: nn.Module, route: _Route) -> None:
+        self.containers[route.path] = WatchedAttributes(vars(module))
         entries = (entry for entry in vars(module).items() if entry[0] not in compat.BOOKKEEPING)
-        self._follow(place, chain(entries, [("__class__", type(module))]))
+        self._follow(route.path, chain(entries, [("__class__", type(module))]))
 
-    def _open_object(self, place: StatePath, item: Any) -> None:
+    def _visit_container(self, container: WatchedContainer, route: _Route) -> None:
+        self.containers[route.path] = container
+        # The order of a set differs between processes, so its items have no path.
+        if not _is_compared_by_value(container) and not isinstance(container.holder, set):
+            self._follow(route.path, container.read().items(), route.in_library)
+
+    def _visit_tuple(self, items: tuple[Any, ...], route: _Route) -> None:
+        self._follow(route.path, enumerate(items), route.in_library)
+
+    def _visit_wrapper(self, parts: tuple[Any, ...], route: _Route) -> None:
+        self._follow(route.path, enumerate(parts))
+
+    def _visit_definition(self, definition: type | types.ModuleType, route: _Route) -> None:
+        """Of a library's definitions, only the methods of a class are followed."""
+        if is_user_defined(definition):
+            container = self.containers[route.path] = WatchedNames(definition)
+            container.names = self._mentioned  # shared, since it goes on growing
+            self._follow_mentioned(route.path, vars(definition))
+        elif isinstance(definition, type) and _package(definition) not in _INFRASTRUCTURE:
+            methods = {k: v for k, v in vars(definition).items() if callable(v) or wrapped_parts(v)}
+            self._follow_mentioned(route.path, methods, in_library=True)
+        if isinstance(definition, type):
+            bases = ((f"<{base.__name__}>", base) for base in definition.__bases__)
+            self._follow(route.path, bases)
+
+    def _visit_function(self, function: types.FunctionType, route: _Route) -> None:
+        code, namespace = function.__code__, function.__globals__
+        is_users = is_user_code(code.co_filename)
+        if is_users:
+            self._watch_globals(namespace, _globals_in(code))
+        if is_users or _package(namespace.get("__name__")) not in _INFRASTRUCTURE:
+            new_names = _names_in(code) - self._mentioned
+            self._mentioned |= new_names
+            for name in sorted(new_names):
+                self._pending += self._waiting.pop(name, ())
+        defaults = {
+            "__defaults__": function.__defaults__,
+            "__kwdefaults__": function.__kwdefaults__,
+        }
+        closure = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        self._follow(route.path, chain(defaults.items(), closure), in_library=not is_users)
+
+    def _visit_object(self, item: Any, route: _Route) -> None:
         kind = type(item)
-        is_plain = is_user_defined(kind) or _package(kind) in _RECORDS
-        if not is_plain and _package(kind) in _INFRASTRUCTURE:
+        is_users = is_user_defined(kind)
+        if route.in_library and not is_users:
             return
+        holds_user_data = is_users or _package(kind) in _RECORD_PACKAGES
+        if not holds_user_data and _package(kind) in _INFRASTRUCTURE:
+            return
+        container: WatchedContainer
         if kind.__dictoffset__ or issubclass(kind, threading.local):
-            self.cells[place] = WatchedAttributes(vars(item))
+            container = WatchedAttributes(vars(item))
         elif hasattr(kind, "__slots__"):
-            self.cells[place] = WatchedSlots(item)
+            container = WatchedSlots(item)
         else:
             return
-        in_library = not is_plain
-        self._follow_mentioned(place, self.cells[place].read(), in_library)
-        self._follow(place, [("__class__", kind)])
-
-    def _open_definition(self, place: StatePath, item: type | types.ModuleType) -> None:
-        """A class or a Python module. Of a library's, only a class's methods are followed."""
-        if is_user_defined(item):
-            cell = self.cells[place] = WatchedNames(item)
-            cell.names = self._names
-            self._follow_mentioned(place, vars(item))
-        elif isinstance(item, type) and _package(item) not in _INFRASTRUCTURE:
-            methods = {k: v for k, v in vars(item).items() if callable(v) or _wrapped(v)}
-            self._follow_mentioned(place, methods, in_library=True)
-        if isinstance(item, type):
-            self._follow(place, ((f"<{base.__name__}>", base) for base in item.__bases__))
+        self.containers[route.path] = container
+        self._follow_mentioned(route.path, container.read(), in_library=not holds_user_data)
+        self._follow(route.path, [("__class__", kind)])
 
     def _watch_globals(self, namespace: dict[str, Any], names: frozenset[str]) -> None:
-        first = ((), f"the globals of {namespace.get('__name__')}"), WatchedNames(namespace)
-        place, cell = self._globals.setdefault(id(namespace), first)
-        self.cells[place] = cell
-        cell.names |= names
-        self._follow(place, ((name, namespace.get(name)) for name in sorted(names)))
-
-    def _open_function(self, place: StatePath, function: types.FunctionType) -> None:
-        code, namespace = function.__code__, function.__globals__
-        if is_own := is_user_code(code.co_filename):
-            self._watch_globals(namespace, _globals_in(code))
-        if is_own or _package(namespace.get("__name__")) not in _INFRASTRUCTURE:
-            fresh = _names_in(code) - self._names
-            self._names |= fresh
-            for name in sorted(fresh):
-                self._pending += self._unmentioned.pop(name, ())
-        defaults = (
-            ("__defaults__", function.__defaults__),
-            ("__kwdefaults__", function.__kwdefaults__),
-        )
-        closure = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        self._follow(place, chain(defaults, closure), in_library=not is_own)
+        if id(namespace) not in self._globals:
+            path: StatePath = (), f"the globals of {namespace.get('__name__')}"
+            self._globals[id(namespace)] = path, WatchedNames(namespace)
+        path, container = self._globals[id(namespace)]
+        self.containers[path] = container
+        container.names |= names
+        self._follow(path, ((name, namespace.get(name)) for name in sorted(names)))
 
 
 class StateChange(NamedTuple):
     """What has happened to one container since a snapshot."""
 
-    place: StatePath
-    cell: WatchedContainer
+    path: StatePath
+    container: WatchedContainer
     old: Contents
     new: Contents
-    keys: list[Any]
+    keys: list[Any]  # of the entries that differ
 
     @property
-    def addresses(self) -> list[StateAddress]:
-        return [(id(self.cell.holder), key) for key in self.keys]
+    def place(self) -> StatePath:  # OLD NAME
+        return self.path
+
+    @property
+    def cell(self) -> WatchedContainer:  # OLD NAME
+        return self.container
 
 
 class StateSnapshot:
-    """The contents of everything within a reach. Tensors count by their identity alone."""
+    """The contents of all containers of a `ReachableState`. Tensors count by identity alone."""
 
-    def __init__(self, reach: ReachableState) -> None:
-        self.reach = reach
-        self._contents = {place: cell.read() for place, cell in reach.cells.items()}
-        # Most cells are empty tables or plain dictionaries, which can be compared at C speed.
-        self._empty: list[Any] = []
-        self._dicts: list[dict[Any, Any]] = []
-        self._rest: list[StatePath] = []
-        for place, cell in reach.cells.items():
-            if (
-                type(cell) in (WatchedContainer, WatchedAttributes, WatchedSequence)
-                and not self._contents[place]
-            ):
-                self._empty.append(cell.holder)
-            elif type(cell) in (WatchedContainer, WatchedAttributes):
-                self._dicts.append(cell.holder)
+    def __init__(self, reachable: ReachableState) -> None:
+        self.reachable = reachable
+        self.reach = reachable  # OLD NAME
+        self._contents = {path: each.read() for path, each in reachable.containers.items()}
+        self._checked_singly: list[StatePath] = []
+        in_bulk = []
+        for path, container in reachable.containers.items():
+            is_empty_sequence = type(container) is WatchedSequence and not self._contents[path]
+            if is_empty_sequence or isinstance(container, WatchedDict):
+                in_bulk.append(container.holder)
             else:
-                self._rest.append(place)
-        self._lengths, self._entries = list(map(len, self._dicts)), list(self._flattened())
-
-    def _flattened(self) -> Iterator[Any]:
-        return chain.from_iterable(chain(self._dicts, map(dict.values, self._dicts)))
-
-    def _touched(self) -> Iterator[StateChange]:
-        same = not any(self._empty) and list(map(len, self._dicts)) == self._lengths
-        same = same and all(map(operator.is_, self._flattened(), self._entries))
-        for place in self._rest if same else self._contents:
-            cell, old = self.reach.cells[place], self._contents[place]
-            if not is_untouched(old, new := cell.read()):
-                by_value = isinstance(cell, (WatchedRng, WatchedArray))
-                keys = differences(old, new) if by_value else _replaced(old, new)
-                if keys := [key for key in keys if not _is_bookkeeping(key)]:
-                    yield StateChange(place, cell, old, new, keys)
+                self._checked_singly.append(path)
+        self._bulk = BulkCheck(in_bulk)
 
     def changes(self) -> list[StateChange]:
-        """Leaves out entries that have been replaced by their equals."""
-        found = (c._replace(keys=_unequal(c)) for c in self._touched())
+        """What has changed since. Entries that were replaced by their equals are left out."""
+        found = (change._replace(keys=_unequal_keys(change)) for change in self._touched())
         return [change for change in found if change.keys]
 
     def restore(self) -> None:
         for change in list(self._touched()):
-            change.cell.write(change.old)
+            change.container.write(change.old)
 
     def refreshed(self) -> StateSnapshot:
-        """A snapshot of the present. It searches again only if there may be more to find."""
+        """A snapshot of the present. It walks again only if new objects may have been attached."""
         if not (touched := list(self._touched())):
             return self
-        held = (c.new.get(k) for c in touched if type(c.cell) is not WatchedRng for k in c.keys)
-        return StateSnapshot(
-            self.reach if all(map(_is_inert, held)) else ReachableState(self.reach.roots)
+        stored = (
+            change.new.get(key)
+            for change in touched
+            if type(change.container) is not WatchedRng
+            for key in change.keys
         )
+        if all(map(is_inert, stored)):
+            return StateSnapshot(self.reachable)
+        return StateSnapshot(ReachableState(self.reachable.roots))
+
+    def _touched(self) -> Iterator[StateChange]:
+        """The containers in which some entry is another object than it was."""
+        for path in self._checked_singly if self._bulk.is_untouched() else self._contents:
+            container = self.reachable.containers[path]
+            old, new = self._contents[path], container.read()
+            if is_untouched(old, new):
+                continue
+            compare = differences if _is_compared_by_value(container) else _replaced_keys
+            if keys := [key for key in compare(old, new) if not _is_bookkeeping(key)]:
+                yield StateChange(path, container, old, new, keys)
 
 
-def _replaced(old: Contents, new: Contents) -> list[Any]:
+def _is_compared_by_value(container: WatchedContainer) -> bool:
+    """Whether each `read` makes new objects, which say nothing by their identity."""
+    return isinstance(container, (WatchedRng, WatchedArray))
+
+
+def _replaced_keys(old: Contents, new: Contents) -> list[Any]:
     return [key for key in old | new if old.get(key, MISSING) is not new.get(key, MISSING)]
 
 
-def _unequal(change: StateChange) -> list[Any]:
-    old, new = ({k: side[k] for k in change.keys if k in side} for side in (change.old, change.new))
+def _unequal_keys(change: StateChange) -> list[Any]:
+    old = {key: change.old[key] for key in change.keys if key in change.old}
+    new = {key: change.new[key] for key in change.keys if key in change.new}
     return differences(old, new)
-
-
-def _is_inert(item: Any) -> bool:
-    return issubclass(type(item), _INERT)
 
 
 def _is_bookkeeping(key: Any) -> bool:
     return type(key) is str and key in compat.BOOKKEEPING
 
 
-def _wrapped(item: Any) -> tuple[Any, ...]:
-    """What a method, a property or a partial function calls, and on what."""
-    kind = type(item)
-    if issubclass(kind, functools.partial):
-        return item.func, item.args, item.keywords
-    if kind is property:
-        return item.fget, item.fset
-    if kind in (types.MethodType, types.BuiltinMethodType, staticmethod, classmethod):
-        return getattr(item, "__func__", None), getattr(item, "__self__", None)
-    return ()
-
-
 @functools.lru_cache(4096)
 def _names_in(code: types.CodeType) -> frozenset[str]:
-    """With its strings, since `getattr` takes one, and the names of the functions inside it."""
+    """The names that code and its inner functions mention. Strings count, for `getattr`."""
     inner = (_names_in(item) for item in code.co_consts if isinstance(item, types.CodeType))
     strings = (item for item in code.co_consts if isinstance(item, str) and item.isidentifier())
     return frozenset(chain(code.co_names, strings, *inner))
@@ -283,11 +280,13 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
 
 @functools.lru_cache(4096)
 def _globals_in(code: types.CodeType) -> frozenset[str]:
+    """The globals that code and its inner functions load, store or delete."""
     inner = (_globals_in(item) for item in code.co_consts if isinstance(item, types.CodeType))
     own = (step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL"))
     return frozenset(chain(own, *inner))
 
 
 def _package(item: type | str | None) -> str:
+    """The top-level package of a class, or of a module's name."""
     name = item.__module__ if isinstance(item, type) else item
     return str(name).partition(".")[0]

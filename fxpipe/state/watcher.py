@@ -1,349 +1,341 @@
-"""The Python state that a model's code can reach: attributes, closures, globals and generators.
+"""Watches Python state while a model is traced, probed or replayed.
 
-Comparing these containers across a run finds its side effects, and restoring them undoes a run
-that was only a trial.
+Comparing the watched containers across a run finds its side effects, and restoring them undoes it.
 """
 
 from __future__ import annotations
 
-import functools
 import inspect
 import io
 import logging
-import operator
 import random
 import sys
 import types
-from collections import deque
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from fxpipe._torch import compat
-from fxpipe.ir.pytree import PLAIN, PLAIN_TORCH
 from fxpipe.state.code_origin import is_user_code, is_user_defined
 from fxpipe.state.containers import (
     MISSING,
     Contents,
-    IteratorSentinel,
     StateAddress,
-    VolatileSentinel,
     WatchedArray,
     WatchedAttributes,
     WatchedContainer,
+    WatchedDict,
     WatchedNames,
     WatchedRng,
     WatchedSlots,
     differences,
     is_untouched,
-    watch_container,
 )
+from fxpipe.state.sentinels import IteratorSentinel, VolatileSentinel
+from fxpipe.state.traversal import MAX_ITEMS, StateWalker
 
-_DEPTH = 5  # containers and objects followed from a module or function, and then only by name
-_WIDTH = 1000  # items followed in each
-_OVERRIDDEN = {"len", "isinstance", "type", "print"}  # globals that come and go with `overrides`
-_UNWATCHED = (*PLAIN, *PLAIN_TORCH, logging.Logger, np.memmap, VolatileSentinel, IteratorSentinel)
+SavedContents = Mapping[int, Contents]  # of each container, by the id of its holder
+
+_DEPTH = 5  # objects followed from a module or a function; deeper ones only if code names them
+_SHADOWED_BUILTINS = {"len", "isinstance", "type", "print"}  # globals that tracing adds and removes
+_UNWATCHED = (logging.Logger, VolatileSentinel, IteratorSentinel)
 
 
-class StateWatcher:
+class StateWatcher(StateWalker[int]):
+    """The containers that some objects lead to, with the contents that each had when it was found.
+
+    Containers are keyed by the id of their holder. An object's route is the depth left below it.
+    """
+
     def __init__(self, *roots: Any, known: Container[int] = ()) -> None:
         """Watches what the roots lead to, apart from the objects whose ids are `known`."""
-        self.cells: dict[int, WatchedContainer] = {}
+        super().__init__()
+        self.containers: dict[int, WatchedContainer] = {}
         self.initial: dict[int, Contents] = {}
-        self.rebound: list[tuple[Tensor, Tensor]] = []  # in a sandbox, each with its former `.data`
+        # Tensors whose `.data` was replaced inside a sandbox, each with its former `.data`.
+        self.rebound: list[tuple[Tensor, Tensor]] = []
         self._seen: dict[int, Any] = {}
         self._known = known
-        self._beyond: list[Any] = []  # the objects that lie too deep
-        self._scopes: list[Any] = []  # the classes and Python modules that were met
-        self._iterators: set[int] = set()  # the cells that hold one
-        self._withholding = False
+        self._too_deep: list[Any] = []
+        self._definitions: list[Any] = []  # the classes and Python modules that were met
+        self._with_iterators: set[int] = set()
+        self._hides_iterators = False
         for root in roots:
-            self.watch(root)
+            self._watch(root)
 
     @classmethod
     def around(cls, *roots: Any) -> StateWatcher:
-        """Also watches what any model can reach: the global generators and hooks."""
+        """Also watches what any model can reach: the global generators and module hooks."""
         state = cls(*roots, *compat.GLOBAL_HOOKS)
-        for source in (random, np.random):
-            state._add(WatchedRng(source))
+        for rng in (random, np.random):
+            state._add(WatchedRng(rng))
         return state
 
-    def holds(self, item: Any) -> bool:
-        return id(item) in self._seen
+    # Finding containers
 
-    def watch(self, root: Any) -> None:
-        pending = deque([(root, _DEPTH)])
-        while pending:
-            item, depth = pending.popleft()
-            is_known = id(item) in self._seen or id(item) in self._known
-            if is_known or issubclass(type(item), _UNWATCHED):
-                continue
-            depth = _DEPTH if isinstance(item, nn.Module) else depth - 1
-            if depth < 0:
-                self._beyond.append(item)
-            else:
-                self._seen[id(item)] = item
-                pending.extend((child, depth) for child in self._open(item))
+    def holds(self, item: Any) -> bool:
+        """Whether the watched state referred to this object when it was walked."""
+        return id(item) in self._seen
 
     def watch_code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         """Watches what a function that is about to run mentions: globals, the attributes of classes
         and Python modules, and objects at any depth."""
-        holders: list[Any] = [namespace, *self._scopes]
+        holders: list[Any] = [namespace, *self._definitions]
         helpers: list[types.FunctionType] = []
-        for holder in holders:
-            cell = self.cells.get(id(holder)) or self._add(WatchedNames(holder))
-            if not isinstance(cell, WatchedNames):
-                continue
-            fresh = set(code.co_names) - cell.names - _OVERRIDDEN
-            cell.names |= fresh
-            found = {name: item for name, item in cell.read().items() if name in fresh}
-            self.initial[id(holder)].update(found)
-            self._note_iterators(cell, found.values())
-            for item in found.values():
+        for holder in holders:  # which grows as classes and modules are mentioned
+            for item in self._watch_names(holder, code.co_names):
                 if not issubclass(type(item), (type, types.ModuleType)):
-                    self.watch(item)
-                elif item not in holders and not _is_standard(item):
+                    self._watch(item)
+                elif item not in holders and not _is_library_definition(item):
                     holders.append(item)
-            helpers += filter(inspect.isfunction, found.values())
+                if inspect.isfunction(item):
+                    helpers.append(item)
         for helper in helpers:  # which a later call may be the first to run
             if is_user_code(helper.__code__.co_filename):
                 self.watch_code(helper.__code__, helper.__globals__)
         self._deepen({*code.co_names, *(c for c in code.co_consts if isinstance(c, str))})
 
-    def _deepen(self, names: set[str]) -> None:
-        """Goes on from each object that lay too deep and that is known by one of these names."""
-        while self._beyond:
-            beyond = set(map(id, self._beyond))
-            named = (c[name] for c in self.initial.values() if c for name in names & c.keys())
-            found = {id(item): item for item in named if id(item) in beyond}
-            if not found:
-                break
-            self._beyond = [item for item in self._beyond if id(item) not in found]
-            for item in found.values():
-                self.watch(item)
+    def adopt(self, address: StateAddress, container: WatchedContainer) -> None:
+        """Watches an entry that another walk has found."""
+        key, name = address
+        own = self.containers.get(key) or self._add(type(container)(container.holder))
+        if isinstance(own, WatchedNames):
+            own.names.add(name)
+            self.initial[key] = own.read()
 
     def reachable_from(self, *roots: Any) -> set[int]:
-        """The cells that code can get at if it has these objects, and any that are global."""
-        mentioned = {key: c for key, c in self.cells.items() if isinstance(c, WatchedNames)}
-        globals_ = (item for key in mentioned for item in self.initial[key].values())
-        return mentioned.keys() | (StateWatcher(*roots, *globals_).cells.keys() & self.cells.keys())
-
-    def _add(self, cell: WatchedContainer) -> WatchedContainer:
-        self.cells[id(cell.holder)], self.initial[id(cell.holder)] = cell, cell.read()
-        self._note_iterators(cell, self.initial[id(cell.holder)].values())
-        return cell
-
-    def _open(self, item: Any) -> Iterable[Any]:
-        """Starts to watch `item`, and returns what it refers to."""
-        if container := watch_container(item):
-            cell = container
-        elif isinstance(item, (tuple, functools.partial)) or inspect.isroutine(item):
-            return _captured(item)
-        elif vars(type(item)).get("__slots__") and is_user_defined(type(item)):
-            cell = WatchedSlots(item)
-        elif isinstance(item, (type, types.ModuleType)):
-            if item not in self._scopes and not _is_standard(item):
-                self._scopes.append(item)
-            return ()
-        elif hasattr(item, "__dict__") and not isinstance(item, Tensor):
-            cell = WatchedAttributes(vars(item))
-            classes = [
-                c for c in type(item).__mro__ if c not in self._scopes and is_user_defined(c)
-            ]
-            self._scopes += classes
-            self._add(cell)
-            methods = (m for c in classes for m in vars(c).values() if inspect.isfunction(m))
-            own = (v for k, v in cell.holder.items() if k != compat.CALL_OVERRIDE)
-            return chain(own, methods)
-        else:
-            return ()
-        self._add(cell)
-        held = self.initial[id(item)].values()
-        return held if isinstance(item, dict) else islice(held, _WIDTH)
-
-    def snapshot(self) -> dict[int, Contents]:
-        return {key: cell.read() for key, cell in self.cells.items()}
-
-    def _touched(
-        self, snapshot: Mapping[int, Contents], keys: Iterable[int]
-    ) -> Iterator[tuple[int, Contents, Contents]]:
-        """The cells that hold other objects than they did, with their old and new contents."""
-        for key in keys:
-            cell = self.cells[key]
-            old, new = snapshot.get(key, self.initial[key]), cell.read()
-            if type(cell) is WatchedNames:  # what was first seen since has been there all along
-                old = self.initial[key] | old
-            if (old or new) and (not is_untouched(old, new) or cell.is_reordered(old, new)):
-                yield key, old, new
-
-    def changes(self, snapshot: Mapping[int, Contents], among: Any = None) -> set[StateAddress]:
-        touched = self._touched(snapshot, self.cells if among is None else among)
-        return {(key, name) for key, old, new in touched for name in differences(old, new)}
-
-    def restore(self, snapshot: Mapping[int, Contents], among: Any = None) -> None:
-        for key, old, _ in self._touched(snapshot, self.cells if among is None else among):
-            self.cells[key].write(old)
-        self._exchange_iterators()
-
-    def adopt(self, address: StateAddress, cell: WatchedContainer) -> None:
-        """Watches an address that another state came upon."""
-        key, name = address
-        mine = self.cells.get(key) or self._add(type(cell)(cell.holder))
-        if isinstance(mine, WatchedNames):
-            mine.names.add(name)
-            self.initial[key] = mine.read()
+        """The watched containers that code can reach through these objects or through globals."""
+        namespaces = {k for k, each in self.containers.items() if isinstance(each, WatchedNames)}
+        global_values = (item for key in namespaces for item in self.initial[key].values())
+        reached = StateWatcher(*roots, *global_values).containers
+        return namespaces | (reached.keys() & self.containers.keys())
 
     def containers_at(
         self, addresses: Iterable[StateAddress]
     ) -> dict[StateAddress, WatchedContainer]:
-        """In the order in which they were found, which is the same in every process."""
-        wanted = list(addresses)
-        order = {key: index for index, key in enumerate(self.cells if wanted else ())}
-        return {a: self.cells[a[0]] for a in sorted(wanted, key=lambda a: order[a[0]])}
+        """The container of each address, in the order of the walk, which all processes share."""
+        if not (wanted := list(addresses)):
+            return {}
+        order = {key: index for index, key in enumerate(self.containers)}
+        wanted.sort(key=lambda address: order[address[0]])
+        return {address: self.containers[address[0]] for address in wanted}
 
-    @contextmanager
-    def withholding_iterators(self) -> Iterator[None]:
-        """Inside, code that advances an iterator which outlives the call is not traced."""
-        outer, self._withholding = self._withholding, True
-        self._exchange_iterators()
-        try:
-            yield
-        finally:
-            self._withholding = outer
-            self._exchange_iterators()
+    def _watch(self, root: Any) -> None:
+        self._pending.append((root, _DEPTH))
+        self._walk()
 
-    def find_iterators(self) -> None:
-        for cell in self.cells.values():
-            self._note_iterators(cell, cell.read().values())
+    def _watch_names(self, holder: Any, names: Iterable[str]) -> Iterable[Any]:
+        """Watches more entries of a namespace, and returns their values."""
+        container = self.containers.get(id(holder)) or self._add(WatchedNames(holder))
+        if not isinstance(container, WatchedNames):  # all of it is watched already
+            return ()
+        new_names = set(names) - container.names - _SHADOWED_BUILTINS
+        container.names |= new_names
+        found = {name: item for name, item in container.read().items() if name in new_names}
+        self.initial[id(holder)].update(found)
+        self._note_iterators(container, found.values())
+        return found.values()
 
-    def _note_iterators(self, cell: WatchedContainer, items: Iterable[Any]) -> None:
-        if has_iterator(items):
-            self._iterators.add(id(cell.holder))
-            self._exchange_iterators()
+    def _deepen(self, names: set[str]) -> None:
+        """Goes on from each object that lay too deep and that is stored under one of `names`."""
+        while self._too_deep:
+            too_deep = set(map(id, self._too_deep))
+            filled = filter(None, self.initial.values())
+            named = (contents[name] for contents in filled for name in names & contents.keys())
+            found = {id(item): item for item in named if id(item) in too_deep}
+            if not found:
+                break
+            self._too_deep = [item for item in self._too_deep if id(item) not in found]
+            for item in found.values():
+                self._watch(item)
 
-    def _exchange_iterators(self) -> None:
-        for cell in map(self.cells.__getitem__, self._iterators):
-            contents = cell.read()
-            if self._withholding:
-                other = {k: IteratorSentinel(v) for k, v in contents.items() if _cannot_rewind(v)}
-            else:
-                other = {k: v.hidden for k, v in contents.items() if type(v) is IteratorSentinel}
-            if other:
-                cell.write(contents | other)
+    def _add(self, container: WatchedContainer) -> WatchedContainer:
+        key = id(container.holder)
+        self.containers[key] = container
+        self.initial[key] = container.read()
+        self._note_iterators(container, self.initial[key].values())
+        return container
 
-    def hide_volatile(self, addresses: Iterable[StateAddress]) -> None:
-        for key, name in addresses:
-            cell = self.cells[key]
-            if not isinstance(cell, (WatchedRng, WatchedArray)) and not isinstance(
-                cell.holder, set
-            ):
-                contents = cell.read()
-                for entry in [name] if cell.by_key else [*contents, name]:
-                    if type(old := contents.get(entry, MISSING)) is not VolatileSentinel:
-                        contents[entry] = VolatileSentinel(
-                            old, entry if cell.by_key else "a collection"
-                        )
-                cell.write(contents)
+    def _follow(self, children: Iterable[Any], depth: int) -> None:
+        self._pending.extend([(child, depth) for child in children])
 
-    def reveal_volatile(self, among: Iterable[int] | None = None) -> None:
-        for cell in map(self.cells.__getitem__, self.cells if among is None else among):
-            if VolatileSentinel in map(type, (contents := cell.read()).values()):
-                real = {
-                    k: v.hidden if type(v) is VolatileSentinel else v for k, v in contents.items()
-                }
-                cell.write({k: v for k, v in real.items() if v is not MISSING})
+    def _enter(self, item: Any, depth: int) -> int | None:
+        if id(item) in self._seen or id(item) in self._known or issubclass(type(item), _UNWATCHED):
+            return None
+        depth = _DEPTH if isinstance(item, nn.Module) else depth - 1
+        if depth < 0:
+            self._too_deep.append(item)
+            return None
+        self._seen[id(item)] = item
+        return depth
+
+    def _visit_container(self, container: WatchedContainer, depth: int) -> None:
+        items = self.initial[id(self._add(container).holder)].values()
+        self._follow(items if type(container) is WatchedDict else islice(items, MAX_ITEMS), depth)
+
+    def _visit_tuple(self, items: tuple[Any, ...], depth: int) -> None:
+        self._follow(items[:MAX_ITEMS], depth)
+
+    def _visit_definition(self, definition: type | types.ModuleType, depth: int) -> None:
+        if definition not in self._definitions and not _is_library_definition(definition):
+            self._definitions.append(definition)
+
+    def _visit_function(self, function: types.FunctionType, depth: int) -> None:
+        closure = function.__closure__ or ()
+        self._follow((*closure, function.__defaults__, function.__kwdefaults__), depth)
+
+    def _visit_object(self, item: Any, depth: int) -> None:
+        kind = type(item)
+        if inspect.isroutine(item):  # a descriptor, such as a function under `lru_cache`
+            self._follow((getattr(item, "__self__", None), getattr(item, "__func__", None)), depth)
+        elif vars(kind).get("__slots__") and is_user_defined(kind):
+            self._visit_container(WatchedSlots(item), depth)
+        elif hasattr(item, "__dict__") and not isinstance(item, Tensor):
+            classes = [c for c in kind.__mro__ if c not in self._definitions and is_user_defined(c)]
+            self._definitions += classes
+            attributes = self._add(WatchedAttributes(vars(item))).holder
+            self._follow((v for k, v in attributes.items() if k != compat.CALL_OVERRIDE), depth)
+            for cls in classes:
+                self._follow(filter(inspect.isfunction, vars(cls).values()), depth)
+
+    # Comparing and restoring
+
+    def snapshot(self) -> dict[int, Contents]:
+        return {key: container.read() for key, container in self.containers.items()}
+
+    def changes(
+        self, snapshot: SavedContents, among: Iterable[int] | None = None
+    ) -> set[StateAddress]:
+        """The entries that differ from a snapshot, in all containers or in those `among`."""
+        touched = self._touched(snapshot, among)
+        return {(key, name) for key, old, new in touched for name in differences(old, new)}
+
+    def values_at(self, addresses: set[StateAddress]) -> dict[StateAddress, Any]:
+        """The present value of each entry, or None if it has been removed."""
+        contents = {key: self.containers[key].read() for key in {key for key, _ in addresses}}
+        return {(key, name): contents[key].get(name) for key, name in addresses}
+
+    def restore(self, snapshot: SavedContents, among: Iterable[int] | None = None) -> None:
+        """Writes a snapshot back. A container that was found later gets its initial contents."""
+        for key, old, _ in self._touched(snapshot, among):
+            self.containers[key].write(old)
+        self._swap_iterators()
+
+    def describe(self, address: StateAddress) -> str:
+        """Completes a message that begins with the module which has changed this entry."""
+        key, name = address
+        return self.containers[key].describe_write(name)
 
     @contextmanager
     def sandbox(self) -> Iterator[None]:
-        """Lets real code run on the real values, and undoes what it did."""
-        outside, earlier = self.snapshot(), len(self.rebound)
+        """Lets real code run on the real values, volatile ones included, and undoes its writes."""
+        before, rebound_before = self.snapshot(), len(self.rebound)
         self.reveal_volatile()
         try:
             yield
         finally:
-            self.restore(outside)
-            while len(self.rebound) > earlier:
+            self.restore(before)
+            while len(self.rebound) > rebound_before:
                 tensor, former = self.rebound.pop()
                 tensor.data = former
 
-    def describe(self, address: StateAddress) -> str:
-        cell, name = self.cells[address[0]], address[1]
-        if isinstance(cell, WatchedRng):
-            return "draws random numbers in Python"
-        return f"writes {name!r}" if cell.by_key else f"changes a {type(cell.holder).__name__}"
+    def _touched(
+        self, snapshot: SavedContents, among: Iterable[int] | None
+    ) -> Iterator[tuple[int, Contents, Contents]]:
+        """The containers that hold other objects than they did, with old and new contents."""
+        for key in self.containers if among is None else among:
+            container = self.containers[key]
+            old, new = snapshot.get(key, self.initial[key]), container.read()
+            if type(container) is WatchedNames:  # a name first watched since was there all along
+                old = self.initial[key] | old
+            if (old or new) and (not is_untouched(old, new) or container.is_reordered(old, new)):
+                yield key, old, new
+
+    # Sentinels
+
+    def hide_volatile(self, addresses: Iterable[StateAddress]) -> None:
+        """Puts a `VolatileSentinel` at each address. A collection gets one for every item."""
+        for key, name in addresses:
+            container = self.containers[key]
+            holds_values_only = isinstance(container, (WatchedRng, WatchedArray))
+            if holds_values_only or isinstance(container.holder, set):  # no place for a sentinel
+                continue
+            contents = container.read()
+            entries = [name] if container.by_key else [*contents, name]
+            label = name if container.by_key else "a collection"
+            for entry in entries:
+                if type(old := contents.get(entry, MISSING)) is not VolatileSentinel:
+                    contents[entry] = VolatileSentinel(old, label)
+            container.write(contents)
+
+    def reveal_volatile(self, among: Iterable[int] | None = None) -> None:
+        """Undoes `hide_volatile`, in all containers or in those `among`."""
+        for key in self.containers if among is None else among:
+            container = self.containers[key]
+            contents = container.read()
+            if VolatileSentinel in map(type, contents.values()):
+                real = {
+                    name: item.hidden if type(item) is VolatileSentinel else item
+                    for name, item in contents.items()
+                }
+                container.write({name: item for name, item in real.items() if item is not MISSING})
+
+    @contextmanager
+    def hiding_iterators(self) -> Iterator[None]:
+        """Inside, each watched iterator that cannot be rewound is an `IteratorSentinel`."""
+        outer, self._hides_iterators = self._hides_iterators, True
+        self._swap_iterators()
+        try:
+            yield
+        finally:
+            self._hides_iterators = outer
+            self._swap_iterators()
+
+    def find_iterators(self) -> None:
+        """Looks for iterators that have been stored in the containers since those were found."""
+        for container in self.containers.values():
+            self._note_iterators(container, container.read().values())
+
+    def _note_iterators(self, container: WatchedContainer, items: Iterable[Any]) -> None:
+        if has_native_iterator(items):
+            self._with_iterators.add(id(container.holder))
+            self._swap_iterators()
+
+    def _swap_iterators(self) -> None:
+        """Puts sentinels in place of the iterators, or the reverse, as `_hides_iterators` says."""
+        for key in self._with_iterators:
+            contents = self.containers[key].read()
+            if self._hides_iterators:
+                swapped = {k: IteratorSentinel(v) for k, v in contents.items() if _must_hide(v)}
+            else:
+                swapped = {k: v.hidden for k, v in contents.items() if type(v) is IteratorSentinel}
+            if swapped:
+                self.containers[key].write(contents | swapped)
 
 
-class StateGuard:
-    """Says whether the cells with these `keys` are still what they were when this was made."""
+def has_native_iterator(items: Iterable[Any]) -> bool:
+    """Whether one of the items is an iterator whose position cannot be watched.
 
-    def __init__(
-        self, state: StateWatcher, keys: Iterable[int], volatile: set[StateAddress]
-    ) -> None:
-        self._volatile = volatile
-        loose = {key for key, _ in volatile}
-        self._cells = {
-            key: (cell, cell.read())
-            for key, cell in ((key, state.cells[key]) for key in keys)
-            if not isinstance(cell, WatchedRng) and (cell.by_key or key not in loose)
-        }
-        # Most cells are plain dictionaries, which can be compared together at C speed.
-        plain = {
-            k
-            for k, (c, _) in self._cells.items()
-            if type(c) in (WatchedContainer, WatchedAttributes)
-        } - loose
-        self._dicts = [self._cells[key][0].holder for key in plain]
-        self._lengths = list(map(len, self._dicts))
-        self._entries = list(self._current())
-        self._rest = self._cells.keys() - plain
-
-    def _current(self) -> Iterator[Any]:
-        filled = list(filter(None, self._dicts))
-        return chain.from_iterable(chain(map(dict.keys, filled), map(dict.values, filled)))
-
-    def changes(self) -> Iterator[tuple[StateAddress, WatchedContainer]]:
-        untouched = list(map(len, self._dicts)) == self._lengths and all(
-            map(operator.is_, self._current(), self._entries)
-        )
-        for key in self._rest if untouched else self._cells:
-            cell, old = self._cells[key]
-            new = cell.read()
-            moved = () if cell.by_key else (a for a, b in zip(old, new, strict=False) if a != b)
-            for name in (*differences(old, new), *moved):
-                if (key, name) not in self._volatile and name is not compat.CALL_OVERRIDE:
-                    yield (key, name), cell
-
-
-def has_iterator(items: Iterable[Any]) -> bool:
-    """The position of one whose class is written in Python is watched, and so does not count."""
+    One whose class is written in Python keeps its position in attributes, and so does not count.
+    """
     methods = (getattr(kind, "__next__", None) for kind in set(map(type, items)))
     return any(method and not inspect.isfunction(method) for method in methods)
 
 
-def _cannot_rewind(item: Any) -> bool:
+def _must_hide(item: Any) -> bool:
     """An open file is an iterator too, but one that can be written is most likely a log."""
-    if not has_iterator([item]):
+    if not has_native_iterator([item]):
         return False
     return not isinstance(item, io.IOBase) or not (item.closed or item.writable())
 
 
-def _is_standard(item: type | types.ModuleType) -> bool:
-    """Whether it belongs to Python, torch or fxpipe, or is a library's class."""
+def _is_library_definition(item: type | types.ModuleType) -> bool:
+    """Whether it is any library's class, or a module of Python, torch or fxpipe."""
     if isinstance(item, type):
         return not is_user_defined(item)
     package = item.__name__.partition(".")[0]
     return package in sys.stdlib_module_names or package in ("torch", "fxpipe")
-
-
-def _captured(item: Any) -> Iterable[Any]:
-    if isinstance(item, tuple):
-        return item[:_WIDTH]
-    if isinstance(item, functools.partial):
-        return item.func, *item.args, *item.keywords.values()
-    if inspect.isfunction(item):
-        return *(item.__closure__ or ()), item.__defaults__, item.__kwdefaults__
-    return getattr(item, "__self__", None), getattr(item, "__func__", None)

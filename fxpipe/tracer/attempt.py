@@ -38,13 +38,15 @@ from fxpipe.opaque.probe import Prober, resize
 from fxpipe.passes.batch_dim.analysis import Batching
 from fxpipe.passes.batch_dim.candidates import input_batch_axes
 from fxpipe.passes.unpad.analysis import TokenPacking
-from fxpipe.state.call_monitor import line_of
-from fxpipe.state.containers import StateAddress, VolatileSentinel
+from fxpipe.state.call_stack import line_of
+from fxpipe.state.containers import StateAddress
+from fxpipe.state.guard import StateGuard
 from fxpipe.state.rollback import StateRollback
-from fxpipe.state.watcher import StateGuard
+from fxpipe.state.sentinels import VolatileSentinel
 from fxpipe.tracer.hints import TracingHints
 from fxpipe.tracer.proxy import Proxy
 from fxpipe.tracer.recorder import LongLoop, Recorder
+from fxpipe.tracer.replay.overrides import builtins_for_replay
 from fxpipe.tracer.replay.replayable import ReplayableTrace
 from fxpipe.tracer.replay.tape import (
     KEEPS,
@@ -93,7 +95,7 @@ class TraceAttempt:
         self._values = NodeEvaluator(
             self._tracker.weights, fakes.symbols.hints, request.device, request.seed
         )
-        prober.real, prober.resized, prober.symbols = self._values.of, self._resized, fakes.symbols
+        prober.begin_attempt(fakes.symbols, real=self._values.of, resized=self._resized)
 
         self.must_restart = False  # part of this run was made on wrong assumptions
         self.unsafe_writes: set[StateAddress] = set()  # that a replay would get wrong
@@ -173,7 +175,7 @@ class TraceAttempt:
         given = unflatten(inputs.spec, proxies)
         before = fingerprint(given)
         self.state.hide_volatile(self.restart.volatile)
-        self.writes.start = self.state.snapshot()
+        self.writes.begin()
         try:
             with recorder.recording():
                 output, loss = call_model(self.enter, request.model, request.loss_fn, given)
@@ -194,10 +196,10 @@ class TraceAttempt:
         self.must_restart |= self._found_function_to_probe()
         final = enumerate(map(self._result, proxies))
         self._updates = {i: node for i, node in final if node is not self._placeholders[i]}
-        self._writer.note(
+        self._writer.add_event(
             RETURNS, returned_tensors([] if request.loss_only else leaves, loss), ROOT
         )
-        self._writer.tape.overrides = recorder.monitor.overrides
+        self._writer.tape.shadowed_builtins = builtins_for_replay(recorder.monitor)
         self._finished = True
 
     def _add_input(self, index: int, is_symbolic: Callable[[int, int], bool]) -> Tensor:
@@ -211,7 +213,7 @@ class TraceAttempt:
         meta = dense_meta(shape, tensor, tensor.requires_grad)
         proxy = self._tracker.add_input(self.request.inputs.names[index], meta)
         self._values.known[self.recorder.track(proxy).node] = tensor
-        self._writer.number(proxy)
+        self._writer.add_proxy(proxy)
         return proxy
 
     def _result(self, leaf: Any) -> Any:
@@ -228,7 +230,7 @@ class TraceAttempt:
         One that needs no parameter becomes a real tensor, since it may be in a cache that cannot be
         rolled back, as `lru_cache` is.
         """
-        self.writes.start = {}
+        self.writes.release()
         is_final = self._finished and not self.must_restart
         held = self._tracker.release(self.writes.holders if is_final else None)
         held.sort(key=lambda pair: pair[0].tape_index)
@@ -236,7 +238,7 @@ class TraceAttempt:
             kept = [(proxy, tracked) for proxy, tracked in held if proxy.tape_index >= 0]
             self._kept = [self._tracker.node(tracked) for _, tracked in kept]
             indices = [proxy.tape_index for proxy, _ in kept]
-            self._writer.note(KEEPS, indices, ROOT)
+            self._writer.add_event(KEEPS, indices, ROOT)
             self._check_kept_gradients(indices)
         for proxy, tracked in held:
             self._make_real(proxy, tracked.node)
@@ -346,7 +348,7 @@ class TraceAttempt:
         """Blames the running module for a change made since the last module began or ended."""
         if suspects := self.restart.suspects:
             with self.recorder.paused():
-                changed = self.state.changes(self.writes.start, {key for key, _ in suspects})
+                changed = self.writes.so_far(among={key for key, _ in suspects})
             if changed & suspects:
                 raise Untraceable(self.state.describe(next(iter(changed & suspects))))
 
@@ -360,7 +362,7 @@ class TraceAttempt:
         self.restart.opaque[path] = str(failure)
         self.must_restart = True
         with self.recorder.paused():
-            self.state.restore(self.writes.start)
+            self.writes.undo()
 
     def _call_opaque(self, path: str, callee: Any, args: Any, kwargs: Any) -> Any:
         """Records a module's call as one node, whose shapes and effects come from probes."""
@@ -388,15 +390,15 @@ class TraceAttempt:
         if effects := self.hints.effects.get(path):
             inferred = self._with_observed_effects(inferred, effects, reason)
         opaque.mutated_tensors = inferred.mutated_tensors
-        opaque.probed_writes = self.state.containers_at(inferred.changes)
+        opaque.probed_writes = self.state.containers_at(inferred.state_writes)
         if inferred.keeps_graph and not (request.loss_only or request.for_export):
             # The caller may add that tensor to the loss, and a stage's graph is its own.
             raise _with_second_reason(reason, "keeps a tensor that has a gradient")
-        if fresh := inferred.changes - self.restart.volatile:
+        if fresh := inferred.state_writes - self.restart.volatile:
             self.restart.volatile |= fresh
             self.must_restart = True
             self.state.hide_volatile(fresh)
-            self.writes.start = self.state.snapshot()
+            self.writes.begin()
         call = recorder.describe(opaque, arguments, operands, inferred.op, module=path)
         result = recorder.finish(call, originals)
         self._tracker.note_mutations(inferred.mutated_tensors, path)
@@ -408,12 +410,12 @@ class TraceAttempt:
         """Adds what the module has done in a step, though not in its probes."""
         if effects.needs_parent:
             raise Untraceable(reason)
-        for address, container in effects.cells.items():
+        for address, container in effects.state_writes.items():
             self.state.adopt(address, container)
         return replace(
             inferred,
             op=replace(inferred.op, effects=True, only_tensor_effects=False),
-            changes=inferred.changes | effects.cells.keys(),
+            state_writes=inferred.state_writes | effects.state_writes.keys(),
             mutated_tensors=inferred.mutated_tensors | effects.mutated_tensors,
         )
 

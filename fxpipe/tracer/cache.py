@@ -45,6 +45,7 @@ class TraceCache:
         self.made = 0
         self._advice = TracingHints(batch_axes, split, shards, cuts)
         self._entries: list[CacheEntry] = []  # the latest used first
+        self._missed: TraceLookup | None = None  # a failed `find`, from which `match` goes on
 
     def get(
         self,
@@ -72,7 +73,8 @@ class TraceCache:
     ) -> TraceMatch:
         """As `get`, for a call that is going to run: its Python effects have been made."""
         lookup = self._lookup(inputs, loss_fn, seed, loss_only, for_export)
-        if found := self._find(lookup):
+        missed, self._missed = self._missed, None
+        if not lookup.resume(missed) and (found := self._find(lookup)):
             return found
         check_batch_axes(inputs, self._advice.batch_axes)
         self._learn(lookup)
@@ -104,7 +106,9 @@ class TraceCache:
         """
         lookup = self._lookup(inputs, loss_fn, seed, loss_only, for_export=False)
         lookup.readback, lookup.before_readback = readback, before_readback
-        return self._find(lookup)
+        found = self._find(lookup)
+        self._missed = None if found else lookup
+        return found
 
     def _lookup(
         self, inputs: Inputs, loss_fn: Any, seed: StepSeed, loss_only: bool, for_export: bool
@@ -121,7 +125,7 @@ class TraceCache:
         )
 
     def _find(self, lookup: TraceLookup) -> TraceMatch | None:
-        found = lookup.among([entry for entry in self._entries if entry.key == lookup.key])
+        found = lookup.find([entry for entry in self._entries if entry.key == lookup.key])
         if found:
             found.entry.calls += 1
             self._entries.sort(key=lambda other: other is not found.entry)

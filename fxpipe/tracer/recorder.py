@@ -42,14 +42,17 @@ from fxpipe.ir.sizes import SymbolicSize, depends_on_data, expression
 from fxpipe.ir.trace import ValueGuard
 from fxpipe.opaque.op_inference import InferredOp, OpInference
 from fxpipe.opaque.probe import Prober
-from fxpipe.state.call_monitor import CallMonitor, call_stack, current_line
+from fxpipe.state.call_monitor import CallMonitor
+from fxpipe.state.call_stack import call_stack, current_line
 from fxpipe.state.code_origin import is_user_code
 from fxpipe.tracer.autograd_functions import listener, listening, run_checkpointed
 from fxpipe.tracer.canonical_forms import RESHAPES_IN_PLACE, REWRITES
 from fxpipe.tracer.hints import TracingHints
 from fxpipe.tracer.proxy import Proxy, ProxyTracker, RecordedCall, TrackedTensor
+from fxpipe.tracer.replay.overrides import TRACING_BUILTINS
 from fxpipe.tracer.replay.python_writes import PythonWrites
-from fxpipe.tracer.replay.tape import ASKS_IF_FAKE, CHECKPOINTS, TapeWriter, leaves_by_path
+from fxpipe.tracer.replay.tape import ASKS_IF_FAKE, CHECKPOINTS, leaves_by_path
+from fxpipe.tracer.replay.tape_writer import TapeWriter
 from fxpipe.tracer.restart import RestartState
 from fxpipe.tracer.shortcuts import CallStack, FakeChecks
 from fxpipe.tracer.special_functions import (
@@ -100,10 +103,15 @@ class Recorder(TorchFunctionMode):
         self._device = prober.device
 
         self.tracker = ProxyTracker(weights, current_context(self._device))
-        self.writer = TapeWriter(self.tracker, self._symbols, self._device, hints.numbers)
-        self.writer.scales_sizes = not hints.shards
+        self.writer = TapeWriter(
+            self.tracker,
+            self._symbols,
+            self._device,
+            hints.numbers,
+            has_whole_batch=not hints.shards,
+        )
         self.writes = PythonWrites(prober.state)
-        self.monitor = CallMonitor(prober.state, _refuse)
+        self.monitor = CallMonitor(prober.state, _refuse, TRACING_BUILTINS)
         self.fake_checks = FakeChecks(restart.declined)
         self.guards: list[ValueGuard] = []
         self.guard_places: list[tuple[str, CallStack]] = []  # the module and stack of each
@@ -162,7 +170,7 @@ class Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.busy:
             return func(*args, **kwargs)
-        if func in SHAPE_QUERIES and not self.writer.tape.needs(args):
+        if func in SHAPE_QUERIES and not self.writer.tape.has_shape_query(args):
             return self._record(func, *args, **kwargs)
         return self.taped(func, partial(self._record, func), *args, **kwargs)
 
@@ -172,7 +180,7 @@ class Recorder(TorchFunctionMode):
             target = AutogradFunctionCall(function)
             return self.taped(target, partial(self._record_custom, target), *args, **kwargs)
         with self.paused():
-            self.writer.note(CHECKPOINTS, (), self._module)
+            self.writer.add_event(CHECKPOINTS, (), self._module)
         outer = self._reentrant_region
         self._reentrant_region = outer or object()
         try:
@@ -361,7 +369,7 @@ class Recorder(TorchFunctionMode):
         if probe:
             inferred = self.probe(key, func, arguments, nodes)
             op = inferred.op
-            if op.effects and inferred.changes:
+            if op.effects and inferred.state_writes:
                 raise Untraceable("calls a custom autograd function that writes Python state")
         elif (known := self._fakes.known.get(key)) is not None:
             op = known

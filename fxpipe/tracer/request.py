@@ -15,7 +15,7 @@ from fxpipe._torch.colocate import ColocateMode
 from fxpipe._torch.rng import StepSeed
 from fxpipe.ir.graph import LOSS, ROOT, Untraceable
 from fxpipe.ir.inputs import Inputs
-from fxpipe.opaque.probe import Prober, ProbeRun
+from fxpipe.opaque.probe import Prober
 from fxpipe.state.watcher import StateWatcher
 
 _LARGE = 0.5  # a module with more of the parameters than this would leave nothing to split
@@ -52,7 +52,7 @@ class TraceRequest:
 
         prober = Prober(StateWatcher.around(self.model, self.loss_fn), self.device)
         with prober.state.sandbox(), ColocateMode(), suppress(Untraceable):
-            prober.run(step, ((), {}), ProbeRun({}, {}, self.device))
+            prober.run_closure(step, self.device)
 
     def is_large(self, path: str) -> bool:
         if path not in self._large:

@@ -162,7 +162,7 @@ class Tracer:
 
         A write that happens once, as a library sets itself up, is thus made and not exported.
         """
-        restart, containers = first.restart, first.state.cells
+        restart, containers = first.restart, first.state.containers
         draws = any(isinstance(containers[key], WatchedRng) for key, _ in first.unsafe_writes)
         if draws or first.writes.holders or restart.suspects:
             return None

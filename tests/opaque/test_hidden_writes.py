@@ -106,7 +106,9 @@ def test_a_parameter_that_an_extension_writes():
             zlib.crc32(b"")
             array *= 2
 
-    with patch.object(probe_monitor, "_CHECKED", probe_monitor._CHECKED - {"zlib"}):
+    with patch.object(
+        probe_monitor, "_CHECKED_PACKAGES", probe_monitor._CHECKED_PACKAGES - {"zlib"}
+    ):
         check(net(doubles, "parameter"))
 
 

@@ -61,11 +61,11 @@ def probes(layer, places):
     batch = torch.randn(ROWS, LENGTH, WIDTH), places.repeat(ROWS, 1)
     runs, run = Counter(), Prober.run
 
-    def counted(self, call, arguments, trial, quiet=False):
-        for tensor in trial.inputs.values():
+    def counted(self, call, arguments, probe, constant_rng=False):
+        for tensor in probe.inputs.values():
             if tensor.dtype == torch.long:
-                runs[trial.device.type, tensor.shape[1]] += 1
-        return run(self, call, arguments, trial, quiet)
+                runs[probe.device.type, tensor.shape[1]] += 1
+        return run(self, call, arguments, probe, constant_rng)
 
     with patch.object(Prober, "run", counted), simulated.checked():
         traces = TraceCache(model, torch.device(DEVICE), {})

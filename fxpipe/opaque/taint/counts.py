@@ -6,28 +6,36 @@ import operator
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from fxpipe.opaque.taint.bits import MIXED
-from fxpipe.opaque.taint.propagation import existence
+from fxpipe.opaque.taint.bits import MIXED, existence_flag
+
+_EQUALITIES = (operator.eq, operator.ne)
 
 
 class CountListener(Protocol):
-    def ask(self, answer: bool, taint: int) -> bool: ...
+    """Hears of the branches on a count, and of its escape into a float."""
 
-    def lose_sight(self) -> None: ...
+    def branch(self, answer: bool, taint: int) -> bool: ...
+
+    def note_untracked(self) -> None: ...
 
 
 class BatchCount(int):
-    """The size of an axis along which rows lie, or the number of tokens that an expert has."""
+    """The size of an axis along which rows lie, or a count such as that of an expert's tokens.
+
+    Integer arithmetic gives another `BatchCount`, and a comparison is a branch on the batch.
+    """
 
     listener: CountListener
-    selected: bool  # it depends on the data, and not just on the size of the batch
+    data_dependent: bool  # as opposed to a function of the batch size alone
     exact: bool  # it is zero only if there is nothing to count
 
     def __new__(
-        cls, value: int, listener: CountListener, selected: bool, exact: bool = True
+        cls, value: int, listener: CountListener, data_dependent: bool, exact: bool = True
     ) -> BatchCount:
         count = super().__new__(cls, value)
-        count.listener, count.selected, count.exact = listener, selected, exact
+        count.listener = listener
+        count.data_dependent = data_dependent
+        count.exact = exact
         return count
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -37,39 +45,42 @@ class BatchCount(int):
         return hash(plain(self))
 
     def __bool__(self) -> bool:
-        return self._compare(operator.ne if self.selected else operator.gt, 0)
+        return self._compare(operator.ne if self.data_dependent else operator.gt, 0)
+
+    def __neg__(self) -> BatchCount:
+        return BatchCount(-plain(self), self.listener, self.data_dependent, exact=False)
 
     def _compare(self, compare: Callable[[Any, Any], bool], other: Any) -> bool:
         if not isinstance(other, (int, float)):
             return NotImplemented
-        answer, is_equality = compare(plain(self), plain(other)), compare in _EQUALITIES
+        answer = compare(plain(self), plain(other))
+        is_equality = compare in _EQUALITIES
         is_simple = self.exact and not isinstance(other, BatchCount)
-        taint = existence(lambda count: compare(count, other)) if is_simple else MIXED
-        if not self.selected and not getattr(other, "selected", False):
-            # A batch is never empty, and the comparison in parts has a batch of one row.
-            is_settled = is_equality or (is_simple and other <= 1)
+        taint = existence_flag(lambda count: compare(count, other)) if is_simple else MIXED
+        if not self.data_dependent and not getattr(other, "data_dependent", False):
+            # A batch is never empty, and the numeric comparison tries a batch of one row.
+            is_harmless = is_equality or (is_simple and other <= 1)
         else:
-            is_settled = taint == MIXED and is_equality and self.exact  # a check of shapes
-        return answer if is_settled else self.listener.ask(answer, taint)
+            is_harmless = taint == MIXED and is_equality and self.exact  # a check of shapes
+        return answer if is_harmless else self.listener.branch(answer, taint)
 
     def _compute(self, function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
         if not all(isinstance(number, (int, float)) for number in (left, right)):
             return NotImplemented
         result = function(plain(left), plain(right))
         if not isinstance(result, int):
-            self.listener.lose_sight()
+            self.listener.note_untracked()
             return result
         counts = [number for number in (left, right) if isinstance(number, BatchCount)]
         constants = [number for number in (left, right) if not isinstance(number, BatchCount)]
         adds = function in (operator.add, operator.sub) and not any(constants)
         exact = (adds or function is operator.mul) and all(count.exact for count in counts)
-        return BatchCount(result, self.listener, any(count.selected for count in counts), exact)
-
-    def __neg__(self) -> Any:
-        return BatchCount(-plain(self), self.listener, self.selected, exact=False)
+        data_dependent = any(count.data_dependent for count in counts)
+        return BatchCount(result, self.listener, data_dependent, exact)
 
 
 def plain(number: Any) -> Any:
+    """The ordinary `int` of a count. Anything else is returned as it is."""
     return int(number) if isinstance(number, BatchCount) else number
 
 
@@ -83,5 +94,4 @@ def _define_operators() -> None:
         setattr(BatchCount, f"__r{name}__", lambda a, b, f=function: a._compute(f, b, a))
 
 
-_EQUALITIES = (operator.eq, operator.ne)
 _define_operators()

@@ -1,139 +1,131 @@
-"""Decides from taints whether a call keeps rows apart, on every path that its code can take."""
+"""Decides from taints whether a call keeps rows independent, on every path that it can take."""
 
 from __future__ import annotations
 
 import dis
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import get_gradient_edge
 from torch.fx import Node
 
-from fxpipe.ir.graph import info, reachable
-from fxpipe.ir.layouts import BatchLayout, BatchShard
-from fxpipe.ir.pytree import flatten
-from fxpipe.ir.sizes import evaluate
+from fxpipe.ir.graph import op_of
 from fxpipe.opaque.row_experiment import RowExperiment, is_close
-from fxpipe.opaque.taint import bits as taints
-from fxpipe.opaque.taint.bits import (
-    MIXED,
-    NONE,
-    POSITION,
-    ROUTED,
-    ROWS,
-    SOME,
-    STATISTIC,
-    TOTAL,
-    UNKNOWN,
-    Taint,
-    bits_of,
-)
-from fxpipe.opaque.taint.tracker import BatchBranch, BranchSite, ForcedPath, TaintTracker
+from fxpipe.opaque.taint.bits import NONE, ROUTED, ROWS, SOME, STATISTIC, TOTAL, UNKNOWN
+from fxpipe.opaque.taint.observations import BatchBranch, BranchSite, ForcedPath
+from fxpipe.opaque.taint.tracked_run import TrackedRun
+from fxpipe.opaque.taint.tracker import TaintTracker
 
-_MOST_PATHS = 32
+_MAX_PATHS = 32
 
 
 @dataclass
 class RowDependence:
-    """What watching a call has shown."""
+    """What tracking a call has shown."""
 
-    apart: list[bool]  # for each output, whether no element follows from another row
-    unseen: bool = False  # part of the call could not be watched, and so is not vouched for
+    independent: list[bool]  # for each output, whether no element depends on another row
+    untracked: bool = False  # part of the call could not be tracked, so this is no proof
 
+    @property
+    def apart(self) -> list[bool]:  # OLD NAME
+        return self.independent
 
-@dataclass
-class _Path:
-    """One watched run."""
-
-    tracker: TaintTracker
-    apart: list[bool] = field(default_factory=list)
-    results: list[tuple[Tensor, Taint]] = field(default_factory=list)  # outputs first
-    effects: set[Any] = field(default_factory=set)
-    error: BaseException | None = None
+    @property
+    def unseen(self) -> bool:  # OLD NAME
+        return self.untracked
 
 
-class _Turn(NamedTuple):
-    """A way to leave a path that has been watched."""
+class _OtherPath(NamedTuple):
+    """A path that has yet to be tried, and how its results may differ from those of `start`."""
 
-    start: _Path
-    detour: ForcedPath
+    start: TrackedRun
+    forced: ForcedPath
     may_change: int | None  # the taints of the elements that may differ; None for all
     may_fail: bool  # whether a torch operation may fail on it, for lack of data
 
 
 def find_dependence(experiment: RowExperiment, inputs: dict[Node, Tensor]) -> RowDependence | None:
-    """Takes each branch on the batch both ways. A micro-batch may answer differently from the whole
+    """Takes each branch on the batch both ways. A micro-batch may branch differently from the whole
     batch, so the other way has to raise or give the same results.
 
-    None if the call as a whole needs every row.
+    None if the call as a whole needs every row. If only another path has side effects, the node's
+    summary is marked as having them.
     """
-    usual = _watch(experiment, inputs, ForcedPath())
+    usual = TrackedRun(experiment, inputs, ForcedPath())
     if usual.error:
         raise usual.error
-    if usual.tracker.mixes or (usual.apart and not any(usual.apart)):
+    if usual.tracker.mixes or (usual.independent and not any(usual.independent)):
         return None
-    found, known = RowDependence(usual.apart, usual.tracker.unseen), set[BranchSite]()
-    pending = list(_turns(usual, usual.tracker, known))
-    for _ in range(_MOST_PATHS):
+    found = RowDependence(usual.independent, usual.tracker.untracked)
+    explored: set[BranchSite] = set()
+    pending = list(_other_paths(usual, usual.tracker, explored))
+    for _ in range(_MAX_PATHS):
         if not pending:
             return found
-        turn = pending.pop(0)
-        path = _watch(experiment, inputs, turn.detour)
-        if path.error and _is_deliberate(path.error):
+        path = pending.pop(0)
+        run = TrackedRun(experiment, inputs, path.forced)
+        if run.error and _is_deliberate(run.error):
             continue
-        if path.effects - usual.effects:
-            info(experiment.node).op.effects = True  # type: ignore[union-attr]
+        if run.effects - usual.effects:
+            op_of(experiment.node).effects = True
             return None
-        if path.tracker.mixes or (path.error and not turn.may_fail):
+        if run.tracker.mixes or (run.error and not path.may_fail):
             return None
-        if not path.error:
-            same = _compare(turn.start, path, turn.may_change)
-            found.apart = [all(each) for each in zip(found.apart, path.apart, same, strict=True)]
-        found.unseen |= path.tracker.unseen and turn.may_change == 0
-        pending += _turns(turn.start if path.error else path, path.tracker, known)
+        if not run.error:
+            agrees = _compare(path.start, run, path.may_change)
+            verdicts = zip(found.independent, run.independent, agrees, strict=True)
+            found.independent = list(map(all, verdicts))
+        found.untracked |= run.tracker.untracked and path.may_change == 0
+        pending += _other_paths(path.start if run.error else run, run.tracker, explored)
     return None
 
 
-def _turns(start: _Path, tracker: TaintTracker, known: set[BranchSite]) -> Iterator[_Turn]:
-    """At the places that a run was the first to reach."""
-    detour = tracker.detour
-    for site, question in tracker.questions.items():
+def _other_paths(
+    start: TrackedRun, tracker: TaintTracker, explored: set[BranchSite]
+) -> Iterator[_OtherPath]:
+    """The ways to leave a run at the sites that are not yet `explored`, to which it adds them."""
+    forced = tracker.forced
+    for site, branch in tracker.branches.items():
         for answer in (True, False):
-            if site in known or set(question.answers) == {answer}:
+            if site in explored or set(branch.answers) == {answer}:
                 continue
-            answers = {**detour.answers, site: (answer, len(question.answers))}
-            is_existence = question.taint & STATISTIC in (SOME, NONE)  # as `if mask.any()` is
-            if is_existence and answer == bool(question.taint & SOME):
+            answers = {**forced.answers, site: (answer, len(branch.answers))}
+            tests_existence = branch.taint & STATISTIC in (SOME, NONE)  # as `if mask.any()` does
+            if tests_existence and answer == bool(branch.taint & SOME):
                 # Work that is done for no row must change nothing.
-                yield _Turn(start, replace(detour, answers=answers), 0, may_fail=True)
+                yield _OtherPath(start, replace(forced, answers=answers), 0, may_fail=True)
             else:
-                other = replace(detour, answers=answers, misleads=True)
-                yield _Turn(start, other, _may_change(question, is_existence), is_existence)
+                other = replace(forced, answers=answers, unsafe_for_kernels=True)
+                may_change = _may_change(branch, tests_existence)
+                yield _OtherPath(start, other, may_change, may_fail=tests_existence)
     # A selection that has never held two rows has not shown what is done with it.
     sparse = frozenset(site for site, several in tracker.selections.items() if not several)
-    if sparse - known:
-        yield _Turn(start, replace(detour, selects_all=sparse, misleads=True), None, may_fail=True)
-    known.update(tracker.questions, tracker.selections)
+    if sparse - explored:
+        other = replace(forced, selects_all=sparse, unsafe_for_kernels=True)
+        yield _OtherPath(start, other, may_change=None, may_fail=True)
+    explored.update(tracker.branches, tracker.selections)
 
 
-def _may_change(question: BatchBranch, is_existence: bool) -> int:
+def _may_change(branch: BatchBranch, tests_existence: bool) -> int:
     """Skipped work may matter to the elements that chose it, and a row's own branch to that row."""
-    if is_existence:
+    if tests_existence:
         return ROUTED | TOTAL | UNKNOWN
-    return 0 if question.taint & STATISTIC else question.taint & ROWS | TOTAL
+    return 0 if branch.taint & STATISTIC else branch.taint & ROWS | TOTAL
 
 
-def _compare(start: _Path, path: _Path, may_change: int | None) -> list[bool]:
-    count = len(start.apart)
+def _compare(start: TrackedRun, other: TrackedRun, may_change: int | None) -> list[bool]:
+    """For each output, whether two runs agree on it, on the written inputs and on the gradients.
+
+    Elements with one of the taints `may_change` are left out.
+    """
+    count = len(start.independent)
     if may_change is None:
         return [True] * count
     same = []
-    for (expected, before), (found, after) in zip(start.results, path.results, strict=False):
+    for (expected, before), (found, after) in zip(start.results, other.results, strict=False):
         if expected.shape != found.shape:
             return [False] * count
         fixed = torch.from_numpy(np.asarray((before | after) & may_change == 0)).to(found.device)
@@ -142,7 +134,7 @@ def _compare(start: _Path, path: _Path, may_change: int | None) -> list[bool]:
 
 
 def _is_deliberate(error: BaseException) -> bool:
-    """Whether the code meant to stop, as opposed to an operation that failed."""
+    """Whether the code meant to stop, by `raise` or `assert`, as opposed to a call that failed."""
     if isinstance(error, SystemExit):
         return True
     last = error.__traceback__
@@ -151,95 +143,3 @@ def _is_deliberate(error: BaseException) -> bool:
     if not last or last.tb_frame.f_globals.get("__name__", "").startswith("fxpipe."):
         return False
     return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-
-
-def _watch(experiment: RowExperiment, inputs: dict[Node, Tensor], detour: ForcedPath) -> _Path:
-    path = _Path(TaintTracker(detour))
-
-    def run(tensors: dict[Node, Tensor], call: Callable[[], Any]) -> None:
-        try:
-            _Watch(experiment, path, tensors).run(call)
-        except (Exception, SystemExit) as error:
-            path.error = error
-
-    trial = experiment.run(inputs, around=run)
-    path.effects = {*trial.changes, *trial.mutated_tensors}
-    if trial.reaches_outside:
-        path.effects.add("outside")
-    return path
-
-
-class _Watch:
-    def __init__(self, experiment: RowExperiment, path: _Path, tensors: dict[Node, Tensor]) -> None:
-        self.experiment, self.path, self.tensors = experiment, path, tensors
-        self.tracker, self.memory = path.tracker, path.tracker.memory
-
-    def run(self, call: Callable[[], Any]) -> None:
-        experiment, tracker = self.experiment, self.tracker
-        operands = [(tensor, experiment.operands[node]) for node, tensor in self.tensors.items()]
-        for tensor, layout in operands:
-            if isinstance(layout, BatchShard):
-                tracker.label(tensor, self._expected(tensor, layout))
-        trained = experiment.differentiated(self.tensors)
-        sources = [pair for pair in operands if pair[0] in trained]
-        edges, given = [get_gradient_edge(t) for t, _ in sources], {t.grad_fn for t, _ in operands}
-        with tracker.watching():
-            result = call()
-        outputs = list(zip(flatten(result)[0], experiment.outputs, strict=True))
-        apart = [self._check(tensor, layout) for tensor, layout in outputs]
-        rest = [self._check(*pair) for pair in operands if pair[0] in self.memory]  # if written
-        roots = [pair for pair, ok in zip(outputs, apart, strict=True) if ok and pair[0].grad_fn]
-        is_custom = tracker.has_hooks or _has_custom_backward([t for t, _ in roots], given)
-        if sources and roots and is_custom and not tracker.detour.selects_all:
-            gradients = self._backward(roots, edges)
-            pairs = zip(gradients, sources, strict=True)
-            rest += [self._check(g, x, is_gradient=True) for g, (_, x) in pairs if g is not None]
-        tracker.mixes |= not all(rest)
-        self.path.apart = apart
-
-    def _backward(
-        self, roots: Sequence[tuple[Tensor, BatchLayout]], edges: list[Any]
-    ) -> Sequence[Any]:
-        """Built-in derivatives follow their operations, but a custom one can do anything."""
-        generator, seeds = torch.Generator().manual_seed(0), []
-        for output, layout in roots:
-            seeds.append(torch.randn(output.shape, generator=generator).to(output))
-            is_divided = isinstance(layout, BatchShard)
-            self.memory[seeds[-1]] = self._expected(output, layout) if is_divided else TOTAL
-        # Given edges for tensors, `grad` leaves torch function modes on.
-        starts = [get_gradient_edge(output) for output, _ in roots]
-        with self.tracker.watching():
-            return torch.autograd.grad(starts, edges, seeds, allow_unused=True)
-
-    def _expected(self, tensor: Tensor, layout: BatchLayout) -> Taint:
-        """The row that each element belongs to."""
-        if not isinstance(layout, BatchShard):
-            return taints.uniform(0, ())
-        point, rows = self.experiment.point, self.experiment.rows
-        outer = round(evaluate(layout.outer, point))
-        inner = tensor.shape[layout.axis] // (outer * rows)
-        line = np.tile(taints.of_rows(rows).repeat(inner), outer)
-        return line.reshape(-1, *[1] * (tensor.dim() - 1 - layout.axis))
-
-    def _check(self, tensor: Tensor, layout: BatchLayout, is_gradient: bool = False) -> bool:
-        """Whether each element follows from its own row alone."""
-        if tensor.layout != torch.strided:
-            self.tracker.unseen = True
-            return True
-        taint = self.memory[tensor]
-        found, has_rows = bits_of(taint), isinstance(layout, BatchShard)
-        self.path.results.append((tensor.detach().clone(), taint.copy()))
-        # Rows that follow from nothing have been computed out of sight.
-        self.tracker.unseen |= bool(found & UNKNOWN or (has_rows and not found & ROWS))
-        if is_gradient and not has_rows:
-            return not found & (MIXED | POSITION)
-        foreign = taint & ROWS & ~self._expected(tensor, layout)
-        return not (found & (STATISTIC | POSITION) or foreign.any())
-
-
-def _has_custom_backward(outputs: Sequence[Tensor], given: set[Any]) -> bool:
-    def sources(node: Any) -> list[Any]:
-        return [] if node in given else [source for source, _ in node.next_functions if source]
-
-    nodes = reachable((output.grad_fn for output in outputs), sources)
-    return any(isinstance(node, BackwardCFunction) or "CppNode" in node.name() for node in nodes)  # type: ignore[union-attr]

@@ -19,15 +19,15 @@ from fxpipe.ir.graph import where
 from fxpipe.ir.inputs import Inputs
 from fxpipe.ir.pytree import TreeSpec
 from fxpipe.ir.sizes import SizePoint
-from fxpipe.ir.trace import Trace, Untraced
+from fxpipe.ir.trace import Trace, Untraced, ValueGuard
 from fxpipe.tracer.proxy import Proxy
-from fxpipe.tracer.recorder import ValueGuard
 from fxpipe.tracer.replay.matcher import TapeMatcher
 from fxpipe.tracer.replay.replayable import ReplayableTrace
-from fxpipe.tracer.replay.replayer import Diverged, Divergence, Replayer
+from fxpipe.tracer.replay.replayer import AlternativeTape, Diverged, Divergence, Replayer
 from fxpipe.tracer.replay.value_guards import failed_guard
 
-# Is given a trace that may hold, the call's sizes, and whether a branch is still unchecked.
+# Called before the host waits for a trace's value guards, so that other reads can share the wait.
+# It is given the trace, the call's sizes, and whether a branch of the model is still unchecked.
 BeforeReadback = Callable[[Trace, SizePoint, bool], None]
 
 
@@ -39,10 +39,10 @@ class CacheEntry:
     key: Hashable
     shapes: list[tuple[int, ...]]  # of the inputs that it was made for
     spec: TreeSpec | None = None  # their Python values, unless an `Untraced` is to serve for any
-    calls: int = 1
+    calls: int = 1  # that it has served
 
     def __post_init__(self) -> None:
-        self.facts = _facts(self.trace)
+        self.properties = _mutable_properties(self.trace)
 
 
 @dataclass(eq=False)
@@ -53,8 +53,8 @@ class TraceMatch:
     point: SizePoint
     output: TreeSpec | None = None  # the model's output, around the graph's results
     kept: Sequence[Proxy] = ()  # what the model holds in place of the trace's `kept`
-    deferred: Sequence[Callable[[], None]] = ()  # effects that could not be undone
-    undo: Callable[[], None] = lambda: None
+    deferred: Sequence[Callable[[], None]] = ()  # effects that wait, since they cannot be undone
+    undo: Callable[[], None] = lambda: None  # takes back the writes to Python state
 
     @property
     def trace(self) -> ReplayableTrace | Untraced:
@@ -63,7 +63,7 @@ class TraceMatch:
 
 @dataclass(eq=False)
 class TraceLookup:
-    """One call's search among traces. It remembers why the latest of them did not hold."""
+    """One call's search among cached traces. It remembers why they did not hold."""
 
     model: nn.Module
     loss_fn: Callable[..., Any] | None
@@ -75,137 +75,172 @@ class TraceLookup:
     for_export: bool
     readback: Readback = field(default_factory=Readback)
     before_readback: BeforeReadback | None = None
-    divergence: Divergence | None = None
-    failed_guard: ValueGuard | None = None
+    divergence: Divergence | None = None  # of the first replay, or of one with only other numbers
+    failed_guard: ValueGuard | None = None  # the first
     _points: dict[CacheEntry, SizePoint | None] = field(default_factory=dict)
 
-    def among(self, entries: Sequence[CacheEntry]) -> TraceMatch | None:
-        """An `Untraced` comes last, since nothing tells when its cause has passed."""
+    def find(self, entries: Sequence[CacheEntry]) -> TraceMatch | None:
+        """The first entry that holds. An `Untraced` comes last, since it has no guards to fail."""
         for index, entry in enumerate(entries):
-            if (point := self._admit(entry)) is None:
+            if (point := self._check_guards(entry)) is None:
                 continue
             try:
                 return self._replay(entry, point, entries[index + 1 :])
             except Diverged as stop:
                 if self.divergence is None or (stop.divergence.sites and not self.divergence.sites):
                     self.divergence = stop.divergence
-        untraced = (entry for entry in entries if isinstance(entry.trace, Untraced))
-        return next(
-            (TraceMatch(e, {}) for e in untraced if e.spec in (None, self.inputs.spec)), None
-        )
-
-    def confirm(self, entry: CacheEntry) -> TraceMatch | None:
-        """Replays a trace that was just made. A second replay tells why a first one has failed."""
-        if isinstance(entry.trace, Untraced):
-            return TraceMatch(entry, {})
-        failures = []
-        for _ in range(2):
-            try:
-                match = self._replay(entry, entry.trace.sizes.hints, ())
-            except Diverged as stop:
-                failures.append(stop.divergence)
-                continue
-            if not failures:
-                return match
-            match.undo()
-        first = self.divergence = failures[0]
-        if len(failures) == 1 or first.calls != failures[1].calls:
-            raise RuntimeError(
-                f"{where(first.module, first.line)} computes something else each time that it "
-                "runs, from state that fxpipe cannot wind back after tracing, such as an iterator "
-                "inside a library. Advance that state outside forward, and pass the value in."
-            )
+        for entry in entries:
+            if isinstance(entry.trace, Untraced) and entry.spec in (None, self.inputs.spec):
+                return TraceMatch(entry, {})
         return None
 
-    def _admit(self, entry: CacheEntry) -> SizePoint | None:
+    def resume(self, missed: TraceLookup | None) -> bool:
+        """Takes over the findings of a search that has just failed, if that was for this very call.
+
+        Returns whether it was. The cached traces then need not be replayed a second time.
+        """
+        if missed is None or missed.seed is not self.seed or missed.key != self.key:
+            return False
+        if list(map(id, missed.inputs.tensors)) != list(map(id, self.inputs.tensors)):
+            return False
+        # A guard may read a random value, and the ranks may have agreed on a seed since.
+        if missed.failed_guard:
+            return False
+        self.divergence = missed.divergence
+        return True
+
+    def confirm(self, entry: CacheEntry) -> TraceMatch | None:
+        """Replays a trace that was just made; None if the Python keeps leaving it in the same way.
+
+        Raises if two replays differ from each other, since no trace could then hold.
+        """
+        if isinstance(entry.trace, Untraced):
+            return TraceMatch(entry, {})
+        replay = partial(self._replay, entry, entry.trace.sizes.hints, ())
+        try:
+            return replay()
+        except Diverged as stop:
+            first = self.divergence = stop.divergence
+        try:
+            replay().undo()
+        except Diverged as stop:
+            if stop.divergence.calls == first.calls:
+                return None
+        raise RuntimeError(
+            f"{where(first.module, first.line)} computes something else each time that it "
+            "runs, from state that fxpipe cannot wind back after tracing, such as an iterator "
+            "inside a library. Advance that state outside forward, and pass the value in."
+        )
+
+    def _check_guards(self, entry: CacheEntry) -> SizePoint | None:
         """The call's sizes, if all holds that can be checked without running the model."""
         if entry not in self._points:
-            made, point = entry.trace, None
-            if isinstance(made, ReplayableTrace) and not any(made.state.changes()):
-                point = self._bind(made, entry) if _facts(made) == entry.facts else None
-            holds = point is not None and self._guards_hold(made, point)  # type: ignore[arg-type]
-            self._points[entry] = point if holds else None
+            self._points[entry] = self._evaluate_guards(entry)
         return self._points[entry]
 
-    def _bind(self, made: ReplayableTrace, entry: CacheEntry) -> SizePoint | None:
-        symbolic, inputs = set(made.sizes.axes.values()), self.inputs
+    def _evaluate_guards(self, entry: CacheEntry) -> SizePoint | None:
+        trace = entry.trace
+        # The replay checks the state as well, but by then it has run Python for the wrong trace.
+        if isinstance(trace, Untraced) or not trace.state.holds():
+            return None
+        if _mutable_properties(trace) != entry.properties:
+            return None
+        point = self._bind_sizes(trace, entry.shapes)
+        return point if point is not None and self._value_guards_hold(trace, point) else None
+
+    def _bind_sizes(self, trace: Trace, shapes: list[tuple[int, ...]]) -> SizePoint | None:
+        """The values of the trace's symbols, if every other size is what it was in `shapes`."""
+        symbolic, inputs = set(trace.sizes.axes.values()), self.inputs
         fits = all(
             size == tensor.shape[axis] or (inputs.twins.get(index, index), axis) in symbolic
-            for index, (shape, tensor) in enumerate(zip(entry.shapes, inputs.tensors, strict=True))
+            for index, (shape, tensor) in enumerate(zip(shapes, inputs.tensors, strict=True))
             for axis, size in enumerate(shape)
         )
-        return made.sizes.bind(inputs.tensors) if fits else None
+        return trace.sizes.bind(inputs.tensors) if fits else None
 
-    def _guards_hold(self, made: ReplayableTrace, point: SizePoint) -> bool:
+    def _value_guards_hold(self, trace: Trace, point: SizePoint) -> bool:
         tensors = self.inputs.tensors
-        device = best_device((guard.node for guard in made.guards), tensors, point, self.device)
-        values = NodeEvaluator(made.weights, point, device, self.seed)
-        values.known.update(zip(made.placeholders, tensors, strict=True))
-        before_readback = self.before_readback and partial(self.before_readback, made, point)
-        failed = failed_guard(made.guards, values, self.readback, before_readback)
+        device = best_device((guard.node for guard in trace.guards), tensors, point, self.device)
+        values = NodeEvaluator(trace.weights, point, device, self.seed)
+        values.known.update(zip(trace.placeholders, tensors, strict=True))
+        before_readback = self.before_readback and partial(self.before_readback, trace, point)
+        failed = failed_guard(trace.guards, values, self.readback, before_readback)
         self.failed_guard = self.failed_guard or failed
         return failed is None
 
     def _replay(
         self, entry: CacheEntry, point: SizePoint, others: Sequence[CacheEntry]
     ) -> TraceMatch:
+        """Replays an entry's tape, from which it may switch to those of the `others`.
+
+        Raises `Diverged`, having undone the Python's writes, if none holds.
+        """
         first = entry.trace
         assert isinstance(first, ReplayableTrace)
-        traced = {e.trace.tape: e for e in (entry, *others) if isinstance(e.trace, ReplayableTrace)}
-        alternatives = [(tape, partial(self._admit, other)) for tape, other in traced.items()]
-        replay = Replayer(
-            self.model, self.loss_fn, TapeMatcher(first.tape, point), alternatives[1:]
-        )
+        by_tape = {e.trace.tape: e for e in others if isinstance(e.trace, ReplayableTrace)}
+        alternatives = [
+            AlternativeTape(tape, partial(self._check_guards, other))
+            for tape, other in by_tape.items()
+        ]
         with first.undo.saved(self.inputs.constants.values()) as undo:
             with torch.inference_mode(False), torch.set_grad_enabled(first.context.grad):
-                replay.run(self.inputs, self.device, self.loss_only)
-            entry = traced[replay.matcher.tape]
+                matcher = TapeMatcher(first.tape, point)
+                replay = Replayer(self.model, self.loss_fn, matcher, self.device, alternatives)
+                replay.run(self.inputs, self.loss_only)
+            entry = by_tape.get(replay.matcher.tape, entry)
             assert isinstance(entry.trace, ReplayableTrace)
-            self._take_values(entry.trace, replay.matcher)
+            self._take_dynamic_values(entry.trace, replay.matcher)
+            # Opaque modules run after all of the Python, so they would see a write that came later.
+            if not entry.trace.state.holds():
+                raise Diverged(Divergence())
         return TraceMatch(
-            entry, replay.matcher.point, replay.output, replay.kept, replay.deferred, undo
+            entry,
+            replay.matcher.point,
+            output=replay.output,
+            kept=replay.kept,
+            deferred=replay.deferred,
+            undo=undo,
         )
 
-    def _take_values(self, made: ReplayableTrace, matcher: TapeMatcher) -> None:
-        """Gives the graph the numbers and tensors that the replay came upon, and checks again
-        whatever was checked without them."""
-        tape, point = made.tape, matcher.point
-        numbers = [name for name in tape.variables if point[name] != made.sizes.hints[name]]
-        if numbers and not made.sizes.hold_at(point):
-            call = tape.variables[numbers[0]]
+    def _take_dynamic_values(self, trace: ReplayableTrace, matcher: TapeMatcher) -> None:
+        """Gives the graph the dynamic numbers and captured tensors that the replay has found, and
+        checks again the guards that were checked without them."""
+        numbers, point = trace.tape.dynamic_numbers, matcher.point
+        changed = [name for name in numbers if point[name] != trace.sizes.hints[name]]
+        if changed and not trace.sizes.hold_at(point):
+            call = numbers[changed[0]]
             raise Diverged(Divergence(call.module, call.line, is_pinned=True))
-        given = {captured.name: tensor for captured, tensor in matcher.tensors.items()}
-        others = {name: t for name, t in given.items() if t is not made.weights[name]}
-        if others and not self._may_replace(made, given, others):
+        found = {captured.name: tensor for captured, tensor in matcher.tensors.items()}
+        new = {name: tensor for name, tensor in found.items() if tensor is not trace.weights[name]}
+        if new and not self._may_replace(trace, found, new):
             raise Diverged(Divergence())
-        former = {name: made.weights[name] for name in others}
+        former = {name: trace.weights[name] for name in new}
         if not self.for_export:
-            made.weights.update(others)
-        if (numbers or others) and not self._guards_hold(made, point):
-            made.weights.update(former)  # with which they do
-            raise Diverged(Divergence())
-        if any(made.state.changes()):  # as it would after an opaque call, but before that has run
+            trace.weights.update(new)
+        if (changed or new) and not self._value_guards_hold(trace, point):
+            trace.weights.update(former)  # with which the guards do hold
             raise Diverged(Divergence())
 
     def _may_replace(
-        self, made: ReplayableTrace, given: Mapping[str, Tensor], others: Mapping[str, Tensor]
+        self, trace: ReplayableTrace, found: Mapping[str, Tensor], new: Mapping[str, Tensor]
     ) -> bool:
+        """Whether the `new` ones among the captured tensors may take the place of the trace's."""
         if self.for_export:  # whose stages hold the tensors that they were built with
-            return all(tensor.equal(made.weights[name]) for name, tensor in others.items())
-        traced = (captured.tensor for captured in made.tape.captured.values())
-        return _sharing(given.values()) == _sharing(traced)
+            return all(tensor.equal(trace.weights[name]) for name, tensor in new.items())
+        traced = (captured.tensor for captured in trace.tape.captured.values())
+        return _aliasing(found.values()) == _aliasing(traced)
 
 
-def _sharing(tensors: Iterable[Tensor]) -> list[int]:
-    """For each tensor, the first that has its memory."""
+def _aliasing(tensors: Iterable[Tensor]) -> list[int]:
+    """For each tensor, the index of the first that has its memory."""
     first: dict[int, int] = {}
     return [first.setdefault(compat.storage_id(t), i) for i, t in enumerate(tensors)]
 
 
-def _facts(made: ReplayableTrace | Untraced) -> list[Any]:
+def _mutable_properties(trace: ReplayableTrace | Untraced) -> list[Any]:
     """What can change about weights and opaque modules while they stay the same objects."""
-    if isinstance(made, Untraced):
+    if isinstance(trace, Untraced):
         return []
-    weights = [(t.requires_grad, t.dtype, t.shape) for t in made.weights.values()]
-    classes = [type(module) for each in made.tape.intercepted for module in each.modules()]
+    weights = [(t.requires_grad, t.dtype, t.shape) for t in trace.weights.values()]
+    classes = [type(module) for each in trace.tape.intercepted for module in each.modules()]
     return [weights, classes, {kind: getattr_static(kind, "forward") for kind in set(classes)}]

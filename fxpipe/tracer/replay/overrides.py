@@ -1,9 +1,7 @@
-"""What the tracer puts in place while a model's Python runs: builtins, and its modules' calls."""
+"""What is replaced while a model's Python is traced or replayed: builtins, and module calls."""
 
 from __future__ import annotations
 
-import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,23 +13,16 @@ from torch import nn
 
 from fxpipe._torch import compat
 from fxpipe.ir.pytree import CONCRETE
+from fxpipe.state.call_monitor import CallMonitor, ShadowedBuiltin, tensor_len
 from fxpipe.tracer.autograd_functions import listener
 from fxpipe.tracer.proxy import Proxy
 
-Override = tuple[dict[str, Any], str]  # a Python module's globals, and the name of a builtin
 
-_users: Counter[tuple[int, str]] = Counter()  # two threads may each be running a model
-_lock = threading.Lock()
-
-
-def _symbolic_len(item: Any) -> Any:
-    """Python's own `len` turns a symbolic size into a number."""
-    return item.shape[0] if isinstance(item, torch.Tensor) and item.dim() else len(item)
-
-
-def _symbolic_isinstance(item: Any, kinds: Any) -> bool:
+def _real_isinstance(item: Any, kinds: Any) -> bool:
+    """Replaces `isinstance`. A proxy or a symbolic size answers as its real value will, except that
+    the recorder decides whether to admit to being a `FakeTensor`."""
     if isinstance(item, Proxy) and (recorder := listener()):
-        classes = list(_classes(kinds))
+        classes = list(_alternatives(kinds))
         others = (kind for kind in classes if kind is not compat.FakeTensor)
         if any(_will_be_instance(item, kind) for kind in others):
             return True
@@ -41,26 +32,28 @@ def _symbolic_isinstance(item: Any, kinds: Any) -> bool:
     )
 
 
-def _classes(kinds: Any) -> Iterator[Any]:
-    """The alternatives in the second argument of `isinstance`."""
+def _alternatives(kinds: Any) -> Iterator[Any]:
+    """The classes in the second argument of `isinstance`."""
     if get_origin(kinds) in (Union, UnionType):
         kinds = get_args(kinds)
     if isinstance(kinds, tuple):
         for kind in kinds:
-            yield from _classes(kind)
+            yield from _alternatives(kind)
     else:
         yield kinds
 
 
-def _will_be_instance(handle: Proxy, kind: Any) -> bool:
+def _will_be_instance(proxy: Proxy, kind: Any) -> bool:
     """`torch.LongTensor` and its like would read the device without asking the recorder."""
     if isinstance(kind, type(torch.LongTensor)):
-        place = "cuda" if kind.is_cuda else "cpu"
-        return (handle.dtype, handle.layout, handle.device.type) == (kind.dtype, kind.layout, place)
-    return isinstance(handle, kind)
+        device = "cuda" if kind.is_cuda else "cpu"
+        return (proxy.dtype, proxy.layout, proxy.device.type) == (kind.dtype, kind.layout, device)
+    return isinstance(proxy, kind)
 
 
 class _ActsAsType(type):
+    """Lets `_RealType` serve as `type` does in `isinstance`, `issubclass` and annotations."""
+
     def __instancecheck__(cls, item: Any) -> bool:
         return isinstance(item, type)
 
@@ -72,7 +65,7 @@ class _ActsAsType(type):
 
 
 class _RealType(type, metaclass=_ActsAsType):
-    """Gives the class that a traced tensor or size will have when the step runs."""
+    """Replaces `type`. It gives the class that a proxy or a size will have when the step runs."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1:
@@ -82,45 +75,34 @@ class _RealType(type, metaclass=_ActsAsType):
 
 
 def _deferred_print(*items: Any, **options: Any) -> None:
-    """A replay may yet be undone, so what it prints waits."""
+    """Replaces `print`. A replay may yet be undone, so what it prints waits until it is kept."""
     if (defer := getattr(listener(), "defer", None)) is None:
         return print(*items, **options)
     return defer(partial(print, *map(str, items), **options))
 
 
-BUILTINS = {
-    "len": _symbolic_len,
-    "isinstance": _symbolic_isinstance,
-    "type": _RealType,
-    "print": _deferred_print,
-}
+# They shadow the builtins in the globals of the model's code. On real values each acts as usual.
+TRACING_BUILTINS = {"len": tensor_len, "isinstance": _real_isinstance, "type": _RealType}
+REPLAY_BUILTINS = {**TRACING_BUILTINS, "print": _deferred_print}
 
 
-def can_override(namespace: dict[str, Any], name: str) -> bool:
-    return namespace.get(name, BUILTINS[name]) is BUILTINS[name]
+def builtins_for_replay(monitor: CallMonitor) -> list[ShadowedBuiltin]:
+    """Those that were shadowed while tracing, and `print` in the user's modules.
 
-
-@contextmanager
-def overriding(overrides: Iterable[Override]) -> Iterator[None]:
-    """Shadows builtins, as `torch.fx.wrap` does. On real values each acts as the builtin."""
-    namespaces = {(id(namespace), name): namespace for namespace, name in overrides}
-    with _lock:
-        for key, namespace in namespaces.items():
-            _users[key] += 1
-            namespace.setdefault(key[1], BUILTINS[key[1]])
-    try:
-        yield
-    finally:
-        with _lock:
-            for key, namespace in namespaces.items():
-                _users[key] -= 1
-                if not _users[key] and can_override(namespace, key[1]):
-                    del namespace[key[1]], _users[key]
+    Traced code did not print, or it would be opaque, but a replay may take a branch that does.
+    """
+    namespaces = {id(namespace): namespace for namespace in monitor.user_namespaces}.values()
+    prints = [
+        (namespace, "print")
+        for namespace in namespaces
+        if namespace.get("print", _deferred_print) is _deferred_print
+    ]
+    return [*monitor.shadowed, *prints]
 
 
 @contextmanager
 def intercepting_modules(modules: Iterable[nn.Module], enter: Callable[..., Any]) -> Iterator[None]:
-    """Routes calls to these modules, and no others in the process, through `enter`."""
+    """Turns `module(*args)` into `enter(module, *args)`, for these modules alone."""
     previous = {module: vars(module).get(compat.CALL_OVERRIDE) for module in modules}
     for module in previous:
         vars(module)[compat.CALL_OVERRIDE] = partial(enter, module)
@@ -135,10 +117,11 @@ def intercepting_modules(modules: Iterable[nn.Module], enter: Callable[..., Any]
 
 @contextmanager
 def not_intercepting(callee: Any) -> Iterator[None]:
-    entries = vars(callee) if isinstance(callee, nn.Module) else {}
-    override = entries.pop(compat.CALL_OVERRIDE, None)
+    """Suspends `intercepting_modules` for one callee."""
+    attributes = vars(callee) if isinstance(callee, nn.Module) else {}
+    override = attributes.pop(compat.CALL_OVERRIDE, None)
     try:
         yield
     finally:
         if override:
-            entries[compat.CALL_OVERRIDE] = override
+            attributes[compat.CALL_OVERRIDE] = override

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fxpipe.ir.trace import Trace
+from fxpipe.state.guard import StateGuard
 from fxpipe.state.rollback import StateRollback
-from fxpipe.state.watcher import StateGuard
 from fxpipe.tracer.replay.tape import Tape
 
 

@@ -1,8 +1,8 @@
 """Runs a model's Python again at each call, against a tape, without computing anything.
 
-Each torch call is compared with the next one on the tape, and answered with a handle. Whatever the
+Each torch call is compared with the next one on the tape, and answered with a proxy. Whatever the
 Python reads, a change that matters shows as another call, so nothing has to list what might change.
-Whatever it writes is written here, in order, in every process. A handle that it keeps becomes the
+Whatever it writes is written here, in order, in every process. A proxy that it keeps becomes the
 real tensor when the step has computed that.
 """
 
@@ -13,32 +13,26 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from fxpipe._torch import compat
-from fxpipe.ir.graph import LOSS, ROOT, SourceLine, TensorMeta, Untraceable
+from fxpipe._torch import compat, patches
+from fxpipe.ir.graph import LOSS, ROOT, AutogradFunctionCall, SourceLine, TensorMeta, Untraceable
 from fxpipe.ir.inputs import Inputs
 from fxpipe.ir.pytree import TreeSpec, fingerprint, flatten, unflatten
 from fxpipe.ir.sizes import SizePoint, SymbolicSize
-from fxpipe.state.call_monitor import current_line, line_of
-from fxpipe.tracer.autograd_functions import (
-    AutogradFunctionCall,
-    listener,
-    listening,
-    run_checkpointed,
-)
+from fxpipe.state.call_stack import current_line, line_of
+from fxpipe.tracer.autograd_functions import listener, listening, run_checkpointed
 from fxpipe.tracer.canonical_forms import RESHAPES_IN_PLACE
 from fxpipe.tracer.proxy import Proxy, meta_tensor
 from fxpipe.tracer.replay.matcher import TapeMatcher
-from fxpipe.tracer.replay.overrides import intercepting_modules, not_intercepting, overriding
+from fxpipe.tracer.replay.overrides import REPLAY_BUILTINS, intercepting_modules, not_intercepting
 from fxpipe.tracer.replay.tape import (
     ASKS_IF_FAKE,
     CHECKPOINTS,
@@ -51,18 +45,21 @@ from fxpipe.tracer.replay.tape import (
     ReturnedProxy,
     Tape,
     TapedCall,
-    describe,
-    has_tensors,
+    add_arguments,
+    event_signature,
     leaves_by_path,
     mode_reader,
-    repeats,
     returned_tensors,
 )
 from fxpipe.tracer.request import call_model, call_plainly
 from fxpipe.tracer.special_functions import SHAPE_QUERIES
 
-# Another tape, and what gives the call's sizes for it, or None if it does not hold.
-Alternative = tuple[Tape, Callable[[], SizePoint | None]]
+
+class AlternativeTape(NamedTuple):
+    """The tape of another cached trace, to which a replay may switch."""
+
+    tape: Tape
+    bind_sizes: Callable[[], SizePoint | None]  # the call's sizes, or None if its guards fail
 
 
 @dataclass
@@ -71,11 +68,9 @@ class Divergence:
 
     module: str = ROOT
     line: SourceLine | None = None
-    sites: set[ArgumentSite] = field(
-        default_factory=set
-    )  # if there are any, only their numbers differed
+    sites: set[ArgumentSite] = field(default_factory=set)  # if any, only their numbers differed
     is_pinned: bool = False  # the trace holds for only one value of a number that has changed
-    calls: list[Any] = field(default_factory=list)  # that it has made, less the objects among them
+    calls: list[Any] = field(default_factory=list)  # each one's arguments, other than objects
 
 
 class Diverged(BaseException):
@@ -86,180 +81,214 @@ class Diverged(BaseException):
 
 
 class Replayer(TorchFunctionMode):
-    """One run. Where it leaves its tape, it goes on with an alternative that has come the same way,
-    so that switching between modes repeats no effect."""
+    """One replay of a model and its `loss_fn`.
 
-    busy = False
+    Where the Python leaves the tape, it goes on with an alternative that has had the same calls so
+    far. So a model that switches between modes runs its Python only once.
+    """
 
     def __init__(
         self,
         model: nn.Module,
         loss_fn: Callable[..., Any] | None,
         matcher: TapeMatcher,
-        alternatives: Sequence[Alternative] = (),
+        device: torch.device,
+        alternatives: Sequence[AlternativeTape] = (),
     ) -> None:
         super().__init__()
-        self.model, self.loss_fn, self.matcher = model, loss_fn, matcher
-        self.log: list[CallSignature] = []
-        self.output: TreeSpec | None = None  # around the graph's results
-        self.kept: list[Proxy] = []
-        self.deferred: list[Callable[[], None]] = []  # until the call is sure to stand
-        self._alternatives = [a for a in alternatives if a[0].opaque == matcher.tape.opaque]
-        self._handles: list[Proxy] = []
-        self._objects: dict[int, Any] = {}
-        self._outer = ROOT  # the running code, if it is in no module
+        self.matcher = matcher  # of the tape that is being followed
+        self.output: TreeSpec | None = None  # the model's output, around the graph's results
+        self.kept: list[Proxy] = []  # that the model has stored
+        self.deferred: list[Callable[[], None]] = []  # effects that wait until the replay is kept
+        self.busy = False  # with fxpipe's own work
+        self._model = model
+        self._loss_fn = loss_fn
+        self._read_modes = mode_reader(device)
+        self._alternatives = [a for a in alternatives if a.tape.opaque == matcher.tape.opaque]
+        self._log: list[CallSignature] = []
+        self._proxies: list[Any] = []  # by their `tape_index`
+        self._objects: dict[int, Any] = {}  # the arguments that signatures give by id
+        self._top_level = ROOT  # the running code, where it is in no module
         self._failure: Divergence | None = None
-        self._changed: Divergence | None = None  # numbers, after which the run goes on
+        # Only numbers have differed. The replay then goes on, so as to find them all.
+        self._changed_numbers: Divergence | None = None
 
-    def run(self, inputs: Inputs, device: torch.device, loss_only: bool) -> None:
+    def run(self, inputs: Inputs, loss_only: bool) -> None:
         """Raises `Diverged` unless the Python follows a tape to its end."""
-        self._modes = mode_reader(device)
         try:
-            with _without_collections():
-                self._follow(inputs, loss_only)
+            with patches.paused_garbage_collection():
+                self._call_model(inputs, loss_only)
                 if not self._failure:
                     self._find_kept()
         except Diverged:
             pass
         except (Untraceable, Exception) as error:  # which tracing will meet again, and explain
             self._fail(line_of(error.__traceback__), _frames_of(error))
-        if divergence := self._failure or self._changed:
-            calls = *(each.values for each in self.log), *divergence.calls
+        if divergence := self._failure or self._changed_numbers:
+            calls = *(each.values for each in self._log), *divergence.calls
             divergence.calls = [[v for v in values if type(v) is not tuple] for values in calls]
             raise Diverged(divergence)
 
-    def _follow(self, inputs: Inputs, loss_only: bool) -> None:
-        handles: list[Proxy] = []
+    def _call_model(self, inputs: Inputs, loss_only: bool) -> None:
+        proxies: list[Proxy] = []
         for index, tensor in enumerate(inputs.tensors):
-            twin = inputs.twins.get(index)
-            handles.append(
-                self._new(meta_tensor(tensor.shape, tensor.dtype))
-                if twin is None
-                else handles[twin]
-            )
-        given = unflatten(inputs.spec, handles)
-        before, generator, tape = fingerprint(given), torch.get_rng_state(), self.matcher.tape
-        tapes = (tape, *(other for other, _ in self._alternatives))
-        with ExitStack() as stack:
-            stack.enter_context(overriding(pair for each in tapes for pair in each.overrides))
-            stack.enter_context(intercepting_modules(tape.intercepted, self._enter))
-            stack.enter_context(listening(self))
-            stack.enter_context(self)
-            output, loss = call_model(self._enter, self.model, self.loss_fn, given)
-        if _was_seeded_since(generator):
-            torch.set_rng_state(generator)
+            if (first := inputs.twins.get(index)) is not None:  # it is passed twice
+                proxies.append(proxies[first])
+            else:
+                proxies.append(self._new_proxy(meta_tensor(tensor.shape, tensor.dtype)))
+        given = unflatten(inputs.spec, proxies)
+        given_before = fingerprint(given)
+        rng_before = torch.get_rng_state()
+        tapes = self.matcher.tape, *(other.tape for other in self._alternatives)
+        builtins = (place for tape in tapes for place in tape.shadowed_builtins)
+        with (
+            patches.shadow_builtins(builtins, REPLAY_BUILTINS),
+            intercepting_modules(self.matcher.tape.intercepted, self._enter),
+            listening(self),
+            self,
+        ):
+            output, loss = call_model(self._enter, self._model, self._loss_fn, given)
+        if _was_seeded_since(rng_before):
+            torch.set_rng_state(rng_before)
             raise Untraceable("seeds torch's generator")
-        if fingerprint(given) != before:
+        if fingerprint(given) != given_before:
             raise Untraceable("changes an object that it is passed")
         tensors: list[Any] = []
         if not loss_only:
             tensors, self.output = flatten(output)
-        self._note(RETURNS, returned_tensors(tensors, loss))
+        self._match_event(RETURNS, returned_tensors(tensors, loss))
 
-    def _enter(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for `loss_fn`, and for calls to the modules that are opaque or compiled."""
-        if listener() is not self:
-            return call_plainly(callee, *args, **kwargs)
-        if callee is self.loss_fn:
-            self._outer = LOSS
-        if id(callee) not in self.matcher.tape.opaque:
-            return call_plainly(callee, *args, **kwargs)
-        with not_intercepting(callee):  # so that its guard finds it as it was, which is quickest
-            call = OpaqueCallKey.of(callee, (args, kwargs))
-            return self._answer_aside(call, leaves_by_path((args, kwargs)))
+    def _find_kept(self) -> None:
+        """The proxies that outlive the run are those that the model has stored somewhere."""
+        references = list(map(weakref.ref, self._proxies))
+        self._proxies = [None] * len(references)
+        if any(reference() is not None for reference in references):
+            gc.collect(0)  # collection was paused, so the run's cycles are all in that generation
+        indices = [index for index, reference in enumerate(references) if reference() is not None]
+        self._match_event(KEEPS, indices)
+        self.kept = [references[index]() for index in indices]  # type: ignore[misc]
 
-    def apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for `autograd.FunctionLayer.apply`."""
-        if function is not CheckpointFunction:
-            return self._answer_aside(AutogradFunctionCall(function), *args, **kwargs)
-        with compat.without_torch_function():
-            self._note(CHECKPOINTS, ())
-        return run_checkpointed(*args)
-
-    def defer(self, action: Callable[[], None]) -> None:
-        self.deferred.append(action)
-
-    def claims_fake(self, handle: Tensor) -> bool:
-        return self._answer_aside(ASKS_IF_FAKE, handle)
-
-    def _answer_aside(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with compat.without_torch_function():
-            if (guard := self.matcher.tape.guards.get(func)) and any(guard.changes()):
-                raise Untraceable("has changed what an untraced call will read")
-            return self.__torch_function__(func, (), args, kwargs)
+    # What the model's Python calls
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        matcher, log = self.matcher, self.log
-        tape = matcher.tape
-        if func in SHAPE_QUERIES and not (tape.data_dependent and tape.needs(args)):
+        # This runs for each torch call of every step, so the usual path avoids function calls.
+        tape, log = self.matcher.tape, self._log
+        if func in SHAPE_QUERIES and not (tape.data_dependent and tape.has_shape_query(args)):
             return func(*args, **kwargs) if kwargs else func(*args)
         kinds: list[Any] = []
         values: list[Any] = []
-        describe((*args, kwargs) if kwargs else args, kinds, values, self._objects)
-        found = tuple.__new__(CallSignature, (func, self._modes(), kinds, values))
+        add_arguments((*args, kwargs) if kwargs else args, kinds, values, self._objects)
+        found = tuple.__new__(CallSignature, (func, self._read_modes(), kinds, values))
         call = tape.calls[len(log)]
         if call.signature != found:
-            if func in tape.tensorless and not has_tensors(found):
+            if func in tape.tensorless and not found.has_tensors:
                 return func(*args, **(kwargs or {}))
-            if log and repeats(log[-1], found):
+            if log and found.repeats(log[-1]):
                 return args[0]
-            call = self._reconcile(call, found)
+            call = self._match(call, found)
         log.append(found)
         if call.result is None:
-            return self._new(self.matcher.blank(call.leaves[0]))
-        return unflatten(call.result, [self._answer(leaf, call, found) for leaf in call.leaves])
+            return self._new_proxy(self.matcher.meta_tensor(call.leaves[0]))
+        return unflatten(
+            call.result, [self._result_leaf(leaf, call, found) for leaf in call.leaves]
+        )
 
-    def _new(self, like: Tensor) -> Proxy:
-        handle = compat.make_subclass(Proxy, like)
-        handle.tape_index = len(self._handles)
-        self._handles.append(handle)
-        return handle
+    def _enter(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Replaces the call of `loss_fn`, and those of the modules that are opaque or compiled."""
+        if listener() is not self:
+            return call_plainly(callee, *args, **kwargs)
+        if callee is self._loss_fn:
+            self._top_level = LOSS
+        if id(callee) not in self.matcher.tape.opaque:
+            return call_plainly(callee, *args, **kwargs)
+        with not_intercepting(callee):  # so that its guard finds it untouched, which is quickest
+            key = OpaqueCallKey.of(callee, (args, kwargs))
+            return self._answer_from_tape(key, leaves_by_path((args, kwargs)))
 
-    def _answer(self, leaf: Any, call: TapedCall, found: CallSignature) -> Any:
+    def apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Replaces `autograd.Function.apply`."""
+        if function is not CheckpointFunction:
+            return self._answer_from_tape(AutogradFunctionCall(function), *args, **kwargs)
+        with compat.without_torch_function():
+            self._match_event(CHECKPOINTS, ())
+        return run_checkpointed(*args)
+
+    def claims_fake(self, proxy: Tensor) -> bool:
+        """The answer that the traced code got when it asked whether this tensor is fake."""
+        return self._answer_from_tape(ASKS_IF_FAKE, proxy)
+
+    def defer(self, effect: Callable[[], None]) -> None:
+        self.deferred.append(effect)
+
+    def _answer_from_tape(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """For a call that no function mode sees."""
+        with compat.without_torch_function():
+            if (guard := self.matcher.tape.guards.get(func)) and not guard.holds():
+                raise Untraceable("has changed what an untraced call will read")
+            return self.__torch_function__(func, (), args, kwargs)
+
+    # Building results
+
+    def _new_proxy(self, like: Tensor) -> Proxy:
+        proxy = compat.make_subclass(Proxy, like)
+        proxy.tape_index = len(self._proxies)
+        self._proxies.append(proxy)
+        return proxy
+
+    def _result_leaf(self, leaf: Any, call: TapedCall, found: CallSignature) -> Any:
+        """Turns one of a taped call's `leaves` into what the model gets."""
         kind = type(leaf)
         if kind is TensorMeta:
-            return self._new(self.matcher.blank(leaf))
+            return self._new_proxy(self.matcher.meta_tensor(leaf))
         if kind is ReturnedProxy:
-            handle = self._handles[leaf.position]
+            proxy = self._proxies[leaf.position]
             if found.func in RESHAPES_IN_PLACE:
-                reshaped = compat.make_subclass(Proxy, self.matcher.blank(leaf.meta))
-                compat.swap_contents(handle, reshaped)
-            return handle
+                reshaped = compat.make_subclass(Proxy, self.matcher.meta_tensor(leaf.meta))
+                compat.swap_contents(proxy, reshaped)
+            return proxy
         if kind is ReturnedArgument:
             captured = self.matcher.tensors.get(call.signature.values[leaf.position])
             return self._objects[found.values[leaf.position][0]] if captured is None else captured
         return self.matcher.size(leaf.expr) if kind is SymbolicSize else leaf
 
-    def _note(self, event: str, values: Iterable[Any]) -> None:
-        found = CallSignature(event, (), [], [])
-        describe(values, found.kinds, found.values, self._objects)
-        self._reconcile(self.matcher.tape.calls[len(self.log)], found)
-        self.log.append(found)
+    # Matching calls that are not plainly equal to the tape's
 
-    def _reconcile(self, call: TapedCall, found: CallSignature) -> TapedCall:
-        """The entry that answers a call which is not plainly equal to the expected one."""
-        if self.matcher.matches(call, found, self._objects):
-            return call
-        if not (self._changed or self._failure) and (other := self._switch(found)):
+    def _match_event(self, event: str, values: Iterable[Any]) -> None:
+        found = event_signature(event, values, self._objects)
+        self._match(self.matcher.tape.calls[len(self._log)], found)
+        self._log.append(found)
+
+    def _match(self, expected: TapedCall, found: CallSignature) -> TapedCall:
+        """The entry of this tape or another that answers a call. Raises `Diverged` if none does."""
+        if self.matcher.matches(expected, found, self._objects):
+            return expected
+        if not (self._changed_numbers or self._failure) and (other := self._switch_tape(found)):
             return other
-        sites = self.matcher.changed_numbers(call, found, self._objects)
+        sites = self.matcher.changed_numbers(expected, found, self._objects)
         if sites is None or found.func is KEEPS:
-            failure = self._fail(current_line(), _frames())
+            failure = self._fail(current_line(), _running_frames())
             failure.calls.append(found.values)
             raise Diverged(failure)
-        self._changed = self._changed or self._divergence(call.line, _frames())
-        self._changed.sites.update(sites)
-        return call
+        if not self._changed_numbers:
+            self._changed_numbers = self._locate(expected.line, _running_frames())
+        self._changed_numbers.sites.update(sites)
+        return expected
 
-    def _switch(self, found: CallSignature) -> TapedCall | None:
-        position, log = len(self.log), (*self.log, found)
-        for tape, bind in self._alternatives:
-            if (
-                position >= len(tape.calls)
-                or (call := tape.calls[position]).signature[:3] != found[:3]
-            ):
+    def _switch_tape(self, found: CallSignature) -> TapedCall | None:
+        """Moves to an alternative that matches every call so far and this one, if there is one."""
+        position, log = len(self._log), (*self._log, found)
+        for tape, bind_sizes in self._alternatives:
+            if position >= len(tape.calls):
                 continue
-            if call.handles == len(self._handles) and (point := self._aside(bind)) is not None:
+            call = tape.calls[position]
+            if not call.signature.has_form_of(found) or call.proxies_before != len(self._proxies):
+                continue
+            self.busy = True
+            try:
+                point = bind_sizes()
+            finally:
+                self.busy = False
+            if point is not None:
                 matcher = TapeMatcher(tape, point)
                 pairs = zip(tape.calls, log, strict=False)
                 if all(matcher.matches(old, new, self._objects) for old, new in pairs):
@@ -267,67 +296,41 @@ class Replayer(TorchFunctionMode):
                     return call
         return None
 
-    def _aside(self, work: Callable[[], SizePoint | None]) -> SizePoint | None:
-        self.busy = True
-        try:
-            return work()
-        finally:
-            self.busy = False
-
-    def _find_kept(self) -> None:
-        """The handles that outlive the run are those that the model has stored somewhere."""
-        references = list(map(weakref.ref, self._handles))
-        self._handles = [None] * len(references)  # type: ignore[list-item]
-        if any(reference() is not None for reference in references):
-            gc.collect(0)  # which has all the reference cycles that the run has made
-        indices = [index for index, reference in enumerate(references) if reference() is not None]
-        self._note(KEEPS, indices)
-        self.kept = [references[index]() for index in indices]  # type: ignore[misc]
-
     def _fail(self, line: SourceLine | None, frames: Iterable[FrameType]) -> Divergence:
-        """Remembers the first failure, since a bare `except` may catch it."""
-        self._failure = self._failure or self._divergence(line, frames)
+        """Remembers the first failure, since a bare `except` in the model may catch it."""
+        self._failure = self._failure or self._locate(line, frames)
         return self._failure
 
-    def _divergence(self, line: SourceLine | None, frames: Iterable[FrameType]) -> Divergence:
-        """Blames the innermost module that contains both the expected call and the running code."""
+    def _locate(self, line: SourceLine | None, frames: Iterable[FrameType]) -> Divergence:
+        """Names the innermost module that contains both the expected call and the running code."""
         tape = self.matcher.tape
-        expected = tape.calls[len(self.log)]
-        paths = {id(module): path for path, module in self.model.named_modules()}
-        modules = (f.f_locals["self"] for f in frames if f.f_code is compat.CALL_WITH_HOOKS)
-        module = next((paths[id(m)] for m in modules if id(m) in paths), self._outer)
+        expected = tape.calls[len(self._log)]
+        paths = {id(module): path for path, module in self._model.named_modules()}
+        running = (f.f_locals["self"] for f in frames if f.f_code is compat.CALL_WITH_HOOKS)
+        module = next((paths[id(m)] for m in running if id(m) in paths), self._top_level)
         while module and not (module in tape.modules and _contains(module, expected.module)):
             module = module.rpartition(".")[0]
         return Divergence(module, line or expected.line)
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """What is made inside stays in the garbage collector's youngest generation."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def _was_seeded_since(state: Tensor) -> bool:
-    """Any other change to torch's generator comes from another thread."""
+    """Whether torch's generator was just seeded. A replay draws nothing, so any other change to it
+    comes from another thread."""
     if (now := torch.get_rng_state()).equal(state):
         return False
     return now.equal(torch.Generator().manual_seed(torch.initial_seed()).get_state())
 
 
-def _frames() -> Iterator[FrameType]:
-    """The running ones, innermost first."""
+def _running_frames() -> Iterator[FrameType]:
+    """Innermost first."""
     return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
 
 
 def _frames_of(error: BaseException) -> Iterator[FrameType]:
+    """Innermost first."""
     return reversed([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
 
 
 def _contains(outer: str, inner: str) -> bool:
+    """Whether one module's path is another's, or that of a module around it."""
     return f"{inner}.".startswith(f"{outer}.")

@@ -1,13 +1,12 @@
-"""The torch calls that a model's Python made while it was traced, and the answers that it got.
+"""The torch calls that a model's Python made while it was traced, and the results that it got.
 
 The graph is what those calls became after rewrites. The tape has them as the model spelt them, so
-that `replay` can tell whether the Python still makes the same ones.
+that a replay can tell whether the Python still makes the same ones.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,12 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from fxpipe._torch import compat
-from fxpipe.ir.graph import SourceLine, TensorMeta, map_leaves, value
+from fxpipe.ir.graph import SourceLine, TensorMeta
 from fxpipe.ir.pytree import (
     CONCRETE,
     PLAIN_TORCH,
     SYMBOLIC,
     Branch,
+    KeyPath,
     Leaf,
     TreeSpec,
     flatten,
@@ -29,38 +29,52 @@ from fxpipe.ir.pytree import (
     unflatten,
     with_constants,
 )
-from fxpipe.ir.sizes import Dim, SizeSymbols, SymbolicSize, depends_on_data, expression
-from fxpipe.state.call_monitor import current_line
-from fxpipe.state.watcher import StateGuard
-from fxpipe.tracer.autograd_functions import AutogradFunctionCall
-from fxpipe.tracer.proxy import Proxy, ProxyTracker
-from fxpipe.tracer.replay.overrides import Override
+from fxpipe.ir.sizes import Dim, SymbolicSize, expression
+from fxpipe.state.call_monitor import ShadowedBuiltin
+from fxpipe.state.guard import StateGuard
+from fxpipe.tracer.proxy import Proxy
 
 # What a tape has in place of a function, for events that are no torch call.
-ASKS_IF_FAKE, CHECKPOINTS, RETURNS, KEEPS = "asks if fake", "checkpoints", "returns", "keeps"
+ASKS_IF_FAKE = "asks if fake"  # the model tests whether a tensor is a `FakeTensor`
+CHECKPOINTS = "checkpoints"  # it enters a reentrant `torch.utils.checkpoint`
+RETURNS = "returns"  # with the tensors of its output
+KEEPS = "keeps"  # with the indices of the proxies that outlive the run
 
-ArgumentSite = tuple[
-    SourceLine | None, Any, int
-]  # a line, the function that it calls, and an argument's index
+ArgumentSite = tuple[SourceLine | None, Any, int]  # a line, the function called, a leaf's index
 
-_COMPARABLE = {type(None), type(...), bool, int, float, complex, str, bytes, *PLAIN_TORCH}
+_COMPARED_BY_VALUE = {type(None), type(...), bool, int, float, complex, str, bytes, *PLAIN_TORCH}
 
 
 class CallSignature(NamedTuple):
-    """A call, in a form that compares at C speed."""
+    """A call, in a form that compares at C speed. `add_arguments` fills in the two lists."""
 
     func: Any
-    modes: tuple[Any, ...]
+    modes: tuple[Any, ...]  # from `mode_reader`
     kinds: list[Any]  # the arguments' types, with the lengths and keys of containers
-    values: list[Any]  # each leaf itself, a handle's index, or `(id,)` for any other object
+    values: list[Any]  # each leaf itself, a proxy's index, or `(id,)` for any other object
+
+    @property
+    def has_tensors(self) -> bool:
+        return Proxy in self.kinds or Tensor in self.kinds
+
+    def has_form_of(self, other: CallSignature) -> bool:
+        """Whether the two differ at most in their values."""
+        return self[:3] == other[:3]
+
+    def repeats(self, previous: CallSignature) -> bool:
+        """Whether it is a second `requires_grad_` in a row on one proxy, which a tape leaves out.
+
+        Libraries register one more hook that makes this call whenever checkpointing is turned on.
+        """
+        return self.func is Tensor.requires_grad_ and Proxy in previous.kinds and self == previous
 
 
 @dataclass(frozen=True)
 class DynamicNumber:
-    """A number that the graph takes as it comes."""
+    """A number that varies from call to call. The replay finds it, and the graph has a symbol."""
 
     symbol: str
-    factor: Dim = 1  # the part that follows from the sizes
+    factor: Dim = 1  # the number is the symbol times this function of the sizes
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,35 +93,39 @@ class OpaqueCallKey(NamedTuple):
 
     @classmethod
     def of(cls, callee: Any, arguments: Any) -> OpaqueCallKey:
-        pending, containers = [flatten(arguments)[1]], []
-        for spec in pending:
+        specs, containers = [flatten(arguments)[1]], []
+        for spec in specs:  # which grows
             if isinstance(spec, Branch):
                 containers.append((spec.kind, len(spec.children)))
-                pending += (child for _, child in spec.children)
+                specs += (child for _, child in spec.children)
         return cls(id(callee), tuple(containers))
 
 
 class ReturnedProxy(NamedTuple):
-    """A result that is a handle which the model has already."""
+    """A result that is a proxy which the model has already."""
 
-    position: int
+    position: int  # its `tape_index`
     meta: TensorMeta
 
 
 class ReturnedArgument(NamedTuple):
     """A result that is a real tensor which the call was given."""
 
-    position: int
+    position: int  # among the signature's values
 
 
 @dataclass(eq=False, slots=True)
 class TapedCall:
-    signature: CallSignature  # whose values may also be a `SymbolicSize`, a `DynamicNumber` or a `CapturedTensor`
+    """One entry of a tape: a call, where it was made, and how to build its result."""
+
+    # Its values may also be a `SymbolicSize`, a `DynamicNumber` or a `CapturedTensor`.
+    signature: CallSignature
     module: str
     line: SourceLine | None
-    handles: int  # how many the model had been given before
-    result: TreeSpec | None = None  # None for just one new handle
-    leaves: tuple[Any, ...] = ()  # a `TensorMeta` for each new handle
+    proxies_before: int  # how many the model had been given
+    result: TreeSpec | None = None  # None for just one new proxy
+    # Each is a `TensorMeta` for a new proxy, a `ReturnedProxy`, a `ReturnedArgument` or a size.
+    leaves: tuple[Any, ...] = ()
 
     def site(self, index: int) -> ArgumentSite:
         return self.line, self.signature.func, index
@@ -115,195 +133,99 @@ class TapedCall:
 
 @dataclass(eq=False)
 class Tape:
+    """The calls of one trace in order, and what a replay has to set up to see the same ones."""
+
     calls: list[TapedCall] = field(default_factory=list)
     objects: dict[int, Any] = field(default_factory=dict)  # the arguments that are given by id
-    captured: dict[int, CapturedTensor] = field(default_factory=dict)
-    variables: dict[str, TapedCall] = field(default_factory=dict)
-    data_dependent: set[int] = field(default_factory=set)  # handles of unknown shape
+    captured: dict[int, CapturedTensor] = field(default_factory=dict)  # by the tensor's id
+    dynamic_numbers: dict[str, TapedCall] = field(default_factory=dict)  # by the symbol's name
+    data_dependent: set[int] = field(default_factory=set)  # proxies whose shape depends on data
     tensorless: set[Any] = field(default_factory=set)  # functions that took and gave no tensor
-    modules: set[str] = field(default_factory=set)  # that were called
-    opaque: set[int] = field(default_factory=set)  # ids of the modules, or loss_fn, not looked into
+    modules: set[str] = field(default_factory=set)  # the paths of those that were called
+    opaque: set[int] = field(default_factory=set)  # ids of the opaque modules, or of `loss_fn`
     intercepted: list[nn.Module] = field(default_factory=list)  # those, and the compiled modules
-    overrides: list[Override] = field(default_factory=list)
-    guards: dict[Any, StateGuard] = field(default_factory=dict)  # of what an untraced call can read
+    shadowed_builtins: list[ShadowedBuiltin] = field(default_factory=list)
+    # For each opaque call or custom autograd function, the state that it can read.
+    guards: dict[Any, StateGuard] = field(default_factory=dict)
 
-    def needs(self, args: Sequence[Any]) -> bool:
-        """Whether a question about a shape is on the tape. Most handles answer by themselves."""
+    def has_shape_query(self, args: Sequence[Any]) -> bool:
+        """Whether a query about the shape of `args[0]` belongs on the tape.
+
+        A proxy answers by itself, unless its shape depends on data.
+        """
         return bool(args) and getattr(args[0], "tape_index", None) in self.data_dependent
 
 
-def describe(
+def add_arguments(
     items: Iterable[Any], kinds: list[Any], values: list[Any], objects: dict[int, Any]
 ) -> None:
-    """Adds to a signature. The values come in the order in which `map_leaves` visits them."""
+    """Appends to a signature's lists, in the order of `map_leaves`. What goes in by its id is also
+    put in `objects`."""
     for item in items:
         kind = type(item)
         if kind is Proxy:
             kinds.append(kind)
             values.append(item.tape_index)
-        elif kind in _COMPARABLE:
+        elif kind in _COMPARED_BY_VALUE:
             kinds.append(kind)
             values.append(item)
         elif issubclass(kind, (tuple, list)):
             kinds += kind, len(item)
-            describe(item, kinds, values, objects)
+            add_arguments(item, kinds, values, objects)
         elif kind is slice:
             kinds.append(kind)
-            describe((item.start, item.stop, item.step), kinds, values, objects)
+            add_arguments((item.start, item.stop, item.step), kinds, values, objects)
         elif issubclass(kind, dict):
             kinds.append(tuple(item))
-            describe(item.values(), kinds, values, objects)
+            add_arguments(item.values(), kinds, values, objects)
         elif kind in CONCRETE:
             kinds.append(CONCRETE[kind])
             values.append(SymbolicSize(expression(item)))
         elif issubclass(kind, (np.number, np.bool_)):
-            describe([item.item()], kinds, values, objects)
+            add_arguments([item.item()], kinds, values, objects)
         else:
             kinds.append(Tensor if issubclass(kind, Tensor) else kind)
             values.append((id(item),))
             objects[id(item)] = item
 
 
+def event_signature(event: str, values: Iterable[Any], objects: dict[int, Any]) -> CallSignature:
+    """The signature of an event that has no result, such as `RETURNS`."""
+    signature = CallSignature(event, (), [], [])
+    add_arguments(values, signature.kinds, signature.values, objects)
+    return signature
+
+
 def mode_reader(device: torch.device) -> Callable[[], tuple[Any, ...]]:
-    """Gives a function that reads the modes which decide how a call runs."""
-    kind, hooks, depth = device.type, compat.saved_tensor_hooks, compat.dispatch_depth
+    """Gives a function that reads the modes which decide how a call runs.
+
+    Saved-tensor hooks and dispatch modes count only as far as they differ from the present ones.
+    """
+    device_type = device.type
+    hooks, depth = compat.saved_tensor_hooks, compat.dispatch_depth
     outer_hooks, outer_depth = hooks(), depth()
 
     def read() -> tuple[Any, ...]:
-        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        autocast = torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type)
         others = hooks() == outer_hooks, depth() - outer_depth, torch.get_default_dtype()
         return torch.is_grad_enabled(), autocast, others
 
     return read
 
 
-def leaves_by_path(arguments: Any) -> dict[Any, Any]:
+def leaves_by_path(arguments: Any) -> dict[KeyPath, Any]:
     """All that is inside an opaque call's arguments, which may be objects of any kind."""
     leaves, spec = flatten(arguments)
     return {path: leaves[e.index] if isinstance(e, Leaf) else e.value for path, e in paths(spec)}
 
 
-def with_symbols(arguments: Any, values: dict[Any, Any]) -> Any:
+def with_symbols(arguments: Any, values: dict[KeyPath, Any]) -> Any:
     """The arguments, with the symbolic numbers that `values` has at their paths."""
     leaves, spec = flatten(arguments)
     symbolic = {path: item for path, item in values.items() if type(item) in SYMBOLIC}
     return unflatten(with_constants(spec, symbolic), leaves) if symbolic else arguments
 
 
-class TapeWriter:
-    """Writes the tape of one attempt, and makes a symbol of each number at a `varying` site."""
-
-    def __init__(
-        self,
-        builder: ProxyTracker,
-        symbols: SizeSymbols,
-        device: torch.device,
-        varying: Container[ArgumentSite],
-    ) -> None:
-        self.tape, self._modes = Tape(), mode_reader(device)
-        self._builder, self._symbols, self._varying = builder, symbols, varying
-        self._handles = 0
-        self.scales_sizes = True  # whether the sizes in a replay are the whole batch's
-
-    def number(self, handle: Proxy) -> TensorMeta:
-        """Notes that the model is given a new handle."""
-        handle.tape_index, self._handles = self._handles, self._handles + 1
-        meta = self._meta(handle)
-        if depends_on_data(meta.shape):
-            self.tape.data_dependent.add(handle.tape_index)
-        return meta
-
-    def begin(self, func: Any, args: Any, kwargs: Any, module: str) -> tuple[TapedCall, Any, Any]:
-        """The entry for a call, and the arguments that the call is to be recorded with."""
-        signature = CallSignature(func, self._modes(), [], [])
-        arguments = (*args, kwargs) if kwargs else args
-        describe(arguments, signature.kinds, signature.values, self.tape.objects)
-        call = TapedCall(signature, module, current_line(), self._handles)
-        positions, given = itertools.count(), list(signature.values)
-
-        def generalise(leaf: Any) -> Any:
-            index = next(positions)
-            if type(leaf) is not Proxy and call.site(index) in self._varying:
-                leaf = self._variable(call, index, leaf)
-            elif type(leaf) is np.ndarray and is_torch_function(func):
-                leaf = torch.from_numpy(leaf.copy())
-                signature.values[index], self.tape.objects[id(leaf)] = (id(leaf),), leaf
-            return leaf
-
-        generalised = map_leaves(generalise, (args, kwargs))
-        args, kwargs = (args, kwargs) if signature.values == given else generalised
-        return call, args, kwargs
-
-    def _variable(self, call: TapedCall, index: int, leaf: Any) -> Any:
-        given = call.signature.values[index]
-        if type(given) in (int, float):
-            factor, result = 1, (symbol := self._symbols.new_number(given))
-        elif type(leaf) is torch.SymFloat and self.scales_sizes:  # as in `beta / len(x)`
-            factor, result = given.expr, leaf * (symbol := self._symbols.new_number(1.0))
-        else:
-            return leaf
-        call.signature.values[index] = DynamicNumber(expression(symbol).name, factor)
-        self.tape.variables[expression(symbol).name] = call
-        return result
-
-    def end(self, call: TapedCall, result: Any) -> None:
-        leaves, spec = flatten(result)
-        values = call.signature.values
-        tensorless = not (has_tensors(call.signature) or any(isinstance(x, Tensor) for x in leaves))
-        if tensorless and is_torch_function(call.signature.func):
-            self.tape.tensorless.add(call.signature.func)  # such as a change of mode
-            return
-        if self.tape.calls and repeats(self.tape.calls[-1].signature, call.signature):
-            return
-        call.leaves = tuple(self._answer(leaf, values) for leaf in leaves)
-        is_new_handle = isinstance(spec, Leaf) and isinstance(call.leaves[0], TensorMeta)
-        call.result = None if is_new_handle else spec
-        values[:] = map(self._capture, values)
-        self.tape.calls.append(call)
-
-    def note(self, event: str, values: Iterable[Any], module: str) -> None:
-        """Adds an event that has no answer."""
-        signature = CallSignature(event, (), [], [])
-        describe(values, signature.kinds, signature.values, self.tape.objects)
-        signature.values[:] = map(self._capture, signature.values)
-        self.tape.calls.append(TapedCall(signature, module, None, self._handles))
-
-    def _answer(self, leaf: Any, values: list[Any]) -> Any:
-        if type(leaf) is Proxy:
-            is_new = leaf.tape_index < 0
-            return self.number(leaf) if is_new else ReturnedProxy(leaf.tape_index, self._meta(leaf))
-        if isinstance(leaf, Tensor):
-            return ReturnedArgument(values.index((id(leaf),)))
-        return leaf if depends_on_data([expression(leaf)]) else SymbolicSize(expression(leaf))
-
-    def _meta(self, handle: Proxy) -> TensorMeta:
-        return value(self._builder.track(handle).node)
-
-    def _capture(self, token: Any) -> Any:
-        tensor = self.tape.objects[token[0]] if type(token) is tuple else None
-        if not isinstance(tensor, Tensor) or isinstance(tensor, nn.Parameter):
-            return token
-        if id(tensor) not in self.tape.captured:
-            name = str(self._builder.track(tensor).weight)
-            self.tape.captured[id(tensor)] = CapturedTensor(name, tensor)
-        return self.tape.captured[id(tensor)]
-
-
-def returned_tensors(leaves: Iterable[Any], loss: Any) -> list[Any]:
-    """What a tape has of a call's results."""
+def returned_tensors(leaves: Iterable[Any], loss: Any) -> list[Tensor]:
+    """The values of the event `RETURNS`."""
     return [leaf for leaf in (*leaves, loss) if isinstance(leaf, Tensor)]
-
-
-def repeats(last: CallSignature, signature: CallSignature) -> bool:
-    """Whether a call adds nothing to the last. Libraries register one more hook that makes this
-    call whenever checkpointing is turned on."""
-    return signature.func is Tensor.requires_grad_ and Proxy in last.kinds and signature == last
-
-
-def is_torch_function(func: Any) -> bool:
-    """The others run the user's code, which gets its arguments as they are."""
-    return not isinstance(func, (AutogradFunctionCall, OpaqueCallKey))
-
-
-def has_tensors(signature: CallSignature) -> bool:
-    return Proxy in signature.kinds or Tensor in signature.kinds

@@ -17,8 +17,9 @@ from fxpipe._torch.devices import Readback
 from fxpipe.ir.axis_rules import table
 from fxpipe.ir.evaluator import NodeEvaluator
 from fxpipe.ir.graph import AtenCall, ancestors, info, is_random_node, leaves_of
-from fxpipe.tracer.recorder import ValueGuard
+from fxpipe.ir.trace import ValueGuard
 
+# Besides views and elementwise operations, these cannot fail on any values.
 _TAKE_ANY_VALUES = {
     *("all", "any", "sum", "mean", "min", "max", "amin", "amax", "cumsum", "argmax", "sort"),
     *("cat", "stack", "constant_pad_nd", "flip", "roll", "clone", "to_copy", "copy", "isin"),
@@ -32,17 +33,18 @@ def failed_guard(
     readback: Readback,
     before_readback: Callable[[bool], None] | None = None,
 ) -> ValueGuard | None:
-    """The first that would read another value than it did.
+    """The first guard whose node now has another value than when it was traced.
 
     `before_readback` is called before the last wait, to add to it. It is told whether a branch of the
     model's own is still unchecked.
     """
     pending: list[tuple[ValueGuard, Callable[[], Any]]] = []
 
-    def has_open_branch() -> bool:  # The code after a shortcut is valid either way.
+    def has_unchecked_branch() -> bool:
+        """The code after a shortcut is valid either way, so those do not count."""
         return any(not guard.shortcut for guard, _ in pending)
 
-    def settle() -> ValueGuard | None:
+    def read_pending() -> ValueGuard | None:
         if pending:
             readback.wait()
         failed = next((guard for guard, read in pending if read() != guard.value), None)
@@ -50,12 +52,12 @@ def failed_guard(
         return failed
 
     for guard in guards:
-        if has_open_branch() and not cannot_fail(guard.node) and (failed := settle()):
+        if has_unchecked_branch() and not cannot_fail(guard.node) and (failed := read_pending()):
             return failed
         pending.append((guard, values.read_later(guard.node, readback)))
     if before_readback:
-        before_readback(has_open_branch())
-    return settle()
+        before_readback(has_unchecked_branch())
+    return read_pending()
 
 
 def cannot_fail(node: Node) -> bool:
@@ -83,5 +85,5 @@ def _reads_data(node: Node) -> bool:
     )
 
 
-def _never_faults(step: AtenCall) -> bool:
-    return step.op.is_view or step.name in _TAKE_ANY_VALUES or table.is_elementwise(step)
+def _never_faults(call: AtenCall) -> bool:
+    return call.op.is_view or call.name in _TAKE_ANY_VALUES or table.is_elementwise(call)
