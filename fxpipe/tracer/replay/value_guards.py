@@ -35,8 +35,8 @@ def failed_guard(
 ) -> ValueGuard | None:
     """The first guard whose node now has another value than when it was traced.
 
-    `before_readback` is called before the last wait, to add to it. It is told whether a branch of the
-    model's own is still unchecked.
+    `before_readback` is called before the last wait, to add to it. It is told whether a branch of
+    the model's own is still unchecked.
     """
     pending: list[tuple[ValueGuard, Callable[[], Any]]] = []
 

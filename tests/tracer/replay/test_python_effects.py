@@ -241,7 +241,9 @@ def test_an_iterator_is_advanced_once_for_each_step(late, device):
 def test_state_that_cannot_be_wound_back_is_refused():
     hidden = library("steps = iter(range(2, 99))\ndef advance(): return next(steps)").advance
     pipe, _ = split(Net(block=lambda: Layer(lambda _, x: x * hidden())), loss_fn=square)
-    with pytest.raises(RuntimeError, match=r"blocks\.0 \(.*test_python_effects\.py:\d+\) computes some"):
+    with pytest.raises(
+        RuntimeError, match=r"blocks\.0 \(.*test_python_effects\.py:\d+\) computes some"
+    ):
         pipe.train_step(rows())
 
 
