@@ -139,7 +139,7 @@ def as_written(model: nn.Module, batch: dict[str, Any], cluster: Cluster, count:
         trace, point = program_cache.trace(
             program_cache.inputs((), batch, None), StepSeed(), for_loss=True
         )
-    return program_cache.variant(trace, for_loss=True).costs.chain(point, count)
+    return program_cache.program_for(trace, for_loss=True).costs.chain(point, count)
 
 
 def even_split(chain: Chain, cluster: Cluster, microbatches: int, name: str) -> Timeline:
@@ -179,7 +179,7 @@ def memory(names: list[str]) -> None:
             program_cache = ProgramCache(model, cluster, Constraints(), None, {})
             inputs = program_cache.inputs((), batch_for(model, 8 * ranks), None)
             trace, point = program_cache.trace(inputs, StepSeed(), for_loss=True)
-            costs = program_cache.variant(trace, for_loss=True).costs
+            costs = program_cache.program_for(trace, for_loss=True).costs
             request = program_cache.planner.request(costs, point, backward=True, barrier=False)
             default, swept = search(request), list(_sweep_limits(request))
             fastest = min(swept, key=lambda plan: plan.step_seconds)

@@ -28,6 +28,7 @@ from fxpipe.runtime.params.tensor_parallel import TensorParallelRanks
 from fxpipe.runtime.pipeline import Pipeline
 from fxpipe.runtime.program_cache import ProgramCache
 from fxpipe.runtime.runners.processes import ProcessRunner
+from fxpipe.runtime.runners.runner import Runner
 from fxpipe.runtime.runners.threads import ThreadRunner
 from fxpipe.storage.weight_store import WeightStore
 
@@ -51,7 +52,7 @@ def auto_pipeline(
     if example_args is not None or example_kwargs is not None:
         inputs, for_loss = example_call(engine.program_cache, example_args, example_kwargs)
         with runner.operation("plans from an example"):
-            engine.prepare(inputs, StepSeed(), for_loss)
+            engine.ensure_placed(inputs, StepSeed(), for_loss)
     elif chosen.fsdp or engine.program_cache.planner.parallelism.replaces_parameters:
         if not chosen.constraints.plan:
             raise ValueError(
@@ -110,7 +111,7 @@ def recommend(
     inputs, for_loss = example_call(program_cache, example_args, example_kwargs)
 
     def trace(split: frozenset[str]) -> Any:
-        return program_cache.afresh(split).trace(inputs, StepSeed(), for_loss)
+        return program_cache.without_traces(split).trace(inputs, StepSeed(), for_loss)
 
     with torch.inference_mode(False), torch.enable_grad():
         return rank_layouts(
@@ -134,7 +135,7 @@ def as_module(model: Any) -> nn.Module:
     return model
 
 
-def _hire(model: nn.Module, options: Options) -> tuple[ThreadRunner, Cluster]:
+def _hire(model: nn.Module, options: Options) -> tuple[Runner, Cluster]:
     """A process for each rank under a launcher, and otherwise a thread."""
     processes = process_count()
     if processes > 1 and options.backend != "in-process":
@@ -187,7 +188,7 @@ def _described(model: nn.Module, options: Options) -> tuple[Cluster, Parallelism
     return divide(_as_found(cluster, model), pipeline, data, tensor)
 
 
-def _copies(runner: ThreadRunner) -> tuple[Parallelism, TensorGroup | None]:
+def _copies(runner: Runner) -> tuple[Parallelism, TensorGroup | None]:
     if not isinstance(runner, ProcessRunner):
         return Parallelism(), None
     return Parallelism(runner.mesh.size(DATA), runner.mesh.size(TENSOR)), TensorParallelRanks.of(

@@ -117,7 +117,7 @@ def _layouts(name: str) -> dict[str, Layout]:
     inputs = program_cache.inputs((), batch, None)
     plan = program_cache.place(inputs, StepSeed(), for_loss=True)
     trace, point = program_cache.trace(inputs, StepSeed(), for_loss=True)
-    ours = program_cache.variant(trace, for_loss=True).costs.chain(point, MICROBATCHES)
+    ours = program_cache.program_for(trace, for_loss=True).costs.chain(point, MICROBATCHES)
     stages = PrefixCosts(ours, cluster).stages(
         program_cache.planner.cuts(plan, ours.names), plan.ranks
     )

@@ -29,7 +29,9 @@ from fxpipe.options import Options
 from fxpipe.partition.constraints import cuts_matching
 from fxpipe.partition.hardware.resolve import resolve_cluster
 from fxpipe.partition.plan import Plan
-from fxpipe.runtime.program_cache import CachedProgram, ProgramCache, explaining_batch_mismatch
+from fxpipe.runtime.cached_program import CachedProgram
+from fxpipe.runtime.call import explaining_batch_mismatch
+from fxpipe.runtime.program_cache import ProgramCache
 
 Values = dict[Any, Tensor]  # by the node or the feed that a segment knows each as
 
@@ -111,7 +113,7 @@ class ModelCutter:
                 f"The model writes to its input {inputs.names[min(trace.updates)]}, which another "
                 "engine cannot hand back. Clone it in the model, or use auto_pipeline."
             )
-        return program_cache.variant(trace, self._for_loss), point
+        return program_cache.program_for(trace, self._for_loss), point
 
     def cuts(self, variant: CachedProgram, point: SizePoint) -> tuple[int, ...]:
         return cuts_matching(self.plan, variant.costs.chain(point, 1))

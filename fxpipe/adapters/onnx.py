@@ -21,7 +21,7 @@ from fxpipe.ir.inputs import Inputs
 from fxpipe.ir.pytree import unflatten
 from fxpipe.ir.sizes import SizePoint, evaluate
 from fxpipe.ir.trace import Trace
-from fxpipe.runtime.program_cache import CachedProgram
+from fxpipe.runtime.cached_program import CachedProgram
 
 
 def to_onnx(

@@ -1,1 +1,4 @@
-"""Stages and a plan become results: one executor over a communication backend."""
+"""Runs a model's stages under a plan, and returns the unsplit model's results.
+
+pipeline -> engine -> program_cache (trace and plan) -> lowering -> execution, on a runner
+"""

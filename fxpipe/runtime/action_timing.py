@@ -5,13 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import dropwhile, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.schedule.actions import Action, F
+from fxpipe.runtime.lowering.instructions import Compute
 from fxpipe.viz.recording import RecordedLane, Recording
 from fxpipe.viz.spans import ActionSpan
 
@@ -29,30 +29,29 @@ def record(engine: Engine) -> Iterator[Recording]:
         for device in {runner.devices[rank] for rank in runner.ranks} - {torch.device("cpu")}:
             torch.accelerator.synchronize(device)
         # The processes leave this together, which is all that sets their clocks alike.
-        processes = len(runner.gather("begins a recording", None))
+        processes = len(runner.world.all_gather_object("begins a recording", None))
     clocks = {rank: _Clock(runner.devices[rank]) for rank in runner.ranks}
     entries: dict[int, list[_Entry]] = {rank: [] for rank in runner.ranks}
 
     @contextmanager
-    def observe(rank: int, action: Action, length: int) -> Iterator[None]:
+    def observe(rank: int, instruction: Compute) -> Iterator[None]:
         start = clocks[rank].mark()
         yield
         assert engine.plan
-        entries[rank].append(_Entry(engine.plan, action, length, start, clocks[rank].mark()))
+        entries[rank].append(_Entry(engine.plan, instruction, start, clocks[rank].mark()))
 
-    runner.observer = observe
-    try:
+    with runner.observing(observe):
         yield recording
-    finally:
-        runner.observer = None
     where = f", process {runner.mesh.rank}" if processes > len(runner.devices) else ""
     ours = [
-        RecordedLane(rank, f"rank {rank}{where}", _steps(rank, entries[rank], clocks[rank]))
+        RecordedLane(rank, f"rank {rank}{where}", _steps(entries[rank], clocks[rank]))
         for rank in runner.ranks
     ]
     with runner.operation("ends a recording"):
         recording.lanes = [
-            lane for some in runner.gather("ends a recording", ours) for lane in some
+            lane
+            for some in runner.world.all_gather_object("ends a recording", ours)
+            for lane in some
         ]
     if all(lane.steps for lane in recording.lanes):
         recording.plan = entries[runner.ranks[0]][-1].plan
@@ -60,8 +59,7 @@ def record(engine: Engine) -> Iterator[Recording]:
 
 class _Entry(NamedTuple):
     plan: Plan
-    action: Action
-    length: int  # of the run of like actions that it begins
+    instruction: Compute
     start: Any
     end: Any
 
@@ -87,19 +85,16 @@ class _Clock:
         return self._origin.elapsed_time(mark) / 1000
 
 
-def _steps(rank: int, entries: list[_Entry], clock: _Clock) -> list[list[ActionSpan]]:
+def _steps(entries: list[_Entry], clock: _Clock) -> list[list[ActionSpan]]:
     """Divides the actions into steps. One begins at a new plan, or at a repeated forward pass."""
     steps: list[list[ActionSpan]] = []
     seen: set[Action] = set()
     latest = None
-    for plan, action, length, start, end in entries:
+    for plan, instruction, start, end in entries:
+        action, numbers = instruction.action, instruction.microbatches
         if plan is not latest or (action.kind is F and action in seen):
             steps.append([])
             seen, latest = set(), plan
         seen.add(action)
-        numbers: tuple[int, ...] = (action.microbatch,)
-        if length > 1:
-            alike = (a for a in dropwhile(action.__ne__, plan.actions[rank]) if a[:2] == action[:2])
-            numbers = tuple(a.microbatch for a in islice(alike, length))
         steps[-1].append(ActionSpan(*action[:2], numbers, clock.seconds(start), clock.seconds(end)))
     return steps

@@ -1,212 +1,118 @@
-"""Carries out one call: finds its trace and plan, places the weights the first time, and runs."""
+"""Carries out a call: finds its trace and its plan, lowers the plan, and runs the step."""
 
 from __future__ import annotations
 
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from fxpipe._torch.colocate import colocate_model_calls
-from fxpipe._torch.devices import Readback, device_guard
+from fxpipe._torch.devices import Readback
 from fxpipe._torch.rng import StepSeed
-from fxpipe.codegen.export.files import export
-from fxpipe.codegen.export.package import PackageSource
 from fxpipe.ir.graph import LOSS, Untraceable, value
 from fxpipe.ir.inputs import Inputs
 from fxpipe.ir.program import Program
-from fxpipe.ir.pytree import flatten, unflatten
 from fxpipe.ir.sizes import SizePoint
 from fxpipe.ir.trace import Trace, Untraced
 from fxpipe.partition.plan import Plan
+from fxpipe.runtime.cached_program import CachedProgram, PreparedCall
+from fxpipe.runtime.call import PipelineCall, explaining_batch_mismatch
+from fxpipe.runtime.execution.loss import check_loss
 from fxpipe.runtime.execution.python_run import PythonRun
-from fxpipe.runtime.execution.step import PipelineStep, scale
-from fxpipe.runtime.program_cache import (
-    CachedProgram,
-    PreparedCall,
-    ProgramCache,
-    explaining_batch_mismatch,
-)
+from fxpipe.runtime.execution.step import PipelineStep
+from fxpipe.runtime.execution.untraced import run_untraced
+from fxpipe.runtime.lowering.cache import ExecutableCache
+from fxpipe.runtime.lowering.instructions import Executable
+from fxpipe.runtime.lowering.mode import CallMode
+from fxpipe.runtime.program_cache import ProgramCache
 from fxpipe.runtime.replicas.branches import trace_shard
 from fxpipe.runtime.replicas.one_row import with_two_rows
-from fxpipe.runtime.runners.threads import ThreadRunner
+from fxpipe.runtime.runners.runner import Runner
 from fxpipe.runtime.side_effects.retries import RetryPolicy
 from fxpipe.runtime.staged_program import StagedProgram
 from fxpipe.storage.weight_store import WeightStore
 from fxpipe.tracer.autograd_functions import is_tracing
-from fxpipe.tracer.request import default_loss
+
+T = TypeVar("T")
 
 
 class Engine:
+    """What a `Pipeline` delegates to. It takes each call from its arguments to its result.
+
+    `program_cache` traces and plans, `runner` runs the ranks, and `store` loads the weights.
+    """
+
     def __init__(
-        self,
-        program_cache: ProgramCache,
-        runner: ThreadRunner,
-        store: WeightStore,
-        compile: bool = False,
+        self, program_cache: ProgramCache, runner: Runner, store: WeightStore, compile: bool = False
     ) -> None:
-        self.program_cache, self.runner, self.store, self._compile = (
-            program_cache,
-            runner,
-            store,
-            compile,
-        )
-        if (
-            program_cache.traces.home.type == "meta"
-        ):  # The store has put its other tensors on the CPU.
-            program_cache.traces.home = torch.device("cpu")
-        self.plan = program_cache.planner.placement  # of the latest call
-        self.latest: Inputs | None = None  # kept for export, which traces the current mode
+        self.program_cache = program_cache
+        self.runner = runner
+        self.store = store
         self.lock = threading.RLock()
-        self.is_placed, self._warned = False, set[str]()
+        # These three are of the latest call.
+        self.plan = program_cache.planner.placement
+        self.executable: Executable | None = None  # None if the model ran untraced
+        self.latest_inputs: Inputs | None = None  # for export, which traces them again
+        self._compile = compile
+        self._executables = ExecutableCache(runner.placement, runner.spans_processes)
         self._retries = RetryPolicy(runner)
+        self._warnings: set[str] = set()
+        if program_cache.traces.home.type == "meta":  # The store has put other tensors on the CPU.
+            program_cache.traces.home = torch.device("cpu")
 
-    def prepare(self, inputs: Inputs, seed: StepSeed, for_loss: bool) -> None:
-        """The first time, plans and moves each weight to the device of its stage."""
-        if not self.is_placed:
-            decide = partial(self.runner.decide, "places the weights")
-            traceable = with_two_rows(inputs) if self.runner.replicas else inputs
-            self.place(self.program_cache.place(traceable, seed, for_loss, decide))
-            self.latest = inputs.detached()
-
-    def place(self, plan: Plan) -> None:
-        self.plan = plan = replace(plan, parallelism=self.program_cache.planner.parallelism)
-        self.runner.placement.place(plan, self.store.place)
-        self.is_placed = True
-        if (
-            self.program_cache.planner.parallelism.replaces_parameters
-        ):  # which the first trace holds
-            self.program_cache = self.program_cache.afresh()
-
-    def call(self, inputs: Inputs, loss_scale: Any, seed: StepSeed) -> Any:
-        """The model's output; or with a `loss_scale`, the loss, having back-propagated it."""
+    def call(self, call: PipelineCall) -> Any:
+        """The model's output; or for a `train_step`, the loss, having back-propagated it."""
         if is_tracing():
             raise Untraceable("calls another pipeline, whose output is better passed as a target")
-        what = "calls the pipeline" if loss_scale is None else "calls train_step"
         with self.lock, self._retries.calling():
             while True:
-                self.program_cache.traces.expect(self._retries.expected)
                 python, readback = PythonRun(), Readback()
-                try:
-                    with (
-                        python,
-                        self._retries.trying(),
-                        self.runner.calling(what, inputs, seed, readback),
-                    ):
-                        return self._call(inputs, loss_scale, seed, readback, python)
-                except Exception as error:
-                    if not self._retries.recover(error, self.program_cache.traces):
-                        raise
-
-    def _call(
-        self, inputs: Inputs, loss_scale: Any, seed: StepSeed, readback: Readback, python: PythonRun
-    ) -> Any:
-        for_loss = loss_scale is not None
-        given = (*inputs.tensors, loss_scale)
-        contained = for_loss and not any(getattr(item, "requires_grad", False) for item in given)
-        is_shard = bool(self.runner.replicas)
-        python.match, known = self.program_cache.find(inputs, seed, for_loss, readback, is_shard)
-        known = known and replace(known, self_contained=contained)
-        agreed = self.runner.agree(known)
-        ready = known if agreed else self._trace_and_plan(inputs, seed, for_loss, contained, python)
-        if isinstance(ready, Untraced):
-            with (
-                self.runner.placement.running_unsplit(ready.reason),
-                explaining_batch_mismatch(inputs),
-                seed.unmanaged(),
-            ):
-                result = self._call_untraced(inputs, loss_scale)
-        else:
-            assert ready
-            result = self._call_traced(
-                PipelineStep(ready, seed, self.runner), inputs, loss_scale, python
-            )
-        self.latest = inputs.detached()
-        return result
-
-    def _trace_and_plan(
-        self, inputs: Inputs, seed: StepSeed, for_loss: bool, contained: bool, python: PythonRun
-    ) -> PreparedCall | Untraced:
-        self.prepare(inputs, seed, for_loss)
-        program_cache, replicas = self.program_cache, self.runner.replicas
-
-        def get(batch: Inputs) -> tuple[Trace | Untraced, SizePoint]:
-            if replicas or not python.match:
-                python.undo()
-                python.match = program_cache.match(batch, seed, for_loss)
-            return program_cache.planner.localise(python.match.trace), python.match.point
-
-        trace, point = trace_shard(replicas, inputs, seed, get) if replicas else get(inputs)
-        if isinstance(trace, Untraced):
-            plan = program_cache.plan_untraced(trace)
-            self._adopt(self.runner.settle(lambda: None, plan, lambda: plan), trace.reason)
-            return trace
-        if for_loss:
-            _check_loss(trace.loss and value(trace.loss), program_cache.loss_fn)
-        variant = program_cache.variant(trace, for_loss)
-        prepared = PreparedCall(variant, self._plan(variant, point, not for_loss), point, contained)
-        self.runner.compare_shards(prepared)
-        return prepared
-
-    def _call_traced(
-        self, step: PipelineStep, inputs: Inputs, loss_scale: Any, python: PythonRun
-    ) -> Any:
-        program, trace, for_loss = step.program, step.trace, loss_scale is not None
-        step.stages.in_place = for_loss and self.program_cache.is_memory_tight(step.plan)
-        self._adopt(step.plan, program.obstacle if step.plan.microbatches == 1 else None)
-        home = inputs.tensors[0].device if inputs.tensors else self.runner.devices[0]
-        with (
-            step.stages.user_code.journaled(self._retries, inputs.tensors, step.stages.in_place),
-            self._undoing_gradients(step) if for_loss else nullcontext(),
-        ):
-            with explaining_batch_mismatch(inputs):
-                results = step.forward(inputs.tensors, loss_scale)
-            step.stages.user_code.check()
-            kept = (results[node].to(home) for node in trace.kept)
-            python.finish(map(Tensor.detach, kept) if for_loss else kept)
-            if trace.loss is not None and for_loss:
-                return _back_propagate(results[trace.loss], loss_scale).to(home)
-        moved = {node: tensor.to(home) for node, tensor in results.items()}
-        return python.output(trace, moved, step.point)
+                with self._attempt(call, python, readback):
+                    prepared = self._prepare(call, python, readback)
+                    if isinstance(prepared, Untraced):
+                        return self._run_untraced(call, prepared)
+                    step = self._step(call, prepared)
+                    with step.undone_on_failure(self._retries):
+                        return step.finish(step.forward(), python)
 
     @contextmanager
-    def _undoing_gradients(self, step: PipelineStep) -> Iterator[None]:
-        """Autograd gives the tail's weights their gradients before the stages have committed."""
-        weights = step.trace.weights
-        outside = step.supply.loans.read_outside
-        early = (weight for name, weight in weights.items() if name in outside)
-        before = {w: w.grad if w.grad is None else w.grad.clone() for w in early if w.is_leaf}
-        try:
+    def running(self, what: str, inputs: Inputs, seed: StepSeed) -> Iterator[None]:
+        """Surrounds an operation on a batch that runs no schedule, such as generation."""
+        with self.lock, self.runner.calling(what, PipelineCall(inputs, seed), Readback()):
+            if self.runner.rounds:
+                self.runner.rounds.open(None, self.runner.replicas)
             yield
-        except BaseException:
-            if step.stages.touched_gradients:
-                self.runner.uncommitted = weights
-            for weight, grad in before.items():
-                weight.grad = grad
-            raise
 
-    def _call_untraced(self, inputs: Inputs, loss_scale: Any) -> Any:
-        args, kwargs, target = inputs.call()
-        loss_fn = self.program_cache.loss_fn
-        spread = len({*self.runner.devices, *(tensor.device for tensor in inputs.tensors)}) > 1
-        first = self.runner.devices[0]
-        with colocate_model_calls(first) if spread else device_guard(first):
-            result = self.program_cache.model(*args, **kwargs)
-            if loss_scale is not None:
-                loss = loss_fn(result, *target) if loss_fn else default_loss(result)
-                _check_loss(loss, loss_fn)
-                result = _back_propagate(loss, loss_scale)
-        if not spread or not inputs.tensors:
-            return result
-        tensors, spec = flatten(result)
-        return unflatten(spec, [tensor.to(inputs.tensors[0].device) for tensor in tensors])
+    def ensure_placed(self, inputs: Inputs, seed: StepSeed, for_loss: bool) -> None:
+        """The first time, plans for this batch, and moves each weight to its stage's device."""
+        if self.runner.placement.is_placed:
+            return
+        traceable = with_two_rows(inputs) if self.runner.replicas else inputs
+
+        def plan_for_all(make: Callable[[], Plan]) -> Plan:
+            return self.run_on_first_process("places the weights", make)
+
+        self.place(self.program_cache.place(traceable, seed, for_loss, plan_for_all))
+        self.latest_inputs = inputs.detached()
+
+    def place(self, plan: Plan) -> None:
+        """Moves each weight to its stage's device, and loads it if it has no values yet."""
+        parallelism = self.program_cache.planner.parallelism
+        self.plan = replace(plan, parallelism=parallelism)
+        self.runner.placement.place(self.plan, self.store.place)
+        if parallelism.replaces_parameters:  # The traces so far hold the old ones.
+            self.program_cache = self.program_cache.without_traces()
+
+    def run_on_first_process(self, what: str, work: Callable[[], T]) -> T:
+        """The job's first process does the work, and all get its result."""
+        if self.runner.rounds:
+            self.runner.rounds.wait_for_all(what)
+        return self.runner.world.run_on_first(what, work)
 
     def module_outputs(self, inputs: Inputs, seed: StepSeed) -> list[tuple[str, list[Tensor]]]:
         """What each module call returns inside the pipeline, joined over the micro-batches."""
@@ -215,82 +121,119 @@ class Engine:
             return []
         returns = [(path, nodes) for path, nodes in trace.returns if path != LOSS]
         program = Program(trace, [node for _, nodes in returns for node in nodes])
-        variant = CachedProgram(self.program_cache.planner.costs(program))
-        prepared = PreparedCall(variant, self._plan(variant, point, barrier=True), point)
-        results = PipelineStep(prepared, seed, self.runner).forward(inputs.tensors)
+        cached = CachedProgram(self.program_cache.planner.costs(program))
+        call = PipelineCall(inputs, seed)
+        prepared = self._plan_and_stage(call, cached, point)
+        results = PipelineStep(call, prepared, self._lower(call, prepared), self.runner).forward()
         return [(path, [results[node].detach() for node in nodes]) for path, nodes in returns]
 
-    def export(self, folder: Path) -> Path:
-        """The job's first process writes the package."""
-        runner = self.runner
-        whole = runner.placement.whole(torch.device("cpu"), to_all=False)
-        with self.lock, runner.operation("exports"), whole:
-            runner.decide("exports", lambda: self._export(folder))
-        return folder
+    @contextmanager
+    def _attempt(self, call: PipelineCall, python: PythonRun, readback: Readback) -> Iterator[None]:
+        """Surrounds one attempt at a call, and undoes it if it fails.
 
-    def _export(self, folder: Path) -> Path:
-        assert self.latest
-        program_cache, inputs = self._unsplit_planning(), self.latest.without_target()
-        with torch.inference_mode(False), torch.enable_grad():
-            trace, point = program_cache.traces.get(inputs, None, StepSeed(), for_export=True)
-            if isinstance(trace, Untraced):
-                plan = program_cache.plan_untraced(trace)
-                return export(folder, PackageSource(program_cache.model, inputs, None, (), plan))
-            variant = program_cache.variant(trace, for_loss=False)
-            plan = program_cache.describe(variant, point)
-            cuts = program_cache.planner.cuts(plan, variant.costs.names)
-            any_batch = program_cache.traces.holds_for_one_row(trace, inputs)
-            any_mode = program_cache.traces.holds_in_other_mode(trace, inputs)
-            package = PackageSource(
-                program_cache.model, inputs, variant.program, cuts, plan, any_batch, any_mode
-            )
-            return export(folder, package)
+        It suppresses the error if another attempt will do better.
+        """
+        retries = self._retries
+        self.program_cache.traces.expect(retries.expected)
+        try:
+            with python, retries.undoing(), self.runner.calling(call.description, call, readback):
+                yield
+                self.latest_inputs = call.inputs.detached()
+        except Exception as error:
+            if not retries.recover(error, self.program_cache.traces):
+                raise
 
-    def _unsplit_planning(self) -> ProgramCache:
-        """Traces of borrowed weights must not be kept, or the weights would stay too."""
-        return self.program_cache.afresh() if self.runner.spans_processes else self.program_cache
+    def _prepare(
+        self, call: PipelineCall, python: PythonRun, readback: Readback
+    ) -> PreparedCall | Untraced:
+        """The call's program and plan: an earlier call's, if they serve on every rank."""
+        rounds, replicas = self.runner.rounds, self.runner.replicas
+        python.match, known = self.program_cache.find(call, readback, is_shard=bool(replicas))
+        all_ranks_agree = rounds is None or rounds.open(known, replicas)
+        if known and all_ranks_agree:
+            return known
 
-    def _plan(self, variant: CachedProgram, point: SizePoint, barrier: bool) -> Plan:
-        """One plan for all ranks. The first for a variant also compiles it."""
-        settle = partial(self.runner.settle, partial(variant.identify, point))
-        plan = self.program_cache.plan(variant, point, barrier, settle)
-        if variant.compiled is None:
-            cuts = self.program_cache.planner.cuts(plan, variant.costs.names)
-            variant.compiled = StagedProgram(
-                variant.program, cuts, plan.ranks, self.runner.devices, self._compile
-            )
-        return plan
+        self.ensure_placed(call.inputs, call.seed, call.for_loss)
+        trace, point = self._trace(call, python)
+        if isinstance(trace, Untraced):
+            return trace
+        if call.for_loss:
+            check_loss(trace.loss and value(trace.loss), self.program_cache.loss_fn is not None)
+        cached = self.program_cache.program_for(trace, call.for_loss)
+        prepared = self._plan_and_stage(call, cached, point)
+        if rounds and replicas:
+            rounds.compare_shards(prepared, replicas)
+        return prepared
 
-    def _adopt(self, plan: Plan, no_overlap: str | None) -> None:
-        self.plan = plan
-        constraints = self.program_cache.planner.constraints
-        message = constraints.microbatch_shortfall(plan.microbatches, no_overlap)
-        if (
-            no_overlap
-            and not (constraints.microbatches or self._warned)
-            and len(self.runner.devices) > 1
+    def _trace(self, call: PipelineCall, python: PythonRun) -> tuple[Trace | Untraced, SizePoint]:
+        """The call's trace, as this rank runs it, and its sizes."""
+        cache, replicas = self.program_cache, self.runner.replicas
+
+        def trace(batch: Inputs) -> tuple[Trace | Untraced, SizePoint]:
+            if replicas or not python.match:
+                python.undo()
+                python.match = cache.match(batch, call.seed, call.for_loss)
+            return cache.planner.localise(python.match.trace), python.match.point
+
+        if replicas:
+            return trace_shard(replicas, call.inputs, call.seed, trace)
+        return trace(call.inputs)
+
+    def _plan_and_stage(
+        self, call: PipelineCall, cached: CachedProgram, point: SizePoint
+    ) -> PreparedCall:
+        """Finds one plan for all ranks. A program's first plan also cuts it into stages."""
+        cache, rounds = self.program_cache, self.runner.rounds
+
+        def choose(known: Plan | None, make: Callable[[], Plan]) -> Plan:
+            if rounds:
+                return rounds.agree_on_plan(cached.identify(point), known, make)
+            return known or make()
+
+        plan = cache.plan(cached, point, barrier=not call.for_loss, choose=choose)
+        if cached.staged is None:
+            cuts, devices = cache.planner.cuts(plan, cached.costs.names), self.runner.devices
+            cached.staged = StagedProgram(cached.program, cuts, plan.ranks, devices, self._compile)
+        return PreparedCall(cached, cached.staged, plan, point, call.is_self_contained)
+
+    def _lower(self, call: PipelineCall, prepared: PreparedCall) -> Executable:
+        staged, plan = prepared.staged, prepared.plan
+        mode = CallMode.of(plan, linear_loss=call.for_loss and staged.program.linear)
+        return self._executables.get(staged, plan, mode, replicated=bool(self.runner.replicas))
+
+    def _step(self, call: PipelineCall, prepared: PreparedCall) -> PipelineStep:
+        plan, executable = prepared.plan, self._lower(call, prepared)
+        in_place = call.for_loss and self.program_cache.is_memory_tight(plan)
+        step = PipelineStep(call, prepared, executable, self.runner, accumulate_in_place=in_place)
+        obstacle = prepared.staged.program.obstacle if plan.microbatches == 1 else None
+        self._publish(plan, executable, obstacle)
+        return step
+
+    def _run_untraced(self, call: PipelineCall, untraced: Untraced) -> Any:
+        cache, runner = self.program_cache, self.runner
+        plan = own_plan = cache.plan_untraced(untraced)
+        if runner.rounds:
+            plan = runner.rounds.agree_on_plan(None, own_plan, lambda: own_plan)
+        self._publish(plan, None, untraced.reason)
+        with (
+            runner.placement.running_unsplit(untraced.reason),
+            explaining_batch_mismatch(call.inputs),
+            call.seed.unmanaged(),
         ):
-            message = f"one micro-batch, so its stages do not overlap: {no_overlap}"
-        if message and message not in self._warned:
-            self._warned.add(message)
+            return run_untraced(cache.model, cache.loss_fn, call, runner.devices)
+
+    def _publish(self, plan: Plan, executable: Executable | None, obstacle: str | None) -> None:
+        """Makes these the pipeline's latest, and warns once if it overlaps less than was asked.
+
+        `obstacle` says why there is only one micro-batch.
+        """
+        self.plan = plan
+        self.executable = executable
+        constraints = self.program_cache.planner.constraints
+        message = constraints.microbatch_shortfall(plan.microbatches, obstacle)
+        is_news = not (constraints.microbatches or self._warnings)
+        if obstacle and is_news and len(self.runner.devices) > 1:
+            message = f"one micro-batch, so its stages do not overlap: {obstacle}"
+        if message and message not in self._warnings:
+            self._warnings.add(message)
             warnings.warn(f"fxpipe runs {message}. print(pipe.plan) says more.", stacklevel=2)
-
-
-def _check_loss(loss: Any, loss_fn: Callable[..., Any] | None) -> None:
-    if not hasattr(loss, "requires_grad"):
-        raise ValueError(
-            "loss_fn must return a tensor."
-            if loss_fn
-            else "The model's output is no scalar and has no `loss`, so train_step has nothing to "
-            "minimise. Pass labels to the model, or loss_fn to auto_pipeline."
-        )
-    if any(dim != 1 for dim in loss.shape):
-        raise ValueError("The loss has more than one element. Reduce it to a scalar in loss_fn.")
-    if not loss.requires_grad:
-        raise ValueError("The loss depends on nothing that requires gradients: unfreeze a weight.")
-
-
-def _back_propagate(loss: Tensor, loss_scale: Any) -> Tensor:
-    with torch.autograd.set_multithreading_enabled(False):
-        scale(loss, loss_scale).backward()
-    return loss.detach()

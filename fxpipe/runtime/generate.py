@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxpipe._torch.devices import Readback, device_guard
+from fxpipe._torch.devices import device_guard
 from fxpipe._torch.rng import StepSeed
 from fxpipe.generation.block_arguments import map_output, map_tensors, map_values
 from fxpipe.generation.multi_device import across_devices
@@ -23,7 +23,7 @@ from fxpipe.runtime.runners.processes import ProcessRunner
 def generate(engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
     model: Any = engine.program_cache.model
     runner, seed = engine.runner, StepSeed()
-    if not engine.is_placed and getattr(model, "main_input_name", None) != "input_ids":
+    if not runner.placement.is_placed and getattr(model, "main_input_name", None) != "input_ids":
         engine.store.fill()
         return model.generate(*args, **kwargs)  # it is still whole, and we have no batch for it
     # Streamers and the like may differ between processes; prompts and settings may not.
@@ -31,12 +31,11 @@ def generate(engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
         k: v for k, v in kwargs.items() if isinstance(v, (Tensor, *PLAIN)) and v is not None
     }
     inputs = Inputs.of(model.generate, args, settings)
-    with engine.lock, runner.calling("generates", inputs, seed, Readback()):
-        runner.agree(None)
-        if not engine.is_placed:
+    with engine.running("generates", inputs, seed):
+        if not runner.placement.is_placed:
             with torch.inference_mode(False):
                 example, for_loss = _example(engine, inputs)
-                engine.prepare(example, seed, for_loss)
+                engine.ensure_placed(example, seed, for_loss)
         device = runner.devices[0]
         args = map_tensors(lambda tensor: tensor.to(device), args)
         kwargs = map_values(lambda tensor: tensor.to(device), kwargs)

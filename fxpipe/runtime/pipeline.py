@@ -19,8 +19,11 @@ from fxpipe.comm.mesh import DATA
 from fxpipe.ir.inputs import Inputs
 from fxpipe.partition.plan import Plan
 from fxpipe.runtime.action_timing import record
+from fxpipe.runtime.call import PipelineCall
 from fxpipe.runtime.engine import Engine
+from fxpipe.runtime.export import export_stages
 from fxpipe.runtime.generate import generate
+from fxpipe.runtime.lowering.instructions import Executable
 from fxpipe.runtime.params.scaler import current_scale
 from fxpipe.runtime.verify import VerifyReport, verify
 from fxpipe.storage.checkpoint.save_load import TrainingState
@@ -59,7 +62,7 @@ class Pipeline(nn.Module):
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             """What the model returns. It can be back-propagated like any other output."""
-            return engine.call(Inputs.of(model.forward, args, kwargs), None, StepSeed())
+            return engine.call(PipelineCall(Inputs.of(model.forward, args, kwargs)))
 
         forward.__wrapped__ = model.forward  # type: ignore[attr-defined]  # for its signature
         vars(self).update(_engine=engine, _model=model, forward=forward)
@@ -96,12 +99,22 @@ class Pipeline(nn.Module):
         program_cache = self._engine.program_cache
         if target is None and program_cache.needs_target:
             raise TypeError("loss_fn takes a target as well as the output: pass target=.")
-        return self._engine.call(program_cache.inputs(args, kwargs, target), loss_scale, StepSeed())
+        inputs = program_cache.inputs(args, kwargs, target)
+        return self._engine.call(PipelineCall(inputs, for_loss=True, loss_scale=loss_scale))
 
     @property
     def plan(self) -> Plan:
         """The plan of the latest call. Printed, it is the partition table."""
         return self._engine.plan or Unplanned()  # type: ignore[return-value]
+
+    def instructions(self) -> Executable:
+        """What each rank ran in the latest call. Printed, it is one list for each rank."""
+        if self._engine.executable is None:
+            raise RuntimeError(
+                "There are no instructions: the pipeline has not been called yet, or its latest "
+                "call ran the model without tracing it."
+            )
+        return self._engine.executable
 
     @property
     def traces(self) -> int:
@@ -110,18 +123,17 @@ class Pipeline(nn.Module):
 
     def export(self, folder: Folder) -> Path:
         """Writes the stages as a Python package that runs without fxpipe."""
-        if self._engine.latest is None:
+        if (inputs := self._engine.latest_inputs) is None:
             raise RuntimeError(f"There is nothing to export. {Unplanned()!r}")
-        return self._engine.export(Path(folder))
+        return export_stages(self._engine, inputs, Path(folder))
 
     def verify(self, /, *args: Any, target: Any = None, **kwargs: Any) -> VerifyReport:
         """Compares a step with the unsplit model's, and raises if they differ. Changes nothing."""
         engine = self._engine
         inputs = engine.program_cache.inputs(args, kwargs, target)
         with engine.lock, engine.runner.operation("verifies"):
-            engine.prepare(
-                inputs, StepSeed(), target is not None or not engine.program_cache.needs_target
-            )
+            for_loss = target is not None or not engine.program_cache.needs_target
+            engine.ensure_placed(inputs, StepSeed(), for_loss)
             return verify(engine, inputs)
 
     def full_state_dict(self) -> dict[str, Any]:
@@ -150,7 +162,7 @@ class Pipeline(nn.Module):
         """Resumes from a checkpoint, and returns its `extra`. A refused one changes nothing."""
         with self._engine.runner.operation("calls load"):
             return self._engine.store.load(
-                Path(folder), self._run(optimizer, scaler), self._engine.is_placed
+                Path(folder), self._run(optimizer, scaler), self._engine.runner.placement.is_placed
             )
 
     def _run(self, optimizer: Any, scaler: Any) -> TrainingState:
@@ -175,7 +187,7 @@ class Pipeline(nn.Module):
             return {name: state[name].detach().cpu() for name in names if runner.mesh.rank == 0}
 
         with runner.operation("calls save_pretrained"):
-            gather = collect if self._engine.is_placed else None
+            gather = collect if self._engine.runner.placement.is_placed else None
             return store.save_pretrained(Path(save_directory), gather, **options)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:

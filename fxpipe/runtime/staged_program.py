@@ -1,26 +1,27 @@
-"""A program, cut and compiled for its devices."""
+"""A program, cut into stages for its ranks, with the code that is generated for each part."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
 
 import torch
+from torch import nn
 from torch.fx import Node
 
 from fxpipe.codegen import segments
 from fxpipe.codegen.generated import GeneratedModule
 from fxpipe.codegen.segments import Segment
 from fxpipe.codegen.variables import VariableNames
-from fxpipe.comm.backend import StridedSpec
 from fxpipe.ir.graph import TensorMeta, info, value
 from fxpipe.ir.layouts import MicrobatchInput
 from fxpipe.ir.program import Program, has_effects
 from fxpipe.ir.sizes import SizePoint, depends_on_data, evaluate
+from fxpipe.kernels.signature import StridedSpec
 from fxpipe.opaque.module import OpaqueModule
-from fxpipe.partition.schedule.actions import ActionKind
+from fxpipe.ops.generators import StageGenerators
+from fxpipe.runtime.side_effects.watchlist import EffectWatchlist
 from fxpipe.runtime.token_masks import TokenMasks
 from fxpipe.tracer.autograd_functions import AutogradFunctionCall
 
@@ -29,21 +30,16 @@ Links = Mapping[int, Sequence[Node]]  # what a stage exchanges with each other s
 
 @dataclass(eq=False)
 class ProgramStage:
-    """A stage, and the values that it exchanges with the others."""
+    """One stage's nodes and code, and the values that it exchanges with the other stages."""
 
     index: int
     rank: int
+    device: torch.device
     segment: Segment
     receives: Links
     sends: Links
     joined: Sequence[Node]  # its outputs that the tail or the caller reads
     generate: Callable[[], GeneratedModule]
-
-    def __post_init__(self) -> None:
-        self.sends_back, returned = _with_gradients(self.receives), _with_gradients(self.sends)
-        self._awaits = {ActionKind.FORWARD: self.receives, ActionKind.BACKWARD: returned}
-        self._awaits[ActionKind.INPUT_GRAD] = returned
-        self.differentiated = list(filter(_needs_grad, self.segment.inputs))
 
     @cached_property
     def code(self) -> GeneratedModule:
@@ -51,15 +47,52 @@ class ProgramStage:
         return self.generate()
 
     @cached_property
+    def sends_gradients(self) -> Links:
+        return _needing_gradients(self.receives)
+
+    @cached_property
+    def receives_gradients(self) -> Links:
+        return _needing_gradients(self.sends)
+
+    @cached_property
+    def differentiated(self) -> list[Node | MicrobatchInput]:
+        """Its inputs that need gradients."""
+        return list(filter(_needs_gradient, self.segment.inputs))
+
+    @cached_property
     def runs_user_code(self) -> bool:
         """Whether it calls an opaque module, a custom autograd function or a custom operator."""
         return any(map(_is_user_code, self.segment.nodes))
 
-    def awaits(self, kind: ActionKind) -> Links:
-        return self._awaits.get(kind, {})
+    @cached_property
+    def always_needs_grad_mode(self) -> bool:
+        """An opaque module may ask whether gradients are on, or compute some of its own. It must
+        find them as they were in tracing, even in a pass that keeps no graph."""
+        return bool(self.segment.opaque) and self.segment.program.trace.context.grad
+
+    @cached_property
+    def effectful_calls(self) -> list[OpaqueModule]:
+        """Its opaque calls that have side effects."""
+        targets = (node.target for node in self.segment.nodes if has_effects(node))
+        return [target for target in targets if isinstance(target, OpaqueModule)]
+
+    @cached_property
+    def stateful_modules(self) -> set[nn.Module]:
+        """The modules whose tensors those calls may replace."""
+        callees = (call.callee for call in self.effectful_calls)
+        return {m for callee in callees if isinstance(callee, nn.Module) for m in callee.modules()}
+
+    @cached_property
+    def generators(self) -> StageGenerators:
+        return StageGenerators(self.segment.nodes, self.device)
 
 
 class StagedProgram:
+    """A program's prologue, stages and tail. It serves every plan that has the same cuts.
+
+    `ranks` has the rank of each stage, and `devices`, the device of each rank.
+    """
+
     def __init__(
         self,
         program: Program,
@@ -68,80 +101,131 @@ class StagedProgram:
         devices: Sequence[torch.device],
         compile: bool = False,
     ) -> None:
-        self.program, self.devices = program, [devices[rank] for rank in ranks]  # of each stage
         parts = segments.for_pipeline(program, cuts)
-        self.prologue, self.tail = parts.prologue, parts.tail
-        self.stores = {name for part in parts for name in part.stores}
-        self._names = names = VariableNames(program.trace, parts)
-        self._whole: dict[Segment, GeneratedModule] = {}
+        self.program = program
+        self.devices = [devices[rank] for rank in ranks]  # of each stage
+        self.prologue = parts.prologue
+        self.tail = parts.tail
+        self.stores = {name for part in parts for name in part.stores}  # the weights it writes
         self.weights: dict[str, TensorMeta] = {
             str(node.target): value(node) for node in program.trace.graph.find_nodes(op="get_attr")
         }
+        self.names = VariableNames(program.trace, parts)
+        self._whole_batch_code: dict[Segment, GeneratedModule] = {}
 
+        # What the stages on each device read from the prologue.
         self.feeds: dict[torch.device, list[MicrobatchInput]] = {}
-        for device, stage in zip(self.devices, parts.stages, strict=True):
-            self.feeds.setdefault(device, []).extend(stage.feeds)
-        makers = {node: index for index, stage in enumerate(parts.stages) for node in stage.outputs}
-        routes: dict[tuple[int, int], list[Node]] = {}
-        for index, stage in enumerate(parts.stages):
-            for node in stage.inputs:
-                if isinstance(node, Node):
-                    routes.setdefault((makers[node], index), []).append(node)
-        self.stages = [
-            ProgramStage(
-                index,
-                ranks[index],
-                stage,
-                receives={a: nodes for (a, b), nodes in routes.items() if b == index},
-                sends={b: nodes for (a, b), nodes in routes.items() if a == index},
-                joined=[node for node in program.joined if makers[node] == index],
-                generate=partial(
-                    GeneratedModule, stage, names, self.devices[index], compiled=compile
-                ),
-            )
-            for index, stage in enumerate(parts.stages)
-        ]
-        # In the order in which a stage sends its messages.
+        for device, segment in zip(self.devices, parts.stages, strict=True):
+            self.feeds.setdefault(device, []).extend(segment.feeds)
+        self.stages = self._connect(parts.stages, ranks, compile)
+        # The nodes whose values, or gradients, go from each source stage to each destination, in
+        # the order in which a stage sends its messages.
         self.links = {
             (stage.index, other): nodes
             for stage in self.stages
-            for other, nodes in (*stage.sends.items(), *stage.sends_back.items())
+            for other, nodes in (*stage.sends.items(), *stage.sends_gradients.items())
         }
-        self.notes: dict[Any, Any] = {}  # what other parts of the runtime work out once
 
-    @cached_property
-    def has_effects(self) -> bool:
-        """Whether a step that ends within its stages has changed anything."""
-        return self.program.stateful or any(map(has_effects, self.prologue.nodes))
+    def _connect(
+        self, parts: Sequence[Segment], ranks: Sequence[int], compile: bool
+    ) -> list[ProgramStage]:
+        """The stages. A value goes straight from the stage that makes it to each that reads it."""
+        makers = {node: index for index, segment in enumerate(parts) for node in segment.outputs}
+        sent: dict[tuple[int, int], list[Node]] = {}
+        for index, segment in enumerate(parts):
+            for node in segment.inputs:
+                if isinstance(node, Node):
+                    sent.setdefault((makers[node], index), []).append(node)
+        return [
+            ProgramStage(
+                index=index,
+                rank=ranks[index],
+                device=device,
+                segment=segment,
+                receives={a: nodes for (a, b), nodes in sent.items() if b == index},
+                sends={b: nodes for (a, b), nodes in sent.items() if a == index},
+                joined=[node for node in self.program.joined if makers[node] == index],
+                generate=partial(GeneratedModule, segment, self.names, device, compiled=compile),
+            )
+            for index, (segment, device) in enumerate(zip(parts, self.devices, strict=True))
+        ]
+
+    def code(self, segment: Segment, device: torch.device) -> GeneratedModule:
+        """The code of a segment that runs on the whole batch."""
+        if segment not in self._whole_batch_code:
+            # It may be a piece of the prologue, whose ends the program's names do not cover.
+            ends = [node for node in (*segment.reads, *segment.outputs) if node.op != "placeholder"]
+            names = VariableNames(self.program.trace, [replace(segment, outputs=ends)])
+            self._whole_batch_code[segment] = GeneratedModule(segment, names, device)
+        return self._whole_batch_code[segment]
+
+    def sizes(self, point: SizePoint, total: int) -> dict[str, int]:
+        """The generated code's size arguments. `total` is the number of rows in all replicas."""
+        named = {name: point[symbol.name] for symbol, name in self.names.symbols.items()}
+        return named | {"total_batch": total}
 
     @cached_property
     def loss(self) -> Segment:
+        """The part of the tail that computes the loss from the body's totals."""
         return segments.for_loss(self.program)
 
     @cached_property
     def token_masks(self) -> TokenMasks:
         return TokenMasks(self.program, self.prologue)
 
-    def code(self, segment: Segment, device: torch.device) -> GeneratedModule:
-        """For a segment that runs on the whole batch."""
-        if segment not in self._whole:
-            # It may be a piece of the prologue, whose ends the program's names do not cover.
-            ends = [node for node in (*segment.reads, *segment.outputs) if node.op != "placeholder"]
-            names = VariableNames(self.program.trace, [replace(segment, outputs=ends)])
-            self._whole[segment] = GeneratedModule(segment, names, device)
-        return self._whole[segment]
+    @cached_property
+    def watchlist(self) -> EffectWatchlist:
+        return EffectWatchlist(self.program, self.stores)
 
-    def sizes(self, point: SizePoint, total: int) -> dict[str, int]:
-        """The generated code's size arguments."""
-        named = {name: point[symbol.name] for symbol, name in self._names.symbols.items()}
-        return named | {"total_batch": total}
+    @cached_property
+    def has_effects(self) -> bool:
+        """Whether a step that fails within its stages may have changed anything."""
+        return self.program.stateful or any(map(has_effects, self.prologue.nodes))
+
+    @cached_property
+    def feeds_need_gradients(self) -> bool:
+        return any(_needs_gradient(feed) for feeds in self.feeds.values() for feed in feeds)
+
+    @cached_property
+    def stage_reads(self) -> list[str]:
+        """The weights that the stages read, in the order of their first use."""
+        return list(dict.fromkeys(name for stage in self.stages for name in stage.segment.weights))
+
+    @cached_property
+    def outside_reads(self) -> set[str]:
+        """The weights that the prologue or the tail reads, or that the model returns."""
+        returned = (str(node.target) for node in self.program.results if node.op == "get_attr")
+        return {*self.prologue.weights, *self.tail.weights, *returned}
+
+    @cached_property
+    def whole_outside_reads(self) -> set[str]:
+        """The same, with the name of the whole weight in place of each slice's."""
+        return set(map(self.program.trace.weights.whole, self.outside_reads))
+
+    @cached_property
+    def whole_reads(self) -> set[str]:
+        """All the weights that a step reads, whole or in part."""
+        return self.whole_outside_reads.union(
+            map(self.program.trace.weights.whole, self.stage_reads)
+        )
+
+    @cached_property
+    def buffers_written_by_opaque_modules(self) -> dict[str, int]:
+        """The buffers that they may write, each with the rank on which that happens."""
+        return {
+            name: stage.rank
+            for stage in self.stages
+            for call in stage.effectful_calls
+            for name in call.buffers
+        }
 
 
 def spec_at(meta: TensorMeta, point: SizePoint) -> StridedSpec | None:
-    """None if only the data can tell."""
+    """A traced tensor's shape, strides and dtype at these sizes. None if only the data can tell."""
     if depends_on_data((*meta.shape, *meta.stride)):
         return None
-    shape, stride = (tuple(evaluate(d, point) for d in dims) for dims in (meta.shape, meta.stride))
+    shape = tuple(evaluate(dim, point) for dim in meta.shape)
+    stride = tuple(evaluate(dim, point) for dim in meta.stride)
     return StridedSpec(shape, stride, meta.dtype)
 
 
@@ -152,10 +236,10 @@ def _is_user_code(node: Node) -> bool:
     return op is not None and any(s.op.namespace not in ("aten", "prim") for s in op.steps or ())
 
 
-def _needs_grad(key: Node | MicrobatchInput) -> bool:
+def _needs_gradient(key: Node | MicrobatchInput) -> bool:
     return value(key.node if isinstance(key, MicrobatchInput) else key).requires_grad
 
 
-def _with_gradients(links: Links) -> Links:
-    trained = {stage: list(filter(_needs_grad, nodes)) for stage, nodes in links.items()}
+def _needing_gradients(links: Links) -> Links:
+    trained = {stage: list(filter(_needs_gradient, nodes)) for stage, nodes in links.items()}
     return {stage: nodes for stage, nodes in trained.items() if nodes}

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,15 +21,14 @@ from fxpipe.ir.graph import LOSS, ROOT, where
 from fxpipe.ir.inputs import Inputs
 from fxpipe.ir.pytree import flatten
 from fxpipe.opaque.constant_rng import ConstantRngMode
+from fxpipe.runtime.call import PipelineCall
+from fxpipe.runtime.engine import Engine
 from fxpipe.runtime.params.dtensors import full_tensor
 from fxpipe.runtime.side_effects.tensor_backup import TensorBackup, is_dense
 from fxpipe.state.reachable import ReachableState, StateSnapshot
 from fxpipe.state.watcher import StateWatcher
 from fxpipe.tracer.attempt import main_tensors
 from fxpipe.tracer.request import default_loss
-
-if TYPE_CHECKING:
-    from fxpipe.runtime.engine import Engine
 
 Errors = dict[tuple[str, str], float]  # by the module, and what of it was compared
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -103,12 +102,8 @@ class _ConstantRngSeed(StepSeed):
 
 def verify(engine: Engine, inputs: Inputs) -> VerifyReport:
     """Each replica is compared by itself, on its own shard. A process judges its own gradients."""
-    runner = engine.runner
-    replicas, runner.replicas = runner.replicas, None
-    try:
+    with engine.runner.without_replicas():
         return _compare(engine, inputs)
-    finally:
-        runner.replicas = replicas
 
 
 def _compare(engine: Engine, inputs: Inputs) -> VerifyReport:
@@ -123,9 +118,9 @@ def _compare(engine: Engine, inputs: Inputs) -> VerifyReport:
         rounding = _rounding_errors(model, loss_fn, inputs, device, expected) if in_half else {}
     with _restoring_state(model, loss_fn):
         if expected.has_loss:
-            result = engine.call(inputs.copied(), 1.0, _ConstantRngSeed())
+            result = engine.call(PipelineCall(inputs.copied(), _ConstantRngSeed(), for_loss=True))
         else:
-            result = engine.call(inputs.without_target().copied(), None, _ConstantRngSeed())
+            result = engine.call(PipelineCall(inputs.without_target().copied(), _ConstantRngSeed()))
             _back_propagate(result)
         found = _Outcome.of(model, expected.has_loss, result, [])
     with _restoring_state(model, loss_fn):

@@ -12,7 +12,6 @@ import torch
 
 from fxpipe import Plan, auto_pipeline, make_plan, recommend
 from fxpipe.cli.terminal import Progress
-from fxpipe.runtime.execution.step import PipelineStep
 
 
 def test_help_imports_no_torch():
@@ -138,10 +137,7 @@ def test_verify_divides_the_batch_where_it_may(fxpipe, arguments, expected):
 
 
 def test_verify_fails_when_the_pipeline_is_wrong(fxpipe, monkeypatch):
-    forward = PipelineStep.forward
-    monkeypatch.setattr(
-        PipelineStep, "forward", lambda s, xs, *a: forward(s, [x + 1 for x in xs], *a)
-    )
+    monkeypatch.setattr("fxpipe.runtime.execution.step.dense", lambda tensor: tensor + 1)
     assert "first differs" in fxpipe("verify nets.py:mlp --devices cpu,cpu", status=1).err
 
 

@@ -9,7 +9,7 @@ from torch.cuda import _sanitizer  # importing it starts the tracing of streams 
 
 from fxpipe import auto_pipeline
 from fxpipe._torch import compat
-from fxpipe.runtime.execution import body
+from fxpipe.runtime.runners import threads as thread_runner
 from tests.gpu.support import gpt2, text
 
 GPU = "cuda:0"
@@ -34,14 +34,14 @@ def check_steps(schedule):
     pipe, batch = auto_pipeline(gpt2(depth=4, dropout=0.1), **options), text(GPU)
     pipe.train_step(**batch)  # tracing and planning have modes of their own
     pipe(**batch).loss.backward()
-    optimizer, execute = torch.optim.SGD(pipe.parameters(), lr=0.1), body.execute
+    optimizer, execute = torch.optim.SGD(pipe.parameters(), lr=0.1), thread_runner.execute
 
     def sanitized(*args):
         with Sanitized():
             execute(*args)
 
     threads.clear()
-    with mock.patch.object(body, "execute", sanitized), Sanitized():
+    with mock.patch.object(thread_runner, "execute", sanitized), Sanitized():
         pipe.train_step(**batch)
         optimizer.step()
         pipe(**batch).loss.backward()

@@ -35,7 +35,7 @@ def loss(output):
 
 
 def slices(pipe):
-    (variant,) = pipe._engine.program_cache._variants.values()
+    (variant,) = pipe._engine.program_cache._programs.values()
     return sum(node.target is sliced_head.score for node in variant.program.body)
 
 

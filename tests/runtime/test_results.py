@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxpipe import auto_pipeline
 from fxpipe.passes import sliced_head
-from fxpipe.runtime.execution import body
 from fxpipe.runtime.program_cache import ProgramCache
+from fxpipe.runtime.runners import threads as thread_runner
 from tests.compare import assert_close, assert_same_state, check_call, check_step, split, square
 from tests.models import VOCAB, WIDTH, Language, Layer, Net, itself, rows, tokens
 
@@ -313,11 +313,11 @@ def test_memory_stays_flat_as_microbatches_are_added(monkeypatch):
                 peaks[-1] = max(peaks[-1], sum(not ref.expired() for ref in list(alive)))
             return result
 
-    def counted(*args, execute=body.execute):
+    def counted(*args, execute=thread_runner.execute):
         with Census():
             execute(*args)
 
-    monkeypatch.setattr(body, "execute", counted)
+    monkeypatch.setattr(thread_runner, "execute", counted)
     for count in (4, 64):
         pipe = auto_pipeline(
             Language(500),

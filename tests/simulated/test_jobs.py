@@ -16,7 +16,7 @@ import fxpipe
 from fxpipe import auto_pipeline
 from fxpipe.comm.world import process_count
 from fxpipe.ops import tokens
-from fxpipe.partition.schedule.named import NAMES
+from fxpipe.partition.schedule.named import schedule_names
 from tests import simulated
 from tests.compare import assert_close, assert_same_state, assert_same_weights, on, square
 from tests.models import Layer, Net, rows
@@ -114,7 +114,7 @@ def test_the_demo_uses_every_device(run, tmp_path):
 
 
 def every_schedule():
-    for index, name in enumerate(name for name in NAMES if name != "forward"):
+    for index, name in enumerate(name for name in schedule_names() if name != "forward"):
         pipe, twin = pipelined(schedule=name, recompute=index % 2 == 1)
         train(pipe, twin, adam(pipe, twin), steps=1)
 

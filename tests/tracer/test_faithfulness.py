@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from fxpipe import auto_pipeline
-from fxpipe.runtime.execution import body
+from fxpipe.runtime.runners import threads as thread_runner
 from tests.compare import assert_close, check_call, check_step, split, square
 from tests.models import WIDTH, Layer, Net, rows
 
@@ -279,14 +279,14 @@ def test_parametrizations_with_state(normalise, device):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_keeps_its_saving(reentrant, monkeypatch):
-    def counted(*args, execute=body.execute):
+    def counted(*args, execute=thread_runner.execute):
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
             execute(*args)
 
     def wide(x):
         return x.repeat(1, 50).sin().cos().view(-1, 50, WIDTH).sum(1)
 
-    monkeypatch.setattr(body, "execute", counted)
+    monkeypatch.setattr(thread_runner, "execute", counted)
     totals = []
     for call in (wide, lambda x: checkpoint(wide, x, use_reentrant=reentrant)):
         saved = []

@@ -1,264 +1,160 @@
-"""All stages of one step, which autograd sees as one function of the micro-batches and weights.
+"""Runs the body, the part of a program that is cut into stages, and presents it to autograd.
 
-What differs between calls is only when the schedule's actions run:
-
-                                       in the function's forward     in its backward
-    pipe(x), or a loss that mixes rows   the forward actions           the backward actions
-    a linear loss                        all of them                   none
-    a loss that mixes rows, under 1F1B   forward, without gradients    all of them
+The stages build autograd graphs of their own, on detached inputs and weights. The caller's graph
+has a single node for all of them, which is attached to their results once they have run. When
+autograd reaches it, it runs whatever the mode has left of the schedule, and hands over the sums of
+the gradients. Tied weights, parameter hooks and `autograd.grad` therefore behave as usual.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fxpipe import ops
 from fxpipe._torch import compat
-from fxpipe._torch.devices import Readback, move
 from fxpipe._torch.rng import StepSeed
-from fxpipe.comm import MessageSpec
-from fxpipe.comm.backend import StridedSpec, spec_of
-from fxpipe.comm.group import Group
 from fxpipe.ir.graph import value
-from fxpipe.ir.layouts import MicrobatchInput
-from fxpipe.partition.plan import Plan
-from fxpipe.partition.schedule.actions import (
-    ActionKind,
-    Schedule,
-    forwards_first,
-    recomputing_stages,
-)
-from fxpipe.runtime.execution.executor import Pass, StageState, execute
-from fxpipe.runtime.lowering.message_order import Post, Route, itinerary
-from fxpipe.runtime.microbatches import Microbatches
-from fxpipe.runtime.params.fetcher import ParameterFetcher
-from fxpipe.runtime.params.transfers import Transfer
-from fxpipe.runtime.replicas.averaging import GradientAverager
-from fxpipe.runtime.runners.threads import ThreadRunner
+from fxpipe.runtime.execution.step_state import StepState
+from fxpipe.runtime.lowering.instructions import Phase
+from fxpipe.runtime.lowering.mode import CallMode
+from fxpipe.runtime.runners.runner import Runner
 from fxpipe.runtime.side_effects.user_code import UserCodeContext
-from fxpipe.runtime.staged_program import ProgramStage, StagedProgram, spec_at
 
 
 class PipelinedBody:
+    """The forward pass and the backward pass of all stages, for one call.
+
+    The forward pass is `prepare`, a run of the schedule inside `schedule_pass`, and `results`.
+    `self_contained`: the backward pass will cover nothing but this call's weights.
+    """
+
     def __init__(
-        self,
-        compiled: StagedProgram,
-        plan: Plan,
-        batches: Microbatches,
-        seed: StepSeed,
-        runner: ThreadRunner,
-        supply: ParameterFetcher,
-        alone: bool,
+        self, state: StepState, runner: Runner, user_code: UserCodeContext, self_contained: bool
     ) -> None:
-        self.compiled, self.plan, self.batches = compiled, plan, batches
-        self.in_place = False  # add to `.grad` as the step goes, and not once it is whole
-        self._alone = alone  # the backward pass will cover nothing but this call
-        self._seed, self._crew, self._supply = seed, runner, supply
-        self._phases = _phases(plan.actions)
-        self._everyone = range(len(plan.actions))
-        self._runs: dict[int, StageState] = {}  # of this process's stages
-        self._results: list[tuple[ProgramStage, Node, int]] = []  # the function's outputs
-        self._feeds: list[
-            tuple[ProgramStage, MicrobatchInput, int, StridedSpec]
-        ] = []  # its inputs, before the weights
-        self._manifests: dict[tuple[int, int, int], MessageSpec] = {}
-        self._specs: dict[tuple[Node, int], StridedSpec | None] = {}
-        self._early = self._released = False
-        self.user_code = UserCodeContext(compiled, plan, runner)
-        self._averaging = (
-            GradientAverager(runner.replicas, runner.placement, supply, alone)
-            if runner.replicas
-            else None
-        )
+        self._state = state
+        self._mode = state.executable.mode
+        self._runner = runner
+        self._user_code = user_code
+        self._self_contained = self_contained
+        self._trained_feeds: list[Tensor] = []
 
     @property
-    def touched_gradients(self) -> bool:
+    def has_touched_gradients(self) -> bool:
         """Whether the user's `.grad` may hold a part of this step."""
-        began = any(run.began_backward for run in self._runs.values())
-        return began and any(gradient.in_place for gradient in self._supply.gradients.values())
+        began = any(stage.began_backward for stage in self._state.stages.values())
+        return began and self._state.parameters.has_added_in_place
 
-    def run(
-        self, values: Mapping[Node, Tensor], seeds: Mapping[Node, Tensor] | None, total: int
-    ) -> dict[Node, Tensor]:
-        """The body's joined results. `seeds` are their gradients, if those are known already, and
-        `total` is the number of rows in all replicas."""
-        sources = self._set_up(values, total)
-        self._early = seeds is not None
-        for run in self._runs.values() if seeds else ():
-            for node in run.wiring.joined:
-                if seeds and node in seeds:
-                    shares = self.batches.weights(self.compiled.program.layout(node))
-                    each = {s: (seeds[node] * s).to(run.turn.device) for s in set(shares)}
-                    run.seeds.update({(node, i): each[share] for i, share in enumerate(shares)})
+    def prepare(
+        self, feeds: Mapping[Node, Tensor], grad_outputs: Mapping[Node, Tensor], seed: StepSeed
+    ) -> None:
+        """Gives the stages their weights, and the micro-batches of the prologue's values.
 
-        sources += [gradient.weight for gradient in self._supply.gradients.values()]
-        # A process with nothing to train still takes part in the backward pass.
-        results = (
-            _Function.apply(self, *sources, _ANCHOR) if self._phases.trains else self.forward()
-        )
-        pieces: dict[Node, list[Tensor]] = {}
-        for (_, node, _), result in zip(self._results, results, strict=True):
-            pieces.setdefault(node, []).append(result.to(self.compiled.devices[-1]))
-        return self.batches.join(pieces)
+        In the fused mode, `grad_outputs` has the gradients of the body's results.
+        """
+        pieces = self._state.split_feeds(feeds)
+        self._runner.run(Phase.BEFORE_SCHEDULE, self._state)
+        self._trained_feeds = self._state.create_stages(pieces, seed)
+        self._split_grad_outputs(grad_outputs)
 
-    def forward(self) -> list[Tensor]:
-        phases = self._phases
-        if self._early:
-            self._execute_with_gradients(self.plan.actions)
-        else:
-            self._execute(phases.forward, Pass(self._runs, phases.trains and phases.apart))
-        self._supply.keep_from_stages({index: run.weights for index, run in self._runs.items()})
-        ours = {key: run.results.pop(key) for run in self._runs.values() for key in [*run.results]}
-        parcels = (
-            Transfer(
-                (node, i), stage.rank, self._everyone, self._spec(node, i), ours.get((node, i))
-            )
-            for stage, node, i in self._results
-        )
-        for key, result in self._crew.exchange("results", parcels).items():
-            ours[key] = result if self.batches.count > 1 else result.clone()  # out of its buffer
-        return [ours[node, index] for _, node, index in self._results]
+    def results(self) -> dict[Node, Tensor]:
+        """Ends the forward pass, and returns its results, joined over the micro-batches."""
+        state = self._state
+        with torch.no_grad():
+            state.parameters.keep_stage_writes()
+            self._runner.run(Phase.AFTER_SCHEDULE, state)
+        results = state.take_results()
+        if self._mode.has_backward:
+            results = self._attach_to_autograd(results)
+        return self._join(results)
 
-    def backward(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-        if self._released:
-            raise RuntimeError(
-                "This pipeline call has been back-propagated already. To do so twice, pass "
-                "retain_graph=True the first time."
-            )
-        retain, phases, supply = compat.keeps_graph(), self._phases, self._supply
-        with self.user_code.returning(), self._crew.returning(grads):
-            if not self._early:
-                if supply.sharding:
-                    supply.sharding.reopen()
-                for (stage, node, index), grad in zip(self._results, grads, strict=True):
-                    if grad is not None and stage.index in self._runs:
-                        self._runs[stage.index].seeds[node, index] = grad
-                rest = phases.backward if phases.apart else self.plan.actions
-                self._execute_with_gradients(rest, retain)
-            supply.return_gradients()
-            found = self._feed_gradients()
-            self._crew.commit_gradients(supply, self._averaging, self._alone)
-        found += [gradient.finish() for gradient in supply.gradients.values()]
-        if not retain:
-            self._release()
+    def backward(self, grads: Sequence[Tensor | None], retain_graph: bool) -> list[Tensor | None]:
+        """The gradients of the autograd node's inputs, from those of its outputs."""
+        state, runner, rounds = self._state, self._runner, self._runner.rounds
+        with self._user_code.backward_pass(), rounds.backward(grads) if rounds else nullcontext():
+            if self._mode is not CallMode.FUSED:
+                results = state.executable.results
+                for (stage, node, microbatch), grad in zip(results, grads, strict=True):
+                    if grad is not None and stage in state.stages:
+                        state.stages[stage].grad_outputs[node, microbatch] = grad
+                state.retain_graph = retain_graph
+                with self.schedule_pass(Phase.BACKWARD_SCHEDULE):
+                    runner.run(Phase.BACKWARD_SCHEDULE, state)
+            state.parameters.collect_gradients()
+            runner.run(Phase.AFTER_BACKWARD, state)
+            if rounds:
+                rounds.commit_gradients(state.parameters, state.averager, self._self_contained)
+        found = [*state.take_feed_grads(), *state.parameters.take_gradients()]
+        if not retain_graph:
+            state.stages.clear()
         return found
 
-    def _feed_gradients(self) -> list[Tensor | None]:
-        ours: dict[Any, Tensor | None] = {
-            (stage, *key): run.feed_grads.pop(key)
-            for stage, run in self._runs.items()
-            for key in [*run.feed_grads]
-        }
-        parcels = [
-            Transfer(key := (stage.index, feed, i), stage.rank, self._everyone, spec, ours.get(key))
-            for stage, feed, i, spec in self._feeds
-        ]
-        for key, grad in self._crew.exchange("input gradients", parcels, optional=True).items():
-            ours[key] = grad if grad is None else grad.clone()
-        return [ours.get(parcel.key) for parcel in parcels]
-
-    def constant(self, results: Sequence[Tensor]) -> list[Tensor]:
-        pairs = zip(self._results, results, strict=True)
-        return [result for (_, node, _), result in pairs if not value(node).requires_grad]
-
-    def _set_up(self, values: Mapping[Node, Tensor], total: int) -> list[Tensor]:
-        """Returns the pieces of the prologue's values that need gradients."""
-        compiled, batches, phases, supply = self.compiled, self.batches, self._phases, self._supply
-        sizes = [compiled.sizes(point, total) for point in batches.points]
-        readback = Readback()
-        read = {feed.node for feeds in compiled.feeds.values() for feed in feeds if feed.on_host}
-        on_host = {node: readback.start(values[node]) for node in read}
-        readback.wait()
-
-        def place(feed: MicrobatchInput, device: torch.device) -> Tensor:
-            return on_host[feed.node] if feed.on_host else move(values[feed.node], device)
-
-        pieces = {
-            device: batches.split({feed: place(feed, device) for feed in feeds})
-            for device, feeds in compiled.feeds.items()
-        }
-        supply.borrow_for_stages(phases.trains)
-        sources = []
-        for stage, device in zip(compiled.stages, compiled.devices, strict=True):
-            feeds = {feed: pieces[device][feed] for feed in stage.segment.feeds}
-            trained = {feed: parts for feed, parts in feeds.items() if parts[0].requires_grad}
-            for index in range(batches.count):
-                self._results += [(stage, node, index) for node in stage.joined]
-                for feed, parts in trained.items():
-                    self._feeds.append((stage, feed, index, spec_of(parts[index])))
-                    sources.append(parts[index])
-            if stage.rank in self._crew.ranks:
-                feeds |= {feed: [p.detach() for p in parts] for feed, parts in trained.items()}
-                turn = ops.StageContext(
-                    self._seed, device, stage.index in phases.defers_weight_grads
-                )
-                weights = supply.stand_ins(stage, turn, phases.trains)
-                recomputes = stage.index in phases.recomputes
-                self._runs[stage.index] = StageState(stage, weights, feeds, sizes, turn, recomputes)
-        return sources
-
-    def _spec(self, node: Node, microbatch: int) -> StridedSpec | None:
-        if (key := (node, self.batches.rows[microbatch])) not in self._specs:
-            self._specs[key] = spec_at(value(node), self.batches.points[microbatch])
-        return self._specs[key]
-
-    def _manifest(self, route: Route) -> MessageSpec:
-        source, destination, microbatch = route
-        if (key := (source, destination, self.batches.rows[microbatch])) not in self._manifests:
-            specs = tuple(self._spec(n, microbatch) for n in self.compiled.links[key[:2]])
-            back = source > destination
-            self._manifests[key] = MessageSpec.of(
-                "gradients" if back else "activations", specs, back
-            )
-        return self._manifests[key]
-
-    def _execute_with_gradients(self, schedule: Schedule, retain: bool = False) -> None:
-        averaging = self._averaging
-        self._supply.begin_gradients(self.in_place)
-        finished = averaging.stage_finished if averaging else None
-        self._execute(schedule, Pass(self._runs, True, retain, finished))
-
-    def _execute(self, schedule: Schedule, work: Pass) -> None:
-        runner, plan = self._crew, self.plan
-        seconds = tuple(stage.seconds for stage in plan.stages)
-        legs = itinerary(schedule, plan.ranks, tuple(self.compiled.links), seconds)
-
-        def job(rank: int, group: Group) -> None:
-            post = Post(group, legs[rank], self._manifest)
-            execute(schedule[rank], work, post, runner.observer and partial(runner.observer, rank))
-
-        jobs: dict[int, Callable[[Group], None]] = {
-            rank: partial(job, rank) for rank in runner.ranks
-        }
-        with runner.lock, self.user_code.running(schedule, work):
-            for run in self._runs.values():
-                run.wiring.code.bind(run.weights)
+    @contextmanager
+    def schedule_pass(self, phase: Phase) -> Iterator[None]:
+        """Surrounds one pass through the schedule."""
+        state, stages = self._state, self._state.stages.values()
+        if self._mode is CallMode.FUSED or phase is Phase.BACKWARD_SCHEDULE:
+            with torch.no_grad():
+                state.parameters.begin_gradients()
+        # Freed memory is reused at once on the stream that allocated it, whatever other streams
+        # have queued. The caller's streams wait for the workers' only when the pass ends.
+        held = [tensor for stage in stages for tensor in stage.tensors_it_may_free()]
+        with (
+            torch.no_grad(),
+            self._runner.schedule_lock,
+            self._user_code.schedule_pass(state, phase),
+        ):
+            for stage in stages:
+                stage.code.bind(stage.weights)
             try:
-                runner.run(jobs)
+                yield
             finally:  # the modules are cached, and must not keep a failed step's gradients
-                for run in self._runs.values():
-                    run.wiring.code.bind({})
+                for stage in stages:
+                    stage.code.bind({})
+        del held
 
-    def _release(self) -> None:
-        """The autograd graph may outlive the step, and should not keep its tensors."""
-        self._runs, self._results, self._feeds = {}, [], []
-        self._released = True
-        del self._supply, self._averaging, self.user_code
+    def _split_grad_outputs(self, grad_outputs: Mapping[Node, Tensor]) -> None:
+        """Gives each micro-batch the gradient of a total, times its weight in that total."""
+        state = self._state
+        for stage in state.stages.values():
+            for node in stage.stage.joined:
+                if node in grad_outputs:
+                    weights = state.batches.weights(state.staged.program.layout(node))
+                    device = stage.context.device
+                    scaled = {w: (grad_outputs[node] * w).to(device) for w in set(weights)}
+                    for microbatch, weight in enumerate(weights):
+                        stage.grad_outputs[node, microbatch] = scaled[weight]
+
+    def _attach_to_autograd(self, results: list[Tensor]) -> list[Tensor]:
+        feeds, self._trained_feeds = self._trained_feeds, []
+        pairs = zip(self._state.executable.results, results, strict=True)
+        constants = [tensor for result, tensor in pairs if not value(result.node).requires_grad]
+        weights = self._state.parameters.trained_weights()
+        # With the anchor, a process that has nothing to train still takes part in backward passes.
+        return list(_BodyFunction.apply(self, results, constants, *feeds, *weights, _ANCHOR))
+
+    def _join(self, results: Sequence[Tensor]) -> dict[Node, Tensor]:
+        state = self._state
+        pieces: dict[Node, list[Tensor]] = {}
+        for result, tensor in zip(state.executable.results, results, strict=True):
+            pieces.setdefault(result.node, []).append(tensor.to(state.staged.devices[-1]))
+        return state.batches.join(pieces)
 
 
-class _Function(torch.autograd.Function):
+class _BodyFunction(torch.autograd.Function):
+    """Makes results that the stages have computed already a function of their inputs."""
+
     @staticmethod
-    def forward(ctx: Any, stages: PipelinedBody, *sources: Tensor) -> tuple[Tensor, ...]:
-        ctx.stages = stages
+    def forward(
+        ctx: Any, body: PipelinedBody, results: list[Tensor], constants: list[Tensor], *_: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.body = body
         ctx.set_materialize_grads(False)
-        results = stages.forward()
-        ctx.mark_non_differentiable(*stages.constant(results))
+        ctx.mark_non_differentiable(*constants)
         return tuple(results)
 
     @staticmethod
@@ -268,29 +164,17 @@ class _Function(torch.autograd.Function):
                 "A pipeline cannot be differentiated twice (create_graph=True). Compute this term "
                 "with the unsplit model, or inside the model's forward."
             )
-        return None, *ctx.stages.backward(grads), None
+        if ctx.body is None:
+            raise RuntimeError(
+                "This pipeline call has been back-propagated already. To do so twice, pass "
+                "retain_graph=True the first time."
+            )
+        retain_graph = compat.keeps_graph()
+        found = ctx.body.backward(grads, retain_graph)
+        if not retain_graph:
+            ctx.body = None  # the graph may outlive the step, and should not keep its tensors
+        return None, None, None, *found, None
 
 
 with torch.inference_mode(False):
     _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
-
-
-class _Phases:
-    """What a step needs to know about its schedule."""
-
-    def __init__(self, schedule: Schedule) -> None:
-        self.forward, self.backward = (
-            tuple(
-                tuple(a for a in rank if (a.kind is ActionKind.FORWARD) == wanted)
-                for rank in schedule
-            )
-            for wanted in (True, False)
-        )
-        self.trains, self.apart = any(self.backward), forwards_first(schedule)
-        self.recomputes = recomputing_stages(schedule)
-        self.defers_weight_grads = {
-            a.stage for rank in schedule for a in rank if a.kind is ActionKind.WEIGHT_GRAD
-        }
-
-
-_phases = lru_cache(64)(_Phases)

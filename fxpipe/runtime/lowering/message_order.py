@@ -1,116 +1,123 @@
 """Adds communication to a schedule: one order for all its messages, which every rank follows.
 
-Messages are ordered by when an unhurried run of the schedule sends them. Each rank posts its own
-sends and receives in that order, so both ends of a pair agree without tags. And the earliest
-message that is still open can always finish: what its sender needs first is earlier still, and so
-is whatever either end has posted before it. That holds if every operation blocks, as under NCCL.
+Messages are ordered by when a simulated run of the schedule sends them. Each rank posts its own
+sends and receives in that order, so both ends of a pair agree without tags.
+
+That cannot deadlock, even if every operation blocks, as under NCCL. Take the earliest message that
+has not finished. Whatever its sender needs first is earlier still, and so is whatever either end
+has posted before it. All of those have finished, so both ends reach it.
+
+A message between two stages of one rank needs no instruction.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from functools import lru_cache
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Iterable, Sequence
 
-from torch import Tensor
+from fxpipe.partition.schedule.actions import Action, ActionKind, Schedule, completion_order
+from fxpipe.runtime.lowering.instructions import (
+    Compute,
+    Instruction,
+    PostRecv,
+    Route,
+    Send,
+    WaitRecv,
+)
 
-from fxpipe.comm import Message, MessageSpec
-from fxpipe.comm.group import Group
-from fxpipe.partition.schedule.actions import Action, B, F, I, Schedule, inputs_of
-
-_AHEAD = 2  # receives that a rank posts before it needs them
-
-
-class Route(NamedTuple):
-    """Names one message of a step. Gradients travel from a later stage to an earlier one."""
-
-    source: int
-    destination: int
-    microbatch: int
+_POSTED_AHEAD = 2  # receives that a rank posts before it needs them
 
 
-class Leg(NamedTuple):
-    """One rank's end of a message."""
+class MessageOrder:
+    """The global order of the messages in one pass through a schedule.
 
-    route: Route
-    peer: int
-    sends: bool
-
-
-@lru_cache(64)
-def itinerary(
-    schedule: Schedule,
-    ranks: Sequence[int],
-    links: Collection[tuple[int, int]],
-    seconds: Sequence[float],
-) -> list[list[Leg]]:
-    """`links` has each pair of stages that exchange something; `seconds`, each stage's time."""
-    legs: list[list[Leg]] = [[] for _ in schedule]
-    for kind, stage, microbatch in _by_end(schedule, seconds):
-        for source, destination in links:
-            sent = kind is F if source < destination else kind in (B, I)
-            if source == stage and sent and ranks[source] != ranks[destination]:
-                route = Route(source, destination, microbatch)
-                legs[ranks[source]].append(Leg(route, ranks[destination], True))
-                legs[ranks[destination]].append(Leg(route, ranks[source], False))
-    return legs
-
-
-def _by_end(schedule: Schedule, seconds: Sequence[float]) -> list[Action]:
-    present = {action for actions in schedule for action in actions}
-    queues = [list(reversed(actions)) for actions in schedule]
-    clocks, ends = [0.0] * len(schedule), dict[Action, float]()
-    while any(queues):
-        for rank, queue in enumerate(queues):
-            while queue:
-                awaited = [ends.get(a) for a in inputs_of(queue[-1]) if a in present]
-                if None in awaited:
-                    break
-                action = queue.pop()
-                length = seconds[action.stage] * (2 if action.kind is B else 1)
-                clocks[rank] = ends[action] = max([clocks[rank], *awaited]) + length  # type: ignore[operator,type-var]
-    return sorted(ends, key=ends.__getitem__)  # stable, so a tie keeps a cause before its effect
-
-
-class Post:
-    """Sends and receives by route, for one rank and one pass over its legs."""
+    `ranks` and `seconds` have each stage's rank and time. `links` has each (source, destination)
+    pair of stages that exchange something, in the order in which a stage sends its messages.
+    """
 
     def __init__(
         self,
-        group: Group,
-        legs: Sequence[Leg],
-        manifest: Callable[[Route], MessageSpec],
+        schedule: Schedule,
+        ranks: Sequence[int],
+        links: Iterable[tuple[int, int]],
+        seconds: Sequence[float],
     ) -> None:
-        self._group, self._manifest = group, manifest
-        self._legs = list(reversed(legs))
-        self._remote = {leg.route for leg in legs}
-        self._posted: dict[Route, Callable[[], Message]] = {}
-        self._local: dict[Route, Message] = {}  # between two stages of this rank
+        self._sources: dict[int, list[int]] = {stage: [] for stage in range(len(ranks))}
+        self._destinations: dict[int, list[int]] = {stage: [] for stage in range(len(ranks))}
+        for source, destination in links:
+            if ranks[source] != ranks[destination]:
+                self._sources[destination].append(source)
+                self._destinations[source].append(destination)
+
+        self._operations: list[list[Send | PostRecv]] = [[] for _ in schedule]
+        for action in completion_order(schedule, seconds):
+            for route in self._sent_by(action):
+                sender, receiver = ranks[route.source], ranks[route.destination]
+                self._operations[sender].append(Send(route, receiver))
+                self._operations[receiver].append(PostRecv(route, sender))
+
+    def insert(self, rank: int, instructions: Iterable[Instruction]) -> list[Instruction]:
+        """A rank's list, with its sends and receives around the compute instructions."""
+        writer = _ListWriter(self._operations[rank])
+        for instruction in instructions:
+            if not isinstance(instruction, Compute):
+                writer.instructions.append(instruction)
+                continue
+            for route in self._received_by(instruction.action):
+                writer.wait_for(route)
+            writer.instructions.append(instruction)
+            for route in self._sent_by(instruction.action):
+                writer.send(route)
+        return writer.instructions
+
+    def _sent_by(self, action: Action) -> list[Route]:
+        kind, stage, microbatch = action
+        routes = (Route(stage, other, microbatch) for other in self._destinations[stage])
+        return [route for route in routes if _belongs_to(route, kind)]
+
+    def _received_by(self, action: Action) -> list[Route]:
+        kind, stage, microbatch = action
+        routes = (Route(other, stage, microbatch) for other in self._sources[stage])
+        return [route for route in routes if _belongs_to(route, kind)]
+
+
+def _belongs_to(route: Route, kind: ActionKind) -> bool:
+    """Whether actions of this kind send and receive such a message."""
+    if route.carries_gradients:
+        return kind in (ActionKind.BACKWARD, ActionKind.INPUT_GRAD)
+    return kind is ActionKind.FORWARD
+
+
+class _ListWriter:
+    """Writes one rank's list, and keeps its sends and receives in the global order."""
+
+    def __init__(self, operations: Iterable[Send | PostRecv]) -> None:
+        self.instructions: list[Instruction] = []
+        self._remaining = deque(operations)
+        self._posted: set[Route] = set()  # and not yet waited for
         self._post_ahead()
 
-    def send(self, route: Route, tensors: list[Tensor | None]) -> None:
-        if route not in self._remote:
-            self._local[route] = tensors
-            return
-        while self._legs[-1].route != route:
-            self._post()
-        self._group.send(self._legs.pop().peer, tensors, self._manifest(route))
+    def send(self, route: Route) -> None:
+        while self._remaining[0].route != route:
+            self._post_next()
+        self.instructions.append(self._remaining.popleft())
         self._post_ahead()
 
-    def receive(self, route: Route) -> Message:
-        if route not in self._remote:
-            return self._local.pop(route)
+    def wait_for(self, route: Route) -> None:
         while route not in self._posted:
-            self._post()
-        receipt = self._posted.pop(route)
+            self._post_next()
+        self._posted.remove(route)
         self._post_ahead()
-        return receipt()
+        self.instructions.append(WaitRecv(route))
 
     def _post_ahead(self) -> None:
-        while self._legs and not self._legs[-1].sends and len(self._posted) < _AHEAD:
-            self._post()
+        while self._remaining and len(self._posted) < _POSTED_AHEAD:
+            if isinstance(self._remaining[0], Send):
+                return
+            self._post_next()
 
-    def _post(self) -> None:
-        route, peer, sends = self._legs.pop()
-        assert not sends, f"{route} was to be sent earlier"
-        self._posted[route] = self._group.recv(peer, self._manifest(route))
+    def _post_next(self) -> None:
+        operation = self._remaining.popleft()
+        assert isinstance(operation, PostRecv), f"{operation} belongs to an earlier action"
+        self.instructions.append(operation)
+        self._posted.add(operation.route)

@@ -1,222 +1,228 @@
-"""Gets each weight to the code that reads it during one step, and each change back to its home."""
+"""Gets each weight to the code that reads it during one step, and each change back to its holder.
+
+A stage never reads the model's own tensor. It gets a detached alias, or a copy if the weight is on
+another device or in another process, and sums its gradient on that (see `gradients.py`).
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from functools import cached_property
 
 from torch import Tensor, nn
 
 from fxpipe import ops
 from fxpipe._torch.devices import move
-from fxpipe.comm.backend import StridedSpec
-from fxpipe.ir.program import has_effects
-from fxpipe.opaque.module import OpaqueModule
-from fxpipe.runtime.params.gradients import ALL, GradientAccumulator
-from fxpipe.runtime.params.transfers import Transfer
-from fxpipe.runtime.runners.threads import ThreadRunner
+from fxpipe.comm.group import Group
+from fxpipe.kernels.signature import StridedSpec
+from fxpipe.runtime.lowering.instructions import Executable, WeightRoute
+from fxpipe.runtime.params.fsdp import GradientUsage
+from fxpipe.runtime.params.gradients import ALL_ROWS, GradientAccumulator
+from fxpipe.runtime.params.placement import ParameterPlacement
+from fxpipe.runtime.params.transfers import Transfer, exchange
+from fxpipe.runtime.replicas.data_parallel import Replicas
 from fxpipe.runtime.staged_program import ProgramStage, StagedProgram
 
 
-class Loans:
-    """Which ranks read weights that they do not hold. It is the same at every step."""
-
-    def __init__(self, compiled: StagedProgram, runner: ThreadRunner) -> None:
-        self._compiled, self.traced = compiled, compiled.program.trace.weights
-        self._owners = runner.placement.owners
-        self.holders = {n: runner.placement.holders(self.traced.whole(n)) for n in compiled.weights}
-        self._everyone = range(len(runner.devices))
-        results = (str(node.target) for node in compiled.program.results if node.op == "get_attr")
-        self._outside = {*compiled.prologue.weights, *compiled.tail.weights, *results}
-        reads = [(name, stage.rank) for stage in compiled.stages for name in stage.segment.weights]
-        self.borrowed = [
-            (n, rank) for n, rank in dict.fromkeys(reads) if rank not in self.holders[n]
-        ]
-        self.read_outside = set(map(self.traced.whole, self._outside))  # not just by stages
-        self.read = self.read_outside | {self.traced.whole(name) for name, _ in reads}
-        self.trained = [
-            (name, rank) for name, rank in reads if compiled.weights[name].requires_grad
-        ]
-
-    @classmethod
-    def of(cls, compiled: StagedProgram, runner: ThreadRunner) -> Loans:
-        known = compiled.notes.get(cls)
-        if known is None or known._owners is not runner.placement.owners:
-            compiled.notes[cls] = cls(compiled, runner)
-        return compiled.notes[cls]
-
-    @cached_property
-    def returned(self) -> list[tuple[str, int]]:
-        """The gradients that a rank sends to others. One for a weight that it holds goes whole."""
-        return list(
-            dict.fromkeys(
-                (self.traced.whole(name) if rank in self.holders[name] else name, rank)
-                for name, rank in self.trained
-                if any(holder != rank for holder in self.holders[name])
-            )
-        )
-
-    def pairs(self) -> set[tuple[int, int]]:
-        """Each rank that sends something in a step, with each rank that it sends to."""
-        compiled, holders = self._compiled, self.holders
-        ranks = [stage.rank for stage in compiled.stages]
-        pairs = {(ranks[source], ranks[destination]) for source, destination in compiled.links}
-        pairs.update((holders[name][0], rank) for name, rank in self.borrowed)
-        pairs.update((rank, holder) for name, rank in self.returned for holder in holders[name])
-        to_all = {stage.rank for stage in compiled.stages if stage.joined or stage.segment.stores}
-        to_all.update(holders[name][0] for name in self._outside if len(holders[name]) == 1)
-        return pairs | {(source, rank) for source in to_all for rank in self._everyone}
-
-    def spec(self, name: str) -> StridedSpec:
-        meta = self._compiled.weights[name]
-        return StridedSpec(meta.shape, meta.stride, meta.dtype)  # type: ignore[arg-type]
-
-
 class ParameterFetcher:
-    def __init__(self, compiled: StagedProgram, runner: ThreadRunner) -> None:
-        self._compiled, self._crew = compiled, runner
-        self.weights, self.sharding = compiled.program.trace.weights, runner.placement.sharding
-        self.loans = Loans.of(compiled, runner)
-        if self.sharding:
-            self.weights, self.usage = self.sharding.open(self.weights, compiled.stores)
-        runner.save_buffers(self._written_buffers())
-        self.gradients: dict[
-            str, GradientAccumulator
-        ] = {}  # of the weights held here, by whole name
-        self._borrowed: dict[str, Tensor] = {}
-        self._owed: dict[str, GradientAccumulator] = {}  # of borrowed weights
+    """The weights and the weight gradients of one step, in one process.
 
-    def _written_buffers(self) -> Iterator[Tensor]:
-        stored = (self.loans.traced[name] for name in self._compiled.stores)
-        yield from (tensor for tensor in stored if not isinstance(tensor, nn.Parameter))
-        yield from map(self._crew.placement.model.get_buffer, self._changed_by_opaque_calls)
+    `group` is the pipeline if its ranks are processes, and None if they are all in this one.
+    `accumulate_in_place`: gradients may be added straight to `.grad`.
+    """
 
-    def _is_here(self, name: str) -> bool:
-        return self._crew.ranks[0] in self.loans.holders[name]
+    def __init__(
+        self,
+        staged: StagedProgram,
+        executable: Executable,
+        placement: ParameterPlacement,
+        group: Group | None,
+        replicas: Replicas | None,
+        accumulate_in_place: bool,
+    ) -> None:
+        self.staged = staged
+        self.placement = placement
+        self.gradients: dict[str, GradientAccumulator] = {}  # of weights held here, by whole name
+        self.usage: GradientUsage | None = None  # under FSDP
+        self._holders = executable.holders
+        self._has_backward = executable.mode.has_backward
+        self._group = group
+        self._replicas = replicas
+        self._in_place = accumulate_in_place
+        self._weights = staged.program.trace.weights  # `unshard` replaces them by gathered ones
+        self._fetched: dict[str, Tensor] = {}
+        self._fetched_gradients: dict[str, GradientAccumulator] = {}
+        self._written: dict[ProgramStage, Mapping[str, Tensor]] = {}  # with the stage's weights
 
-    def _lend(self, name: str, destinations: Iterable[int]) -> Transfer:
-        tensor = self.weights[name] if self._is_here(name) else None
-        source, spec = self.loans.holders[name][0], self.loans.spec(name)
-        return Transfer(name, source, list(destinations), spec, tensor)
+    # Reading weights
 
-    def for_everyone(self, names: Collection[str]) -> dict[str, Tensor]:
-        """Weights for code that every process runs. Only the holder keeps their gradients."""
-        everyone, holders = range(len(self._crew.devices)), self.loans.holders
-        parcels = (self._lend(name, everyone) for name in names if len(holders[name]) == 1)
-        lent = {
-            name: tensor.clone().requires_grad_(self._compiled.weights[name].requires_grad)
-            for name, tensor in self._crew.exchange("weights", parcels).items()
-        }
-        found = {name: lent[name] if name in lent else self.weights[name] for name in names}
-        # FSDP2 may free what it has gathered before autograd is done with these.
-        return {
-            n: w.clone() if self.sharding and n in self.sharding.names else w
-            for n, w in found.items()
-        }
+    def unshard(self, again: bool) -> None:
+        sharding = self.placement.sharding
+        assert sharding
+        if again:
+            sharding.reopen()
+        else:
+            self._weights, self.usage = sharding.open(self._weights, self.staged.stores)
 
-    def borrow_for_stages(self, backward: bool) -> None:
-        parcels = (self._lend(name, [rank]) for name, rank in self.loans.borrowed)
-        self._borrowed = self._crew.exchange("weights", parcels, wait=False)
-        for name, _ in self.loans.trained if backward else ():
-            if self._is_here(name) and (whole := self.weights.whole(name)) not in self.gradients:
-                self.gradients[whole] = GradientAccumulator(self.weights[whole])
+    def reshard(self) -> None:
+        assert self.placement.sharding
+        self.placement.sharding.close()
 
-    def stand_ins(
-        self, stage: ProgramStage, turn: ops.StageContext, backward: bool
-    ) -> dict[str, Tensor]:
-        found = {}
+    def fetch(self, routes: Iterable[WeightRoute], group: Group) -> None:
+        """Receives the weights for `for_stage`. It does not wait for this rank's own to leave."""
+        transfers = [self._weight_transfer(route) for route in routes]
+        self._fetched = exchange(group, "weights", transfers, wait=False)
+
+    def for_stage(self, stage: ProgramStage, context: ops.StageContext) -> dict[str, Tensor]:
+        """The tensors that one stage uses as its weights. Call it in the order of the stages."""
+        staged, found = self.staged, {}
         for name in stage.segment.weights:
-            borrowed = name in self._borrowed
-            source = self._borrowed[name] if borrowed else self.weights[name]
+            source = self._fetched[name] if name in self._fetched else self._weights[name]
             # A stage may read its weights again for the backward pass, after the tail has written.
-            private = name in self._compiled.tail.stores
-            found[name] = move(source.detach(), turn.device, copy=private)
-            if backward and self._compiled.weights[name].requires_grad:
-                leaf = found[name] = nn.Parameter(found[name])
-                if borrowed:
-                    self._owed.setdefault(name, GradientAccumulator(source)).add_reader(
-                        turn, leaf, ALL
-                    )
-                else:
-                    whole, rows = self.weights.parts.get(name, (name, ALL))
-                    self.gradients[whole].add_reader(turn, leaf, rows)
+            weight = move(source.detach(), stage.device, copy=name in staged.tail.stores)
+            if self._has_backward and staged.weights[name].requires_grad:
+                weight = nn.Parameter(weight)
+                accumulator, rows = self._accumulator(name)
+                accumulator.add_reader(context, weight, rows)
+            found[name] = weight
+        if stage.segment.stores:
+            self._written[stage] = found
         return found
 
-    def begin_gradients(self, in_place: bool) -> None:
-        for gradient in self._owed.values():
-            gradient.begin(False)
-        for name, gradient in self.gradients.items():
-            # What a rank sends on to other holders must be this step's gradient alone.
-            shared = len(self._crew.ranks) < len(self.loans.holders[name])
-            gradient.begin(in_place and not shared)
+    def for_all_ranks(self, names: Collection[str]) -> dict[str, Tensor]:
+        """Weights for code that every process runs. Only the holder keeps their gradients."""
+        found = {}
+        if self._group is not None and names:
+            everyone, holders = range(self._group.size), self._holders
+            held_once = (name for name in names if len(holders[name]) == 1)
+            routes = [WeightRoute(name, holders[name][0], everyone) for name in held_once]
+            transfers = [self._weight_transfer(route) for route in routes]
+            for name, tensor in exchange(self._group, "weights", transfers).items():
+                found[name] = tensor.clone().requires_grad_(self.staged.weights[name].requires_grad)
+        sharding = self.placement.sharding
+        for name in names:
+            if name not in found:
+                found[name] = self._weights[name]
+            if sharding and name in sharding.names:
+                found[name] = found[name].clone()  # FSDP2 may free it before autograd is done
+        return found
 
-    def return_gradients(self) -> None:
-        """Afterwards each held weight's `GradientAccumulator` has every stage's part."""
-        gradients, holders = self.gradients | self._owed, self.loans.holders
-        for gradient in gradients.values():
-            gradient.collect()
+    # Writing weights
 
-        def parcels() -> Iterator[Transfer]:
-            for name, rank in self.loans.returned:
-                total = gradients[name].total if rank in self._crew.ranks else None
-                yield Transfer((name, rank), rank, holders[name], self.loans.spec(name), total)
+    def written_buffers(self) -> Iterator[Tensor]:
+        """The model's tensors, other than parameters, that this step may write."""
+        traced = self.staged.program.trace.weights
+        for name in self.staged.stores:
+            if not isinstance(traced[name], nn.Parameter):
+                yield traced[name]
+        for name in self.staged.buffers_written_by_opaque_modules:
+            yield self.placement.model.get_buffer(name)
 
-        for (name, _), grad in self._crew.exchange("weight gradients", parcels(), True).items():
+    def keep_writes(self, names: Iterable[str], copies: Mapping[str, Tensor]) -> None:
+        """Copies what code has written to copies of these weights into the model's own."""
+        for name in names:
+            if self._is_held(name) and self._weights[name].data_ptr() != copies[name].data_ptr():
+                self._weights[name].detach().copy_(copies[name].detach())
+
+    def keep_stage_writes(self) -> None:
+        for stage, weights in self._written.items():
+            self.keep_writes(stage.segment.stores, weights)
+
+    def sync_written(self, routes: Iterable[WeightRoute], group: Group) -> None:
+        """Sends what this process's stages have written to the other holders, and takes theirs."""
+        own = {n: w[n] for stage, w in self._written.items() for n in stage.segment.stores}
+        transfers = [self._transfer(route.name, route, own.get(route.name)) for route in routes]
+        received = exchange(group, "buffers", transfers)
+        self.keep_writes(received, received)
+
+    def sync_buffers(self, sources: Mapping[str, int]) -> None:
+        self.placement.share_buffers(sources)
+
+    def align_buffers(self, names: Collection[str], may_resize: bool) -> None:
+        assert self._replicas
+        self._replicas.align_buffers(self.placement.model, names, may_resize)
+
+    # Gradients
+
+    def trained_weights(self) -> list[Tensor]:
+        """The weights held here that any stage trains, in the order of `take_gradients`."""
+        return [accumulator.weight for accumulator in self.gradients.values()]
+
+    def begin_gradients(self) -> None:
+        """Comes before a pass through the schedule that has backward actions."""
+        for accumulator in self._fetched_gradients.values():
+            accumulator.begin(may_add_in_place=False)
+        for name, accumulator in self.gradients.items():
+            # What a process sends on to other holders must be this step's gradient alone.
+            is_sent_on = self._group is not None and len(self._holders[name]) > 1
+            accumulator.begin(self._in_place and not is_sent_on)
+
+    @property
+    def has_added_in_place(self) -> bool:
+        return any(accumulator.in_place for accumulator in self.gradients.values())
+
+    def collect_gradients(self) -> None:
+        """Sums what this process's stages have computed for each weight."""
+        for accumulator in (*self.gradients.values(), *self._fetched_gradients.values()):
+            accumulator.collect()
+
+    def return_gradients(self, routes: Iterable[WeightRoute], group: Group) -> None:
+        """Afterwards the accumulator of each weight held here has every stage's part."""
+        accumulators = self.gradients | self._fetched_gradients
+        transfers = []
+        for route in routes:
+            total = accumulators[route.name].total if route.source == group.rank else None
+            transfers.append(self._transfer((route.name, route.source), route, total))
+        received = exchange(group, "weight gradients", transfers, optional=True)
+        for (name, _), grad in received.items():
             if grad is not None:
-                whole, rows = self.weights.parts.get(name, (name, ALL))
+                whole, rows = self._whole_and_rows(name)
                 self.gradients[whole].add(rows, grad)
-        for gradient in self._owed.values():
-            gradient.finish()
+        for accumulator in self._fetched_gradients.values():
+            accumulator.finish()
+
+    def take_gradients(self) -> list[Tensor | None]:
+        """What is left for autograd to add to the `.grad` of each of `trained_weights`."""
+        return [accumulator.finish() for accumulator in self.gradients.values()]
 
     def unused_sharded(self) -> frozenset[str] | None:
         """The sharded weights that got no gradient. None if code outside the stages reads one."""
-        assert self.sharding
-        names = self.sharding.trained()
-        if not self.loans.read_outside.isdisjoint(names):
+        assert self.placement.sharding
+        names = self.placement.sharding.trained()
+        if not self.staged.whole_outside_reads.isdisjoint(names):
             return None
-        used = {name for name, gradient in self.gradients.items() if gradient.total is not None}
+        used = {name for name, each in self.gradients.items() if each.total is not None}
         return frozenset(names - used)
 
-    def keep(self, names: Iterable[str], copies: Mapping[str, Tensor]) -> None:
-        """Passes on what code has stored in weights that were copies."""
-        for name in names:
-            if self._is_here(name) and self.weights[name].data_ptr() != copies[name].data_ptr():
-                self.weights[name].detach().copy_(copies[name].detach())
+    def create_accumulators(self) -> None:
+        """One for each trained weight held here, even if only other processes' stages read it."""
+        if not self._has_backward:
+            return
+        for name in self.staged.stage_reads:
+            whole = self._weights.whole(name)
+            is_trained_here = self.staged.weights[name].requires_grad and self._is_held(name)
+            if is_trained_here and whole not in self.gradients:
+                self.gradients[whole] = GradientAccumulator(self._weights[whole])
 
-    def keep_from_stages(self, stand_ins: Mapping[int, Mapping[str, Tensor]]) -> None:
-        """`stand_ins` has the weights of each stage of this process."""
-        stages, holders = self._compiled.stages, self.loans.holders
-        for index, copies in stand_ins.items():
-            self.keep(stages[index].segment.stores, copies)
-        parcels = (
-            Transfer(
-                name,
-                s.rank,
-                holders[name],
-                self.loans.spec(name),
-                stand_ins.get(s.index, {}).get(name),
-            )
-            for s in stages
-            for name in sorted(s.segment.stores)
-        )
-        stored = self._crew.exchange("buffers", parcels)
-        self.keep(stored, stored)
-        changed, placement = self._changed_by_opaque_calls, self._crew.placement
-        placement.share_buffers(changed)
-        stored_by_stages = (name for stage in stages for name in stage.segment.stores)
-        if replicas := self._crew.replicas:
-            names = {*changed, *stored_by_stages}
-            replicas.align_buffers(placement.model, names, may_resize=bool(changed))
+    def _accumulator(self, name: str) -> tuple[GradientAccumulator, slice]:
+        """Where the gradient of a stage's weight is summed, and which rows of that it covers."""
+        if name not in self._fetched:
+            whole, rows = self._whole_and_rows(name)
+            return self.gradients[whole], rows
+        if name not in self._fetched_gradients:
+            self._fetched_gradients[name] = GradientAccumulator(self._fetched[name])
+        return self._fetched_gradients[name], ALL_ROWS
 
-    @property
-    def _changed_by_opaque_calls(self) -> dict[str, int]:
-        notes = self._compiled.notes
-        if OpaqueModule not in notes:
-            notes[OpaqueModule] = {
-                name: stage.rank
-                for stage in self._compiled.stages
-                for node in stage.segment.nodes
-                if isinstance(node.target, OpaqueModule) and has_effects(node)
-                for name in node.target.buffers
-            }
-        return notes[OpaqueModule]
+    def _whole_and_rows(self, name: str) -> tuple[str, slice]:
+        return self._weights.parts.get(name, (name, ALL_ROWS))
+
+    def _is_held(self, name: str) -> bool:
+        return self._group is None or self._group.rank in self._holders[name]
+
+    def _weight_transfer(self, route: WeightRoute) -> Transfer:
+        weight = self._weights[route.name] if self._is_held(route.name) else None
+        return self._transfer(route.name, route, weight)
+
+    def _transfer(self, key: object, route: WeightRoute, tensor: Tensor | None) -> Transfer:
+        meta = self.staged.weights[route.name]
+        spec = StridedSpec(meta.shape, meta.stride, meta.dtype)  # type: ignore[arg-type]
+        return Transfer(key, route.source, route.destinations, spec, tensor)

@@ -7,11 +7,8 @@ the result. Batch normalisation exchanges only its statistics.
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -24,7 +21,6 @@ from fxpipe.ir.layouts import MicrobatchInput
 from fxpipe.runtime.replicas.batch_norm import SyncBatchNorm
 from fxpipe.runtime.replicas.replica_batch import ReplicaBatch
 from fxpipe.runtime.replicas.scopes import RowScope
-from fxpipe.runtime.staged_program import StagedProgram
 
 
 def cross_replica_code(
@@ -35,19 +31,6 @@ def cross_replica_code(
     if not mixing or mixing.keys().isdisjoint(segment.nodes):
         return None
     return CrossReplicaStage(batch, segment, device)
-
-
-def with_cross_replica_stages(batch: ReplicaBatch) -> StagedProgram:
-    """The program, with stages that exchange what they need with the other replicas'."""
-    if not batch.scopes.mixing:
-        return batch.staged
-    joined = copy.copy(batch.staged)
-    joined.stages = list(joined.stages)
-    for stage, device in zip(batch.staged.stages, joined.devices, strict=True):
-        if not batch.scopes.mixing.keys().isdisjoint(stage.segment.nodes):
-            generate: Any = partial(CrossReplicaStage, batch, stage.segment, device)
-            joined.stages[stage.index] = replace(stage, generate=generate)
-    return joined
 
 
 class CrossReplicaStage:

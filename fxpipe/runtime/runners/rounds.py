@@ -1,184 +1,284 @@
-"""What the processes tell each other at the two ends of a call.
+"""The control messages that keep the processes of a job in step. A call has two rounds of them:
 
     opening round   Are the call, the batch, the graph and the plan the same? What do the replicas
                     hold? Messages have no headers, so none may be sent until that is known.
     commit          Has every rank finished, with no error on any link? Until all have, no rank
                     returns a result or adds to `.grad`.
 
-A call whose trace and plan are known needs no other exchange between the hosts.
+A call that must first trace or plan needs a few more.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from torch import Tensor
 
 from fxpipe._torch import compat
 from fxpipe._torch.devices import Readback
 from fxpipe._torch.rng import StepSeed
+from fxpipe.comm.distributed_group import MeshGroups
+from fxpipe.comm.group import Group
 from fxpipe.comm.mesh import DATA
-from fxpipe.ir.inputs import Inputs
+from fxpipe.partition.plan import Plan
 from fxpipe.runtime import consistency
-from fxpipe.runtime.params.fetcher import Loans
-from fxpipe.runtime.replicas.averaging import find_buckets
+from fxpipe.runtime.cached_program import PreparedCall
+from fxpipe.runtime.call import PipelineCall
+from fxpipe.runtime.params.distributed_placement import DistributedPlacement
+from fxpipe.runtime.params.fetcher import ParameterFetcher
+from fxpipe.runtime.replicas.averaging import GradientAverager, Irregular, find_buckets
+from fxpipe.runtime.replicas.data_parallel import Replicas, ShardSummary
+from fxpipe.runtime.runners.rollback import TensorRollback
 
-if TYPE_CHECKING:
-    from fxpipe.runtime.params.fetcher import ParameterFetcher
-    from fxpipe.runtime.program_cache import PreparedCall
-    from fxpipe.runtime.replicas.averaging import GradientAverager
-    from fxpipe.runtime.replicas.data_parallel import ShardSummary
-    from fxpipe.runtime.runners.processes import ProcessRunner
+T = TypeVar("T")
 
 
 class _Opening(NamedTuple):
+    """What a process says in the opening round."""
+
     batch: int  # a digest
     seed: int
     has_drawn: bool  # from that seed, to check a guard
-    stale: bool  # some of this rank's buffers are out of date
-    changed: bool  # its model may have weights that the ranks have not compared
-    step: Any  # digests of its graph, sizes and plan; None if it has yet to trace or to plan
+    has_stale_buffers: bool
+    model_changed: bool  # it may have weights that the ranks have not compared
+    step: Hashable  # digests of its graph, sizes and plan; None if it has yet to trace or to plan
     shard: ShardSummary | None
 
 
 class _Vote(NamedTuple):
-    """Goes with a commit. In a plain step every field has its default."""
+    """What a process says in a commit. In a plain step every field has its default."""
 
     has_drawn: bool = False
-    goes_on: bool = False  # more may fail after the gradients are handed to autograd
-    averaged: Any = None  # which averaged gradients this replica lacks, or has as sparse tensors
+    needs_second_commit: bool = False  # more may fail after autograd has been given the gradients
+    irregular: Irregular | None = None  # among the gradients that it has averaged
     unused: frozenset[str] | None = frozenset()  # sharded weights with no gradient; None: unknown
 
 
-class Call:
-    """One call of a pipeline, from its opening round to its commit."""
+@dataclass
+class _OpenCall:
+    """A call, from its start to its commit."""
+
+    what: str
+    call: PipelineCall
+    digests: consistency.TensorDigests  # of its inputs
+    own_seed: int
+    model_changed: bool
+    is_committed: bool = False
+
+
+class ControlRounds:
+    """One process's side of the control messages of one pipeline."""
 
     def __init__(
-        self,
-        runner: ProcessRunner,
-        what: str,
-        inputs: Inputs,
-        seed: StepSeed,
-        readback: Readback,
-        nested: bool,
+        self, groups: MeshGroups, placement: DistributedPlacement, rollback: TensorRollback
     ) -> None:
-        """A call that is `nested` in another operation may run on borrowed weights."""
-        self._changed = not nested and (
-            runner.placement.has_changed() or not runner.placement.is_placed
-        )
-        self._crew, self._what, self._inputs, self.seed = runner, what, inputs, seed
-        self._digests = consistency.TensorDigests(inputs.tensors, readback)
-        self._own_seed = StepSeed.peek()
-        seed.adopt(self._own_seed)  # for guards, until the opening round says otherwise
-        self.is_committed = False
+        self.groups = groups
+        self._placement = placement
+        self._rollback = rollback
+        self._current: _OpenCall | None = None
+        self._opened_at = time.monotonic()  # when the ranks began their latest operation
 
-    def open(self, prepared: PreparedCall | None) -> bool:
-        """The opening round. Returns whether every rank can go on with what it has prepared."""
-        runner, mesh = self._crew, self._crew.mesh
-        contents = consistency.batch_contents(self._inputs, self._digests.values)
-        ours = _Opening(
-            consistency.text_digest(contents),
-            self._own_seed,
-            self.seed.used,
-            runner.placement.stale,
-            self._changed,
-            prepared and (prepared.digest, consistency.plan_digest(prepared.plan)),
-            self.summarise(prepared) if prepared else None,
-        )
-        everyone = runner.world.all_gather_object(self._what, ours)
-        team = runner.groups.replica.ranks
-        if len({everyone[rank].batch for rank in team}) > 1:
-            consistency.explain_batches(runner.groups.replica, self._inputs, contents)
-        seed = everyone[mesh.grid.flat[0]].seed
-        self.seed.adopt(seed)
-        runner.groups.connect()
-        if any(everyone[rank].stale for rank in team):
-            runner.placement.refresh_buffers()
-        if any(opening.changed for opening in everyone):
-            runner.placement.sync_changes()
-            return False
+    @contextmanager
+    def operation(self, what: str) -> Iterator[None]:
+        """Surrounds something that has no batch, such as saving, with a round at each end."""
+        groups, world = self.groups, self.groups.world
+        is_nested = groups.is_busy  # The model may then be running on gathered weights.
+        with self._guarded_from_the_start():
+            changes = world.all_gather_object(what, not is_nested and self._placement.has_changed())
+            self._opened_at = time.monotonic()
+            groups.connect()
+            if any(changes):
+                self._placement.sync_changes()
+            yield
+            with world.extended_timeout():
+                groups.synchronize()
+                world.all_gather_object(f"ends: {what}", None)
 
-        if any(o.step is None or o.stale or (o.has_drawn and o.seed != seed) for o in everyone):
-            return False
-        replicas = [[everyone[r] for r in mesh.ranks_at(DATA, d)] for d in range(mesh.size(DATA))]
-        if any(len({opening.step for opening in replica}) > 1 for replica in replicas):
-            return False
-        if runner.replicas:
-            shards: list[Any] = [replica[0].shard for replica in replicas]
-            total = sum(shard.rows for shard in shards)
-            if not all(total in opening.shard.totals for opening in everyone):  # type: ignore[union-attr]
+    @contextmanager
+    def calling(self, what: str, call: PipelineCall, readback: Readback) -> Iterator[None]:
+        """Surrounds a call, which must `open` once `readback` has ended. It commits at the end."""
+        placement, outer = self._placement, self._current
+        is_nested = self.groups.is_busy
+        with self._guarded_from_the_start():
+            changed = not is_nested and (placement.has_changed() or not placement.is_placed)
+            digests = consistency.TensorDigests(call.inputs.tensors, readback)
+            current = self._current = _OpenCall(what, call, digests, StepSeed.peek(), changed)
+            call.seed.adopt(current.own_seed)  # for guards, until the opening round says otherwise
+            try:
+                yield
+                if not current.is_committed:
+                    self._commit(_Vote())
+            finally:
+                self._current = outer
+
+    def open(self, prepared: PreparedCall | None, replicas: Replicas | None) -> bool:
+        """The opening round. It checks the batch, and gives all ranks one seed.
+
+        Returns whether every rank can go on with what it has prepared, and need not trace or plan.
+        """
+        groups, placement, current = self.groups, self._placement, self._current
+        assert current
+        inputs, seed = current.call.inputs, current.call.seed
+        contents = consistency.batch_contents(inputs, current.digests.values)
+        own = _Opening(
+            batch=consistency.text_digest(contents),
+            seed=current.own_seed,
+            has_drawn=seed.used,
+            has_stale_buffers=placement.stale,
+            model_changed=current.model_changed,
+            step=prepared and (prepared.identity, consistency.plan_digest(prepared.plan)),
+            shard=self._summarize(prepared, replicas) if prepared and replicas else None,
+        )
+        openings = groups.world.all_gather_object(current.what, own)
+        in_replica = [openings[rank] for rank in groups.replica.ranks]
+        if len({opening.batch for opening in in_replica}) > 1:
+            consistency.explain_batches(groups.replica, inputs, contents)
+        common_seed = openings[groups.mesh.grid.flat[0]].seed
+        seed.adopt(common_seed)
+        groups.connect()
+        if any(opening.has_stale_buffers for opening in in_replica):
+            placement.refresh_buffers()
+        if any(opening.model_changed for opening in openings):
+            placement.sync_changes()
+            all_ready = False
+        else:
+            all_ready = self._are_all_ready(openings, common_seed, replicas)
+        if all_ready and replicas:
+            replicas.adopt([openings[rank].shard for rank in groups.data.ranks])
+        self._opened_at = time.monotonic()
+        return all_ready
+
+    def _are_all_ready(
+        self, openings: Sequence[_Opening], seed: int, replicas: Replicas | None
+    ) -> bool:
+        """Whether what each rank has prepared is valid, and is the same within each replica."""
+        for opening in openings:
+            drew_from_wrong_seed = opening.has_drawn and opening.seed != seed
+            if opening.step is None or opening.has_stale_buffers or drew_from_wrong_seed:
                 return False
-            runner.replicas.adopt([everyone[rank].shard for rank in runner.groups.data.ranks])
-        return True
-
-    def summarise(self, prepared: PreparedCall) -> ShardSummary | None:
-        runner, replicas, staged = self._crew, self._crew.replicas, prepared.compiled
+        mesh = self.groups.mesh
+        by_replica = [[openings[r] for r in mesh.ranks_at(DATA, d)] for d in range(mesh.size(DATA))]
+        if any(len({opening.step for opening in replica}) > 1 for replica in by_replica):
+            return False
         if not replicas:
-            return None
-        digests = dict(zip(self._inputs.names, self._digests.values, strict=True))
+            return True
+        total = sum(replica[0].shard.rows for replica in by_replica if replica[0].shard)
+        return all(opening.shard and total in opening.shard.totals for opening in openings)
+
+    def wait_for_all(self, what: str) -> None:
+        """Waits until the other processes have done what this one has just done."""
+        self._gather_after_work(self.groups.world, what, None)
+
+    def agree_on_plan(
+        self, program: Hashable, known: Plan | None, make: Callable[[], Plan]
+    ) -> Plan:
+        """One plan for a replica's ranks, which must all have traced the same `program`."""
+        replica = self.groups.replica
+        own = program, known and consistency.plan_digest(known)
+        programs, plans = zip(*self._gather_after_work(replica, "has traced", own), strict=True)
+        consistency.check_programs(programs, replica.ranks)
+        if known and len(set(plans)) == 1:
+            return known
+        return replica.run_on_first("plans", lambda: known or make())
+
+    def compare_shards(self, prepared: PreparedCall, replicas: Replicas) -> None:
+        """Tells the replicas what the opening round would have, had they all been prepared."""
+        if self._current:
+            own = self._summarize(prepared, replicas)
+            replicas.adopt(self._gather_after_work(replicas.group, "has planned", own))
+
+    def _summarize(self, prepared: PreparedCall, replicas: Replicas) -> ShardSummary:
+        assert self._current
+        staged, plan, current = prepared.staged, prepared.plan, self._current
+        digests = dict(zip(current.call.inputs.names, current.digests.values, strict=True))
         buckets = {}
-        if prepared.alone and prepared.plan.backward and not replicas.in_no_sync:
-            loans = Loans.of(staged, runner)
-            buckets = find_buckets(replicas, staged, loans, runner.placement, runner.rank)
-        return replicas.summarize(staged, prepared.plan, prepared.point, digests, buckets)
+        if prepared.is_self_contained and plan.backward and not replicas.in_no_sync:
+            buckets = find_buckets(staged, replicas, self._placement, self.groups.pipeline.rank)
+        return replicas.summarize(staged, plan, prepared.point, digests, buckets)
 
+    def _gather_after_work(self, group: Group, what: str, item: T) -> list[T]:
+        """All-gathers `item`. The timeout grows by the time that this rank spent, as on tracing."""
+        with group.extended_timeout(self.groups.timeout + time.monotonic() - self._opened_at):
+            return group.all_gather_object(what, item)
 
-def commit(runner: ProcessRunner, vote: _Vote | None = None, wait: bool = True) -> list[_Vote]:
-    """Returns each process's vote, once all have come this far. `wait`: for the device first."""
-    call, vote = runner.call, vote or _Vote()
-    if call and not call.is_committed:
-        vote = vote._replace(has_drawn=call.seed.used)
-    if wait:
-        runner.groups.synchronize()
-    found = runner.world.all_gather_object(
-        "commits", None if vote == _Vote() else vote, purpose="commit"
-    )
-    votes = [each or _Vote() for each in found]
-    if any(each.has_drawn for each in votes):
-        StepSeed.draw()  # on all ranks, or their next shuffles would differ
-    if call:
-        call.is_committed = True
-    return votes
+    @contextmanager
+    def backward(self, grads: Sequence[Tensor | None]) -> Iterator[None]:
+        """Surrounds the stages' backward pass. `grads` must be the same on a replica's ranks."""
+        with self.groups.guarded():
+            if self._current is None:  # The caller has computed them, outside any call.
+                replica, own = self.groups.replica, consistency.gradient_fingerprints(grads)
+                found = replica.all_gather_object("runs backward", own)
+                consistency.check_gradient_fingerprints(found, replica.ranks)
+            yield
 
+    def commit_gradients(
+        self, parameters: ParameterFetcher, averager: GradientAverager | None, self_contained: bool
+    ) -> None:
+        """Ends the stages' backward pass, before autograd is given their gradients.
 
-def commit_gradients(
-    runner: ProcessRunner, supply: ParameterFetcher, averaging: GradientAverager | None, alone: bool
-) -> None:
-    """Ends the stages' backward pass, before autograd is handed their gradients.
+        Sometimes a part of the step follows that: FSDP2's scatter, averaging in `.grad`, or a hook.
+        It then gets a second commit, and if it fails, the gradients are cleared.
+        """
+        weights, usage = parameters.staged.program.trace.weights, parameters.usage
+        goes_on = usage is not None or bool(averager and averager.has_late_gradients)
+        if self._current:  # a train_step, whose errors must reach all ranks
+            goes_on |= not self_contained or any(map(compat.has_gradient_hooks, weights.values()))
+        vote = _Vote(needs_second_commit=goes_on, irregular=averager.wait() if averager else None)
+        if usage:
+            vote = vote._replace(unused=parameters.unused_sharded())
+        # Under FSDP2, the step's wait for the device comes after its scatter.
+        votes = self._commit(vote, wait_for_device=usage is None)
+        of_replicas = [votes[rank] for rank in self.groups.data.ranks]
+        if averager:
+            averager.finish([each.irregular for each in of_replicas])
+        unused = [each.unused for each in of_replicas if each.unused is not None]
+        if usage and len(unused) == len(of_replicas):
+            usage.unused = frozenset.intersection(*unused)
+        if any(each.needs_second_commit for each in votes):
+            self._rollback.mark_uncommitted(weights)
+            # Queued from a callback, it runs after those that FSDP2 has yet to queue.
+            second_commit = partial(self._commit_after_backward, parameters, averager)
+            compat.after_backward(partial(compat.after_backward, second_commit))
 
-    Sometimes a part of the step follows that: FSDP2's scatter, averaging in `.grad`, or a hook. It
-    then gets a commit of its own, and if it fails, the gradients are cleared.
-    """
-    sharded, weights = supply.sharding is not None, supply.loans.traced.values()
-    goes_on = sharded or bool(averaging and averaging.has_rest)
-    if runner.call:  # train_step, whose errors must reach all ranks
-        goes_on |= not alone or any(map(compat.has_gradient_hooks, weights))
-    vote = _Vote(goes_on=goes_on, averaged=averaging and averaging.wait())
-    if sharded:
-        vote = vote._replace(unused=supply.unused_sharded())
-    votes = commit(runner, vote, wait=not sharded)  # FSDP2's turn to wait comes after its scatter
-    replicas = _of_replicas(runner, votes)
-    if averaging:
-        averaging.deliver([each.averaged for each in replicas])
-    unused: list[Any] = [each.unused for each in replicas]
-    if sharded and None not in unused:
-        supply.usage.unused = frozenset.intersection(*unused)
-    if any(each.goes_on for each in votes):
-        runner.uncommitted = supply.loans.traced
-        # Queued from a callback, it runs after those that FSDP2 has yet to queue.
-        finish = lambda: _commit_the_rest(runner, supply, averaging)  # noqa: E731
-        compat.after_backward(lambda: compat.after_backward(finish))
+    def _commit_after_backward(
+        self, parameters: ParameterFetcher, averager: GradientAverager | None
+    ) -> None:
+        # The backward pass may have covered several calls, of which another has just committed.
+        self._rollback.mark_uncommitted(parameters.staged.program.trace.weights)
+        with self.groups.guarded():
+            votes = self._commit(_Vote(irregular=averager.average_late() if averager else None))
+            if averager:
+                averager.finish_late([votes[rank].irregular for rank in self.groups.data.ranks])
+        self._rollback.mark_committed()
 
+    def _commit(self, vote: _Vote, wait_for_device: bool = True) -> list[_Vote]:
+        """Returns each process's vote, once all have come this far without an error."""
+        current = self._current
+        if current and not current.is_committed:
+            vote = vote._replace(has_drawn=current.call.seed.used)
+        if wait_for_device:
+            self.groups.synchronize()
+        message = None if vote == _Vote() else vote
+        found = self.groups.world.all_gather_object("commits", message, purpose="commit")
+        votes = [each or _Vote() for each in found]
+        if any(each.has_drawn for each in votes):
+            StepSeed.draw()  # on all ranks, or their next shuffles would differ
+        if current:
+            current.is_committed = True
+        return votes
 
-def _commit_the_rest(
-    runner: ProcessRunner, supply: ParameterFetcher, averaging: GradientAverager | None
-) -> None:
-    runner.uncommitted = supply.loans.traced  # the backward pass may have covered several calls
-    with runner.groups.guarded():
-        votes = commit(runner, _Vote(averaged=averaging and averaging.average_the_rest()))
-        if averaging:
-            averaging.deliver_the_rest([each.averaged for each in _of_replicas(runner, votes)])
-    runner.uncommitted = None
-
-
-def _of_replicas(runner: ProcessRunner, votes: Sequence[_Vote]) -> list[_Vote]:
-    return [votes[rank] for rank in runner.groups.data.ranks]
+    @contextmanager
+    def _guarded_from_the_start(self) -> Iterator[None]:
+        """Surrounds an operation that begins with a round, so that a failure reaches every rank."""
+        if self.groups.is_busy:
+            with self.groups.guarded(begins=True):
+                yield
+            return
+        self._rollback.mark_committed()  # after a backward pass that the user's own code has ended
+        with self._rollback.clearing_gradients(), self.groups.guarded(begins=True):
+            yield

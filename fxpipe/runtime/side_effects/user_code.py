@@ -1,85 +1,84 @@
-"""Surrounds a step's stages, so that the user's code in them runs as if the caller had called it.
+"""Makes the user's code in a step's stages run as if the calling thread had called it.
 
-It reads the caller's per-thread values (`caller`), and what it writes is checked (`effects`) and
-reaches the other processes (`distributed/python_state`). A program without such code pays nothing.
+That code reads the caller's per-thread values (`caller_context.py`). What it writes is checked
+(`journal.py`), and reaches the other processes (`state_sync.py`). A program that has no opaque
+module, custom autograd function or custom operator pays nothing.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import Any
 
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
 from fxpipe._torch import compat
-from fxpipe.partition.plan import Plan
-from fxpipe.partition.schedule.actions import Schedule
-from fxpipe.runtime.execution.executor import Pass, Runners
-from fxpipe.runtime.runners.threads import ThreadRunner
+from fxpipe.runtime.execution.stage_state import CallScopes
+from fxpipe.runtime.execution.step_state import StepState
+from fxpipe.runtime.lowering.instructions import Compute, Executable, Phase
+from fxpipe.runtime.runners.runner import Runner
 from fxpipe.runtime.side_effects.caller_context import CallerContext
 from fxpipe.runtime.side_effects.journal import EffectJournal
 from fxpipe.runtime.side_effects.retries import RetryPolicy
 from fxpipe.runtime.side_effects.state_sync import PythonStateSync, aligned_generators
-from fxpipe.runtime.side_effects.watchlist import EffectWatchlist
 from fxpipe.runtime.staged_program import StagedProgram
-
-if TYPE_CHECKING:
-    from fxpipe.runtime.runners.processes import ProcessRunner
 
 
 class UserCodeContext:
-    def __init__(self, compiled: StagedProgram, plan: Plan, runner: ThreadRunner) -> None:
-        self._compiled, self._plan, self._crew = compiled, plan, runner
-        self._is_present = any(stage.runs_user_code for stage in compiled.stages)
-        self._attention = compat.attention_backends()
+    """The contexts around one step, its backward pass, and each pass through its schedule."""
+
+    def __init__(self, staged: StagedProgram, executable: Executable, runner: Runner) -> None:
+        self._staged = staged
+        self._runner = runner
+        self._microbatches = executable.plan.microbatches
+        self._has_user_code = any(stage.runs_user_code for stage in staged.stages)
+        self._recomputes = any(
+            staged.stages[index].rank in runner.ranks for index in executable.recomputing_stages
+        )
+        self._attention_backends = compat.attention_backends()
         self._journal: EffectJournal | None = None
         self._retries: RetryPolicy | None = None
-        self._at_first: CallerContext | None = None  # for recomputation, which may come much later
-        self._recomputes = False
+        # As the forward pass found it, for recomputation, which may come much later.
+        self._original_caller: CallerContext | None = None
 
     @contextmanager
     def journaled(
-        self, retries: RetryPolicy, inputs: Sequence[Tensor], in_place: bool
+        self, retries: RetryPolicy, inputs: Sequence[Tensor], accumulates_in_place: bool
     ) -> Iterator[None]:
-        """Surrounds the step. `in_place`: its stages add to `.grad` as they go."""
-        compiled, spans = self._compiled, self._crew.spans_processes
-        if EffectWatchlist not in compiled.notes:
-            compiled.notes[EffectWatchlist] = EffectWatchlist(compiled.program, compiled.stores)
-        watchlist = compiled.notes[EffectWatchlist]
+        """Surrounds the step, and tells `retries` whether and how it can be undone."""
+        staged, runner = self._staged, self._runner
+        watchlist, trace = staged.watchlist, staged.program.trace
         with ExitStack() as stack:
-            if spans and watchlist.generators:
-                runner = cast("ProcessRunner", self._crew)
-                mixes = bool(runner.replicas and runner.replicas.scopes.mixing)
-                model = runner.placement.model
+            if runner.rounds and watchlist.generators:
+                groups, model = runner.rounds.groups, runner.placement.model
+                mixes_rows = bool(runner.replicas and runner.replicas.scopes.mixing)
                 stack.enter_context(
-                    aligned_generators(runner.groups, model, watchlist.generators, mixes)
+                    aligned_generators(groups, model, watchlist.generators, mixes_rows)
                 )
             if watchlist.modules:
+                written = [trace.weights[name] for name in staged.stores]
+                written += [inputs[index] for index in trace.updates]
                 self._retries = retries
-                self._journal = EffectJournal(watchlist, self._traced_writes(inputs), retries.shown)
+                self._journal = EffectJournal(watchlist, written, retries.shown)
                 stack.enter_context(self._journal.recording())
-            weights = self._compiled.program.trace.weights.values() if in_place else ()
-            spoils_gradients = any(w.is_leaf and w.grad is not None for w in weights)
-            can_undo = self._journal is not None or not self._compiled.has_effects
-            retries.journal, retries.repeatable = self._journal, can_undo and not spoils_gradients
+            adds_to_earlier_gradients = accumulates_in_place and any(
+                weight.is_leaf and weight.grad is not None for weight in trace.weights.values()
+            )
+            can_undo = self._journal is not None or not staged.has_effects
+            retries.begin_step(self._journal, can_undo and not adds_to_earlier_gradients)
             yield
 
-    def check(self) -> None:
-        """Comes after the tail, whose opaque calls no pass through the schedule has covered."""
-        if self._journal and self._compiled.tail.opaque:
+    def check_tail(self) -> None:
+        """Checks the tail's opaque calls, which no pass through the schedule has covered."""
+        if self._journal and self._staged.tail.opaque:
             self._journal.check()
 
-    def _traced_writes(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        trace = self._compiled.program.trace
-        stored = (trace.weights[name] for name in self._compiled.stores)
-        return [*stored, *(inputs[index] for index in trace.updates)]
-
     @contextmanager
-    def returning(self) -> Iterator[None]:
-        """Surrounds the backward pass."""
+    def backward_pass(self) -> Iterator[None]:
+        """Surrounds the stages' backward pass, which may come after the call has returned."""
         with ExitStack() as stack:
             if self._journal and self._journal.is_late and self._retries:
                 stack.enter_context(self._journal.reopened(self._recomputes))
@@ -87,35 +86,75 @@ class UserCodeContext:
             yield
 
     @contextmanager
-    def running(self, schedule: Schedule, work: Pass) -> Iterator[None]:
+    def schedule_pass(self, state: StepState, phase: Phase) -> Iterator[None]:
         """Surrounds one pass through the schedule."""
-        self._recomputes = any(stage.recomputes for stage in work.stages.values())
         with ExitStack() as stack:
             # Recomputation must draw the same masks, and threads may undo each other's choices.
-            if self._recomputes or self._is_present:
-                stack.enter_context(sdpa_kernel(self._attention))
-            if self._is_present:
-                self._prepare(stack, schedule, work)
+            if self._recomputes or self._has_user_code:
+                stack.enter_context(sdpa_kernel(self._attention_backends))
+            if self._has_user_code:
+                if self._journal:
+                    self._watch(stack, self._journal, state, phase)
+                stack.enter_context(self._passing_caller_context(state))
             yield
 
-    def _prepare(self, stack: ExitStack, schedule: Schedule, work: Pass) -> None:
-        journal, runner = self._journal, self._crew
-        if journal:
-            stack.enter_context(journal.recording())
-            if len(runner.peers) > len(runner.ranks) and journal.watchlist.stages_have_effects:
-                group = cast("ProcessRunner", runner).groups.pipeline
-                ranks = {s.index: s.rank for s in self._compiled.stages if s.runs_user_code}
-                shared = PythonStateSync(group, runner.placement.model, schedule, ranks, journal)
-                work.around = shared.taking_turn
-                stack.push(lambda failed, *_: None if failed else shared.exchange())
-            ran_once = self._plan.microbatches == 1 and not self._recomputes
-            if not (journal.is_late and ran_once and not runner.spans_processes):
-                stack.enter_context(journal.checking())
+    def _watch(
+        self, stack: ExitStack, journal: EffectJournal, state: StepState, phase: Phase
+    ) -> None:
+        """Records what the stages write, and at the end of the pass, checks it and shares it."""
+        group = self._runner.pipeline_group
+        stack.enter_context(journal.recording())
+        if group is not None and group.size > 1 and journal.watchlist.stages_have_effects:
+            stack.enter_context(self._syncing_python_state(journal, state, phase))
+        ran_once = self._microbatches == 1 and not self._recomputes
+        # A late backward pass that repeats nothing has no effect that could go wrong.
+        if not (journal.is_late and ran_once and group is None):
+            stack.enter_context(journal.checking())
+
+    @contextmanager
+    def _syncing_python_state(
+        self, journal: EffectJournal, state: StepState, phase: Phase
+    ) -> Iterator[None]:
+        runner = self._runner
+        assert runner.rounds
+        schedule = tuple(
+            tuple(item.action for item in phases.get(phase, ()) if isinstance(item, Compute))
+            for phases in state.executable.ranks
+        )
+        ranks = {stage.index: stage.rank for stage in self._staged.stages if stage.runs_user_code}
+        group, model = runner.rounds.groups.pipeline, runner.placement.model
+        sync = state.python_state = PythonStateSync(group, model, schedule, ranks, journal)
+        try:
+            yield
+        finally:
+            state.python_state = None
+        sync.exchange()
+
+    @contextmanager
+    def _passing_caller_context(self, state: StepState) -> Iterator[None]:
         caller = CallerContext()
-        stack.callback(caller.deliver)
-        if self._recomputes and self._at_first is None:
-            self._at_first = CallerContext(frozen=True)
-        backward = partial(caller.run, journal.observe_backward) if journal else caller.run
-        for stage in work.stages.values():
-            if stage.wiring.runs_user_code:
-                stage.runners = Runners(caller.run, (self._at_first or caller).run, backward)
+        if self._recomputes and self._original_caller is None:
+            self._original_caller = CallerContext(frozen=True)
+        scopes = CallScopes(
+            forward=partial(_scope, caller),
+            recompute=partial(_scope, self._original_caller or caller),
+            backward=partial(_scope, caller, self._journal),
+        )
+        for stage in state.stages.values():
+            if stage.stage.runs_user_code:
+                stage.scopes = scopes
+        try:
+            yield
+        finally:
+            caller.deliver()
+
+
+@contextmanager
+def _scope(
+    caller: CallerContext, backward_journal: EffectJournal | None = None
+) -> Iterator[Callable[..., Any]]:
+    with (
+        caller.entered() as context,
+        backward_journal.observing_backward() if backward_journal else nullcontext(),
+    ):
+        yield context.run

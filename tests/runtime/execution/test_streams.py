@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from fxpipe.runtime.execution.executor import StageState
-from fxpipe.runtime.runners.threads import ThreadRunner
+from fxpipe.runtime.execution.stage_state import StageState
+from fxpipe.runtime.runners.workers import WorkerThreads
 from tests.compare import check_call, check_step, split, square
 from tests.models import WIDTH, Layer, Net, itself, rows
 
@@ -24,24 +24,24 @@ def with_side_losses(net, x):
 @pytest.fixture
 def outlives_the_workers(monkeypatch):
     """A function that notes a tensor, and a list of whether each had its memory when they ended."""
-    noted, outcomes, run = [], [], ThreadRunner.run
+    noted, outcomes, run = [], [], WorkerThreads.run
 
     def checking(*args):
         run(*args)
         outcomes.extend(not storage.expired() for storage in noted)
         noted.clear()
 
-    monkeypatch.setattr(ThreadRunner, "run", checking)
+    monkeypatch.setattr(WorkerThreads, "run", checking)
     return lambda tensor: noted.append(StorageWeakRef(tensor.untyped_storage())), outcomes
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])
-def test_the_seeds_of_several_loss_terms(schedule, device, outlives_the_workers, monkeypatch):
+def test_the_gradients_of_several_loss_terms(schedule, device, outlives_the_workers, monkeypatch):
     (note, alive), backward = outlives_the_workers, StageState.backward
 
     def noting(stage, *args):
-        for seed in stage.seeds.values():
-            note(seed)
+        for grad in stage.grad_outputs.values():
+            note(grad)
         backward(stage, *args)
 
     monkeypatch.setattr(StageState, "backward", noting)

@@ -12,7 +12,7 @@ from torch import nn
 
 from fxpipe import auto_pipeline
 from fxpipe._torch.remote_parameters import is_remote
-from fxpipe.partition.schedule.named import NAMES
+from fxpipe.partition.schedule.named import schedule_names
 from tests.compare import (
     assert_close,
     assert_same_state,
@@ -41,7 +41,7 @@ def train(device, schedule, recompute):
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
-@pytest.mark.parametrize("schedule", [name for name in NAMES if name != "forward"])
+@pytest.mark.parametrize("schedule", [name for name in schedule_names() if name != "forward"])
 def test_every_schedule_trains_tied_weights_from_one_plan(schedule, size, device):
     assert len(set(on_ranks(size, train, device, schedule, size == 3))) == 1
 

@@ -8,34 +8,23 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fxpipe.partition.schedule.actions import B, F, I, with_recomputation
+from fxpipe.partition.schedule.actions import F, with_recomputation
 from fxpipe.partition.schedule.named import SCHEDULES, looped, v_shaped
-from fxpipe.runtime.lowering.message_order import Post, Route, itinerary
+from fxpipe.runtime.lowering.instructions import Compute, PostRecv, Send, WaitRecv
+from fxpipe.runtime.lowering.message_order import MessageOrder
 
 
-class Tape:
-    """A port that only notes what is posted. A message's manifest is its route."""
-
-    def __init__(self):
-        self.posts = []
-
-    def send(self, peer, tensors, route):
-        self.posts.append(("send", peer, route))
-
-    def recv(self, peer, route):
-        self.posts.append(("receive", peer, route))
-        return lambda: []
-
-
-def posts_of(actions, legs, links, size):
-    post = Post(tape := Tape(), legs, lambda route: route)
-    for kind, stage, microbatch in actions:
-        mine = [link for link in links if kind in ((F,) if link[0] < link[1] else (B, I))]
-        for link in (link for link in mine if link[1] == stage):
-            post.receive(Route(*link, microbatch))
-        for link in (link for link in mine if link[0] == stage):
-            post.send(Route(*link, microbatch), [])
-    return tape.posts
+def operations(order, rank, actions):
+    """A rank's sends and posted receives. Each receive must be posted once, before its wait."""
+    computes = [Compute(action, (action.microbatch,)) for action in actions]
+    instructions, posted = order.insert(rank, computes), set()
+    for instruction in instructions:
+        if isinstance(instruction, PostRecv):
+            posted.add(instruction.route)
+        elif isinstance(instruction, WaitRecv):
+            posted.remove(instruction.route)
+    assert not posted
+    return [item for item in instructions if isinstance(item, (Send, PostRecv))]
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
@@ -49,16 +38,19 @@ def test_no_schedule_deadlocks_or_mismatches(name, size, microbatches, random):
     if any(action.kind is not F for action in schedule[0]):
         links += [(b, a) for a, b in links if random.random() < 0.8]
     seconds = tuple(random.choice([0, 1, random.random()]) for _ in ranks)
-    legs = itinerary(schedule, ranks, tuple(links), seconds)
-    queues = [posts_of(schedule[rank], legs[rank], links, size) for rank in range(size)]
+    order = MessageOrder(schedule, ranks, links, seconds)
+    queues = [operations(order, rank, schedule[rank]) for rank in range(size)]
     assert sum(map(len, queues)) == 2 * microbatches * sum(ranks[a] != ranks[b] for a, b in links)
 
     def meet(rank):
-        kind, peer, route = queues[rank][0]
-        if kind != "send" or not queues[peer] or queues[peer][0][:2] != ("receive", rank):
+        send = queues[rank][0]
+        if not isinstance(send, Send) or not queues[send.peer]:
             return False
-        assert queues[peer][0][2] == route
-        del queues[rank][0], queues[peer][0]
+        receive = queues[send.peer][0]
+        if not isinstance(receive, PostRecv) or receive.peer != rank:
+            return False
+        assert receive.route == send.route
+        del queues[rank][0], queues[send.peer][0]
         return True
 
     while any(queues):

@@ -1,0 +1,51 @@
+"""What the user has asked of a pipeline in one call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from fxpipe._torch.export_support import GuardError
+from fxpipe._torch.rng import StepSeed
+from fxpipe.ir.inputs import Inputs
+
+
+@dataclass(frozen=True)
+class PipelineCall:
+    """One call of `pipe(...)`, or with `for_loss`, of `pipe.train_step(...)`."""
+
+    inputs: Inputs
+    seed: StepSeed = field(default_factory=StepSeed)
+    for_loss: bool = False  # it returns the loss, having back-propagated `loss * loss_scale`
+    loss_scale: float | Tensor = 1.0
+
+    @property
+    def description(self) -> str:
+        """What a rank does in this call, for messages such as "Rank 0 calls train_step"."""
+        return "calls train_step" if self.for_loss else "calls the pipeline"
+
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether a backward pass follows at once, and reaches none of the call's arguments."""
+        arguments = *self.inputs.tensors, self.loss_scale
+        return self.for_loss and not any(getattr(x, "requires_grad", False) for x in arguments)
+
+
+@contextmanager
+def explaining_batch_mismatch(inputs: Inputs) -> Iterator[None]:
+    """Explains a shape error of the model's, if its inputs differ in their numbers of rows."""
+    try:
+        yield
+    except GuardError:  # fxpipe's own, which the caller acts on
+        raise
+    except (RuntimeError, ValueError, IndexError) as error:
+        mismatch = inputs.batch_size_mismatch()
+        if mismatch and any(word in str(error) for word in ("size", "shape", "bounds")):
+            raise ValueError(
+                f"The model failed ({error}), and {mismatch}. Give each input the same number of "
+                "rows."
+            ) from error
+        raise
