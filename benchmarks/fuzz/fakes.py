@@ -27,7 +27,9 @@ def sharing_fakes() -> Iterator[None]:
 
     def attempt(original: Any, tracer: Tracer, prober: Any, restart: Any, fakes: Any = None) -> Any:
         request = tracer.request
-        is_usual = request.inputs.tensors[0].shape == USUAL_SHAPES[0] and not tracer.hints.numbers
+        is_usual = (
+            request.inputs.tensors[0].shape == USUAL_SHAPES[0] and not tracer.hints.varying_numbers
+        )
         if fakes is None and is_usual and tracer.level is SymbolicAxes.MOST:
             if (key := request.device) not in _shared:
                 _shared[key] = FakeTensorRunner(SizeSymbols(limited=True), request.device)

@@ -96,7 +96,7 @@ class GraphBuilder:
         try:
             with graph.inserting_before(node), self.attributed_to(CallOrigin.of(node)):
                 new = emit()
-            fits = self._resolved(value(new)) == self._resolved(value(node))
+            fits = self._is_same(value(new), value(node))
         except (compat.DataDependentOutputException, compat.GuardOnDataDependentSymNode):
             fits = False
         if not fits:
@@ -161,10 +161,12 @@ class GraphBuilder:
         self._added.append(node)
         return node
 
-    def _resolved(self, meta: TensorMeta) -> TensorMeta:
-        resolve = self._fakes.symbols.resolve
-        shape, stride = tuple(map(resolve, meta.shape)), tuple(map(resolve, meta.stride))
-        return dataclasses.replace(meta, shape=shape, stride=stride)
+    def _is_same(self, first: TensorMeta, second: TensorMeta) -> bool:
+        """Whether two tensors are alike, given all that is known of their sizes by now."""
+        if (first.dtype, first.requires_grad) != (second.dtype, second.requires_grad):
+            return False
+        dims, others = first.shape + first.stride, second.shape + second.stride
+        return len(dims) == len(others) and all(map(self._fakes.symbols.are_equal, dims, others))
 
 
 def add_source(graph: Graph, kind: str, name: str, about: NodeInfo) -> Node:

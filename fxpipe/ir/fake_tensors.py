@@ -44,6 +44,7 @@ def bind_arguments(
 
 
 def written_by(op: compat.OpOverload, arguments: dict[str, Any]) -> list[Tensor]:
+    """The tensors that an ATen call changes in place."""
     _, names = _parameters(op)
     if arguments.get("training"):  # batch norm's schema does not admit to these
         names = [*names, "running_mean", "running_var"]
@@ -51,6 +52,7 @@ def written_by(op: compat.OpOverload, arguments: dict[str, Any]) -> list[Tensor]
 
 
 def is_random_op(op: compat.OpOverload, arguments: dict[str, Any]) -> bool:
+    """Whether an ATen call draws random numbers. Attention without dropout does not."""
     rate = arguments.get("dropout_p", arguments.get("dropout", 1))
     return torch.Tag.nondeterministic_seeded in op.tags and rate != 0
 
@@ -74,11 +76,13 @@ def memory_order(tensor: Tensor) -> tuple[int, ...]:
     return tuple(sorted(axes, key=lambda axis: -strides[axis]))
 
 
-def _slot(tensor: Tensor) -> InnerTensor:
+def _inner(tensor: Tensor) -> InnerTensor:
     return InnerTensor(compat.tensor_id(tensor), tuple(map(expression, tensor.shape)), tensor.dtype)
 
 
 class _StepLog(compat.TorchDispatchMode):
+    """Notes the ATen operations of one call, and the storages that they write."""
+
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[AtenCall] = []
@@ -87,7 +91,9 @@ class _StepLog(compat.TorchDispatchMode):
         self._alive: list[Any] = []  # ids are addresses, so nothing may be freed
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, arguments = op(*args, **(kwargs or {})), bind_arguments(op, args, kwargs or {})
+        kwargs = kwargs or {}
+        result = op(*args, **kwargs)
+        arguments = bind_arguments(op, args, kwargs)
         outputs = leaves_of(result, Tensor)
         if not outputs and written_by(op, arguments):  # rules follow tensors by a step's results
             raise Untraceable(f"calls {op}, which writes in place and returns nothing")
@@ -98,24 +104,29 @@ class _StepLog(compat.TorchDispatchMode):
             self._alive.append((arguments, outputs))
             described = map_leaves(self._describe, arguments)
             inputs = tuple(leaves_of(described, InnerTensor))
-            self.steps.append(AtenCall(op, described, inputs, tuple(map(_slot, outputs))))
+            self.steps.append(AtenCall(op, described, inputs, tuple(map(_inner, outputs))))
         return result
 
     @staticmethod
     def _describe(leaf: Any) -> Any:
         if isinstance(leaf, SYMBOLIC):
             return SymbolicSize(expression(leaf))
-        return _slot(leaf) if isinstance(leaf, Tensor) else leaf
+        return _inner(leaf) if isinstance(leaf, Tensor) else leaf
 
 
 def _match_masks(arguments: dict[str, Any]) -> None:
     """Fake tensors do not check that a mask fits what it indexes, and so would not learn it."""
-    axis, indices = 0, arguments.get("indices")
-    for index in indices if isinstance(indices, (list, tuple)) else ():
-        is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
-        for offset, size in enumerate(index.shape if is_mask else ()):
-            compat.assume(size == arguments["self"].shape[axis + offset])
-        axis += index.dim() if is_mask else 1
+    indices = arguments.get("indices")
+    if not isinstance(indices, (list, tuple)):
+        return
+    axis = 0
+    for index in indices:
+        if isinstance(index, Tensor) and index.dtype == torch.bool:
+            for size in index.shape:
+                compat.assume(size == arguments["self"].shape[axis])
+                axis += 1
+        else:
+            axis += 1
 
 
 class _Computed(torch.autograd.Function):
@@ -130,10 +141,9 @@ class FakeTensorRunner:
     """Runs calls on fake tensors of one device."""
 
     def __init__(self, symbols: SizeSymbols, device: torch.device) -> None:
-        self.symbols, self.device = symbols, device
-        self.known: dict[
-            Any, CallSummary
-        ] = {}  # by a call's signature, which repeated blocks share
+        self.symbols = symbols
+        self.device = device
+        self.known: dict[Any, CallSummary] = {}  # by function and `call_signature`
         self._examples: dict[TensorMeta, Tensor] = {}
 
     def example(self, meta: TensorMeta) -> Tensor:
@@ -165,7 +175,7 @@ class FakeTensorRunner:
         sources = {compat.storage_id(fake): i for i, fake in enumerate(fakes)}
         stores = [compat.storage_id(output) for output in outputs]
         aliases = {i: sources[store] for i, store in enumerate(stores) if store in sources}
-        holders = {compat.storage_id(t): _slot(t) for t in (*saved, *outputs, *fakes)}
+        holders = {compat.storage_id(t): _inner(t) for t in (*saved, *outputs, *fakes)}
         op = CallSummary(
             result=spec,
             outputs=tuple(map(meta_of, outputs)),

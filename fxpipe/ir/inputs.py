@@ -23,9 +23,13 @@ from fxpipe.ir.pytree import (
     unflatten,
 )
 
+_ARGS, _KWARGS = 0, 1  # the first step of a path into a call
+
 
 @dataclass(frozen=True)
 class Inputs:
+    """The arguments of one call to a model, and the target for its `loss_fn`."""
+
     tensors: list[Tensor]
     spec: TreeSpec  # of (args, kwargs, what loss_fn takes after the output)
     forward: Callable[..., Any]
@@ -35,18 +39,22 @@ class Inputs:
     @classmethod
     def of(cls, forward: Callable[..., Any], args: Any, kwargs: Any, target: Any = None) -> Inputs:
         given = tuple(args), dict(kwargs), () if target is None else (target,)
-        return cls(*flatten(given), forward, given)
+        tensors, spec = flatten(given)
+        return cls(tensors, spec, forward, given)
 
     def call(self) -> tuple[Any, Any, Any]:
+        """The args, the kwargs, and what `loss_fn` takes after the output."""
         return self.given or unflatten(self.spec, self.tensors)
 
     def with_duplicates_marked(self) -> Inputs:
         """Notes which tensors are passed more than once."""
         # Attention asks whether `query is key`. Labels that are the input ids need no such care.
         first: dict[int, int] = {}
-        floats = ((i, t) for i, t in enumerate(self.tensors) if t.is_floating_point())
-        twins = {i: first[id(t)] for i, t in floats if first.setdefault(id(t), i) != i}
-        return replace(self, twins=twins) if twins else self
+        duplicates = {}
+        for index, tensor in enumerate(self.tensors):
+            if tensor.is_floating_point() and first.setdefault(id(tensor), index) != index:
+                duplicates[index] = first[id(tensor)]
+        return replace(self, twins=duplicates) if duplicates else self
 
     def detached(self) -> Inputs:
         """The same call, without a hold on the graph that computed its tensors."""
@@ -54,6 +62,7 @@ class Inputs:
         return replace(self, tensors=tensors, given=None)
 
     def copied(self) -> Inputs:
+        """The same call on copies of its tensors, for a run that may write to them."""
         copies = {id(t): t.detach().clone().requires_grad_(t.requires_grad) for t in self.tensors}
         return replace(self, tensors=[copies[id(t)] for t in self.tensors], given=None)
 
@@ -71,6 +80,7 @@ class Inputs:
 
     @cached_property
     def constants(self) -> dict[KeyPath, Any]:
+        """The arguments that hold no tensor, by their paths."""
         return {path: end.value for path, end in paths(self.spec) if isinstance(end, Constant)}
 
     @cached_property
@@ -88,15 +98,18 @@ class Inputs:
 
     @cached_property
     def names(self) -> list[str]:
-        """Such as `input_ids` or `batch.features.values`."""
+        """A name for each tensor, such as `input_ids` or `batch.features.values`."""
         names = []
         for part, step, *rest in leaf_paths(self.spec):
-            head = "target" if part == 2 else step if part == 1 else self.argument_name(step)
+            if part == _ARGS:
+                head = self.argument_name(step)
+            else:
+                head = step if part == _KWARGS else "target"
             names.append(format_path((head, *rest)))
         return names
 
     def batch_size_mismatch(self) -> str | None:
-        """Says so if the tensors do not all begin with the same number of rows."""
+        """A message, if the tensors do not all begin with the same number of rows."""
         shapes = {n: t.shape for n, t in zip(self.names, self.tensors, strict=True) if t.dim()}
         if len({shape[0] for shape in shapes.values()}) < 2:
             return None

@@ -47,6 +47,8 @@ KeyPath = tuple[Any, ...]
 
 @dataclass(frozen=True)
 class Leaf:
+    """The place of a tensor or a symbolic number, by its index among the leaves."""
+
     index: int
 
 
@@ -66,6 +68,8 @@ class Constant:
 
 @dataclass(frozen=True)
 class Branch:
+    """A container or another object, by its type and its contents."""
+
     kind: type
     children: tuple[tuple[Any, TreeSpec], ...]  # (path step, what lies there)
 
@@ -99,14 +103,15 @@ def flatten(value: Any) -> tuple[list[Any], TreeSpec]:
 
 
 def _visit(item: Any, leaves: list[Any], ancestors: tuple[int, ...]) -> TreeSpec:
-    """No closure, whose reference to itself would keep the leaves until garbage is collected."""
+    """Not a closure, whose reference to itself would keep the leaves until a garbage collection."""
     if issubclass(type(item), (Tensor, *SYMBOLIC)):
         leaves.append(item)
         return Leaf(len(leaves) - 1)
     sealed = issubclass(type(item), _SEALED) or inspect.isroutine(item)
     if sealed or id(item) in ancestors or len(ancestors) > _MAX_DEPTH:
         return Constant(item)
-    found, inside = len(leaves), (*ancestors, id(item))
+    found = len(leaves)
+    inside = (*ancestors, id(item))
     parts = tuple((step, _visit(child, leaves, inside)) for step, child in contents(item))
     is_data = isinstance(item, (tuple, list, dict)) or dataclasses.is_dataclass(item)
     return Branch(type(item), parts) if is_data or len(leaves) > found else Constant(item)
@@ -134,6 +139,7 @@ def contents(value: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def unflatten(spec: TreeSpec, leaves: Sequence[Any]) -> Any:
+    """Makes a new value of the same structure around these leaves."""
     if isinstance(spec, Leaf):
         return leaves[spec.index]
     if isinstance(spec, Constant):
@@ -158,6 +164,7 @@ def children(spec: TreeSpec) -> dict[Any, TreeSpec]:
 
 
 def with_constants(spec: TreeSpec, values: Mapping[KeyPath, Any], prefix: KeyPath = ()) -> TreeSpec:
+    """`spec` with constants at the paths in `values`."""
     if prefix in values:
         return Constant(values[prefix])
     if not values or not isinstance(spec, Branch):
@@ -171,6 +178,7 @@ def leaf_paths(spec: TreeSpec) -> list[KeyPath]:
 
 
 def follow(value: Any, path: KeyPath) -> Any:
+    """What lies at `path` inside `value`."""
     for step in path:
         value = getattr(value, step.name) if isinstance(step, Attribute) else value[step]
     return value

@@ -58,6 +58,8 @@ def outgrows_inputs(node: Node, point: SizePoint) -> bool:
 
 
 class Rematerialization:
+    """Decides which parameter-free values the stages compute for their own rows."""
+
     def __init__(self, graph: Graph, batching: Batching) -> None:
         self._batching = batching
         self.nodes: set[Node] = set()  # the large values, and what is computed from them by rows
@@ -77,6 +79,7 @@ class Rematerialization:
         return MicrobatchInput(operand, layout)
 
     def recipe(self, node: Node) -> Recipe:
+        """The calls that compute one of the `nodes` from values of the prologue."""
         nodes = sorted(reachable([node], self.read_by))
         sources = {
             (n, operand): self.source(n, operand) for n in nodes for operand in n.all_input_nodes
@@ -102,6 +105,7 @@ class Rematerialization:
         return verdict.operands[list(operands).index(operand)]
 
     def _find(self, graph: Graph) -> None:
+        """Goes through the parameter-free calls in order, a group at a time."""
         free = [node for node in graph.nodes if info(node).parameter_free]
         # A buffer that the model writes may have changed by the time a stage reads it.
         stored = {info(node).stores for node in graph.nodes}
@@ -171,7 +175,8 @@ class Recipe:
         self, inputs: Mapping[Node, Tensor], point: SizePoint, rows: range, device: torch.device
     ) -> Tensor:
         """Some rows of the value, from `inputs` for the whole batch at `point`."""
-        symbol, known = self.batching.symbol, dict[Node, Any](inputs)
+        symbol = self.batching.symbol
+        known: dict[Node, Any] = dict(inputs)
         assert symbol is not None
         own_point = self.batching.sizes.vary(point, {symbol.name: len(rows)})
         total = point[symbol.name]

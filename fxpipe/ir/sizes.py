@@ -18,7 +18,8 @@ from fxpipe._torch import compat
 Dim = Any  # an int, or a sympy expression
 SizePoint = Mapping[str, int]  # a value for each size symbol, by its name
 
-_MAX_EXPRESSION, _MAX_GUARDS = 160, 300
+_MAX_EXPRESSION = 160  # characters
+_MAX_GUARDS = 300
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class SymbolicSize:
 
 
 def expression(size: Any) -> Dim:
+    """A `SymInt` or its like as a sympy expression, or as a number if it is constant."""
     if not isinstance(size, (torch.SymInt, torch.SymFloat, torch.SymBool)):
         return size
     expr = compat.symbolic_expression(size)
@@ -42,6 +44,7 @@ def symbols_in(dims: Iterable[Dim]) -> set[sympy.Symbol]:
 
 
 def depends_on_data(dims: Iterable[Dim]) -> bool:
+    """Whether any size follows from tensors' values, as that of `x[mask]` does."""
     return any(map(compat.is_unbacked, symbols_in(dims)))
 
 
@@ -51,6 +54,7 @@ def python_source(expr: Dim) -> str:
 
 @lru_cache(maxsize=8192)
 def _compiled(expr: Dim) -> CodeType:
+    """Divides once and last, so that a whole number comes out exactly."""
     above, below = (
         sympy.fraction(sympy.together(expr)) if isinstance(expr, sympy.Expr) else (expr, 1)
     )
@@ -63,6 +67,7 @@ def _compiled(expr: Dim) -> CodeType:
 
 
 def evaluate(expr: Dim, point: SizePoint) -> Any:
+    """The value of a size, or the truth of a guard, at these sizes."""
     if not isinstance(expr, sympy.Basic):
         return expr
     return eval(_compiled(expr), {"math": math, "torch": torch}, point)
@@ -77,7 +82,10 @@ class SizesTooComplex(BaseException):
 
 
 class SizeSymbols:
-    """Hands out one symbol per input axis and follows what tracing learns about them."""
+    """Hands out one symbol per input axis, and follows what tracing learns about them.
+
+    It wraps torch's `ShapeEnv`. `finish` turns what it knows into a `TraceSizes`.
+    """
 
     def __init__(self, limited: bool) -> None:
         self.env = compat.ShapeEnv(duck_shape=False, allow_scalar_outputs=False)
@@ -85,9 +93,10 @@ class SizeSymbols:
         self.axes: dict[sympy.Symbol, tuple[int, int]] = {}  # (input, axis)
         self.numbers: list[sympy.Symbol] = []
         self.hints: dict[str, int] = {}
-        self.limited = limited  # whether to give up on tangled expressions
+        self.limited = limited  # whether `check_complexity` may raise
 
     def new(self, size: int, input_index: int, axis: int) -> torch.SymInt:
+        """The symbol for one axis of an input, which is `size` long in the traced call."""
         source = compat.ConstantSource(f"input{input_index}_{axis}")
         symbol = next((s for s, place in self.axes.items() if place == (input_index, axis)), None)
         if symbol is None:
@@ -104,6 +113,7 @@ class SizeSymbols:
         return self.symbolic(symbol)
 
     def symint(self, dim: Dim) -> Any:
+        """A size as a fake tensor takes it: a `SymInt`, or an int."""
         dim = self.resolve(dim)
         if isinstance(dim, int):
             return dim
@@ -119,8 +129,9 @@ class SizeSymbols:
         return self.env.create_symboolnode(expr)
 
     def check_complexity(self, dims: Iterable[Dim]) -> None:
-        tangled = any(len(str(dim)) > _MAX_EXPRESSION for dim in dims)
-        if self.limited and (tangled or len(self.env.guards) > _MAX_GUARDS):
+        """Raises `SizesTooComplex` if these sizes are very long, or the guards very many."""
+        too_long = any(len(str(dim)) > _MAX_EXPRESSION for dim in dims)
+        if self.limited and (too_long or self.guard_count > _MAX_GUARDS):
             raise SizesTooComplex
 
     def resolve(self, dim: Dim) -> Dim:
@@ -145,7 +156,12 @@ class SizeSymbols:
     def guard_count(self) -> int:
         return len(self.env.guards)
 
+    def are_equal(self, a: Dim, b: Dim) -> bool:
+        """Whether two sizes are known to be equal. It adds no guard."""
+        return a == b or sympy.expand(self.resolve(a) - self.resolve(b)) == 0
+
     def equate(self, a: Dim, b: Dim) -> None:
+        """Assumes from now on that two sizes are equal, which adds a guard."""
         compat.assume(self.symint(a) == self.symint(b))
 
     def _unify_factors(self) -> None:
@@ -159,10 +175,10 @@ class SizeSymbols:
                 for a, b in (fact.args, fact.args[::-1])
             )
             for symbol in left:
-                twins = [s for s in right if self.hints[s.name] == self.hints[symbol.name]]
-                if twins:
-                    right.remove(twins[0])
-                    self.equate(symbol, twins[0])
+                matches = [s for s in right if self.hints[s.name] == self.hints[symbol.name]]
+                if matches:
+                    right.remove(matches[0])
+                    self.equate(symbol, matches[0])
             ratio = self.env.replace(fact.lhs / fact.rhs) if fact.rhs != 0 else sympy.S.One
             if ratio.is_Mul and len(alone := ratio.free_symbols & self.axes.keys()) == 1:
                 symbol = alone.pop()  # as `length` is in 16 * batch == length * batch
@@ -172,27 +188,30 @@ class SizeSymbols:
         """Pairs up axes of which each is guarded to be no larger than the other."""
         facts = [self.env.replace(guard.expr) for guard in self.env.guards]
         for first, second in itertools.combinations(self.axes, 2):
-            size, about = (
-                self.hints[first.name],
-                [f for f in facts if f.free_symbols == {first, second}],
-            )
-            apart = ({first.name: size, second.name: size + step} for step in (-1, 1, size))
-            if size == self.hints[second.name] and not any(
-                all(evaluate(f, p) for f in about) for p in apart
-            ):
+            size = self.hints[first.name]
+            if size != self.hints[second.name]:
+                continue
+            about_both = [fact for fact in facts if fact.free_symbols == {first, second}]
+            unequal = ({first.name: size, second.name: size + step} for step in (-1, 1, size))
+            if not any(all(evaluate(fact, point) for fact in about_both) for point in unequal):
                 self.equate(first, second)
 
     def _unify_rows(self, places: Sequence[tuple[int, int]]) -> None:
-        """Takes these axes for the first, if they are as long and nothing else explains them."""
+        """Equates these axes with the first, if they are as long and equal no other axis."""
         dims = {place: self.resolve(symbol) for symbol, place in self.axes.items()}
         taken = {dim for place, dim in dims.items() if place not in places}
         first, *others = (dims.get(place) for place in places)
-        for dim in others if first in self.axes else ():
+        if first not in self.axes:
+            return
+        for dim in others:
             if dim in self.axes.keys() - taken and self.hints[dim.name] == self.hints[first.name]:  # type: ignore[union-attr]
                 self.equate(first, dim)
 
     def finish(self, rows: Sequence[tuple[int, int]] = ()) -> TraceSizes:
-        """`rows`: each input's batch axis, where the trace alone may not be left to find them."""
+        """Pairs up axes that must be equal, and returns what is known.
+
+        `rows` has each input's batch axis, where those must be paired even if they never meet.
+        """
         self._unify_factors()
         self._unify_bounded()
         if rows:
@@ -203,21 +222,29 @@ class SizeSymbols:
         floors = [sympy.Ge(symbol, 2) for symbol, dim in resolved.items() if dim == symbol]
         guards = [fact for fact in dict.fromkeys(floors + facts) if fact is not sympy.true]
         fixed = [sympy.Eq(s, self.resolve(s)) for s in self.numbers if self.resolve(s) != s]
-        return TraceSizes(self.axes, self.numbers, resolved, (*guards, *fixed), self.point({}))
+        return TraceSizes(
+            axes=self.axes,
+            numbers=self.numbers,
+            resolved=resolved,
+            guards=(*guards, *fixed),
+            hints=self.point({}),
+        )
 
 
 @dataclass(frozen=True)
 class TraceSizes:
-    axes: Mapping[sympy.Symbol, tuple[int, int]]
+    """The symbols of one trace, and the sizes for which it holds."""
+
+    axes: Mapping[sympy.Symbol, tuple[int, int]]  # the (input, axis) that each stands for
     numbers: Sequence[sympy.Symbol]  # Python numbers that may take any value
     resolved: Mapping[sympy.Symbol, Dim]  # each symbol in terms of the independent ones
-    guards: tuple[Dim, ...]
+    guards: tuple[Dim, ...]  # conditions on the symbols
     hints: SizePoint  # the sizes that were traced, and a placeholder for those that depend on data
     limits: tuple[Dim, ...] = ()  # beyond these the graph holds, but what is known of rows may not
 
     @property
     def independent(self) -> list[sympy.Symbol]:
-        """In the order of the first input axis that each stands for."""
+        """The symbols that follow from no other, in the order of the inputs' axes."""
         found = (dim for dim in self.resolved.values() if dim in self.axes)
         return list(dict.fromkeys(found))
 
@@ -232,6 +259,7 @@ class TraceSizes:
         return [place for size, place in self.axes.items() if self.resolved[size] == symbol]
 
     def resolve(self, dim: Dim) -> Dim:
+        """`dim` in terms of the independent symbols."""
         return dim.xreplace(self.resolved) if isinstance(dim, sympy.Basic) else dim
 
     def readable_guards(self, may_be_one: sympy.Symbol | None) -> list[Dim]:
@@ -248,6 +276,7 @@ class TraceSizes:
         return point if self.hold_at(point := {**self.hints, **sizes}) else None
 
     def hold_at(self, point: SizePoint) -> bool:
+        """Whether these sizes meet every guard and limit."""
         return all(evaluate(guard, point) for guard in self.guards + self.limits) and all(
             evaluate(dim, point) == point[symbol.name] for symbol, dim in self.resolved.items()
         )

@@ -1,0 +1,1 @@
+"""Functions from trace to trace. `manager.PASSES` lists them in order."""

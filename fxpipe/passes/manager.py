@@ -45,7 +45,7 @@ class When(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Pass:
+class GraphPass:
     """One line of `PASSES`."""
 
     name: str
@@ -55,15 +55,15 @@ class Pass:
 
 
 PASSES = (
-    Pass("fusions", fuse_functions, When.RECORDED, in_exports=False),
-    Pass("sliced-head", slice_heads, When.RECORDED),
-    Pass("loss-means", split_loss_means, When.RECORDED),
-    Pass("hoisting", hoist_weight_updates, When.RECORDED),
-    Pass("cse", eliminate_common_subexpressions, When.RECORDED, in_exports=False),
-    Pass("batch-axis", find_batch_axis, When.RECORDED),
-    Pass("token-skipping", skip_tokens, When.CHOSEN, in_exports=False),
-    Pass("deferred-weight-gradients", defer_weight_gradients, When.CHOSEN),
-    Pass("tensor-parallel", shard_tensors, When.PER_TENSOR_RANK),
+    GraphPass("fusions", fuse_functions, When.RECORDED, in_exports=False),
+    GraphPass("sliced-head", slice_heads, When.RECORDED),
+    GraphPass("loss-means", split_loss_means, When.RECORDED),
+    GraphPass("hoisting", hoist_weight_updates, When.RECORDED),
+    GraphPass("cse", eliminate_common_subexpressions, When.RECORDED, in_exports=False),
+    GraphPass("batch-axis", find_batch_axis, When.RECORDED),
+    GraphPass("token-skipping", skip_tokens, When.CHOSEN, in_exports=False),
+    GraphPass("deferred-weight-gradients", defer_weight_gradients, When.CHOSEN),
+    GraphPass("tensor-parallel", shard_tensors, When.PER_TENSOR_RANK),
 )
 PASS_NAMES = tuple(each.name for each in PASSES)
 

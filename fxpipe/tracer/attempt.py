@@ -56,7 +56,7 @@ from fxpipe.tracer.replay.tape import (
     returned_tensors,
     with_symbols,
 )
-from fxpipe.tracer.request import TraceRequest, call_model, call_plainly
+from fxpipe.tracer.request import TraceRequest, call_model, call_plainly, main_tensors
 from fxpipe.tracer.restart import RestartState
 
 _PINS_THE_BATCH = "uses the batch size as a Python number"
@@ -122,7 +122,7 @@ class TraceAttempt:
     def make_trace(self) -> Trace:
         """The graph as it was recorded, before any pass."""
         request, hints = self.request, self.hints
-        rows = input_batch_axes(request.inputs, hints.batch_axes) if hints.shards else ()
+        rows = input_batch_axes(request.inputs, hints.batch_axes) if hints.has_replicas else ()
         sizes = self.fakes.symbols.finish(rows)
         return Trace(
             graph=self.graph,
@@ -180,7 +180,7 @@ class TraceAttempt:
             with recorder.recording():
                 output, loss = call_model(self.enter, request.model, request.loss_fn, given)
             captured = (each.tensor for each in self._writer.tape.captured.values())
-            wrong = self.writes.finish(captured, self.hints.shards)
+            wrong = self.writes.finish(captured, self.hints.has_replicas)
             self.unsafe_writes = self.writes.written if request.for_export else wrong
         finally:
             self.state.reveal_volatile()
@@ -329,7 +329,7 @@ class TraceAttempt:
             raise Untraceable("has a backward hook")
         if path in self.hints.unstable:
             raise Untraceable("makes other torch calls from step to step")
-        if path in self.hints.irregular:
+        if path in self.hints.wrong_shapes:
             raise Untraceable("makes a call whose shape depends on its data")
         if path in self.hints.effects:
             raise Untraceable(self.hints.effects[path].what)
@@ -367,7 +367,7 @@ class TraceAttempt:
     def _call_opaque(self, path: str, callee: Any, args: Any, kwargs: Any) -> Any:
         """Records a module's call as one node, whose shapes and effects come from probes."""
         recorder, request, reason = self.recorder, self.request, self.restart.opaque[path]
-        if path in self.hints.irregular:
+        if path in self.hints.wrong_shapes:
             raise Untraceable("returns a shape that depends on its data", place=where(path, None))
         leaves, spec = flatten((args, kwargs))
         if _has_volatile_value(spec):
@@ -418,12 +418,6 @@ class TraceAttempt:
             state_writes=inferred.state_writes | effects.state_writes.keys(),
             mutated_tensors=inferred.mutated_tensors | effects.mutated_tensors,
         )
-
-
-def main_tensors(result: Any) -> list[Tensor]:
-    """The tensors that a module returns alone or in a tuple."""
-    parts = result if isinstance(result, tuple) else [result]
-    return [part for part in parts if isinstance(part, Tensor)]
 
 
 def _has_volatile_value(spec: TreeSpec) -> bool:

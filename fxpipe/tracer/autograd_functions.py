@@ -1,4 +1,4 @@
-"""Catches calls to custom autograd functions, which no torch mode sees."""
+"""Sends calls to custom autograd functions, which no torch mode sees, to this thread's tracer."""
 
 from __future__ import annotations
 
@@ -17,20 +17,23 @@ _listeners: dict[int, Listener] = {}  # by thread
 
 
 class Listener(Protocol):
-    busy: bool
+    """A recorder or a replayer, as code that no torch mode sees can reach it."""
+
+    busy: bool  # fxpipe's own code is running
 
     def apply(self, function: Any, *args: Any, **kwargs: Any) -> Any: ...
 
-    def claims_fake(self, handle: Tensor) -> bool: ...
+    def claims_fake(self, proxy: Tensor) -> bool: ...
 
 
 def listener() -> Listener | None:
-    """What is recording this thread, unless it is at its own work."""
+    """What is recording or replaying in this thread, unless it is busy."""
     found = _listeners.get(threading.get_ident())
     return None if found is None or found.busy else found
 
 
 def is_tracing() -> bool:
+    """Whether this thread is recording or replaying a model."""
     return threading.get_ident() in _listeners
 
 
@@ -42,14 +45,14 @@ def run_checkpointed(run: Callable[..., Any], preserves_rng: bool, *inputs: Any)
 
 
 def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    recorder = listener()
-    return (recorder.apply if recorder else patches.original_function_apply)(
-        function, *args, **kwargs
-    )
+    if (recorder := listener()) is not None:
+        return recorder.apply(function, *args, **kwargs)
+    return patches.original_function_apply(function, *args, **kwargs)
 
 
 @contextmanager
 def listening(recorder: Listener) -> Iterator[None]:
+    """Makes `recorder` this thread's listener."""
     _listeners[threading.get_ident()] = recorder
     try:
         with patches.intercept_function_apply(_apply):

@@ -26,11 +26,17 @@ from fxpipe.tracer.replay.replayable import ReplayableTrace
 from fxpipe.tracer.request import TraceRequest
 from fxpipe.tracer.trace import trace
 
-CAPACITY = 16
-_MAY_BE_FREE = ("contiguous", "reshape", "flatten")
+CAPACITY = 16  # traces
+_VIEW_OR_COPY = ("contiguous", "reshape", "flatten")  # which of the two depends on the sizes
 
 
 class TraceCache:
+    """The tracer's entry point: finds or makes the trace for each call of one model.
+
+    `split` names the weights that tensor ranks divide, `shards` says that replicas share the batch,
+    and `cuts` names the modules that are to begin stages.
+    """
+
     def __init__(
         self,
         model: nn.Module,
@@ -40,10 +46,13 @@ class TraceCache:
         shards: bool = False,
         cuts: Collection[str] = (),
     ) -> None:
-        self.model, self.device = model, device
+        self.model = model
+        self.device = device
         self.home = next((p.device for p in model.parameters()), device)
-        self.made = 0
-        self._advice = TracingHints(batch_axes, split, shards, cuts)
+        self.made = 0  # traces so far
+        self._hints = TracingHints(
+            batch_axes=batch_axes, split_weights=split, has_replicas=shards, cuts=cuts
+        )
         self._entries: list[CacheEntry] = []  # the latest used first
         self._missed: TraceLookup | None = None  # a failed `find`, from which `match` goes on
 
@@ -76,7 +85,7 @@ class TraceCache:
         missed, self._missed = self._missed, None
         if not lookup.resume(missed) and (found := self._find(lookup)):
             return found
-        check_batch_axes(inputs, self._advice.batch_axes)
+        check_batch_axes(inputs, self._hints.batch_axes)
         self._learn(lookup)
         # A first run may fill a cache that cannot be emptied, and so differ from all later ones.
         # Each later failure makes a module opaque, and the last of them is the root.
@@ -88,7 +97,7 @@ class TraceCache:
                 self._add(entry)
                 return found
             if is_warm and lookup.divergence:
-                self._advice.unstable.add(lookup.divergence.module)
+                self._hints.unstable.add(lookup.divergence.module)
             is_warm = True
 
     def find(
@@ -113,15 +122,26 @@ class TraceCache:
     def _lookup(
         self, inputs: Inputs, loss_fn: Any, seed: StepSeed, loss_only: bool, for_export: bool
     ) -> TraceLookup:
-        """The key has what a replay cannot check, and the flags, which may leave no trace."""
+        """Begins a search. Only traces with the same key are considered.
+
+        The key has what a replay cannot check, and the flags among the arguments, whose effect may
+        show in no torch call.
+        """
         inputs = inputs if for_export else inputs.with_duplicates_marked()
         flags = [(p, v) for p, v in inputs.constants.items() if isinstance(v, (bool, type(None)))]
         arguments = inputs.spec if for_export else (*leaf_paths(inputs.spec), *flags)
         setting = current_context(self.device), torch.get_default_dtype(), self.model.training
-        purpose = identity_key(loss_fn), loss_only, for_export, tuple(self._advice.effects.values())
+        purpose = identity_key(loss_fn), loss_only, for_export, tuple(self._hints.effects.values())
         key = arguments, tuple(inputs.twins.items()), inputs.kinds, setting, purpose
         return TraceLookup(
-            self.model, loss_fn, inputs, key, self.device, seed, loss_only, for_export
+            model=self.model,
+            loss_fn=loss_fn,
+            inputs=inputs,
+            key=key,
+            device=self.device,
+            seed=seed,
+            loss_only=loss_only,
+            for_export=for_export,
         )
 
     def _find(self, lookup: TraceLookup) -> TraceMatch | None:
@@ -132,29 +152,35 @@ class TraceCache:
         return found
 
     def _add(self, entry: CacheEntry) -> None:
-        if isinstance(entry.trace, Untraced) and self._advice.is_hopeless(entry.key):
+        if isinstance(entry.trace, Untraced) and self._hints.note_untraced(entry.key):
             entry.spec = None
             self._entries = [other for other in self._entries if other.key != entry.key]
         self._entries = [entry, *self._entries[: CAPACITY - 1]]
 
     def _learn(self, lookup: TraceLookup) -> None:
-        """Finds what ended the last trace of this kind."""
+        """Tells the hints what ended the last trace with this key."""
         last = next((entry for entry in self._entries if entry.key == lookup.key), None)
         if last is None or lookup.for_export or isinstance(last.trace, Untraced):
             return
-        advice, shapes = self._advice, zip(last.shapes, lookup.inputs.shapes, strict=True)
+        hints = self._hints
+        shapes = zip(last.shapes, lookup.inputs.shapes, strict=True)
         for index, (old, new) in enumerate(shapes):
-            advice.varying |= {(index, axis) for axis, size in enumerate(old) if size != new[axis]}
-        advice.note_changes(dict(last.trace.state.changes()), last.calls)
+            hints.varying_axes |= {
+                (index, axis) for axis, size in enumerate(old) if size != new[axis]
+            }
+        hints.note_changes(dict(last.trace.state.changes()), last.calls)
         divergence = lookup.divergence
         if divergence and (divergence.calls or divergence.is_pinned or not lookup.failed_guard):
             kind = type(dict(self.model.named_modules()).get(divergence.module)).__name__
-            advice.note_divergence(divergence, (kind, lookup.key), last.calls)
+            hints.note_divergence(divergence, (kind, lookup.key), last.calls)
         elif guard := lookup.failed_guard:
-            advice.note_failed_guard(guard, lookup.key, last.calls)
+            hints.note_failed_guard(guard, lookup.key, last.calls)
 
     def holds_for_one_row(self, made: Trace, inputs: Inputs) -> bool:
-        """A symbolic size is taken to be at least 2, so only a second trace can tell."""
+        """Whether the graph is also right for a batch of one row.
+
+        A symbolic size is taken to be at least 2, so only a second trace can tell.
+        """
         symbol, sizes = made.batching.symbol, made.sizes
         if symbol is None or made.batching.middle:
             return False
@@ -185,20 +211,26 @@ class TraceCache:
         return listing(other.graph, other.sizes.hints) == listing(made.graph, point)
 
     def _retrace(self, made: Trace, inputs: Inputs) -> Trace | Untraced:
-        """For comparison, at fixed sizes, which takes half as long. Sizes decide what is opaque."""
-        return self._trace(inputs, None, StepSeed(), False, True, fixed=not made.opaque)
+        """Traces for a comparison with `made`.
+
+        Fixed sizes take half as long, but could change which modules are opaque.
+        """
+        return self._trace(
+            inputs, None, StepSeed(), loss_only=False, for_export=True, fixed_sizes=not made.opaque
+        )
 
     def replace_latest(self, untraced: Untraced) -> None:
-        """The latest trace turned out to be of no use."""
-        self._entries[0].trace, self._entries[0].spec = untraced, None
+        """Runs the model untraced where the latest trace held, which has proved of no use."""
+        self._entries[0].trace = untraced
+        self._entries[0].spec = None
 
     def expect(self, effects: Mapping[str, ObservedEffects]) -> None:
         """Until further notice, these modules have effects that their probes do not show."""
-        self._advice.effects = effects
+        self._hints.effects = effects
 
     def report_wrong_shape(self, path: str) -> None:
-        """An opaque module returned a shape that its probe did not foresee."""
-        self._advice.irregular.add(path)
+        """Drops all traces, since an opaque module returned a shape that no probe foresaw."""
+        self._hints.wrong_shapes.add(path)
         self._entries.clear()
 
     def _trace(
@@ -208,29 +240,35 @@ class TraceCache:
         seed: StepSeed,
         loss_only: bool,
         for_export: bool,
-        fixed: bool = False,
+        fixed_sizes: bool = False,
     ) -> ReplayableTrace | Untraced:
-        grad = torch.is_grad_enabled()
-        subject = TraceRequest(
-            self.model, loss_fn, inputs, self.device, self.home, seed, grad, loss_only, for_export
+        request = TraceRequest(
+            model=self.model,
+            loss_fn=loss_fn,
+            inputs=inputs,
+            device=self.device,
+            home=self.home,
+            seed=seed,
+            grad=torch.is_grad_enabled(),
+            loss_only=loss_only,
+            for_export=for_export,
         )
-        made = trace(
-            subject,
-            replace(self._advice, numbers=set(), shards=False) if for_export else self._advice,
-            fixed,
-        )
+        hints = self._hints
+        if for_export:
+            hints = replace(hints, varying_numbers=set(), has_replicas=False)
+        made = trace(request, hints, fixed_sizes)
         self.made += 1
-        if isinstance(made, Untraced) and made.error:
+        if isinstance(made, Untraced) and made.error:  # which may be the user's own mistake
             if self.home.type == "meta":
                 raise made.error
             if all(map(has_values, self.model.parameters())):
-                subject.rehearse()
+                request.run_for_real()
         return made
 
 
 def _outline(made: Trace, point: SizePoint) -> list[Any]:
     """The calls that compute something, and the shapes that come out."""
     calls = (node for node in made.graph.nodes if (op := info(node).op) and not op.aliases)
-    names = [node.target.__name__ for node in calls if not node.name.startswith(_MAY_BE_FREE)]
+    names = [node.target.__name__ for node in calls if not node.name.startswith(_VIEW_OR_COPY)]
     results = [leaf for leaf in made.results if isinstance(leaf, Node)]
     return names + [[evaluate(dim, point) for dim in value(node).shape] for node in results]

@@ -29,6 +29,7 @@ def _cat(tensors: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _dropout(input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    """Leaves out a dropout that does nothing."""
     return NotImplemented if training and p != 0 else input
 
 
@@ -41,19 +42,19 @@ def _tensor(data: Any, *args: Any, **options: Any) -> Any:
     return NotImplemented
 
 
-def _stay(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _ignore_move(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Every tensor lives on the device of the stage that uses it."""
     return tensor
 
 
-REWRITES: dict[Any, Callable[..., Any]] = {
+CANONICAL_FORMS: dict[Any, Callable[..., Any]] = {
     F.dropout: _dropout,
     torch.cat: _cat,
     torch.tensor: _tensor,
     torch.squeeze: _squeeze,
     Tensor.squeeze: _squeeze,
-    Tensor.cpu: _stay,
-    Tensor.cuda: _stay,
+    Tensor.cpu: _ignore_move,
+    Tensor.cuda: _ignore_move,
 }
 
 # These change how one tensor object sees its memory, so the object is given a new node.

@@ -17,58 +17,73 @@ _PATIENCE = 2  # short-lived traces that one cause may end before it is no longe
 _SHORT_LIFE = 20  # calls
 
 
-@dataclass
+@dataclass(kw_only=True)
 class TracingHints:
-    """What earlier traces of a model suggest for the next."""
+    """A pipeline's options, and what its earlier traces suggest for the next.
 
+    As in Dynamo's automatic dynamic shapes, what has varied becomes symbolic. What keeps ending
+    traces in other ways makes its module opaque.
+    """
+
+    # Options
     batch_axes: Mapping[str, int | None]
-    split: Container[str] = ()  # weights that tensor ranks divide, so that no head slices them
-    shards: bool = False  # a call has only some of the batch's rows, and other replicas the rest
-    cuts: Collection[str] = ()  # modules that are to begin stages
-    found_axis: tuple[str, int] | None = None  # the input axis along which rows stayed apart
-    varying: set[tuple[int, int]] = field(default_factory=set)  # input axes seen at several sizes
-    numbers: set[ArgumentSite] = field(default_factory=set)  # arguments seen with several values
-    unstable: set[str] = field(default_factory=set)  # modules that keep making other calls
-    volatile: dict[StateAddress, WatchedContainer] = field(
-        default_factory=dict
-    )  # what opaque modules read changes
-    no_guards: set[str] = field(default_factory=set)  # modules whose value guards keep failing
-    shortcuts: bool = True  # until those that libraries take have ended too many traces
-    irregular: set[str] = field(default_factory=set)  # opaque modules with unforeseen shapes
-    effects: Mapping[str, ObservedEffects] = field(
-        default_factory=dict
-    )  # that no probe saw, by module
-    _strikes: Counter[Hashable] = field(default_factory=Counter)
+    split_weights: Container[str]  # that tensor ranks divide
+    has_replicas: bool  # a call has only some of the batch's rows, and other replicas the rest
+    cuts: Collection[str]  # modules that are to begin stages, so a loop around one is unrolled
 
-    def exhausted(self, cause: Hashable, calls: int, leniency: int = 1) -> bool:
-        """Notes that `cause` ended a trace after so many calls, and says whether to give up."""
-        self._strikes[cause] += calls < _SHORT_LIFE
-        return self._strikes[cause] >= _PATIENCE * leniency
+    # Learnt about sizes and numbers
+    found_axis: tuple[str, int] | None = None  # the input axis along which rows stayed apart
+    varying_axes: set[tuple[int, int]] = field(default_factory=set)  # (input, axis)
+    varying_numbers: set[ArgumentSite] = field(default_factory=set)
+    shortcuts: bool = True  # until those that libraries take have ended too many traces
+
+    # Learnt about modules, by their paths
+    unstable: set[str] = field(default_factory=set)  # keep making other calls
+    unguardable: set[str] = field(default_factory=set)  # their value guards keep failing
+    wrong_shapes: set[str] = field(default_factory=set)  # returned a shape that no probe foresaw
+    effects: Mapping[str, ObservedEffects] = field(default_factory=dict)  # that no probe saw
+
+    # State that opaque modules read, and that changes too often to be guarded.
+    volatile: dict[StateAddress, WatchedContainer] = field(default_factory=dict)
+    _short_lives: Counter[Hashable] = field(default_factory=Counter)  # of traces, by cause
 
     def note_changes(self, changes: Mapping[StateAddress, WatchedContainer], calls: int) -> None:
-        for address, cell in changes.items():
+        """These changes of state have ended a trace that served so many `calls`."""
+        for address, container in changes.items():
             holder, key = address
             # A flag has few values, and so soon has a trace for each.
-            is_flag = cell.by_key and isinstance(cell.read().get(key), (bool, type(None)))
-            cause = address if cell.by_key else holder
-            if not is_flag and self.exhausted(cause, calls):
-                self.volatile[address] = cell
+            is_flag = container.by_key and isinstance(container.read().get(key), (bool, type(None)))
+            cause = address if container.by_key else holder
+            if not is_flag and self._is_too_frequent(cause, calls):
+                self.volatile[address] = container
 
     def note_divergence(self, divergence: Divergence, kind: Hashable, calls: int) -> None:
-        """A mode soon has a trace of its own. Modules of one `kind` share their strikes."""
-        if divergence.sites - self.numbers:
-            self.numbers |= divergence.sites
-        elif self.exhausted(kind, calls, leniency=3 if divergence.is_pinned else 6):
+        """A replay has left its tape. Modules of one `kind` are counted together.
+
+        This is lenient, since a model with a few modes soon has a trace for each.
+        """
+        if divergence.sites - self.varying_numbers:
+            self.varying_numbers |= divergence.sites
+        elif self._is_too_frequent(kind, calls, leniency=3 if divergence.is_pinned else 6):
             self.unstable.add(divergence.module)
 
-    def is_hopeless(self, mode: Hashable) -> bool:
-        """Notes that a call has no trace, and says whether to stop trying for others like it."""
-        return ROOT in self.unstable | self.no_guards or self.exhausted(("untraced", mode), calls=0)
-
     def note_failed_guard(self, guard: ValueGuard, mode: Hashable, calls: int) -> None:
-        """Shortcuts soon have a trace for each answer, in each `mode` of calling the model."""
+        """A value guard has failed. Shortcuts are counted for each `mode` of calling the model."""
         module = info(guard.node).module
         if guard.shortcut:
-            self.shortcuts &= not self.exhausted(("shortcuts", mode), calls, leniency=4)
-        elif self.exhausted(module, calls, leniency=3):
-            self.no_guards.add(module)
+            if self._is_too_frequent(("shortcuts", mode), calls, leniency=4):
+                self.shortcuts = False
+        elif self._is_too_frequent(module, calls, leniency=3):
+            self.unguardable.add(module)
+
+    def note_untraced(self, mode: Hashable) -> bool:
+        """Notes that a call has no trace, and says whether to stop trying for others like it."""
+        if ROOT in self.unstable or ROOT in self.unguardable:
+            return True
+        return self._is_too_frequent(("untraced", mode), calls=0)
+
+    def _is_too_frequent(self, cause: Hashable, calls: int, leniency: int = 1) -> bool:
+        """Notes that `cause` ended a trace after so many calls, and says whether to give up."""
+        if calls < _SHORT_LIFE:
+            self._short_lives[cause] += 1
+        return self._short_lives[cause] >= _PATIENCE * leniency

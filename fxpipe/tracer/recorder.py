@@ -46,7 +46,7 @@ from fxpipe.state.call_monitor import CallMonitor
 from fxpipe.state.call_stack import call_stack, current_line
 from fxpipe.state.code_origin import is_user_code
 from fxpipe.tracer.autograd_functions import listener, listening, run_checkpointed
-from fxpipe.tracer.canonical_forms import RESHAPES_IN_PLACE, REWRITES
+from fxpipe.tracer.canonical_forms import CANONICAL_FORMS, RESHAPES_IN_PLACE
 from fxpipe.tracer.hints import TracingHints
 from fxpipe.tracer.proxy import Proxy, ProxyTracker, RecordedCall, TrackedTensor
 from fxpipe.tracer.replay.overrides import TRACING_BUILTINS
@@ -107,8 +107,8 @@ class Recorder(TorchFunctionMode):
             self.tracker,
             self._symbols,
             self._device,
-            hints.numbers,
-            has_whole_batch=not hints.shards,
+            hints.varying_numbers,
+            has_whole_batch=not hints.has_replicas,
         )
         self.writes = PythonWrites(prober.state)
         self.monitor = CallMonitor(prober.state, _refuse, TRACING_BUILTINS)
@@ -210,9 +210,9 @@ class Recorder(TorchFunctionMode):
     def _record(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         if compat.inside_custom_function():  # its `apply` was bound before tracing began
             raise Untraceable("calls a custom autograd function")
-        if func in REWRITES:
+        if func in CANONICAL_FORMS:
             with self:
-                result = REWRITES[func](*args, **kwargs)
+                result = CANONICAL_FORMS[func](*args, **kwargs)
             if result is not NotImplemented:
                 return result
         with self.paused():
@@ -303,7 +303,7 @@ class Recorder(TorchFunctionMode):
         # A count of this shard is not the batch's. A flag in the model mostly picks a shortcut.
         needs_whole_batch = self._module == LOSS or type(answer) in (int, float)
         if (
-            self._hints.shards
+            self._hints.has_replicas
             and needs_whole_batch
             and any(value(n).shape for n in inputs_of(node))
         ):
@@ -314,7 +314,7 @@ class Recorder(TorchFunctionMode):
 
     def _can_guard(self, func: Any, node: Node) -> bool:
         tensor = self._prober.real(node) if info(node).parameter_free else None
-        if tensor is None or not has_values(tensor) or self._module in self._hints.no_guards:
+        if tensor is None or not has_values(tensor) or self._module in self._hints.unguardable:
             return False
         return func is not Tensor.tolist or tensor.numel() <= _MAX_READ
 

@@ -1,4 +1,4 @@
-"""What is to be traced."""
+"""What is to be traced, and how a model and its loss are called."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from fxpipe.state.watcher import StateWatcher
 _LARGE = 0.5  # a module with more of the parameters than this would leave nothing to split
 
 
-@dataclass
+@dataclass(kw_only=True)
 class TraceRequest:
     """A model and one call to it."""
 
@@ -33,7 +33,7 @@ class TraceRequest:
     seed: StepSeed
     grad: bool  # whether the call computes gradients
     loss_only: bool  # whether the rest of the output goes unread
-    for_export: bool
+    for_export: bool  # whether to keep every Python value as a constant of the graph
 
     def __post_init__(self) -> None:
         self.modules = dict(self.model.named_modules())
@@ -43,8 +43,8 @@ class TraceRequest:
         self._large: dict[str, bool] = {ROOT: True, LOSS: False}
         self._size = sum(p.numel() for p in self.model.parameters())
 
-    def rehearse(self) -> None:
-        """Runs the model for real and undoes it, so that a mistake raises before anything moves."""
+    def run_for_real(self) -> None:
+        """Runs the model and undoes that, so that a user's error is raised before weights move."""
         given = self.inputs.copied().call()
 
         def step() -> None:
@@ -55,6 +55,7 @@ class TraceRequest:
             prober.run_closure(step, self.device)
 
     def is_large(self, path: str) -> bool:
+        """Whether a module's submodules hold too many of the parameters for it to be opaque."""
         if path not in self._large:
             below = (child.parameters() for child in self.modules[path].children())
             size = sum({id(p): p.numel() for some in below for p in some}.values())
@@ -72,7 +73,7 @@ def call_model(
 
 
 def call_plainly(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A module runs with its hooks, but not through whatever has been put in place of its call."""
+    """Calls a function, or a module with its hooks, bypassing the tracer's interception."""
     if isinstance(callee, nn.Module):
         return compat.call_with_hooks(callee, *args, **kwargs)
     return callee(*args, **kwargs)
@@ -83,3 +84,9 @@ def default_loss(output: Any) -> Any:
     if isinstance(output, Tensor):
         return output if output.dim() == 0 or tuple(output.shape) == (1,) else None
     return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+
+
+def main_tensors(result: Any) -> list[Tensor]:
+    """The tensors that a module returns alone or in a tuple."""
+    parts = result if isinstance(result, tuple) else [result]
+    return [part for part in parts if isinstance(part, Tensor)]

@@ -35,6 +35,7 @@ class FakeChecks:
     modules: set[str] = field(default_factory=set)  # that have been told "real"
 
     def answer(self, stack: CallStack, module: str) -> bool:
+        """Notes a check, and says whether it is told "fake"."""
         if stack not in self.asked:
             self.asked.append(stack)
         if self.declined is None or stack in self.declined:
@@ -46,7 +47,10 @@ class FakeChecks:
 def with_most_shortcuts(
     checks: Collection[CallStack], attempt: Callable[[Collection[CallStack]], T | None]
 ) -> T | None:
-    """`attempt` traces with some checks declined, and gives None if that is no improvement."""
+    """Tries all shortcuts at once, and failing that adds them one by one.
+
+    `attempt` traces with some checks declined, and gives None if that is no improvement.
+    """
     best = attempt(())
     if best is not None or len(checks) == 1:
         return best

@@ -13,20 +13,21 @@ def _getters(*names: str) -> set[Any]:
     return {getattr(Tensor, name).__get__ for name in names}
 
 
-# Questions that a fake tensor answers.
+# Questions that a fake tensor answers. A replay's proxies answer the first kind by themselves.
 SHAPE_QUERIES = _getters("shape", "dtype", "ndim") | {
-    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__),
-    *(torch.is_floating_point, torch.numel),
-}
+    Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__,
+    torch.is_floating_point, torch.numel,
+}  # fmt: skip
 DESCRIBES = SHAPE_QUERIES | _getters("device", "requires_grad", "is_cuda", "layout")
-DATA, GRAD_FN = _getters("data"), _getters("grad_fn")
+DATA = _getters("data")
+GRAD_FN = _getters("grad_fn")
 TENSOR_TEXT = "<traced tensor>"  # what a library gets when it formats one
 # These bring a tensor's value into Python.
 READS = {
-    *(Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__float__),
-    *(Tensor.__index__, Tensor.__contains__, Tensor.equal, Tensor.allclose, Tensor.is_nonzero),
-    *(torch.equal, torch.allclose, torch.is_nonzero),
-}
+    Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__float__,
+    Tensor.__index__, Tensor.__contains__, Tensor.equal, Tensor.allclose, Tensor.is_nonzero,
+    torch.equal, torch.allclose, torch.is_nonzero,
+}  # fmt: skip
 # These make the module that calls them opaque, for the reason given.
 REFUSED = {
     **dict.fromkeys((Tensor.numpy, Tensor.__array__), "converts a tensor to numpy"),

@@ -220,7 +220,7 @@ class Tracer:
                 is_clean = not (attempt.must_restart or attempt.unsafe_writes)
                 if is_clean and attempt.recorder.mark_shortcuts(first.recorder):
                     other = self._analyse(attempt)
-                    if is_no_worse(other.trace, general.trace, self.hints.shards):
+                    if is_no_worse(other.trace, general.trace, self.hints.has_replicas):
                         return other
             return None
 
@@ -234,7 +234,7 @@ class Tracer:
             return self.level is SymbolicAxes.FIRST and axis == 0
         # Size arithmetic through convolutions is slow, and images seldom change size.
         is_image_axis = self.request.inputs.tensors[index].dim() >= 4 and axis >= 2
-        return not is_image_axis or (index, axis) in self.hints.varying
+        return not is_image_axis or (index, axis) in self.hints.varying_axes
 
     def _watch_state(self) -> StateWatcher:
         request = self.request
@@ -254,7 +254,7 @@ class Tracer:
             prober=attempt.prober,
             batch_axes=self.hints.batch_axes,
             known_batch_axis=self.hints.found_axis,
-            split_weights=self.hints.split,
+            split_weights=self.hints.split_weights,
         )
 
 
