@@ -74,6 +74,11 @@ _disabled: frozenset[str] = frozenset()
 
 def run_passes(when: When, trace: Trace, context: Any) -> Trace:
     """Runs, in order, the passes of one `when` that are turned on."""
+    if when is When.PER_TENSOR_RANK and not is_enabled("tensor-parallel"):
+        raise ValueError(
+            "The tensor-parallel pass is turned off, so no weight can be split. Turn it on, or "
+            "leave tensor_parallel at 1."
+        )
     for_export = when is not When.PER_TENSOR_RANK and context.for_export
     if when is When.RECORDED:
         _report(RECORD, trace)

@@ -85,6 +85,30 @@ def test_a_bias_that_is_written_later_keeps_the_head_whole(device):
     assert slices(pipe) == 0
 
 
+def test_logits_that_the_loss_also_reads_keep_the_head_whole(device):
+    class Penalised(Classifier):
+        def forward(self, x, labels):
+            logits = self.head(self.first(x))
+            return F.cross_entropy(logits, labels) + logits.logsumexp(-1).mean()
+
+    pipe, twin = split(Penalised().double(), device, 2)
+    check_step(pipe, twin, *on(device, batch()), loss_fn=loss)
+    assert slices(pipe) == 0
+
+
+def test_features_that_are_written_after_the_loss_still_get_slices(device):
+    class Reusing(Classifier):
+        def forward(self, x, labels):
+            features = self.first(x)
+            return F.cross_entropy(self.head(features), labels) + features.mul_(2).mean()
+
+    model = Reusing().double()
+    model.head.weight.requires_grad_(False)
+    pipe, twin = split(model, device, 2)
+    check_step(pipe, twin, *on(device, batch()), loss_fn=loss)
+    assert slices(pipe) == 2
+
+
 def test_a_bias_that_is_broadcast_keeps_the_head_whole(device):
     model = Classifier()
     model.head.bias = nn.Parameter(torch.ones(1))
