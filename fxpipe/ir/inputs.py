@@ -34,7 +34,7 @@ class Inputs:
     spec: TreeSpec  # of (args, kwargs, what loss_fn takes after the output)
     forward: Callable[..., Any]
     given: Any = None  # the caller's own objects, which an untraced model may change
-    twins: dict[int, int] = field(default_factory=dict)  # a tensor passed again -> its first place
+    duplicates: dict[int, int] = field(default_factory=dict)  # index -> that tensor's first index
 
     @classmethod
     def of(cls, forward: Callable[..., Any], args: Any, kwargs: Any, target: Any = None) -> Inputs:
@@ -54,7 +54,7 @@ class Inputs:
         for index, tensor in enumerate(self.tensors):
             if tensor.is_floating_point() and first.setdefault(id(tensor), index) != index:
                 duplicates[index] = first[id(tensor)]
-        return replace(self, twins=duplicates) if duplicates else self
+        return replace(self, duplicates=duplicates) if duplicates else self
 
     def detached(self) -> Inputs:
         """The same call, without a hold on the graph that computed its tensors."""

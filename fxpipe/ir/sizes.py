@@ -147,7 +147,7 @@ class SizeSymbols:
         return moved | {s.name: evaluate(self.resolve(s), moved) for s in self.axes}
 
     @property
-    def leading_is_free(self) -> bool:
+    def first_axis_is_symbolic(self) -> bool:
         """Whether the first input's first axis, which is usually the batch, is still symbolic."""
         leading = next((symbol for symbol, place in self.axes.items() if place == (0, 0)), None)
         return leading is not None and not self.env.replacements.get(leading, leading).is_number

@@ -169,7 +169,7 @@ class TraceAttempt:
         recorder, request, inputs = self.recorder, self.request, self.request.inputs
         proxies: list[Tensor] = []
         for index in range(len(inputs.tensors)):
-            first = inputs.twins.get(index)
+            first = inputs.duplicates.get(index)
             proxies.append(self._add_input(index, is_symbolic) if first is None else proxies[first])
             self._placeholders.append(recorder.track(proxies[-1]).node)
         given = unflatten(inputs.spec, proxies)
@@ -334,10 +334,14 @@ class TraceAttempt:
         if path in self.hints.effects:
             raise Untraceable(self.hints.effects[path].what)
         symbols = self.fakes.symbols
-        was_symbolic = symbols.leading_is_free
+        was_symbolic = symbols.first_axis_is_symbolic
         result = call()
         self._check_suspects()
-        if was_symbolic and not symbols.leading_is_free and not self._found_function_to_probe():
+        if (
+            was_symbolic
+            and not symbols.first_axis_is_symbolic
+            and not self._found_function_to_probe()
+        ):
             if not self.request.is_large(path):
                 raise Untraceable(_PINS_THE_BATCH)
             if self.batch_size_pinned_by is None:

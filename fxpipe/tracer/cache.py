@@ -132,7 +132,7 @@ class TraceCache:
         arguments = inputs.spec if for_export else (*leaf_paths(inputs.spec), *flags)
         setting = current_context(self.device), torch.get_default_dtype(), self.model.training
         purpose = identity_key(loss_fn), loss_only, for_export, tuple(self._hints.effects.values())
-        key = arguments, tuple(inputs.twins.items()), inputs.kinds, setting, purpose
+        key = arguments, tuple(inputs.duplicates.items()), inputs.kinds, setting, purpose
         return TraceLookup(
             model=self.model,
             loss_fn=loss_fn,

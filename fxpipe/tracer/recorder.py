@@ -374,9 +374,14 @@ class Recorder(TorchFunctionMode):
         elif (known := self._fakes.known.get(key)) is not None:
             op = known
         else:
-            was_symbolic = self._symbols.leading_is_free
+            was_symbolic = self._symbols.first_axis_is_symbolic
             op, result = self._fakes.observe(func, arguments, operands, [*map(value, nodes)])
-            if was_symbolic and not self._symbols.leading_is_free and op.outputs and not op.aliases:
+            if (
+                was_symbolic
+                and not self._symbols.first_axis_is_symbolic
+                and op.outputs
+                and not op.aliases
+            ):
                 self._restart.probed.add(func)  # it has no symbolic form
             if not op.outputs and not op.writes:
                 return result  # a question about tensors, or a change of mode

@@ -322,8 +322,8 @@ def test_a_branch_on_a_size_leaves_a_guard(symbols):
 
 def test_reading_a_size_as_a_number_fixes_it(symbols):
     size = symbols.new(4, 0, 0)
-    assert symbols.leading_is_free
-    assert int(size) == 4 and not symbols.leading_is_free
+    assert symbols.first_axis_is_symbolic
+    assert int(size) == 4 and not symbols.first_axis_is_symbolic
 
 
 def test_size_expressions_print_as_the_python_that_made_them(symbols):

@@ -152,7 +152,7 @@ class TraceLookup:
         """The values of the trace's symbols, if every other size is what it was in `shapes`."""
         symbolic, inputs = set(trace.sizes.axes.values()), self.inputs
         fits = all(
-            size == tensor.shape[axis] or (inputs.twins.get(index, index), axis) in symbolic
+            size == tensor.shape[axis] or (inputs.duplicates.get(index, index), axis) in symbolic
             for index, (shape, tensor) in enumerate(zip(shapes, inputs.tensors, strict=True))
             for axis, size in enumerate(shape)
         )

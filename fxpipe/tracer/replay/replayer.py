@@ -132,7 +132,7 @@ class Replayer(TorchFunctionMode):
     def _call_model(self, inputs: Inputs, loss_only: bool) -> None:
         proxies: list[Proxy] = []
         for index, tensor in enumerate(inputs.tensors):
-            if (first := inputs.twins.get(index)) is not None:  # it is passed twice
+            if (first := inputs.duplicates.get(index)) is not None:  # it is passed twice
                 proxies.append(proxies[first])
             else:
                 proxies.append(self._new_proxy(meta_tensor(tensor.shape, tensor.dtype)))
