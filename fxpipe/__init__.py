@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from fxpipe.comm import RankFailure
     from fxpipe.layer_list import LayerSpec, TiedLayerSpec
     from fxpipe.options import Options
-    from fxpipe.partition.hardware.resolve import Cluster, Device, Link
+    from fxpipe.partition.hardware.devices import Cluster, Device, Link
     from fxpipe.partition.plan import Plan
     from fxpipe.runtime.params.scaler import GradScaler
     from fxpipe.runtime.pipeline import Pipeline
@@ -35,7 +35,7 @@ __all__ = [
 
 _HOMES = {
     **dict.fromkeys(("auto_pipeline", "make_plan", "recommend"), "api"),
-    **dict.fromkeys(("Cluster", "Device", "Link"), "partition.hardware.resolve"),
+    **dict.fromkeys(("Cluster", "Device", "Link"), "partition.hardware.devices"),
     "Options": "options",
     "RankFailure": "comm",
     **dict.fromkeys(("LayerSpec", "TiedLayerSpec"), "layer_list"),

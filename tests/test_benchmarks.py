@@ -55,12 +55,12 @@ def test_a_run_adds_to_earlier_results_and_fills_the_page(tmp_path):
 EMULATE = """
 import torch
 from benchmarks.suite import emulated, team
-from fxpipe.partition.schedule.named import GENERATORS
+from fxpipe.partition.schedule.named import SCHEDULES
 from fxpipe.partition.schedule.simulate import uniform_stages
 
 torch.set_num_threads(1)
 ranks = (0, 1, 1, 0)
-layout = emulated.Layout(uniform_stages(ranks, 0.001, 0.002, 0.004), GENERATORS["zb-v"](ranks, 4))
+layout = emulated.Layout(uniform_stages(ranks, 0.001, 0.002, 0.004), SCHEDULES["zb-v"](ranks, 4))
 for name in ("fxpipe", "ZB-V"):
     with team.Team(emulated.emulation(name, layout, stretch=1)) as running:
         running.step()
