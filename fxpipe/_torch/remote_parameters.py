@@ -1,7 +1,7 @@
-"""What a process knows about parameters when the model is spread over several processes.
+"""The classes that parameters get when the model is spread over several processes.
 
 A parameter stays the same object, so an optimizer that holds it stays valid, and only its class
-changes: to `RemoteParameter` if another rank has its values, and to `LocalParameter` if this one does.
+changes: to `RemoteParameter` if another rank has its values, and otherwise to `LocalParameter`.
 """
 
 from __future__ import annotations
@@ -15,17 +15,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxpipe._torch import compat
+from fxpipe._torch import compat, patches
 
 _REMEDY = (
     "Call pipe.full_state_dict() on every rank for all the weights, or pipe.state_dict() for this "
     "rank's."
 )
+# What a remote parameter supports, since it needs no values.
 _PROPERTIES = (
     *("shape", "dtype", "device", "layout", "ndim", "itemsize", "nbytes", "requires_grad", "grad"),
     *("grad_fn", "is_leaf", "retains_grad", "output_nr", "is_cpu", "is_cuda", "is_meta", "is_xpu"),
-    *("is_sparse", "is_nested", "is_quantized", "is_mkldnn", "_version", "_cdata", "_base"),
-    *("_backward_hooks", "_post_accumulate_grad_hooks", "grad_dtype"),
+    *("is_sparse", "is_nested", "is_quantized", "is_mkldnn", "grad_dtype"),
+    *compat.METADATA_PROPERTIES,
 )
 _METHODS = (
     *("size", "dim", "numel", "nelement", "stride", "storage_offset", "element_size", "__len__"),
@@ -34,7 +35,7 @@ _METHODS = (
     *("empty_like", "zeros_like", "ones_like", "full_like", "__hash__", "__dir__"),
     # Of these, only one that changes nothing gets past the missing storage.
     *("to", "cpu", "cuda", "float", "double", "half", "bfloat16"),
-    "_has_compatible_shallow_copy_type",
+    *compat.METADATA_METHODS,
 )
 
 
@@ -45,7 +46,7 @@ class LocalParameter(nn.Parameter):
 
     @property
     def grad(self) -> Tensor | None:
-        _check_reader(sys._getframe(1))
+        _check_grad_reader(sys._getframe(1))
         with compat.without_torch_function():
             return Tensor.grad.__get__(self)  # type: ignore[union-attr]
 
@@ -58,10 +59,10 @@ class LocalParameter(nn.Parameter):
 class RemoteParameter(LocalParameter):
     """Another rank's parameter: a shape with no storage. Loading a value into it does nothing."""
 
-    whereabouts: str
+    location: str
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Parameter of shape {list(self.shape)}: {self.whereabouts}"
+        return f"Parameter of shape {list(self.shape)}: {self.location}"
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -75,7 +76,7 @@ class RemoteParameter(LocalParameter):
             with compat.without_torch_function():
                 return func(*args, **(kwargs or {}))
         found = next(filter(is_remote, compat.tree_leaves((args, kwargs))))
-        raise RuntimeError(f"{found.whereabouts}, and has no values here. {_REMEDY}")
+        raise RuntimeError(f"{found.location}, and has no values here. {_REMEDY}")
 
 
 class ReplacedParameter(RemoteParameter):
@@ -84,11 +85,11 @@ class ReplacedParameter(RemoteParameter):
     @property  # type: ignore[misc]
     def grad(self) -> Tensor | None:  # type: ignore[override]
         raise RuntimeError(
-            f"{self.whereabouts}. Build the optimizer after auto_pipeline, from pipe.parameters()."
+            f"{self.location}. Build the optimizer after auto_pipeline, from pipe.parameters()."
         )
 
 
-compat.allow_foreach(LocalParameter)
+patches.allow_foreach(LocalParameter)
 
 
 def is_remote(tensor: Any) -> bool:
@@ -102,53 +103,54 @@ def has_values(tensor: Tensor) -> bool:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether a tensor computes as torch's own do, wherever its values are."""
-    return _original(tensor) in (Tensor, nn.Parameter) or compat.is_dtensor(tensor)
+    return _original_class(tensor) in (Tensor, nn.Parameter) or compat.is_dtensor(tensor)
 
 
 def make_local(parameter: nn.Parameter, values: Tensor | None = None) -> None:
     """Marks a parameter as this rank's, with new `values` if any are given."""
-    if _original(parameter) is nn.Parameter or is_remote(parameter):
-        parameter.__class__ = _class_for(LocalParameter, _original(parameter))
+    if _original_class(parameter) is nn.Parameter or is_remote(parameter):
+        parameter.__class__ = _class_for(LocalParameter, _original_class(parameter))
     if values is not None:
         parameter.data = values
 
 
-def make_remote(parameter: nn.Parameter, whereabouts: str, device: torch.device) -> None:
-    """Frees a parameter's memory. `whereabouts` reads like "fc.weight lives on rank 1"."""
+def make_remote(parameter: nn.Parameter, location: str, device: torch.device) -> None:
+    """Frees a parameter's memory. `location` reads like "fc.weight lives on rank 1"."""
     with compat.without_torch_function(), torch.inference_mode(False):
         blank = torch.empty_like(parameter, device=device, requires_grad=False)
-        compat.drop_storage(blank, f"{whereabouts}, and has no values here. {_REMEDY}")
+        compat.drop_storage(blank, f"{location}, and has no values here. {_REMEDY}")
         parameter.grad = None
         if parameter.is_meta:  # `.data` cannot leave the meta device
             compat.swap_contents(parameter, blank.requires_grad_(parameter.requires_grad))
         else:
             parameter.data = blank
-    parameter.__class__ = _class_for(RemoteParameter, _original(parameter))
-    parameter.whereabouts = whereabouts  # type: ignore[attr-defined]
+    parameter.__class__ = _class_for(RemoteParameter, _original_class(parameter))
+    parameter.location = location  # type: ignore[attr-defined]
 
 
-def replace_parameters(model: nn.Module, successors: Mapping[nn.Parameter, nn.Parameter]) -> None:
+def replace_parameters(model: nn.Module, replacements: Mapping[nn.Parameter, nn.Parameter]) -> None:
     """Puts other parameters wherever the model has these, which are freed."""
     names = {parameter: name for name, parameter in model.named_parameters()}
     for module in model.modules():
         for key, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            if old in successors:
-                setattr(module, key, successors[old])
-    for new in successors.values():
+            if old in replacements:
+                setattr(module, key, replacements[old])
+    for new in replacements.values():
         if type(new).grad is Tensor.grad:
-            new.__class__ = _guarded(type(new))
-    for old in successors:
-        if _original(old) is nn.Parameter and not old.is_meta:
+            new.__class__ = _with_checked_grad(type(new))
+    for old in replacements:
+        if _original_class(old) is nn.Parameter and not old.is_meta:
             make_remote(old, f"{names[old]} was replaced when the model was sharded", old.device)
             old.__class__ = ReplacedParameter
 
 
-def _original(tensor: Tensor) -> type:
+def _original_class(tensor: Tensor) -> type:
     return tensor.original if isinstance(tensor, LocalParameter) else type(tensor)
 
 
 @cache
 def _class_for(state: type, original: type) -> type:
+    """`state`, which is one of the classes above, combined with a parameter's own class."""
     if original is nn.Parameter:
         state.original = original  # type: ignore[attr-defined]
         return state
@@ -156,21 +158,21 @@ def _class_for(state: type, original: type) -> type:
 
 
 @cache
-def _guarded(kind: type[Tensor]) -> type:
-    """What `LocalParameter` is to a parameter, for a DTensor."""
+def _with_checked_grad(kind: type[Tensor]) -> type:
+    """A subclass of a tensor class, such as DTensor, that has `LocalParameter`'s `grad`."""
     guarded = type(kind.__name__, (kind,), {"grad": LocalParameter.grad, "__slots__": ()})
-    compat.allow_foreach(guarded)
+    patches.allow_foreach(guarded)
     return guarded
 
 
-def _check_reader(frame: FrameType) -> None:
-    module = frame.f_globals.get("__name__")
-    if module == "torch.nn.utils.clip_grad" and frame.f_code.co_qualname.startswith("clip_grad_n"):
+def _check_grad_reader(frame: FrameType) -> None:
+    """Refuses to show `.grad` to torch's utilities that would need every rank's gradients."""
+    if compat.is_clipping_by_norm(frame):
         raise RuntimeError(
             "torch.nn.utils.clip_grad_norm_ sees only this rank's gradients, and would clip each "
             "rank by another norm. Call pipe.clip_grad_norm_(max_norm) on every rank."
         )
-    scaler = frame.f_locals.get("self") if module == "torch.amp.grad_scaler" else None
+    scaler = compat.scaler_running_in(frame)
     if scaler is not None and not getattr(scaler, "spans_ranks", False):
         raise RuntimeError(
             "torch.amp.GradScaler sees only this rank's gradients, so an overflow would skip the "

@@ -35,7 +35,7 @@ _ROUNDING = 0.01  # of a gradient's norm: two devices may add in different order
 class TensorDigests:
     """A checksum for each tensor, which changes with any value, and with their order.
 
-    A large tensor is folded on its device, and all reach the host in one wait.
+    A large tensor is reduced on its device, and all reach the host in one wait of `readback`.
     """
 
     def __init__(self, tensors: Iterable[Tensor], readback: Readback) -> None:
@@ -49,6 +49,7 @@ class TensorDigests:
 
 
 def _fold(tensor: Tensor) -> Tensor:
+    """A tensor's bytes. A large one is seen as a matrix, and gives its row and column sums."""
     if tensor.is_nested or tensor.layout != torch.strided:
         tensor = torch.nested.to_padded_tensor(tensor, 0) if tensor.is_nested else tensor.to_dense()
     data = raw_bytes(tensor)
@@ -60,11 +61,12 @@ def _fold(tensor: Tensor) -> Tensor:
 
 
 def text_digest(item: Any) -> int:
+    """A checksum of an object's `repr`."""
     return zlib.crc32(repr(item).encode(errors="backslashreplace"))
 
 
 def batch_contents(inputs: Inputs, digests: Sequence[int]) -> list[Any]:
-    """What must be the same, of each tensor and then of each other argument."""
+    """What must be equal on all ranks: an entry for each tensor, and then each other argument."""
     contents: list[Any] = [
         (str(tensor.dtype), () if tensor.is_nested else list(tensor.shape), digest)
         for tensor, digest in zip(inputs.tensors, digests, strict=True)
@@ -104,6 +106,10 @@ def explain_batches(group: Group, inputs: Inputs, contents: list[Any]) -> None:
 
 
 def _first_difference(lists: Sequence[Sequence[Any]], ranks: Sequence[int], nothing: Any) -> Any:
+    """The first rank whose list differs from the first list, and the two entries; or None.
+
+    `nothing` is the entry of a list that has ended.
+    """
     for rank, theirs in zip(ranks, lists, strict=True):
         for first, other in zip_longest(lists[0], theirs, fillvalue=nothing):
             if repr(first) != repr(other):
@@ -112,7 +118,7 @@ def _first_difference(lists: Sequence[Sequence[Any]], ranks: Sequence[int], noth
 
 
 def program_digest(program: Program) -> int:
-    """Covers whatever decides the messages of a step, and the numbers that it computes with."""
+    """A checksum of all that decides a step's messages, and the numbers that it computes with."""
     recipes = (recipe.nodes for recipe in program.recipes.values())
     parts = program.prologue, *recipes, *program.units, program.tail, program.results
     lines = [
@@ -123,6 +129,7 @@ def program_digest(program: Program) -> int:
 
 
 def check_programs(programs: Sequence[Any], ranks: Sequence[int]) -> None:
+    """Raises unless the ranks have traced the same program, given a digest from each."""
     if found := _first_difference([[program] for program in programs], ranks, None):
         raise Disagreement(
             f"The model computes something else on rank {found[0]} than on rank {ranks[0]}. Every "
@@ -145,15 +152,18 @@ def gradient_fingerprints(grads: Sequence[Tensor | None]) -> list[Any]:
 
 
 def _project(grad: Tensor) -> Tensor:
+    """Sums a gradient into a short vector. Rephases its norm, and three fixed projections of it."""
     flat = (torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad).flatten()
     end = len(flat) // _WIDTH * _WIDTH
     fold = torch.cat([flat[:end].view(-1, _WIDTH).sum(0, dtype=torch.float32), flat[end:].float()])
-    turns = torch.arange(1, len(fold) + 1, device=fold.device).square()
-    waves = (0.7 + 0.6 * torch.arange(3, device=fold.device)[:, None]).mul(turns).cos()
-    return torch.cat([fold.norm()[None], (waves * fold).sum(1)])
+    phases = torch.arange(1, len(fold) + 1, device=fold.device).square()
+    directions = (0.7 + 0.6 * torch.arange(3, device=fold.device)[:, None]).mul(phases).cos()
+    return torch.cat([fold.norm()[None], (directions * fold).sum(1)])
 
 
-def check_gradient_fingerprints(sketches: Sequence[list[Any]], ranks: Sequence[int]) -> None:
+def check_gradient_fingerprints(fingerprints: Sequence[list[Any]], ranks: Sequence[int]) -> None:
+    """Raises unless the ranks' `gradient_fingerprints` are equal, to rounding."""
+
     def alike(first: Any, other: Any) -> bool:
         if first is None or other is None:
             return first is other
@@ -161,8 +171,8 @@ def check_gradient_fingerprints(sketches: Sequence[list[Any]], ranks: Sequence[i
             return True
         return all(abs(a - b) <= _ROUNDING * first[0] for a, b in zip(first, other, strict=True))
 
-    for rank, theirs in zip(ranks, sketches, strict=True):
-        if len(theirs) != len(sketches[0]) or not all(map(alike, sketches[0], theirs)):
+    for rank, theirs in zip(ranks, fingerprints, strict=True):
+        if len(theirs) != len(fingerprints[0]) or not all(map(alike, fingerprints[0], theirs)):
             raise Disagreement(
                 f"Ranks {ranks[0]} and {rank} are back-propagating different losses. Every rank "
                 "must compute the same loss from the pipeline's output, with the same targets. An "
@@ -171,7 +181,7 @@ def check_gradient_fingerprints(sketches: Sequence[list[Any]], ranks: Sequence[i
 
 
 def initial_tensors(model: nn.Module, loss_fn: Any) -> dict[str, Tensor]:
-    """What a new pipeline must have alike on every rank."""
+    """The tensors that must be equal on every rank when a pipeline is made."""
     tensors = named_tensors(model)
     if isinstance(loss_fn, nn.Module):
         tensors |= {f"loss_fn.{name}": tensor for name, tensor in named_tensors(loss_fn).items()}
@@ -184,6 +194,7 @@ def initial_tensors(model: nn.Module, loss_fn: Any) -> dict[str, Tensor]:
 
 
 def is_comparable(tensor: Tensor) -> bool:
+    """Whether the ranks compare a tensor. Lazy and sparse ones are left alone."""
     return not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
 
 
@@ -196,8 +207,9 @@ def describe_weights(tensors: Mapping[str, Tensor]) -> list[str]:
     ]
 
 
-def check_models(outlines: Sequence[list[str]]) -> None:
-    if found := _first_difference(outlines, range(len(outlines)), "nothing"):
+def check_models(descriptions: Sequence[list[str]]) -> None:
+    """Raises unless `describe_weights` has given the same on all ranks."""
+    if found := _first_difference(descriptions, range(len(descriptions)), "nothing"):
         rank, first, other = found
         raise Disagreement(
             f"Ranks 0 and {rank} built different models: one has {first} where the other has "

@@ -31,10 +31,10 @@ class Queues:
                 (self.endpoint.name, source, destination), queue.Queue()
             )
 
-    def send(self, peer, tensors, manifest):
+    def send(self, peer, tensors, spec):
         self.channel(self.endpoint.rank, peer).put([t if t is None else t.cpu() for t in tensors])
 
-    def receive(self, peer, manifest):
+    def receive(self, peer, spec):
         rank, arrived = self.endpoint.rank, self.arrived.setdefault(peer, [])
         place = self.posted[peer] = self.posted.get(peer, -1) + 1
 
@@ -90,18 +90,16 @@ def conform(backend, rank, device):
     with Queues.lock, generator:
         torch.manual_seed(0)
         messages = awkward(device)
-    manifests = [
-        MessageSpec.of("test", tuple(map(spec_of, m)), optional=len(m) > 1) for m in messages
-    ]
+    specs = [MessageSpec.of("test", tuple(map(spec_of, m)), optional=len(m) > 1) for m in messages]
     messages[1][1] = None
     for source in (0, 1):
         if rank == source:
-            for message, manifest in zip(messages, manifests, strict=True):
-                backend.send(1 - rank, message, manifest)
+            for message, spec in zip(messages, specs, strict=True):
+                backend.send(1 - rank, message, spec)
         else:
-            receipts = [backend.receive(source, manifest) for manifest in manifests]
-            for receipt, message in reversed(list(zip(receipts, messages, strict=True))):
-                torch.testing.assert_close(receipt(60), message, rtol=0, atol=0)
+            receives = [backend.receive(source, spec) for spec in specs]
+            for wait, message in reversed(list(zip(receives, messages, strict=True))):
+                torch.testing.assert_close(wait(60), message, rtol=0, atol=0)
         backend.flush(60)
 
 
@@ -110,19 +108,19 @@ def test_messages_arrive_whole_and_in_order(pair, device):
         list(threads.map(conform, pair, (0, 1), [device] * 2))
 
 
-MANIFEST = MessageSpec.of("test", (spec_of(torch.ones(3)),))
+SPEC = MessageSpec.of("test", (spec_of(torch.ones(3)),))
 
 
 def test_a_wait_ends_at_its_timeout(pair):
     with pytest.raises((RuntimeError, TimeoutError)):
-        pair[0].receive(1, MANIFEST)(0.05)
+        pair[0].receive(1, SPEC)(0.05)
 
 
 def test_abort_releases_a_wait(pair):
-    receipt = pair[0].receive(1, MANIFEST)
+    wait = pair[0].receive(1, SPEC)
     threading.Timer(0.05, pair[0].abort).start()
     with pytest.raises((RuntimeError, OSError, Aborted)):
-        receipt(3600)
+        wait(3600)
 
 
 def test_a_pipeline_runs_on_a_registered_backend_and_logs_it(device):

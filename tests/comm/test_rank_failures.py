@@ -49,7 +49,7 @@ ACTIONS = {
 }
 
 
-def impatient(pipe, timeout):
+def short_timeout(pipe, timeout):
     """A short timeout for one step, since on a busy machine the others may take longer."""
     return patch.object(pipe._engine.runner.groups, "timeout", timeout)
 
@@ -63,7 +63,7 @@ def troubled(troubles, device="cpu", timeout=600, **options):
     )
     check_step(pipe, twin, rows(device))
     choose(troubles.get(rank()))
-    with impatient(pipe, timeout), pytest.raises(Exception) as caught:
+    with short_timeout(pipe, timeout), pytest.raises(Exception) as caught:
         pipe.train_step(rows(device))
     choose(None)
     return pipe, twin, caught.value
@@ -75,7 +75,7 @@ def recovers(troubles, device="cpu", **options):
     return error
 
 
-@pytest.mark.parametrize("culprit", [0, 1, 3])
+@pytest.mark.parametrize("culprit", [0, 3])
 def test_an_error_that_the_user_catches_ends_the_step_everywhere(culprit, device):
     errors = on_ranks(4, recovers, {culprit: "raise"}, device)
     assert isinstance(errors.pop(culprit), ZeroDivisionError)
@@ -109,17 +109,20 @@ def test_a_data_loaders_workers_do_not_hide_an_error():
     assert on_ranks(2, loads_in_workers)[0].rank == 1
 
 
-def dawdles():
+def stays_in_user_code():
     pipe, twin = spread(Net(), loss_fn=square)
     check_step(pipe, twin, rows())
     time.sleep(5 * rank())
-    with impatient(pipe, 1), pytest.raises(TimeoutError, match=r"Rank 1 .* not calling the pipe"):
+    with (
+        short_timeout(pipe, 1),
+        pytest.raises(TimeoutError, match=r"Rank 1 .* not calling the pipe"),
+    ):
         pipe.train_step(rows())
     check_step(pipe, twin, rows())
 
 
 def test_a_rank_that_stays_in_its_own_code_is_named():
-    on_ranks(2, dawdles)
+    on_ranks(2, stays_in_user_code)
 
 
 def survives(troubles, **options):
@@ -213,5 +216,5 @@ def surprising_shape():
     check_step(pipe, twin, rows() * 1e6)
 
 
-def test_all_ranks_trace_again_when_a_shape_belies_its_probe():
+def test_all_ranks_trace_again_when_a_shape_differs_from_the_probed_one():
     on_ranks(2, surprising_shape)

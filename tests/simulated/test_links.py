@@ -14,7 +14,7 @@ from torch import nn
 from fxpipe import RankFailure, auto_pipeline
 from tests import simulated
 from tests.comm.test_launch import torchrun
-from tests.comm.test_rank_failures import impatient
+from tests.comm.test_rank_failures import short_timeout
 from tests.compare import assert_same_state, check_step, spread, square
 from tests.models import Layer, Net, rows
 from tests.ranks import free_port, on_ranks, rank
@@ -47,7 +47,7 @@ def fails_and_recovers(fault, culprit, operation, after=0, reads_values=False, *
     step()
     if rank() == culprit:
         FAULTS[fault](after=after, only=operation)
-    with impatient(pipe, 3 if fault == "stuck" else 600), pytest.raises(RankFailure) as caught:
+    with short_timeout(pipe, 3 if fault == "stuck" else 600), pytest.raises(RankFailure) as caught:
         pipe.train_step(rows(device, 3 if replicated else 6))
     if "have been cleared" in "".join(getattr(caught.value, "__notes__", ())):
         assert all(parameter.grad is None for parameter in pipe.parameters())

@@ -10,20 +10,17 @@ A group of two ranks, for one direction, that is made lazily behaves alike under
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from fxpipe._torch import compat
+from fxpipe._torch import compat, patches
 from fxpipe.partition.hardware.nccl_memory import PAIR_CHANNELS
 
 # Torch reads these as it makes a group. Left to itself, it would abort a failed communicator, which
-# lets later kernels run on garbage, and then end the process. `watchdog.py` does that job instead.
+# lets later kernels run on garbage, and then end the process. Our `Watchdog` does that job instead.
 _SETTINGS = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
@@ -32,6 +29,7 @@ _SETTINGS = {
 
 
 def options(timeout: timedelta, point_to_point: bool = False) -> Any:
+    """The options of a group that connects lazily. One for two ranks gets few channels."""
     made = dist.ProcessGroupNCCL.Options()  # type: ignore[attr-defined]
     compat.set_group_timeout(made, timeout)
     if point_to_point:
@@ -41,10 +39,11 @@ def options(timeout: timedelta, point_to_point: bool = False) -> Any:
     return made
 
 
-def group(device: torch.device, store: Any, rank: int, size: int, options: Any) -> Any:
-    """A lazy group binds itself to a device at once. Unless told, it takes its rank for one."""
+def group(device: torch.device, store: dist.Store, rank: int, size: int, options: Any) -> Any:
+    """A NCCL group on `device`."""
+    # A lazy group binds itself to a device at once. Unless told which, it goes by its rank.
     bound = [device] if hasattr(options, "lazy_init") else []
-    with _environment():
+    with patches.environment(_SETTINGS):  # The user's own groups keep the user's settings.
         return dist.ProcessGroupNCCL(store, rank, size, options, *bound)  # type: ignore[attr-defined]
 
 
@@ -55,18 +54,3 @@ def default_group_options(device: torch.device) -> dict[str, Any]:
         return {}
     made.lazy_init = True
     return {"pg_options": made, "device_id": device}
-
-
-@contextmanager
-def _environment() -> Iterator[None]:
-    """Surrounds the making of our own groups. The user's groups keep the user's settings."""
-    outer = {name: os.environ.get(name) for name in _SETTINGS}
-    os.environ.update(_SETTINGS)
-    try:
-        yield
-    finally:
-        for name, setting in outer.items():
-            if setting is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = setting

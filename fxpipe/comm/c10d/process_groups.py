@@ -27,7 +27,8 @@ from fxpipe.comm.c10d import nccl
 TorchGroup = Any
 
 FOREVER = timedelta(days=365)
-CONNECT = timedelta(seconds=120)  # every rank has been seen by then; each wait has its own limit
+# For gloo to connect, after every rank has been seen. Each later wait has its own limit.
+_CONNECT_TIMEOUT = timedelta(seconds=120)
 _MESH_TIMEOUT = timedelta(minutes=10)
 _ABORT_SECONDS = 10.0  # after which a rank stops waiting for its aborts, and reports the failure
 _UNUSED_TAG = 1 << 20
@@ -35,7 +36,8 @@ _UNUSED_TAG = 1 << 20
 
 def start_default_group(device: torch.device) -> None:
     """Initialises torch.distributed, for the CPU and for `device`."""
-    backends, options = "cpu:gloo", {}
+    backends = "cpu:gloo"
+    options = {}
     if device.type != "cpu":
         transport = dist.get_default_backend_for_device(device)
         backends += f",{device.type}:{transport}"
@@ -45,7 +47,10 @@ def start_default_group(device: torch.device) -> None:
 
 
 def end_default_group() -> None:
-    """Destroying a communicator waits for its other ranks, which after an error may never come."""
+    """Destroys the default group at exit, or after an error aborts it.
+
+    Destroying a communicator waits for its other ranks, which after an error may never come.
+    """
     if not dist.is_initialized():
         return
     if hasattr(sys, "last_value"):  # Python is exiting on an uncaught exception
@@ -54,22 +59,22 @@ def end_default_group() -> None:
         dist.destroy_process_group()
 
 
-def host_group(store: Any, name: str, rank: int, size: int) -> Any:
+def host_group(store: dist.Store, name: str, rank: int, size: int) -> TorchGroup:
     """A gloo group. It is connected when this returns."""
     with _polite_threads(), _explaining_gloo():
-        return dist.ProcessGroupGloo(dist.PrefixStore(name, store), rank, size, CONNECT)  # type: ignore[attr-defined]
+        return dist.ProcessGroupGloo(dist.PrefixStore(name, store), rank, size, _CONNECT_TIMEOUT)  # type: ignore[attr-defined]
 
 
 def device_group(
     transport: str,
     device: torch.device,
-    store: Any,
+    store: dist.Store,
     name: str,
     rank: int,
     size: int,
     *,
     point_to_point: bool = False,
-) -> Any:
+) -> TorchGroup:
     """A group on an accelerator's own transport. Its first operation connects it."""
     store = dist.PrefixStore(name, store)
     if transport != "nccl":
@@ -77,14 +82,14 @@ def device_group(
     return nccl.group(device, store, rank, size, nccl.options(FOREVER, point_to_point))
 
 
-def device_mesh(transport: str, kind: str, grid: list[Any], names: tuple[str, ...]) -> Any:
+def device_mesh(transport: str, device_type: str, grid: list[Any], names: tuple[str, ...]) -> Any:
     """A `DeviceMesh`, whose groups torch makes and watches. Every rank of the job takes part."""
     from torch.distributed.device_mesh import DeviceMesh
 
     backends = tuple(
         (transport, nccl.options(_MESH_TIMEOUT) if transport == "nccl" else None) for _ in names
     )
-    return DeviceMesh(kind, grid, mesh_dim_names=names, backend_override=backends)
+    return DeviceMesh(device_type, grid, mesh_dim_names=names, backend_override=backends)
 
 
 def release_cached_memory(device: torch.device) -> None:
@@ -93,11 +98,11 @@ def release_cached_memory(device: torch.device) -> None:
         empty_cache()
 
 
-def is_gloo(group: Any) -> bool:
+def is_gloo(group: TorchGroup) -> bool:
     return group.name() == "gloo"
 
 
-def abort(group: Any) -> None:
+def abort(group: TorchGroup) -> None:
     """Makes the group's waits end, here and (for gloo) on its other ranks."""
     if not is_gloo(group):
         group.abort()
@@ -134,6 +139,7 @@ def abort_concurrently(aborts: Iterable[Callable[[], None]], device: torch.devic
 
 @lru_cache(16)
 def as_timedelta(seconds: float) -> timedelta:
+    """A timeout that torch accepts. To torch, zero would mean none."""
     return timedelta(seconds=min(max(seconds, 0.001), FOREVER.total_seconds()))
 
 

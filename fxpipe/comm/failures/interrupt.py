@@ -1,9 +1,9 @@
 """Stops a thread that goes on computing after another rank has failed."""
 
-import ctypes
 import threading
 from contextlib import suppress
 
+from fxpipe._torch import patches
 from fxpipe.comm.backend import Aborted
 
 
@@ -13,6 +13,4 @@ def interrupt(thread: int) -> None:
     # that is being profiled, as the tracer's is. Taking one ourselves clears that state.
     with suppress(Aborted):
         for target in (thread, threading.get_ident()):
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                ctypes.c_ulong(target), ctypes.py_object(Aborted)
-            )
+            patches.raise_in_thread(target, Aborted)

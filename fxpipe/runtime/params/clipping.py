@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxpipe._torch import compat, remote_parameters
+from fxpipe._torch import compat, patches, remote_parameters
 from fxpipe._torch.devices import Readback, move
 from fxpipe.comm.distributed_group import MeshGroups
 from fxpipe.runtime.params.dtensors import local_tensor, shard_count
@@ -102,7 +102,7 @@ class GradientClipper:
 
 @cache
 def _patch_get_total_norm() -> None:
-    compat.set_total_norm_implementation(_get_total_norm)
+    patches.replace_total_norm(_get_total_norm)
 
 
 def _get_total_norm(

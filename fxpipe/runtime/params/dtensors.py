@@ -1,4 +1,4 @@
-"""Lets code treat a tensor that ranks share, a DTensor, like any other."""
+"""Functions that take either a DTensor, as FSDP2 and tensor parallelism make, or a plain tensor."""
 
 from __future__ import annotations
 
@@ -36,6 +36,7 @@ def full_tensor(tensor: Any) -> Tensor:
 
 
 def shard_count(tensor: Any) -> int:
+    """Into how many different parts the ranks have divided a tensor."""
     if not compat.is_dtensor(tensor):
         return 1
     sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
@@ -43,6 +44,7 @@ def shard_count(tensor: Any) -> int:
 
 
 def distributed_like(like: Any, whole: Tensor) -> Tensor:
+    """`whole`, which every rank has, as a DTensor with the mesh and placements of `like`."""
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)

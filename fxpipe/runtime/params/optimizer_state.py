@@ -10,13 +10,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim import Optimizer
+
+from fxpipe._torch import patches
 
 
 def move_state_at_next_step(moved: Iterable[Tensor]) -> None:
     """At each optimizer's next step, its state for these weights moves to their devices."""
     waiting = weakref.WeakValueDictionary({id(w): w for w in moved if w.requires_grad})
-
     seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     def before_step(optimizer: Optimizer, *_: Any) -> None:
@@ -31,5 +32,5 @@ def move_state_at_next_step(moved: Iterable[Tensor]) -> None:
             optimizer.register_step_post_hook(lambda *_: hook.remove())
 
     if waiting:
-        hook = register_optimizer_step_pre_hook(before_step)
+        hook = patches.before_optimizer_steps(before_step)
         weakref.finalize(next(iter(waiting.values())), hook.remove)

@@ -1,4 +1,4 @@
-"""Batch normalisation by the statistics of all replicas' rows, which is all that they exchange."""
+"""Synchronised batch normalisation: the replicas exchange only each channel's statistics."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ class SyncBatchNorm(TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
+        """`F.batch_norm` in training mode, as if on the rows of all replicas."""
         # The two parts of the input's gradient nearly cancel, so they are added before rounding.
         x = input.to(torch.promote_types(input.dtype, torch.float32))
         count, mean, var = self._statistics(x)

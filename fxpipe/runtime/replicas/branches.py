@@ -42,8 +42,12 @@ _COMPARISONS = {Tensor.__contains__, Tensor.equal, Tensor.allclose, torch.equal,
 def trace_shard(
     replicas: Replicas, inputs: Inputs, seed: StepSeed, get: Callable[[Inputs], Traced]
 ) -> Traced:
-    """The trace, with the sizes of this replica's own shard."""
-    trace, point = get(traceable := with_two_rows(inputs))
+    """A trace that holds for the whole batch, with the sizes of this replica's own shard.
+
+    `get` finds or makes the trace of some inputs. All replicas call this together.
+    """
+    traceable = with_two_rows(inputs)
+    trace, point = get(traceable)
     if isinstance(trace, Trace) and traceable is not inputs:
         point = with_one_row(trace, point)
     if isinstance(trace, Untraced) or trace.batching.symbol is None:
@@ -77,10 +81,14 @@ class _WholeBatch:
     def __init__(
         self, replicas: Replicas, inputs: Inputs, seed: StepSeed, trace: Trace, point: SizePoint
     ) -> None:
-        self._replicas, self._inputs, self._seed = replicas, inputs, seed
-        layouts, symbol = trace.batching.layouts, trace.batching.symbol
+        self._replicas = replicas
+        self._inputs = inputs
+        self._seed = seed
+        layouts = trace.batching.layouts
+        symbol = trace.batching.symbol
         assert symbol is not None
         nodes = dict(zip(inputs.names, trace.placeholders, strict=True))
+        # The batch axis of each input that has one.
         self._axes = {
             n: x.axis for n in nodes if isinstance(x := layouts.get(nodes[n]), BatchShard)
         }
@@ -89,16 +97,17 @@ class _WholeBatch:
         self._rows, read = zip(
             *replicas.group.all_gather_object("has traced its shard", ours), strict=True
         )
-        self._parts: dict[str, list[Tensor]] = {}
+        self._parts: dict[str, list[Tensor]] = {}  # every replica's, of each shared input
         self.share(name for names in read for name in names)
 
     def share(self, names: Iterable[str]) -> None:
-        names, own = (
-            sorted(set(names)),
-            dict(zip(self._inputs.names, self._inputs.tensors, strict=True)),
-        )
+        """All-gathers the rows of the named inputs."""
+        names = sorted(set(names))
+        if not names:
+            return
+        own = dict(zip(self._inputs.names, self._inputs.tensors, strict=True))
         ours = [own.get(name) if name in self._axes else None for name in names]
-        found = self._replicas.gather_tensors("shares its inputs", ours) if names else []
+        found = self._replicas.gather_tensors("shares its inputs", ours)
         for name, *parts in zip(names, *found, strict=True):
             if name in self._axes:
                 if any(part is None for part in parts):
@@ -109,9 +118,12 @@ class _WholeBatch:
 
     @property
     def is_ragged(self) -> bool:
-        return any(self._differ(parts, self._axes[name]) for name, parts in self._parts.items())
+        """Whether the shards of a shared input differ in length."""
+        return any(
+            self._rows_differ(parts, self._axes[name]) for name, parts in self._parts.items()
+        )
 
-    def _differ(self, parts: Sequence[Tensor], axis: int) -> bool:
+    def _rows_differ(self, parts: Sequence[Tensor], axis: int) -> bool:
         return rows_differ([part.shape for part in parts], self._rows, axis)
 
     def joined(self) -> list[Tensor]:
@@ -128,40 +140,43 @@ class _WholeBatch:
                 wholes[id(own)] = like.copy_(whole).requires_grad_(own.requires_grad)
         return [wholes.get(id(tensor), tensor) for tensor in self._inputs.tensors]
 
-    def _all_rows(self, trace: Trace, point: SizePoint) -> SizePoint:
+    def _whole_batch_point(self, trace: Trace, point: SizePoint) -> SizePoint:
         assert trace.batching.symbol is not None
         return trace.sizes.vary(point, {trace.batching.symbol.name: sum(self._rows)})
 
     def fits(self, trace: Trace, point: SizePoint) -> bool:
         """Whether a trace's conditions on sizes hold for the whole batch's number of rows."""
-        whole = self._all_rows(trace, point)
+        whole = self._whole_batch_point(trace, point)
         return all(evaluate(guard, whole) for guard in trace.sizes.guards)
 
     def failed_guard(self, trace: Trace, point: SizePoint) -> ValueGuard | None:
         """The first branch that the whole batch would take the other way."""
         guards = whole_batch_guards(trace)
         if not self.is_ragged:
-            whole = self._values(trace, self._all_rows(trace, point), self.joined())
+            whole = self._evaluator(trace, self._whole_batch_point(trace, point), self.joined())
             return failed_guard(guards, whole, Readback())
         failed = (g for g in guards if self._read_ragged(trace, point, g.node) != g.value)
         return next(failed, None)
 
-    def _values(self, trace: Trace, point: SizePoint, tensors: Iterable[Tensor]) -> NodeEvaluator:
+    def _evaluator(
+        self, trace: Trace, point: SizePoint, tensors: Iterable[Tensor]
+    ) -> NodeEvaluator:
         values = NodeEvaluator(trace.weights, point, self._replicas.group.device, self._seed)
         values.known.update(zip(trace.placeholders, tensors, strict=True))
         return values
 
     def _read_ragged(self, trace: Trace, point: SizePoint, read: Node) -> object:
         """What Python would read, if the rows of all shards were one batch with no padding."""
-        batching, own = trace.batching, self._inputs.tensors
+        batching = trace.batching
+        own = self._inputs.tensors
         shards, points = [], []
         for index in range(len(self._rows)):
             pairs = zip(self._inputs.names, own, strict=True)
             tensors = [self._parts[n][index] if n in self._parts else t for n, t in pairs]
             rows = {str(batching.symbol): self._rows[index]}
             at = trace.sizes.vary(_point_of(trace, point, tensors), rows)
-            shards.append(self._values(trace, at, tensors))
-            points.append(self._all_rows(trace, at))
+            shards.append(self._evaluator(trace, at, tensors))
+            points.append(self._whole_batch_point(trace, at))
 
         def combines_rows(node: Node) -> bool:
             verdict = batching.verdicts.get(node)
@@ -174,25 +189,24 @@ class _WholeBatch:
                 or not {PARTIAL_SUM, PARTIAL_MEAN}.isdisjoint(verdict.outputs)
             )
 
+        # Everything up to these nodes is evaluated for each shard by itself.
         nodes = ancestors([read])
         combined = descendants([read, *filter(combines_rows, nodes)]) & nodes
-        whole = self._values(trace, points[self._replicas.group.rank], own)
+        whole = self._evaluator(trace, points[self._replicas.group.rank], own)
         for node in combined:
             sizes = leaves_of((node.args, dict(node.kwargs)), SymbolicSize)
             if any(len({evaluate(size.expr, at) for at in points}) > 1 for size in sizes):
                 raise _needs_padding(node)
             for operand in set(node.all_input_nodes) - combined:
-                parts, layout = (
-                    [shard.of(operand) for shard in shards],
-                    batching.layouts.get(operand),
-                )
+                parts = [shard.of(operand) for shard in shards]
+                layout = batching.layouts.get(operand)
                 if not isinstance(layout, BatchShard):
                     if len({part.shape for part in parts}) > 1:
                         raise _needs_padding(node)
                 elif (
                     layout.outer == 1
                     and not layout.numbered
-                    and not self._differ(parts, layout.axis)
+                    and not self._rows_differ(parts, layout.axis)
                 ):
                     whole.known[operand] = torch.cat(parts, layout.axis)
                 elif _ignores_arrangement(node) and not layout.numbered:
@@ -219,6 +233,7 @@ def _fixes_a_difference(trace: Trace, traced: Sequence[Tensor], given: Sequence[
 
 
 def _padded(parts: Sequence[Tensor], rows_axis: int) -> list[Tensor]:
+    """The parts, made equal in every other axis by repeating their last entries."""
     padded = list(parts)
     for axis, sizes in enumerate(zip(*(part.shape for part in parts), strict=True)):
         if axis != rows_axis and len(set(sizes)) > 1:
@@ -228,6 +243,7 @@ def _padded(parts: Sequence[Tensor], rows_axis: int) -> list[Tensor]:
 
 
 def _ignores_arrangement(node: Node) -> bool:
+    """Whether a node gives the same result for its operand's elements in any shape."""
     op = info(node).op
     if node.target in _COMPARISONS or op is None or not op.steps:
         return node.target in _COMPARISONS

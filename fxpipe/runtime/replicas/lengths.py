@@ -25,17 +25,18 @@ def rows_differ(shapes: Iterable[Sequence[int]], rows: Iterable[int], axis: int)
 
 def lengths_of(trace: Trace, point: SizePoint) -> Lengths:
     """The inputs' symbolic sizes, other than the batch's."""
-    return {place: point[name] for name, place in _places(trace).items()}
+    return {place: point[name] for name, place in _length_axes(trace).items()}
 
 
-def _places(trace: Trace) -> dict[str, tuple[str, int]]:
+def _length_axes(trace: Trace) -> dict[str, tuple[str, int]]:
+    """For each symbolic size but the batch's, an input that has it, and the axis."""
     symbols = (s for s in trace.sizes.independent if s != trace.batching.symbol)
     first = {symbol.name: trace.sizes.places(symbol)[0] for symbol in symbols}
     return {name: (str(trace.placeholders[i].target), axis) for name, (i, axis) in first.items()}
 
 
 def arithmetic(program: Program) -> list[tuple[str, str]]:
-    """The place and the constants of each call that computes something.
+    """The source location and the constants of each call that computes something.
 
     Views and the masks of attention are left out, since libraries choose those by length.
     """
@@ -68,7 +69,7 @@ def check_length_branches(
     trace = program.trace
 
     def holds_at(lengths: Lengths) -> bool:
-        changes = {name: lengths[at] for name, at in _places(trace).items() if at in lengths}
+        changes = {name: lengths[at] for name, at in _length_axes(trace).items() if at in lengths}
         theirs = trace.sizes.vary(point, changes)
         return all(evaluate(guard, theirs) for guard in trace.sizes.guards)
 

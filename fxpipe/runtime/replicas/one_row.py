@@ -12,7 +12,10 @@ from fxpipe.ir.trace import Trace
 
 
 def with_two_rows(inputs: Inputs) -> Inputs:
-    """A batch of one row is traced with fixed sizes, which hides how it adds to other rows."""
+    """The inputs with their row repeated, if they have only one.
+
+    A batch of one row is traced with fixed sizes, which hides how it combines with other rows.
+    """
     first = next((tensor for tensor in inputs.tensors if tensor.dim()), None)
     if first is None or len(first) != 1:
         return inputs

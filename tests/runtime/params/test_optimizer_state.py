@@ -1,3 +1,5 @@
+"""An optimizer's state follows its weights when they are placed."""
+
 import copy
 
 import pytest

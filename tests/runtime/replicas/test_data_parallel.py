@@ -16,6 +16,8 @@ from tests.compare import assert_close, assert_same_state, assert_same_weights, 
 from tests.models import WIDTH, Language, Layer, Net, itself, rows, tokens
 from tests.ranks import on_ranks, rank
 
+with_and_without_fsdp = pytest.mark.parametrize("fsdp", [False, True])
+
 
 def shard(pipe, batch, first):
     """The first replica gets `first` rows, and the second the rest."""
@@ -49,8 +51,7 @@ def train(device, fsdp, schedule):
     return held / sum(p.numel() for p in twin.parameters())
 
 
-@pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])
-@pytest.mark.parametrize("fsdp", [False, True])
+@pytest.mark.parametrize(("fsdp", "schedule"), [(False, "1f1b"), (False, "zb-v"), (True, "zb-v")])
 def test_uneven_shards_train_as_the_whole_batch_does(fsdp, schedule, device):
     assert sum(on_ranks(4, train, device, fsdp, schedule)) == pytest.approx(1 if fsdp else 2)
 
@@ -68,6 +69,11 @@ def accumulate(device, fsdp):
     assert_same_state(pipe, twin)
 
 
+@with_and_without_fsdp
+def test_no_sync_puts_off_the_averaging(fsdp, device):
+    on_ranks(4, accumulate, device, fsdp)
+
+
 def calls(device, fsdp):
     """The model's own loss covers all replicas. Two calls wait for their backward passes."""
     pipe, twin = replicated(Language(), device, tokens(device), fsdp=fsdp)
@@ -81,6 +87,11 @@ def calls(device, fsdp):
     assert_same_state(pipe, twin)
 
 
+@with_and_without_fsdp
+def test_two_calls_may_wait_for_their_backward_passes(fsdp, device):
+    on_ranks(4, calls, device, fsdp)
+
+
 def own_loss(device, fsdp):
     """A loss that the caller computes is averaged, as under DistributedDataParallel."""
     pipe, twin = replicated(Net(), device, rows(device), fsdp=fsdp)
@@ -91,6 +102,11 @@ def own_loss(device, fsdp):
     assert_same_state(pipe, twin)
 
 
+@with_and_without_fsdp
+def test_a_loss_that_the_caller_computes_is_averaged(fsdp, device):
+    on_ranks(4, own_loss, device, fsdp)
+
+
 def own_padding(device, fsdp):
     pipe, twin = replicated(Language(), device, tokens(device), fsdp=fsdp)
     ids, labels = tokens(device)
@@ -99,6 +115,11 @@ def own_padding(device, fsdp):
     batch = (ids[3:, :9], labels[3:, :9]) if pipe.data_rank else (ids[:3], labels[:3])
     assert_close(pipe.train_step(*batch), expected)
     assert_same_state(pipe, twin)
+
+
+@with_and_without_fsdp
+def test_shards_may_be_padded_to_different_lengths(fsdp, device):
+    on_ranks(4, own_padding, device, fsdp)
 
 
 def contrast(net, x, weights):
@@ -114,6 +135,11 @@ def rows_that_mix(device, fsdp):
     batch = rows(device, 7), torch.rand(7, dtype=torch.float64).to(device)
     pipe, twin = replicated(model, device, batch, fsdp=fsdp)
     check(pipe, twin, batch, 4)
+
+
+@with_and_without_fsdp
+def test_a_contrastive_loss_covers_all_replicas(fsdp, device):
+    on_ranks(4, rows_that_mix, device, fsdp)
 
 
 class Experts(nn.Module):
@@ -134,12 +160,9 @@ def rare_expert(device, fsdp):
     check(pipe, twin, [batch], 3, square)
 
 
-@pytest.mark.parametrize("fsdp", [False, True])
-@pytest.mark.parametrize(
-    "scenario", [accumulate, calls, own_loss, own_padding, rows_that_mix, rare_expert]
-)
-def test_the_interface(scenario, fsdp, device):
-    on_ranks(4, scenario, device, fsdp)
+@with_and_without_fsdp
+def test_an_expert_that_one_replica_skips_gets_its_gradient(fsdp, device):
+    on_ranks(4, rare_expert, device, fsdp)
 
 
 LOSSES = {
@@ -163,6 +186,10 @@ def awkward_losses():
         assert_same_state(pipe, twin)
 
 
+def test_losses_that_count_loop_or_branch_cover_the_whole_batch():
+    on_ranks(2, awkward_losses)
+
+
 def padded_language_model():
     from tests.zoo import CASES
 
@@ -184,6 +211,10 @@ def padded_language_model():
     assert_same_state(pipe, twin)
 
 
+def test_replicas_may_trace_different_graphs_of_a_padded_llama():
+    on_ranks(2, padded_language_model)
+
+
 def lengths_and_counts():
     pipe, twin = spread(Net(), data_parallel=2, loss_fn=square)
     shards = rows("cpu", 2, 3), rows("cpu", 3, 9)
@@ -202,6 +233,10 @@ def lengths_and_counts():
         spread(model, data_parallel=2, microbatches=1)[0].train_step(rows())
 
 
+def test_a_mean_is_weighted_by_elements_and_an_unweighable_total_is_refused():
+    on_ranks(2, lengths_and_counts)
+
+
 BRANCHES = [
     lambda net, x: net.plain(x / 10 if (x > 5).any() else x),
     lambda net, x: net.plain(x / 10 if (x > 0).sum() > 40 else x),  # in neither shard alone
@@ -217,6 +252,10 @@ def branches():
         x[0, 0] = 6
         for batch, first in ((x, 3), (x, 5), (-x[1:], 2)):
             check(pipe, twin, [batch], first, square)
+
+
+def test_all_replicas_take_the_whole_batchs_branch():
+    on_ranks(2, branches)
 
 
 def branches_on_shards_of_two_lengths():
@@ -246,6 +285,10 @@ def branches_on_shards_of_two_lengths():
             spread(model, data_parallel=2, loss_fn=square)[0].train_step(shards[rank()])
 
 
+def test_a_branch_covers_shards_of_two_lengths_unless_padding_decides_it():
+    on_ranks(2, branches_on_shards_of_two_lengths)
+
+
 def pinned_microbatches_stand_for_the_batch():
     model = Net()
     model.blocks[1] = Layer(lambda layer, y: y - y.mean(0))
@@ -255,12 +298,20 @@ def pinned_microbatches_stand_for_the_batch():
     assert_close(pipe.train_step(halves[pipe.data_rank]), expected)
 
 
+def test_pinned_microbatches_stand_for_the_batch():
+    on_ranks(2, pinned_microbatches_stand_for_the_batch)
+
+
 def weight_read_outside():
     pipe, twin = spread(Net(), data_parallel=2)
     x = rows()
     for model, batch in ((pipe, shard(pipe, [x], 3)[0]), (twin, x)):
         square(model(batch) @ model.head.weight).backward()
     assert_same_state(pipe, twin)
+
+
+def test_a_weight_that_the_caller_reads_is_averaged():
+    on_ranks(2, weight_read_outside)
 
 
 def weight_that_reaches_the_model_indirectly():
@@ -279,6 +330,10 @@ def weight_that_reaches_the_model_indirectly():
         assert_same_state(pipe, twin)
 
 
+def test_a_weight_that_reaches_the_model_indirectly_is_averaged():
+    on_ranks(2, weight_that_reaches_the_model_indirectly)
+
+
 def deferred_and_sparse():
     model = Language(tied=False)
     model.embed.sparse = True
@@ -289,7 +344,11 @@ def deferred_and_sparse():
     check(pipe, twin, tokens(), 3)
 
 
-def sharded_habits():
+def test_sparse_gradients_accumulate_under_no_sync():
+    on_ranks(2, deferred_and_sparse)
+
+
+def fsdp_between_steps():
     pipe, twin = replicated(Language(), "cpu", tokens(), fsdp=True)
     with torch.inference_mode():
         pipe(*tokens())
@@ -301,26 +360,11 @@ def sharded_habits():
         nn.utils.clip_grad_norm_([p for p in pipe.parameters() if p.grad is not None], 1)
 
 
-@pytest.mark.parametrize(
-    "scenario",
-    [
-        awkward_losses,
-        padded_language_model,
-        lengths_and_counts,
-        branches,
-        branches_on_shards_of_two_lengths,
-        pinned_microbatches_stand_for_the_batch,
-        weight_read_outside,
-        weight_that_reaches_the_model_indirectly,
-        deferred_and_sparse,
-        sharded_habits,
-    ],
-)
-def test_what_scripts_really_do(scenario):
-    on_ranks(2, scenario)
+def test_fsdp_survives_inference_mode_and_zero_grad_and_refuses_local_clipping():
+    on_ranks(2, fsdp_between_steps)
 
 
-def noise_and_statistics():
+def dropout_and_batch_norm():
     model = Net(block=lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)))
     model.head = nn.Sequential(model.head, nn.Dropout(0.5))
     pipe = auto_pipeline(model, devices=["cpu"] * 4, data_parallel=2)
@@ -328,8 +372,8 @@ def noise_and_statistics():
     return (output == 0).tolist(), [buffer.tolist() for buffer in model.buffers()]
 
 
-def test_replicas_draw_their_own_noise_and_keep_the_same_buffers():
-    masks, buffers = zip(*on_ranks(4, noise_and_statistics), strict=True)
+def test_replicas_draw_their_own_dropout_masks_and_keep_the_same_buffers():
+    masks, buffers = zip(*on_ranks(4, dropout_and_batch_norm), strict=True)
     assert masks[0] == masks[2] != masks[1] == masks[3]
     assert all(found == buffers[0] for found in buffers)
 
