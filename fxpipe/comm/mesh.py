@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fxpipe.partition.parallelism import check_sizes
+from fxpipe.partition.parallelism import mesh_shape
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -62,9 +62,7 @@ def grid_of_sizes(
     processes: int, pipeline: int | None, data: int | None, tensor: int | None
 ) -> np.ndarray:
     """The grid for the sizes that the user gave. `mesh_shape` fills in the others."""
-    check_sizes(pipeline, data, tensor)
-    rest = max(processes // math.prod(size or 1 for size in (pipeline, data, tensor)), 1)
-    shape = pipeline or rest, data or (rest if pipeline else 1), tensor or 1
+    shape = mesh_shape(processes, pipeline, data, tensor)
     if math.prod(shape) != processes:
         sizes = {"pipeline_parallel": pipeline, "data_parallel": data, "tensor_parallel": tensor}
         given = " x ".join(f"{name}={size}" for name, size in sizes.items() if size)

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import lru_cache
 from typing import Any
@@ -20,7 +20,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fxpipe._torch import compat
+from fxpipe._torch import compat, patches
 from fxpipe.comm.c10d import nccl
 
 # A process group's backend, such as `ProcessGroupGloo`. Torch's stubs lack most of its methods.
@@ -61,7 +61,8 @@ def end_default_group() -> None:
 
 def host_group(store: dist.Store, name: str, rank: int, size: int) -> TorchGroup:
     """A gloo group. It is connected when this returns."""
-    with _polite_threads(), _explaining_gloo():
+    # Gloo's thread spins on a lock that the sender holds, so it must not displace the sender.
+    with patches.batch_scheduled_threads(), _explaining_gloo():
         return dist.ProcessGroupGloo(dist.PrefixStore(name, store), rank, size, _CONNECT_TIMEOUT)  # type: ignore[attr-defined]
 
 
@@ -163,18 +164,3 @@ def _explaining_gloo() -> Iterator[None]:
             "On every host, set GLOO_SOCKET_IFNAME to an interface that the other hosts can reach."
         )
         raise
-
-
-@contextmanager
-def _polite_threads() -> Iterator[None]:
-    """Threads started in here do not push others off a core when they wake.
-
-    Gloo's thread spins on a lock that the sender holds, so displacing the sender is costly.
-    """
-    usual = hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER
-    with ExitStack() as stack:
-        with suppress(OSError):  # a sandbox may refuse
-            if usual:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        yield

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fxpipe._torch import patches
+from fxpipe.storage.checkpoint.named_optimizer import move_state_to_parameters
 
 
 def move_state_at_next_step(moved: Iterable[Tensor]) -> None:
@@ -27,7 +28,7 @@ def move_state_at_next_step(moved: Iterable[Tensor]) -> None:
         weights = (weight for group in optimizer.param_groups for weight in group["params"])
         found = [weight for weight in weights if waiting.pop(id(weight), None) is not None]
         if any(optimizer.state.get(weight) for weight in found):
-            optimizer.load_state_dict(optimizer.state_dict())  # which puts state by its weight
+            move_state_to_parameters(optimizer)
         if not waiting:  # A hook cannot be removed while its kind is being run.
             optimizer.register_step_post_hook(lambda *_: hook.remove())
 
