@@ -112,7 +112,8 @@ def _times(rows: Rows) -> str:
 
     lines = _by_side(rows, LABELS, cell)
     bounds = [_seconds(row, "bound") for row in rows.values()]
-    lines += [["Bound", *(f"{s:.2f}" if s else "-" for s in bounds)]] * any(bounds)
+    if any(bounds):
+        lines.append(["Bound", *(f"{s:.2f}" if s else "-" for s in bounds)])
     return _table(["Seconds, peak GB", *rows], lines)
 
 

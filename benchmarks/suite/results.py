@@ -14,7 +14,8 @@ class Results:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._rows: dict[tuple[str, ...], dict[str, Any]] = {}
-        for line in path.read_text().splitlines() if path.exists() else ():
+        lines = path.read_text().splitlines() if path.exists() else []
+        for line in lines:
             row = json.loads(line)
             if row["version"] != VERSION:
                 raise ValueError(f"{path} has version {row['version']}: name another file.")

@@ -163,9 +163,6 @@ def _onednn_mm(left: Tensor, right: Tensor) -> Tensor:
     return compat.onednn_linear(left, right.t())
 
 
-# MOVED: these go once the planner and the runtime no longer call them.
-empty_like = torch.empty_like
-
-
+# MOVED: this goes once the planner no longer calls it.
 def enabled() -> bool:
     return os.environ.get("FXPIPE_CPU_KERNELS") != "0"

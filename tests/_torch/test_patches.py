@@ -79,12 +79,6 @@ def test_cprofile_goes_on_after_our_profile_hook():
     assert afterwards.__code__ in [entry.code for entry in profile.getstats()]
 
 
-def test_patches_load_no_torch_and_kernels_no_compiler():
-    script = """
-import sys
-import fxpipe._torch.patches
-assert "torch" not in sys.modules
-import fxpipe.kernels
-assert not {"torch._dynamo", "sympy"} & sys.modules.keys()
-"""
+def test_importing_the_patches_does_not_import_torch():
+    script = "import sys, fxpipe._torch.patches; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -4,12 +4,14 @@ import torch
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
+from fxpipe.kernels.launch import INTERPRETED
+
 REAL = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 REAL += [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 DTYPES = [*REAL, torch.complex64, torch.complex128, torch.float8_e4m3fn]
 
 quick = settings(
-    max_examples=60,
+    max_examples=30 if INTERPRETED else 60,  # the interpreter takes 10 ms a tile
     derandomize=True,
     database=None,
     deadline=None,

@@ -37,8 +37,9 @@ def test_suite_in_the_interpreter():
     python("-m", "pytest", "-qx", "-p", "no:cacheprovider", *files, interpret=True)
 
 
-def test_triton_is_not_imported_until_needed():
-    python("-c", ROUND_TRIP + "import sys; assert 'triton' not in sys.modules", interpret=False)
+def test_neither_triton_nor_the_compiler_is_imported_until_needed():
+    check = "import sys; assert not {'triton', 'torch._dynamo', 'sympy'} & sys.modules.keys()"
+    python("-c", ROUND_TRIP + check, interpret=False)
 
 
 def test_triton_need_not_be_installed():

@@ -89,7 +89,9 @@ class Replayed(torch.autograd.Function):
 def outcome(noise, devices, **options):
     """The losses and gradients of two seeded steps."""
     torch.manual_seed(0)
-    model, x = Net(block=lambda: opaque(noise)), rows()
+    model, x = Net(), rows()
+    for index in (0, 1, 3):  # two in the first stage, and one in the second
+        model.blocks[index] = opaque(noise)
     pipe = auto_pipeline(model, devices=devices, **OPTIONS, **options)
     losses = [pipe.train_step(x) for _ in range(2)]
     assert losses[0] != losses[1]
@@ -103,8 +105,7 @@ def outcome(noise, devices, **options):
 def test_every_kind_of_recomputation_redraws_the_same_noise(noise, device):
     devices = two_devices(device)
     expected = outcome(noise, devices, recompute=False)
-    assert all(map(torch.equal, outcome(noise, devices, recompute=False), expected))
-    assert_close(outcome(noise, devices, recompute=True), expected)
+    assert all(map(torch.equal, outcome(noise, devices, recompute=True), expected))
     for reentrant in (False, True):
 
         def checkpointed(x, reentrant=reentrant):
