@@ -1,4 +1,4 @@
-"""Our stages on other engines. Each engine is imported only when its adapter is called."""
+"""Runs our stages on other engines. Each engine is imported only when its adapter is called."""
 
 from fxpipe.adapters.deepspeed import to_deepspeed
 from fxpipe.adapters.onnx import to_onnx

@@ -1,39 +1,32 @@
-"""A model as a chain of stages, for engines that pass values only between neighbours.
-
-Our own runtime sends a value straight to each stage that reads it. Here the stages in between
-relay it.
-"""
+"""What every adapter begins with: tracing a model as one graph, and deciding where to cut it."""
 
 from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, TypedDict
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.fx import Node
 
 from fxpipe import api
 from fxpipe._torch.rng import StepSeed
-from fxpipe.codegen.generated import GeneratedModule
-from fxpipe.codegen.segments import Segment
-from fxpipe.codegen.variables import VariableNames
 from fxpipe.ir.graph import info, where
 from fxpipe.ir.inputs import Inputs
 from fxpipe.ir.sizes import SizePoint
-from fxpipe.ir.trace import Untraced
+from fxpipe.ir.trace import Trace, Untraced
 from fxpipe.options import Options
-from fxpipe.partition.constraints import cuts_matching
+from fxpipe.partition.constraints import Constraints, cuts_matching
 from fxpipe.partition.hardware.resolve import resolve_cluster
 from fxpipe.partition.plan import Plan
 from fxpipe.runtime.cached_program import CachedProgram
 from fxpipe.runtime.call import explaining_batch_mismatch
 from fxpipe.runtime.program_cache import ProgramCache
 
-Values = dict[Any, Tensor]  # by the node or the feed that a segment knows each as
+_DEFAULT_STAGES = 2
 
 
 class CutOptions(TypedDict, total=False):
@@ -45,7 +38,11 @@ class CutOptions(TypedDict, total=False):
 
 
 class ModelCutter:
-    """Decides once where a model is cut, and cuts every later trace in the same places."""
+    """Decides once where a model is cut, and cuts every later trace in the same places.
+
+    `example` holds the example's args and kwargs. `for_loss` plans for training, and otherwise for
+    inference.
+    """
 
     def __init__(
         self,
@@ -54,50 +51,50 @@ class ModelCutter:
         stages: int | None,
         device: torch.device,
         options: CutOptions,
+        *,
         for_loss: bool = False,
         loss_fn: Callable[..., Any] | None = None,
         microbatches: int | None = None,
     ) -> None:
-        model = api.as_module(model)
+        self.model = api.as_module(model)
+        self._for_loss = for_loss
         if unknown := options.keys() - CutOptions.__annotations__.keys():
             raise TypeError(f"An adapter has no option {min(unknown)!r}. See its signature.")
         if example[0] is None and example[1] is None:
             raise ValueError("An adapter needs a batch: pass example_args or example_kwargs.")
         # These engines have one stage a rank, and neither our recomputation nor our memory model.
-        schedule = "1f1b" if for_loss else None
-        fixed: Any = dict(schedule=schedule, memory_limit=2**62, recompute=False)
-        chosen = Options(loss_fn=loss_fn, microbatches=microbatches, **fixed, **options)
-        constraints = chosen.constraints
-        pinned = (
-            len(constraints.plan.stages)
-            if constraints.plan
-            else constraints.split_at and len(constraints.split_at) + 1
+        chosen = Options(
+            loss_fn=loss_fn,
+            microbatches=microbatches,
+            schedule="1f1b" if for_loss else None,
+            memory_limit=2**62,
+            recompute=False,
+            **options,
         )
-        if pinned and stages not in (None, pinned):
-            raise ValueError(
-                f"{'plan' if constraints.plan else 'split_at'} gives {pinned} stages, and {stages} are "
-                "needed. Give it that many, or leave it out."
-            )
-        ranks = len(constraints.plan.peak_bytes) if constraints.plan else pinned or stages or 2
-        cluster = resolve_cluster([device] * ranks)
-        program_cache = ProgramCache(
-            model, cluster, constraints, loss_fn, dict(chosen.batch_axes or {})
-        )
-        self.program_cache, self._for_loss = program_cache, for_loss
-        self.example = api.example_call(program_cache, *example)[0]
+        cluster = resolve_cluster([device] * _rank_count(chosen.constraints, stages))
+        batch_axes = dict(chosen.batch_axes or {})
+        self._cache = ProgramCache(self.model, cluster, chosen.constraints, loss_fn, batch_axes)
+        self.example, _ = api.example_call(self._cache, *example)
         if not for_loss:
             self.example = self.example.without_target()
-        self.plan = constraints.plan or program_cache.plan(
-            *self.trace(self.example, StepSeed()), barrier=False
-        )
+        self.plan = chosen.constraints.plan or self._plan()
+
+    def _plan(self) -> Plan:
+        cached, point = self.trace(self.example, StepSeed())
+        return self._cache.plan(cached, point, barrier=False)
+
+    def training_inputs(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], target: Any
+    ) -> Inputs:
+        if target is None and self._cache.needs_target:
+            raise TypeError("loss_fn takes a target as well as the output: pass target=.")
+        return self._cache.inputs(args, kwargs, target)
 
     def trace(self, inputs: Inputs, seed: StepSeed) -> tuple[CachedProgram, SizePoint]:
         """A program that holds for this call in the model's present mode, and the call's sizes."""
-        program_cache = self.program_cache
+        cache = self._cache
         with explaining_batch_mismatch(inputs):
-            trace, point = program_cache.traces.get(
-                inputs, program_cache.loss_fn, seed, for_export=True
-            )
+            trace, point = cache.traces.get(inputs, cache.loss_fn, seed, for_export=True)
         if isinstance(trace, Untraced):
             raise ValueError(
                 f"Another engine needs the model as a graph, and there is none: {trace.reason}. "
@@ -113,52 +110,41 @@ class ModelCutter:
                 f"The model writes to its input {inputs.names[min(trace.updates)]}, which another "
                 "engine cannot hand back. Clone it in the model, or use auto_pipeline."
             )
-        return program_cache.program_for(trace, self._for_loss), point
+        return cache.program_for(trace, self._for_loss), point
 
-    def cuts(self, variant: CachedProgram, point: SizePoint) -> tuple[int, ...]:
-        return cuts_matching(self.plan, variant.costs.chain(point, 1))
+    def holds_for_one_row(self, trace: Trace, inputs: Inputs) -> bool:
+        """Whether the trace of these inputs is also valid for a batch of one row."""
+        return self._cache.traces.holds_for_one_row(trace, inputs)
 
-
-class SegmentModule(nn.Module):
-    """Generated code that runs on ordinary autograd, with the model's own weights."""
-
-    def __init__(self, segment: Segment, names: VariableNames, device: torch.device) -> None:
-        super().__init__()
-        self._code, self._names = GeneratedModule(segment, names, device, live=False), names
-        self.segment, self.stage = segment, self._code.module
-        weights = segment.program.trace.weights
-        self._code.bind({name: weights[name].to(device) for name in segment.weights})
-
-    @property
-    def sizes(self) -> list[str]:
-        """The names of the sizes that it reads."""
-        return self._code.source.sizes
-
-    def forward(self, values: Values, sizes: Mapping[str, int]) -> Values:
-        """The values that it was given, and those that it computes."""
-        results = self._code([values[key] for key in self.segment.inputs], sizes)
-        return values | dict(zip(self.segment.outputs, results, strict=True))
+    def cuts(self, cached: CachedProgram, point: SizePoint) -> tuple[int, ...]:
+        """The plan's cuts, as positions among this program's units."""
+        return cuts_matching(self.plan, cached.costs.chain(point, 1))
 
 
-def relayed(
-    stages: Sequence[Sequence[Segment]], results: Collection[Node], given: Sequence[Node] = ()
-) -> list[list[Node]]:
-    """For each cut, every value that exists before it and is read after it."""
-    last_read = {key: i for i, parts in enumerate(stages) for part in parts for key in part.inputs}
-    last_read |= dict.fromkeys(results, len(stages))
-    crossing, alive = [], list(given)
-    for index, parts in enumerate(stages[:-1]):
-        alive += [node for part in parts for node in part.outputs]
-        alive = [node for node in alive if last_read.get(node, 0) > index]
-        crossing.append([*alive])
-    return crossing
+def _rank_count(constraints: Constraints, stages: int | None) -> int:
+    """How many ranks to plan for. `stages` is the number that the engine needs, if any."""
+    if plan := constraints.plan:
+        option, given, ranks = "plan", len(plan.stages), len(plan.peak_bytes)
+    elif constraints.split_at:
+        option = "split_at"
+        given = ranks = len(constraints.split_at) + 1
+    else:
+        return stages or _DEFAULT_STAGES
+    if stages not in (None, given):
+        raise ValueError(
+            f"{option} gives {given} stages, and {stages} are needed. Give it that many, or leave "
+            "it out."
+        )
+    return ranks
 
 
-def place(node: Node) -> str:
+def source_of(node: Node) -> str:
+    """The module and the line that a node came from, for messages."""
     return where(info(node).module, info(node).line)
 
 
 def require(module: str, extra: str) -> ModuleType:
+    """Imports an optional dependency, or says which extra installs it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import tempfile
-import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -41,36 +41,37 @@ def to_onnx(
 
 
 class OnnxStages:
-    """Called like the model. It exports again for other kinds of input, and for new weights."""
+    """Runs the stages on ONNX Runtime when it is called like the model.
+
+    It exports them again for other kinds of input, and after the weights have changed.
+    """
 
     def __init__(self, cutter: ModelCutter, providers: Sequence[Any] | None) -> None:
-        self.plan, self._cutter, self._providers = cutter.plan, cutter, providers
-        self._graphs: weakref.WeakKeyDictionary[CachedProgram, OnnxGraphs] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._sessions: weakref.WeakKeyDictionary[OnnxGraphs, list[Any]] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._weights: list[Any] = []
+        self.plan = cutter.plan
+        self._cutter = cutter
+        self._providers = providers
+        self._graphs: WeakKeyDictionary[CachedProgram, OnnxGraphs] = WeakKeyDictionary()
+        self._sessions: WeakKeyDictionary[OnnxGraphs, list[Any]] = WeakKeyDictionary()
+        self._weights: list[tuple[int, int]] = []  # each one's address and version, as exported
         self._export(cutter.example)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        inputs = Inputs.of(self._cutter.program_cache.model.forward, args, kwargs)
+        inputs = Inputs.of(self._cutter.model.forward, args, kwargs)
         graphs, trace, point = self._export(inputs)
         given = (tensor.numpy(force=True) for tensor in inputs.tensors)
         arrays = dict(zip(graphs.inputs.values(), given, strict=True))
-        for session in self._start(graphs):
+        for session in self._sessions_for(graphs):
             taken = {port.name: arrays[port.name] for port in session.get_inputs()}
             names = [port.name for port in session.get_outputs()]
             arrays = dict(zip(names, session.run(names, taken), strict=True))
-        home = inputs.tensors[0].device if inputs.tensors else CPU
+        device = inputs.tensors[0].device if inputs.tensors else CPU
 
         def leaf(item: Any) -> Any:
             if not isinstance(item, Node):
                 return evaluate(item.expr, point)
             if item.op == "get_attr":
                 return trace.weights[str(item.target)]
-            return torch.from_numpy(arrays[graphs.outputs[item]]).to(home)
+            return torch.from_numpy(arrays[graphs.outputs[item]]).to(device)
 
         return unflatten(trace.output, [*map(leaf, trace.results)])
 
@@ -81,22 +82,23 @@ class OnnxStages:
         return _save(self._export(self._cutter.example)[0], Path(folder))
 
     def _export(self, inputs: Inputs) -> tuple[OnnxGraphs, Trace, SizePoint]:
-        cutter, model = self._cutter, self._cutter.program_cache.model
-        tensors = *model.parameters(), *model.buffers()
+        """Graphs that hold for these inputs and the present weights, and their trace and sizes."""
+        cutter = self._cutter
+        tensors = *cutter.model.parameters(), *cutter.model.buffers()
         weights = [(tensor.data_ptr(), compat.version(tensor)) for tensor in tensors]
         if weights != self._weights:
             self._graphs.clear()
             self._weights = weights
         with torch.inference_mode(False), torch.no_grad():
-            variant, point = cutter.trace(inputs, StepSeed())
-            program = variant.program
-            if variant not in self._graphs or not self._graphs[variant].fit(inputs.tensors):
-                any_batch = cutter.program_cache.traces.holds_for_one_row(program.trace, inputs)
-                cuts = cutter.cuts(variant, point)
-                self._graphs[variant] = OnnxGraphs(program, cuts, inputs.tensors, any_batch)
-        return self._graphs[variant], program.trace, point
+            cached, point = cutter.trace(inputs, StepSeed())
+            program = cached.program
+            if cached not in self._graphs or not self._graphs[cached].accepts(inputs.tensors):
+                any_batch = cutter.holds_for_one_row(program.trace, inputs)
+                cuts = cutter.cuts(cached, point)
+                self._graphs[cached] = OnnxGraphs(program, cuts, inputs.tensors, any_batch)
+        return self._graphs[cached], program.trace, point
 
-    def _start(self, graphs: OnnxGraphs) -> list[Any]:
+    def _sessions_for(self, graphs: OnnxGraphs) -> list[Any]:
         if graphs not in self._sessions:
             runtime = require("onnxruntime", "onnx")
             options = runtime.SessionOptions()

@@ -40,7 +40,7 @@ def to_torch_pipelining(
             "There is no process group. Start the script with torchrun, and call "
             "torch.distributed.init_process_group first."
         )
-    ranks = list(range(dist.get_world_size()))
+    ranks = list(range(dist.get_world_size()))  # of each stage
     if kind in (schedules.ScheduleZBVZeroBubble, schedules.ScheduleDualPipeV):
         ranks += ranks[::-1]
     elif issubclass(kind, schedules.PipelineScheduleMulti):
@@ -49,7 +49,16 @@ def to_torch_pipelining(
     if here.type != "cpu" and here.index is not None:  # which NCCL's own tensors follow
         torch.accelerator.set_device_index(here)
     example = example_args, example_kwargs
-    cutter = ModelCutter(model, example, len(ranks), here, options, True, loss_fn, microbatches)
+    cutter = ModelCutter(
+        model,
+        example,
+        len(ranks),
+        here,
+        options,
+        for_loss=True,
+        loss_fn=loss_fn,
+        microbatches=microbatches,
+    )
     return TorchPipeline(TrainingAdapter(cutter, here), kind, ranks, microbatches)
 
 
@@ -57,29 +66,28 @@ class TorchPipeline(nn.Module):
     """This rank's stages. It is trained like the pipeline that `auto_pipeline` returns."""
 
     def __init__(
-        self, training: TrainingAdapter, kind: type, ranks: list[int], microbatches: int | None
+        self, adapter: TrainingAdapter, kind: type, ranks: list[int], microbatches: int | None
     ) -> None:
         super().__init__()
-        self.plan, self.training = training.plan, training.model.training
-        self._training, self._kind, self._ranks = training, kind, ranks
+        self.plan = adapter.plan
+        self.training = adapter.model.training
+        self._adapter = adapter
+        self._schedule_class = kind
+        self._ranks = ranks
         self._own = [stage for stage, rank in enumerate(ranks) if rank == dist.get_rank()]
-        self.stages = nn.ModuleList(map(training.stage, self._own))
+        self.stages = nn.ModuleList(map(adapter.stage, self._own))
         self._schedules: dict[Any, Any] = {}  # only the latest, since it holds large buffers
+        self._loss_scale: Any = 1.0  # of the step under way
+        self._losses: list[Tensor] = []  # of its micro-batches, on the last stage's rank
 
         self.microbatches = microbatches or max(self.plan.microbatches, len(ranks))
-        if not microbatches and (obstacle := training.obstacle(training.example.program)):
+        if not microbatches and (obstacle := adapter.microbatch_obstacle):
             warnings.warn(f"fxpipe runs one micro-batch: {obstacle}.", stacklevel=3)
             self.microbatches = 1
         elif not microbatches and len(self._own) > 1:  # these schedules go in rounds
             self.microbatches += -self.microbatches % dist.get_world_size()
 
-        sharers = {n: tuple(sorted({ranks[s] for s in held})) for n, held in training.tied.items()}
-        groups = {some: dist.new_group(list(some)) for some in dict.fromkeys(sharers.values())}
-        self._tied: list[tuple[Tensor, Any]] = [
-            (training.weights[name], groups[some])
-            for name, some in sharers.items()
-            if dist.get_rank() in some and len(some) > 1
-        ]
+        self._tied = _tied_weights(adapter, ranks)
         for weight, group in self._tied:  # the ranks may have built the model from other seeds
             dist.broadcast(weight.detach(), dist.get_global_rank(group, 0), group)
 
@@ -87,8 +95,8 @@ class TorchPipeline(nn.Module):
         self, /, *args: Any, target: Any = None, loss_scale: Any = 1.0, **kwargs: Any
     ) -> Tensor:
         """Adds the gradient of `loss * loss_scale` to each `.grad`, and returns the loss."""
-        self._training.load(args, kwargs, target, self.microbatches)
-        # Earlier steps' gradients have been added up over the ranks already.
+        self._adapter.set_batch(args, kwargs, target, self.microbatches)
+        # Earlier steps' gradients are set aside: they have been summed over the ranks already.
         tied = [
             (weight, group, weight.grad) for weight, group in self._tied if weight.requires_grad
         ]
@@ -104,13 +112,15 @@ class TorchPipeline(nn.Module):
     @torch.no_grad()
     def eval_step(self, /, *args: Any, target: Any = None, **kwargs: Any) -> Tensor:
         """The loss, without gradients. Not every schedule of torch's can run without them."""
-        training, rank, losses = self._training, dist.get_rank(), []
-        training.load(args, kwargs, target, self.microbatches)
-        for number in torch.arange(self.microbatches, device=training.device).split(1):
+        adapter = self._adapter
+        rank = dist.get_rank()
+        losses = []
+        adapter.set_batch(args, kwargs, target, self.microbatches)
+        for number in torch.arange(self.microbatches, device=adapter.device).split(1):
             message: Any = (number,)
             for index, stage in zip(self._own, self.stages, strict=True):
                 if index and self._ranks[index - 1] != rank:
-                    message = training.batch.blank(index - 1, training.device)
+                    message = adapter.batch.formats[index - 1].empty(adapter.device)
                     for tensor in message:
                         dist.recv(tensor, self._ranks[index - 1])
                 message = stage(message)
@@ -123,10 +133,10 @@ class TorchPipeline(nn.Module):
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clips by the whole model's gradient norm, and returns that norm."""
-        training = self._training
-        counted = (w for n, w in training.weights.items() if training.holders[n][0] in self._own)
+        adapter = self._adapter
+        counted = (w for n, w in adapter.weights.items() if adapter.holders[n][0] in self._own)
         own = nn.utils.get_total_norm([w.grad for w in counted if w.grad is not None], norm_type)
-        norms = torch.zeros(dist.get_world_size(), dtype=torch.float64, device=training.device)
+        norms = torch.zeros(dist.get_world_size(), dtype=torch.float64, device=adapter.device)
         norms[dist.get_rank()] = own
         dist.all_reduce(norms)
         total = torch.linalg.vector_norm(norms, norm_type)
@@ -135,56 +145,79 @@ class TorchPipeline(nn.Module):
 
     def full_state_dict(self) -> dict[str, Any]:
         """Every weight, on the CPU. The model itself is brought up to date as well."""
-        return self._training.gather(self._ranks)
+        return self._adapter.full_state_dict(self._ranks)
 
     def train(self, mode: bool = True) -> TorchPipeline:
-        self._training.model.train(mode)
+        self._adapter.model.train(mode)
         return super().train(mode)
 
     def _run(self, loss_scale: Any) -> Tensor:
-        device, count, losses = self._training.device, self.microbatches, []
+        """Runs torch's schedule. Its "inputs" and "targets" are the micro-batches' numbers."""
+        self._loss_scale = loss_scale
+        self._losses = []
+        numbers = torch.arange(self.microbatches, device=self._adapter.device)
+        inputs = [numbers] if 0 in self._own else []
+        self._schedule().step(*inputs, target=numbers, return_outputs=False)
+        return self._mean(self._losses)
 
-        def weigh(loss: Tensor, _: Tensor) -> Tensor:
-            losses.append(loss.detach())
-            return loss * (loss_scale / count)
-
-        self._weigh = weigh
-        schedule, numbers = self._schedule(), torch.arange(count, device=device)
-        schedule.step(*[numbers] * (0 in self._own), target=numbers, return_outputs=False)
-        return self._mean(losses)
+    def _scaled_loss(self, loss: Tensor, target: Tensor) -> Tensor:
+        """The schedule's loss function. The last stage has computed the loss already."""
+        self._losses.append(loss.detach())
+        return loss * (self._loss_scale / self.microbatches)
 
     def _mean(self, losses: list[Tensor]) -> Tensor:
         """The mean of the last stage's losses, on every rank."""
-        device, dtype = self._training.device, self._training.batch.chain.loss_dtype
+        device = self._adapter.device
+        dtype = self._adapter.batch.chain.loss_dtype
         loss = torch.stack(losses).mean() if losses else torch.empty((), dtype=dtype, device=device)
         dist.broadcast(loss, self._ranks[-1])
         return loss
 
     def _schedule(self) -> Any:
-        """torch fixes the shapes that a stage sends, so other shapes get another schedule."""
+        """The schedule for this batch. torch fixes its messages' shapes, so those key the cache."""
         from torch.distributed import pipelining
 
-        batch, device, count = self._training.batch, self._training.device, len(self._ranks)
-        blanks = [batch.blank(cut) for cut in range(count - 1)]
-        key = batch.chain, *(len(tensor) for blank in blanks for tensor in blank)
+        batch = self._adapter.batch
+        device = self._adapter.device
+        count = len(self._ranks)
+        messages = [each.empty() for each in batch.formats]
+        key = batch.chain, *(len(tensor) for message in messages for tensor in message)
         if key not in self._schedules:
             loss = torch.empty((), dtype=batch.chain.loss_dtype, device="meta")
-            blanks = [blanks[0][-1:], *blanks, (loss,)]
-            for blank in blanks[1:]:
-                blank[0].requires_grad_()
+            messages = [messages[0][-1:], *messages, (loss,)]  # the first stage takes the number
+            for message in messages[1:]:
+                message[0].requires_grad_()
             stages = [
-                pipelining.PipelineStage(stage, i, count, device, blanks[i], blanks[i + 1])
+                pipelining.PipelineStage(stage, i, count, device, messages[i], messages[i + 1])
                 for i, stage in zip(self._own, self.stages, strict=True)
             ]
-            too_few = self._kind is pipelining.Schedule1F1B and self.microbatches < count
-            schedule = (pipelining.ScheduleGPipe if too_few else self._kind)(
-                stages if stages[1:] else stages[0],
+            too_few = self._schedule_class is pipelining.Schedule1F1B and self.microbatches < count
+            kind = pipelining.ScheduleGPipe if too_few else self._schedule_class
+            schedule = kind(
+                stages if len(stages) > 1 else stages[0],
                 self.microbatches,
-                loss_fn=lambda *pair: self._weigh(*pair),
+                loss_fn=self._scaled_loss,
                 scale_grads=False,  # which would also divide earlier steps' gradients
             )
             self._schedules = {key: schedule}
         return self._schedules[key]
+
+
+def _tied_weights(adapter: TrainingAdapter, stage_ranks: list[int]) -> list[tuple[Tensor, Any]]:
+    """The weights that this rank shares with others, each with their process group.
+
+    Every rank calls it, since all take part in making each group.
+    """
+    sharers = {
+        name: tuple(sorted({stage_ranks[stage] for stage in stages}))
+        for name, stages in adapter.tied.items()
+    }
+    groups = {ranks: dist.new_group(list(ranks)) for ranks in dict.fromkeys(sharers.values())}
+    return [
+        (adapter.weights[name], groups[ranks])
+        for name, ranks in sharers.items()
+        if dist.get_rank() in ranks and len(ranks) > 1
+    ]
 
 
 def _own_device() -> torch.device:
