@@ -67,7 +67,7 @@ class ChainedProgram:
 
 
 class ChainedBatch:
-    """One step's `count` micro-batches. With fewer rows than that, the first repeats, unweighted."""
+    """One step's `count` micro-batches. If rows are too few, the first repeats, with weight 0."""
 
     def __init__(
         self,

@@ -185,6 +185,6 @@ def _check_expressible(program: Program) -> None:
             )
         if has_effects(node):
             raise ValueError(
-                f"{source_of(node)} updates its own state, which an ONNX graph cannot. If it does so "
-                "only in training, call model.eval()."
+                f"{source_of(node)} updates its own state, which an ONNX graph cannot. If it "
+                "does so only in training, call model.eval()."
             )

@@ -92,6 +92,27 @@ def test_rows_that_mix_get_one_micro_batch_and_a_warning(ranks):
     ranks.run(train_with_batch_norm)
 
 
+def drop_tokens(net, x):
+    """Both stages read one random mask, which each rank must draw alike."""
+    kept = (torch.rand(len(x), 1) < 0.5).to(x.dtype)
+    hidden = net.blocks[1](net.blocks[0](x) * kept)
+    return (net.head(net.blocks[3](net.blocks[2](hidden))) * (1 - kept)).sum() / len(x)
+
+
+def train_with_a_random_mask():
+    """The first layer counts only for the rows that the loss leaves out, if the masks agree."""
+    model, x = Net(drop_tokens), rows("cpu", 32)
+    torch.manual_seed(dist.get_rank())
+    pipe = to_torch_pipelining(model, x, microbatches=2, split_at="blocks.2")
+    assert pipe.train_step(x) != pipe.train_step(x)
+    if dist.get_rank() == 0:
+        assert not model.blocks[0][0].weight.grad.any() and model.blocks[1][0].bias.grad.any()
+
+
+def test_the_ranks_draw_the_same_random_mask_and_a_new_one_at_each_step(ranks):
+    ranks.run(train_with_a_random_mask)
+
+
 def step_with_a_loss_of_all_rows():
     pipe = to_torch_pipelining(Net(), rows(), loss_fn=lambda out: out.std(), microbatches=2)
     with pytest.raises(ValueError, match="the loss is no sum over rows"):
