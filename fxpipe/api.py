@@ -1,4 +1,4 @@
-"""The entry points."""
+"""The entry points: `auto_pipeline`, `make_plan` and `recommend`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -14,11 +13,14 @@ from fxpipe._torch.rng import StepSeed
 from fxpipe.comm.mesh import DATA, TENSOR, grid_of_mesh, grid_of_sizes
 from fxpipe.comm.world import process_count
 from fxpipe.ir.inputs import Inputs
+from fxpipe.ir.sizes import SizePoint
+from fxpipe.ir.trace import Trace, Untraced
 from fxpipe.layer_list import LayerList
 from fxpipe.layer_partition import stage_layers
 from fxpipe.options import Options
+from fxpipe.partition.hardware.devices import Cluster
 from fxpipe.partition.hardware.free_memory import with_free_memory
-from fxpipe.partition.hardware.resolve import Cluster, resolve_cluster
+from fxpipe.partition.hardware.resolve import resolve_cluster
 from fxpipe.partition.parallelism import Parallelism, divide
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.recommend import rank_layouts
@@ -45,15 +47,18 @@ def auto_pipeline(
     """
     chosen = Options.of(options)
     model = as_module(model)
-    runner, cluster = _hire(model, chosen)
+    runner: Runner
+    if process_count() > 1 and chosen.backend != "in-process":
+        runner, program_cache = _for_processes(model, chosen)
+    else:
+        runner, program_cache = _for_threads(model, chosen)
     store = WeightStore(model, chosen.weights, runner.world)
-    program_cache = _planning(model, cluster, chosen, *_copies(runner), runner.devices[0])
     engine = Engine(program_cache, runner, store, chosen.compile)
     if example_args is not None or example_kwargs is not None:
-        inputs, for_loss = example_call(engine.program_cache, example_args, example_kwargs)
+        inputs, for_loss = example_call(program_cache, example_args, example_kwargs)
         with runner.operation("plans from an example"):
             engine.ensure_placed(inputs, StepSeed(), for_loss)
-    elif chosen.fsdp or engine.program_cache.planner.parallelism.replaces_parameters:
+    elif chosen.fsdp or program_cache.planner.parallelism.replaces_parameters:
         if not chosen.constraints.plan:
             raise ValueError(
                 f"{'fsdp=True' if chosen.fsdp else 'tensor_parallel'} replaces the parameters, "
@@ -80,8 +85,8 @@ def make_plan(
         raise ValueError(
             "make_plan needs a batch to plan for: pass example_args or example_kwargs."
         )
-    cluster, parallelism = _described(model, chosen)
-    program_cache = _planning(model, cluster, chosen, parallelism)
+    cluster, parallelism = _one_pipeline_of(model, chosen)
+    program_cache = _program_cache(model, cluster, chosen, parallelism)
     inputs, for_loss = example_call(program_cache, example_args, example_kwargs)
     return program_cache.place(inputs, StepSeed(), for_loss)
 
@@ -106,11 +111,11 @@ def recommend(
     for name in ("plan", "mesh", "split_at", "partition"):
         if options.get(name) is not None:
             raise ValueError(f"{name} fixes the layout, which is what recommend chooses. Omit it.")
-    cluster = _as_found(resolve_cluster(chosen.devices), model)
-    program_cache = _planning(model, cluster, chosen)
+    cluster = _with_free_memory(resolve_cluster(chosen.devices), model)
+    program_cache = _program_cache(model, cluster, chosen)
     inputs, for_loss = example_call(program_cache, example_args, example_kwargs)
 
-    def trace(split: frozenset[str]) -> Any:
+    def trace(split: frozenset[str]) -> tuple[Trace | Untraced, SizePoint]:
         return program_cache.without_traces(split).trace(inputs, StepSeed(), for_loss)
 
     with torch.inference_mode(False), torch.enable_grad():
@@ -128,6 +133,7 @@ def recommend(
 
 
 def as_module(model: Any) -> nn.Module:
+    """The user's `model` argument as a module. A list of layers becomes a `LayerList`."""
     if isinstance(model, (list, tuple)) or type(model) is nn.ModuleList:
         return LayerList(model)
     if not isinstance(model, nn.Module) or isinstance(model, Pipeline):
@@ -135,17 +141,26 @@ def as_module(model: Any) -> nn.Module:
     return model
 
 
-def _hire(model: nn.Module, options: Options) -> tuple[Runner, Cluster]:
-    """A process for each rank under a launcher, and otherwise a thread."""
-    processes = process_count()
-    if processes > 1 and options.backend != "in-process":
-        backend, grid = options.backend or "processes", _grid(processes, options)
-        runner = ProcessRunner(
-            model, options.loss_fn, options.devices, grid, options.timeout, backend
-        )
-        return runner, runner.cluster
-    grid_of_sizes(1, None, *options.sizes[1:])
-    cluster = _as_found(_cluster(options), model)
+def _for_processes(model: nn.Module, options: Options) -> tuple[ProcessRunner, ProgramCache]:
+    """Sets up this process as one rank of a job that a launcher has started."""
+    if options.mesh is not None:
+        grid = grid_of_mesh(process_count(), options.mesh)
+    else:
+        grid = grid_of_sizes(process_count(), *options.sizes)
+    backend = options.backend or "processes"
+    runner = ProcessRunner(model, options.loss_fn, options.devices, grid, options.timeout, backend)
+    sizes = Parallelism(runner.mesh.size(DATA), runner.mesh.size(TENSOR))
+    tensor_group = TensorParallelRanks.of(runner.groups.tensor)
+    return runner, _program_cache(
+        model, runner.cluster, options, sizes, tensor_group, runner.device
+    )
+
+
+def _for_threads(model: nn.Module, options: Options) -> tuple[ThreadRunner, ProgramCache]:
+    """Sets up one pipeline in this process, with a thread for each rank."""
+    _, data, tensor = options.sizes
+    grid_of_sizes(1, None, data, tensor)  # raises if they ask for more processes
+    cluster = _with_free_memory(_requested_cluster(options), model)
     if not cluster.present:
         raise ValueError(
             f"devices={options.devices!r} describes hardware, and cannot run a model. Pass it to "
@@ -158,61 +173,59 @@ def _hire(model: nn.Module, options: Options) -> tuple[Runner, Cluster]:
         )
     devices = [torch.device(device.name) for device in cluster.devices]
     backend = options.backend or "in-process"
-    return ThreadRunner(model, devices, options.timeout, backend, options.copy_at_cuts), cluster
+    runner = ThreadRunner(model, devices, options.timeout, backend, options.copy_at_cuts)
+    return runner, _program_cache(model, cluster, options, Parallelism())
 
 
-def _grid(processes: int, options: Options) -> np.ndarray:
-    if options.mesh is not None:
-        return grid_of_mesh(processes, options.mesh)
-    return grid_of_sizes(processes, *options.sizes)
-
-
-def _cluster(options: Options) -> Cluster:
+def _requested_cluster(options: Options) -> Cluster:
+    """`devices`, or else as many default devices as the pipeline size or the plan asks for."""
     plan = options.constraints.plan
     count = options.pipeline_parallel or (len(plan.peak_bytes) if plan else None)
     return resolve_cluster(count if options.devices is None else options.devices)
 
 
-def _as_found(cluster: Cluster, model: nn.Module) -> Cluster:
-    """With each device's free memory, except in a job, where other processes own the devices."""
+def _with_free_memory(cluster: Cluster, model: nn.Module) -> Cluster:
+    """Measures each device's free memory, except in a job, where other processes own them."""
     return cluster if process_count() > 1 else with_free_memory(cluster, model)
 
 
-def _described(model: nn.Module, options: Options) -> tuple[Cluster, Parallelism]:
-    """The ranks of one pipeline and the numbers of its copies, out of all the devices."""
+def _one_pipeline_of(model: nn.Module, options: Options) -> tuple[Cluster, Parallelism]:
+    """Divides all the devices into one pipeline's ranks, and the numbers of its copies."""
     pipeline, data, tensor = options.sizes
     if options.mesh is not None:
         pipeline, data, tensor = grid_of_mesh(options.mesh.size(), options.mesh).shape
-    counted = options.devices is None and pipeline
-    cluster = resolve_cluster(pipeline) if counted else _cluster(options)
-    return divide(_as_found(cluster, model), pipeline, data, tensor)
+    if options.devices is None and pipeline:
+        cluster = resolve_cluster(pipeline)
+    else:
+        cluster = _requested_cluster(options)
+    return divide(_with_free_memory(cluster, model), pipeline, data, tensor)
 
 
-def _copies(runner: Runner) -> tuple[Parallelism, TensorGroup | None]:
-    if not isinstance(runner, ProcessRunner):
-        return Parallelism(), None
-    return Parallelism(runner.mesh.size(DATA), runner.mesh.size(TENSOR)), TensorParallelRanks.of(
-        runner.groups.tensor
-    )
-
-
-def _planning(
+def _program_cache(
     model: nn.Module,
     cluster: Cluster,
     options: Options,
     sizes: Parallelism | None = None,
-    team: TensorGroup | None = None,
+    tensor_group: TensorGroup | None = None,
     device: torch.device | None = None,
 ) -> ProgramCache:
+    """Passes the options on. `cluster` is one pipeline's, and `sizes` counts its copies."""
     constraints = options.constraints
     if options.partition is not None:
-        constraints = replace(
-            constraints, layers=stage_layers(model, options.partition, len(cluster))
-        )
-    parallelism = sizes and replace(sizes, fsdp=options.fsdp, sequence=options.sequence_parallel)
-    loss_fn, axes = options.loss_fn, dict(options.batch_axes or {})
+        layers = stage_layers(model, options.partition, len(cluster))
+        constraints = replace(constraints, layers=layers)
+    if sizes is not None:
+        sizes = replace(sizes, fsdp=options.fsdp, sequence=options.sequence_parallel)
     return ProgramCache(
-        model, cluster, constraints, loss_fn, axes, parallelism, options.tp_plan, team, device
+        model,
+        cluster,
+        constraints,
+        options.loss_fn,
+        batch_axes=dict(options.batch_axes or {}),
+        parallelism=sizes,
+        tp_plan=options.tp_plan,
+        team=tensor_group,
+        device=device,
     )
 
 
@@ -220,9 +233,11 @@ def example_call(
     program_cache: ProgramCache, args: Any, kwargs: Mapping[str, Any] | None
 ) -> tuple[Inputs, bool]:
     """The example as a call, and whether it is enough to compute the loss from."""
-    args = () if args is None else tuple(args) if isinstance(args, (tuple, list)) else (args,)
+    if args is None:
+        args = ()
+    elif not isinstance(args, (tuple, list)):
+        args = (args,)
     kwargs = dict(kwargs or {})
     target = kwargs.pop("target", None)
-    return program_cache.inputs(
-        args, kwargs, target
-    ), target is not None or not program_cache.needs_target
+    has_loss = target is not None or not program_cache.needs_target
+    return program_cache.inputs(tuple(args), kwargs, target), has_loss

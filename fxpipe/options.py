@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
+from fxpipe._text import did_you_mean
 from fxpipe.partition.constraints import Constraints
 from fxpipe.partition.hardware.resolve import Devices
 from fxpipe.partition.plan import Plan
@@ -16,9 +16,13 @@ from fxpipe.partition.search.request import ScheduleSpec
 from fxpipe.passes.tensor_parallel.tp_plan import TensorPlan
 from fxpipe.storage.loading.stored_weights import Weights, WeightSource
 
+PlanSource = Plan | Mapping[str, Any] | str | os.PathLike[str]  # or its dictionary, JSON or file
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The keyword arguments of the entry points. Comments give the meaning or the default."""
+
     devices: Devices = None  # every accelerator; the ranks under torchrun; else two CPU workers
     loss_fn: Callable[..., Any] | None = None  # the output's `loss`, or a scalar output
     batch_axes: Mapping[str, int | None] | None = None  # inferred
@@ -32,7 +36,7 @@ class Options:
     recompute: bool | None = None
     memory_limit: int | str | None = None
     optimizer_slots: int = 2  # tensors of optimizer state per trained weight
-    plan: Plan | Mapping[str, Any] | str | os.PathLike[str] | None = None
+    plan: PlanSource | None = None
 
     # How the processes of a job are arranged. By default they form one pipeline.
     pipeline_parallel: int | None = None
@@ -50,11 +54,11 @@ class Options:
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Options:
+        """Like `Options(**given)`, with a helpful error for a misspelt name."""
         names = [field.name for field in fields(cls)]
         for name in given.keys() - names:
-            close = difflib.get_close_matches(name, names, 1)
-            hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(names)}."
-            raise TypeError(f"There is no option {name!r}. {hint}")
+            hint = did_you_mean(name, names, show=str) or f" The options are {', '.join(names)}."
+            raise TypeError(f"There is no option {name!r}.{hint}")
         return cls(**given)
 
     def __post_init__(self) -> None:
@@ -71,7 +75,7 @@ class Options:
 
     @property
     def sizes(self) -> tuple[int | None, int | None, int | None]:
-        """Pipeline, data and tensor. If none is given, they are the saved plan's."""
+        """The pipeline, data and tensor sizes. If none is given, they are the saved plan's."""
         given = self.pipeline_parallel, self.data_parallel, self.tensor_parallel
         plan = None if any(given) or self.mesh is not None else self.constraints.plan
         if plan and plan.parallelism.copies > 1:
@@ -80,16 +84,12 @@ class Options:
 
     @cached_property
     def constraints(self) -> Constraints:
-        plan: Any = self.plan
-        if isinstance(plan, Mapping):
-            plan = Plan.from_dict(dict(plan))
-        elif isinstance(plan, str) and plan.lstrip().startswith("{"):
-            plan = Plan.from_json(plan)
-        elif plan is not None and not isinstance(plan, Plan):
-            plan = Plan.load(plan)
+        """The choices that the user has made for the planner."""
+        plan = _read_plan(self.plan)
         names = (self.split_at,) if isinstance(self.split_at, str) else tuple(self.split_at or ())
-        cutters = {"plan": plan, "split_at": names, "partition": self.partition is not None}
-        if len(given := [name for name, item in cutters.items() if item]) > 1:
+        cut_options = {"plan": plan, "split_at": names, "partition": self.partition is not None}
+        given = [name for name, item in cut_options.items() if item]
+        if len(given) > 1:
             raise ValueError(f"{given[0]} and {given[1]} both say where to cut. Pass one of them.")
         rowless = [name for name, axis in (self.batch_axes or {}).items() if axis is None]
         return Constraints(
@@ -102,3 +102,13 @@ class Options:
             plan=plan,
             rowless=tuple(rowless),
         )
+
+
+def _read_plan(source: PlanSource | None) -> Plan | None:
+    if source is None or isinstance(source, Plan):
+        return source
+    if isinstance(source, Mapping):
+        return Plan.from_dict(dict(source))
+    if isinstance(source, str) and source.lstrip().startswith("{"):
+        return Plan.from_json(source)
+    return Plan.load(source)

@@ -5,24 +5,23 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.schedule.actions import Action, F
+from fxpipe.runtime.engine import Engine
 from fxpipe.runtime.lowering.instructions import Compute
 from fxpipe.viz.recording import RecordedLane, Recording
 from fxpipe.viz.spans import ActionSpan
-
-if TYPE_CHECKING:
-    from fxpipe.runtime.engine import Engine
 
 
 @contextmanager
 def record(engine: Engine) -> Iterator[Recording]:
     """Yields a recording, which gets every process's actions when the block ends."""
-    runner, recording = engine.runner, Recording()
+    runner = engine.runner
+    recording = Recording()
     if runner.observer:
         raise RuntimeError("This pipeline is being recorded already. End that `with` block first.")
     with runner.operation("begins a recording"):
@@ -48,16 +47,15 @@ def record(engine: Engine) -> Iterator[Recording]:
         for rank in runner.ranks
     ]
     with runner.operation("ends a recording"):
-        recording.lanes = [
-            lane
-            for some in runner.world.all_gather_object("ends a recording", ours)
-            for lane in some
-        ]
+        gathered = runner.world.all_gather_object("ends a recording", ours)
+    recording.lanes = [lane for lanes in gathered for lane in lanes]
     if all(lane.steps for lane in recording.lanes):
         recording.plan = entries[runner.ranks[0]][-1].plan
 
 
 class _Entry(NamedTuple):
+    """One instruction that has run, between two marks of its rank's clock."""
+
     plan: Plan
     instruction: Compute
     start: Any
@@ -91,10 +89,12 @@ def _steps(entries: list[_Entry], clock: _Clock) -> list[list[ActionSpan]]:
     seen: set[Action] = set()
     latest = None
     for plan, instruction, start, end in entries:
-        action, numbers = instruction.action, instruction.microbatches
+        action = instruction.action
         if plan is not latest or (action.kind is F and action in seen):
             steps.append([])
-            seen, latest = set(), plan
+            seen = set()
+            latest = plan
         seen.add(action)
-        steps[-1].append(ActionSpan(*action[:2], numbers, clock.seconds(start), clock.seconds(end)))
+        times = clock.seconds(start), clock.seconds(end)
+        steps[-1].append(ActionSpan(action.kind, action.stage, instruction.microbatches, *times))
     return steps

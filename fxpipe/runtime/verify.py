@@ -101,17 +101,22 @@ class _ConstantRngSeed(StepSeed):
 
 
 def verify(engine: Engine, inputs: Inputs) -> VerifyReport:
-    """Each replica is compared by itself, on its own shard. A process judges its own gradients."""
+    """Runs a step on both sides, and raises `Mismatch` if they differ by more than rounding.
+
+    Each replica is compared by itself, on its own shard, and each process judges its own gradients.
+    """
     with engine.runner.without_replicas():
         return _compare(engine, inputs)
 
 
 def _compare(engine: Engine, inputs: Inputs) -> VerifyReport:
-    model, loss_fn = engine.program_cache.model, engine.program_cache.loss_fn
-    if engine.program_cache.needs_target and not inputs.call()[2]:
-        loss_fn = None
-    precision, device = _precision(model), engine.runner.devices[0]
-    with engine.runner.placement.whole():
+    cache, runner = engine.program_cache, engine.runner
+    model = cache.model
+    _, _, target = inputs.call()
+    loss_fn = None if cache.needs_target and not target else cache.loss_fn
+    precision = _precision(model)
+    device = runner.devices[0]
+    with runner.placement.whole():
         with _restoring_state(model, loss_fn):
             expected = _run_unsplit(model, loss_fn, inputs.copied(), device)
         in_half = precision > torch.finfo(torch.float32).eps
@@ -247,11 +252,11 @@ def _comparable(tensor: Tensor) -> Tensor:
 def _restoring_state(model: nn.Module, loss_fn: Any) -> Iterator[None]:
     """Starts with no gradients, and puts back the gradients, all tensors and the Python state."""
     state = StateWatcher.around(model, loss_fn)
-    reach = ReachableState({ROOT: model, LOSS: loss_fn})
-    snapshot = StateSnapshot(reach)
+    reachable = ReachableState({ROOT: model, LOSS: loss_fn})
+    snapshot = StateSnapshot(reachable)
     owned = {*map(id, model.buffers()), *map(id, model.parameters())}
     loose = [
-        TensorBackup.of(t) for t in reach.tensors.values() if id(t) not in owned and is_dense(t)
+        TensorBackup.of(t) for t in reachable.tensors.values() if id(t) not in owned and is_dense(t)
     ]
     gradients = {p: p.grad for p in model.parameters()}
     weights = *model.parameters(), *model.buffers()

@@ -11,7 +11,12 @@ from tests.ranks import on_ranks, rank
 def fetch_from_the_first_rank():
     mesh = Mesh(grid_of_sizes(2, 2, None, None), rank())
     groups = MeshGroups(mesh, torch.device("cpu"), "processes", 60, str, lambda error: None)
-    values = [torch.arange(6.0).view(2, 3).t(), torch.tensor(7), torch.ones(0, 3), torch.ones(2**18)]
+    values = [
+        torch.arange(6.0).view(2, 3).t(),
+        torch.tensor(7),
+        torch.ones(0, 3),
+        torch.ones(2**18),
+    ]
     with groups.guarded():
         for expected in values:
             local = expected.clone() if rank() == 0 else None

@@ -1,7 +1,6 @@
 """Tiny Hugging Face models, and a training run to interrupt."""
 
 import torch
-import transformers
 
 from fxpipe import auto_pipeline
 from tests.models import Language, itself, tokens
@@ -18,6 +17,8 @@ CONFIGS = {
 
 
 def hugging_face(kind="llama", device="cpu", auto="AutoModelForCausalLM", **options):
+    import transformers  # only here, since it takes each rank seconds
+
     config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind] | options)
     with torch.device(device):
         return getattr(transformers, auto).from_config(config).eval()

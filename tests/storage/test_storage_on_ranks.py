@@ -5,7 +5,6 @@ from functools import partial
 
 import pytest
 import torch
-import transformers
 from torch import nn
 
 from fxpipe import GradScaler, LayerSpec, auto_pipeline
@@ -148,6 +147,8 @@ def test_what_one_rank_refuses_all_do(tmp_path):
 
 
 def load_and_write(kind, path, **options):
+    import transformers
+
     twin = transformers.AutoModelForCausalLM.from_pretrained(path)
     pipe = auto_pipeline(hugging_face(kind, "meta"), weights=path, microbatches=2, **options)
     pipe.save_pretrained(path / "early")

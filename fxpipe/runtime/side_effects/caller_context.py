@@ -7,15 +7,14 @@ import gc
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from fxpipe._torch import compat, patches
 
-T = TypeVar("T")
 _ABSENT = object()
 
 
@@ -52,10 +51,6 @@ class CallerContext:
         finally:
             if not self._frozen:
                 self._written.update(_replaced(before, context))
-
-    def run(self, function: Callable[..., T], *args: Any) -> T:
-        with self.entered() as context:
-            return context.run(function, *args)
 
     @contextmanager
     def _replacing(self, own: dict[str, Any], callers: dict[str, Any]) -> Iterator[None]:

@@ -22,17 +22,16 @@ from typing import Any
 from torch import Tensor
 
 from fxpipe._torch import patches
+from fxpipe._torch.compat import storage_of
 from fxpipe.codegen import generated
 from fxpipe.comm import Aborted
 from fxpipe.comm.channel import PeerTimeout
 from fxpipe.opaque.module import ObservedEffects, OpaqueModule
-from fxpipe.opaque.periodic_weights import storage_of
 from fxpipe.runtime.side_effects.call_observer import UserCodeObserver, active_observer
 from fxpipe.runtime.side_effects.findings import EffectFinding, EffectFindings, UnforeseenEffect
 from fxpipe.runtime.side_effects.tensor_writes import TensorWriteLog
 from fxpipe.runtime.side_effects.watchlist import EffectWatchlist
-from fxpipe.state.call_monitor import is_user_output
-from fxpipe.state.containers import WatchedContainer, WatchedRng
+from fxpipe.state.call_stack import is_user_output
 from fxpipe.state.reachable import StateChange
 
 
@@ -60,7 +59,7 @@ class EffectJournal:
 
     def _take_snapshots(self) -> None:
         self._modules, self.effectful = self.watchlist.refresh()
-        self.tensor_writes.watch(self._modules, self.effectful.reach)
+        self.tensor_writes.watch(self._modules, self.effectful.reachable)
 
     def close(self) -> None:
         """Says that the call has returned, and will not be undone."""
@@ -92,10 +91,6 @@ class EffectJournal:
         """Observes the hooks and custom autograd functions of a backward pass in this thread."""
         return self._observer().observing()
 
-    def observe_backward(self, function: Any, *args: Any) -> Any:
-        with self.observing_backward():
-            return function(*args)
-
     def _observer(self, *call: Any) -> UserCodeObserver:
         return UserCodeObserver(self.tensor_writes, self.findings, self._suppresses_output, *call)
 
@@ -118,14 +113,14 @@ class EffectJournal:
         """
         changes = self._changes_to_rewind() if recomputes else []
         for change in changes:
-            change.cell.write(change.old)
+            change.container.write(change.old)
         try:
             self._take_snapshots()
             yield
         finally:
             self.close()
             for change in changes:
-                change.cell.write(change.new)
+                change.container.write(change.new)
 
     def _changes_to_rewind(self) -> list[StateChange]:
         """The attributes that have changed, other than those that effectful code reaches.
@@ -136,15 +131,15 @@ class EffectJournal:
         changes = []
         for snapshot in self._modules.values():
             for change in snapshot.changes():
-                owner = snapshot.reach.objects.get(change.place)
+                owner = snapshot.reachable.objects.get(change.path)
                 if isinstance(owner, (threading.local, ContextVar)):
                     continue
-                if change.cell.by_key and id(change.cell.holder) not in effectful:
+                if change.container.by_key and id(change.container.holder) not in effectful:
                     changes.append(change)
         return changes
 
     def _effectful_containers(self) -> set[int]:
-        return {id(container.holder) for container in self.effectful.reach.cells.values()}
+        return {id(container.holder) for container in self.effectful.reachable.containers.values()}
 
     @contextmanager
     def checking(self) -> Iterator[None]:
@@ -163,9 +158,9 @@ class EffectJournal:
         for module, snapshot in self._modules.items():
             for change in snapshot.changes():
                 if keys := self._unforeseen_keys(change):
-                    finding = self.findings.add(module, _describe(change.cell, keys[0]))
+                    finding = self.findings.add(module, change.container.describe_write(keys[0]))
                     finding.entries |= {
-                        (change.place, key if change.cell.by_key else 0) for key in keys
+                        (change.path, key if change.container.by_key else 0) for key in keys
                     }
         for module, path in self.tensor_writes.unobserved_writes():
             self.findings.add_tensor_write(module, path)
@@ -174,13 +169,13 @@ class EffectJournal:
             raise UnforeseenEffect(module, finding.what)
 
     def _unforeseen_keys(self, change: StateChange) -> list[Any]:
-        holder = id(change.cell.holder)
+        holder = id(change.container.holder)
         probed = self.watchlist.probed_writes
         # Effectful code may be given new containers at every step, which no trace could follow.
         is_new = holder not in self.watchlist.initial_containers
         if holder in self._effectful_containers() and (self.is_late or is_new):
             return []
-        if not change.cell.by_key and any(holder == known for known, _ in probed):
+        if not change.container.by_key and any(holder == known for known, _ in probed):
             return []
         return [
             key
@@ -197,12 +192,12 @@ class EffectJournal:
 
     def effects(self, module: str, finding: EffectFinding) -> ObservedEffects:
         """Translates a finding of any process into this process's objects, for the next trace."""
-        reach = self._modules[module].reach
+        reachable = self._modules[module].reachable
         containers = {}
         for path, key in finding.entries:
-            if container := reach.cells.get(path):
+            if container := reachable.containers.get(path):
                 containers[id(container.holder), key] = container
-        tensors = (reach.tensors[path] for path in finding.tensors if path in reach.tensors)
+        tensors = (reachable.tensors[path] for path in finding.tensors if path in reachable.tensors)
         mutated = frozenset({*finding.weights, *map(storage_of, tensors)})
         return ObservedEffects(finding.what, containers, mutated, finding.needs_parent)
 
@@ -219,9 +214,3 @@ def _is_device_move(old: Any, new: Any) -> bool:
     """Detects `self.mask = self.mask.to(x.device)`, which a probe on another device misses."""
     both = isinstance(old, Tensor) and isinstance(new, Tensor)
     return both and old.shape == new.shape and old.device != new.device
-
-
-def _describe(container: WatchedContainer, key: Any) -> str:
-    if isinstance(container, WatchedRng):
-        return "draws random numbers in Python"
-    return f"writes {key!r}" if container.by_key else f"changes a {type(container.holder).__name__}"

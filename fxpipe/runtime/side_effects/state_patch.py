@@ -33,11 +33,11 @@ class UnsharedState(ValueError):
 
 
 class StateEdit(NamedTuple):
-    """One change to the container or tensor at `place`, as a function that repeats it."""
+    """One change to the container or tensor at `path`, as a function that repeats it."""
 
-    place: StatePath
+    path: StatePath
     name: str  # for messages
-    apply: Callable[..., None]  # takes the reachable state, the place and the arguments
+    apply: Callable[..., None]  # takes the reachable state, the path and the arguments
     arguments: tuple[Any, ...]
 
 
@@ -45,59 +45,59 @@ def edits_of(
     changes: Sequence[StateChange], written: Mapping[StatePath, Tensor]
 ) -> Iterator[StateEdit]:
     """Describes changed containers, and the tensors that were `written` in place, as edits."""
-    for place, tensor in written.items():
-        yield StateEdit(place, _name(place), _copy_tensor, (tensor.detach(),))
-    for place, cell, old, new, keys in changes:
-        if not isinstance(cell, WatchedSequence):
+    for path, tensor in written.items():
+        yield StateEdit(path, _name(path), _copy_tensor, (tensor.detach(),))
+    for path, container, old, new, keys in changes:
+        if not isinstance(container, WatchedSequence):
             for key in keys:
                 if key in new:
-                    yield StateEdit(place, _name((place, key)), _assign, (key, new[key]))
+                    yield StateEdit(path, _name((path, key)), _assign, (key, new[key]))
                 else:
-                    yield StateEdit(place, _name((place, key)), _delete, (key,))
-        elif isinstance(cell.holder, set) and cell.holder.issuperset(old.values()):
-            yield StateEdit(place, _name(place), _extend, ([*cell.holder - {*old.values()}],))
+                    yield StateEdit(path, _name((path, key)), _delete, (key,))
+        elif isinstance(container.holder, set) and container.holder.issuperset(old.values()):
+            yield StateEdit(path, _name(path), _extend, ([*container.holder - {*old.values()}],))
         elif len(new) > len(old) and all(map(operator.is_, old.values(), new.values())):
-            yield StateEdit(place, _name(place), _extend, ([*new.values()][len(old) :],))
+            yield StateEdit(path, _name(path), _extend, ([*new.values()][len(old) :],))
         else:
-            yield StateEdit(place, _name(place), _replace_items, ([*new.values()],))
+            yield StateEdit(path, _name(path), _replace_items, ([*new.values()],))
 
 
-def _copy_tensor(reach: ReachableState, place: StatePath, values: Tensor) -> None:
-    if (tensor := reach.tensors[place]).shape == values.shape:
+def _copy_tensor(reachable: ReachableState, path: StatePath, values: Tensor) -> None:
+    if (tensor := reachable.tensors[path]).shape == values.shape:
         tensor.data.copy_(values)
     else:
         tensor.data = values
 
 
-def _assign(reach: ReachableState, place: StatePath, key: Any, item: Any) -> None:
-    contents = reach.cells[place].read()
+def _assign(reachable: ReachableState, path: StatePath, key: Any, item: Any) -> None:
+    contents = reachable.containers[path].read()
     contents[key] = item
-    reach.cells[place].write(contents)
+    reachable.containers[path].write(contents)
 
 
-def _delete(reach: ReachableState, place: StatePath, key: Any) -> None:
-    contents = reach.cells[place].read()
+def _delete(reachable: ReachableState, path: StatePath, key: Any) -> None:
+    contents = reachable.containers[path].read()
     contents.pop(key, None)
-    reach.cells[place].write(contents)
+    reachable.containers[path].write(contents)
 
 
-def _extend(reach: ReachableState, place: StatePath, items: list[Any]) -> None:
-    holder = reach.cells[place].holder
+def _extend(reachable: ReachableState, path: StatePath, items: list[Any]) -> None:
+    holder = reachable.containers[path].holder
     if isinstance(holder, set):
         holder.update(items)
     else:
         holder.extend(items)
 
 
-def _replace_items(reach: ReachableState, place: StatePath, items: list[Any]) -> None:
-    reach.cells[place].write(dict(enumerate(items)))
+def _replace_items(reachable: ReachableState, path: StatePath, items: list[Any]) -> None:
+    reachable.containers[path].write(dict(enumerate(items)))
 
 
-def _name(place: StatePath) -> str:
+def _name(path: StatePath) -> str:
     """The path as the user would write it, such as `blocks.0.log`."""
     steps = []
-    while place:
-        place, step = place
+    while path:
+        path, step = path
         steps.append(str(step))
     hidden = (compat.SUBMODULES, compat.BUFFERS)
     return ".".join(step for step in reversed(steps) if step not in hidden)
@@ -123,37 +123,39 @@ class StatePatch:
     names: frozenset[str] = frozenset()  # of what it edits
 
     @classmethod
-    def of(cls, item: Any, model: nn.Module, reach: ReachableState | None = None) -> StatePatch:
-        pickler = _Pickler(data := io.BytesIO(), model, reach)
+    def of(cls, item: Any, model: nn.Module, reachable: ReachableState | None = None) -> StatePatch:
+        pickler = _Pickler(data := io.BytesIO(), model, reachable)
         pickler.dump(item)
         return cls(data.getvalue(), pickler.specs, torch.cat([_NO_BYTES, *pickler.parts]))
 
     @classmethod
     def of_edits(
-        cls, edits: list[StateEdit], model: nn.Module, reach: ReachableState
+        cls, edits: list[StateEdit], model: nn.Module, reachable: ReachableState
     ) -> StatePatch:
         """Raises `UnsharedState`, with the name of what was written, if that cannot be sent."""
         try:
-            return replace(cls.of(edits, model, reach), names=frozenset(e.name for e in edits))
+            return replace(cls.of(edits, model, reachable), names=frozenset(e.name for e in edits))
         except Exception:
             for edit in edits:
-                _check_serialisable(edit, model, reach)
+                _check_serialisable(edit, model, reachable)
             raise
 
     def unpack(
-        self, model: nn.Module, device: torch.device, reach: ReachableState | None = None
+        self, model: nn.Module, device: torch.device, reachable: ReachableState | None = None
     ) -> Any:
         tensors = [
             self.payload[start:stop].clone().view(dtype).view(shape).to("cpu" if host else device)
             for shape, dtype, host, start, stop in self.tensors
         ]
-        return _Unpickler(self.data, model, reach, tensors).load()
+        return _Unpickler(self.data, model, reachable, tensors).load()
 
-    def apply(self, model: nn.Module, device: torch.device, reach: ReachableState) -> None:
+    def apply(self, model: nn.Module, device: torch.device, reachable: ReachableState) -> None:
         """Makes the edits, except to objects that only other processes have, such as a logger."""
-        for edit in self.unpack(model, device, reach):
-            if edit.place in (reach.tensors if edit.apply is _copy_tensor else reach.cells):
-                edit.apply(reach, edit.place, *edit.arguments)
+        for edit in self.unpack(model, device, reachable):
+            if edit.path in (
+                reachable.tensors if edit.apply is _copy_tensor else reachable.containers
+            ):
+                edit.apply(reachable, edit.path, *edit.arguments)
 
 
 def send_patches(
@@ -184,9 +186,9 @@ def _payload_spec(size: int) -> MessageSpec:
     return MessageSpec.of("Python state", (contiguous_spec([size], torch.uint8),))
 
 
-def _check_serialisable(edit: StateEdit, model: nn.Module, reach: ReachableState) -> None:
+def _check_serialisable(edit: StateEdit, model: nn.Module, reachable: ReachableState) -> None:
     try:
-        StatePatch.of(edit, model, reach)
+        StatePatch.of(edit, model, reachable)
     except Exception as error:
         raise UnsharedState(
             f"A module has written to {edit.name} something that cannot be sent to the other "
@@ -201,12 +203,14 @@ def _members(model: nn.Module) -> dict[str, Any]:
 class _Pickler(pickle.Pickler):
     """Sets tensors aside as bytes, and refers by name to objects that every process has."""
 
-    def __init__(self, file: io.BytesIO, model: nn.Module, reach: ReachableState | None) -> None:
+    def __init__(
+        self, file: io.BytesIO, model: nn.Module, reachable: ReachableState | None
+    ) -> None:
         super().__init__(file)
         self.specs: list[_TensorSpec] = []
         self.parts: list[Tensor] = []
         self._model = model
-        self._reach = reach
+        self._reachable = reachable
         self._names: dict[int, str] | None = None
         self._tensors: dict[int, tuple[Tensor, int]] = {}
 
@@ -219,10 +223,10 @@ class _Pickler(pickle.Pickler):
             if id(item) not in self._tensors:
                 self._tensors[id(item)] = item, self._add(item)
             return "tensor", self._tensors[id(item)][1]
-        if self._reach is None or isinstance(item, tuple):
+        if self._reachable is None or isinstance(item, tuple):
             return None
-        place = self._reach.places.get(id(item))
-        return ("object", place) if place else None
+        path = self._reachable.paths.get(id(item))
+        return ("object", path) if path else None
 
     def _add(self, tensor: Tensor) -> int:
         if not is_dense(tensor):
@@ -238,11 +242,15 @@ class _Pickler(pickle.Pickler):
 
 class _Unpickler(pickle.Unpickler):
     def __init__(
-        self, data: bytes, model: nn.Module, reach: ReachableState | None, tensors: Sequence[Tensor]
+        self,
+        data: bytes,
+        model: nn.Module,
+        reachable: ReachableState | None,
+        tensors: Sequence[Tensor],
     ) -> None:
         super().__init__(io.BytesIO(data))
         self._model = model
-        self._reach = reach
+        self._reachable = reachable
         self._tensors = tensors
         self._members: dict[str, Any] = {}
 
@@ -253,9 +261,9 @@ class _Unpickler(pickle.Unpickler):
         if kind == "member":
             self._members = self._members or _members(self._model)
             return self._members[key]
-        if self._reach is None or key not in self._reach.objects:
+        if self._reachable is None or key not in self._reachable.objects:
             raise UnsharedState(
                 f"A module in another process has stored {_name(key)}, which this process does not "
                 "have. Give the model the same Python state in every process."
             )
-        return self._reach.objects[key]
+        return self._reachable.objects[key]

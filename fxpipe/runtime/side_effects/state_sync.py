@@ -64,12 +64,6 @@ class PythonStateSync:
         self._snapshot = journal.effectful
         self._refresh()
 
-    @contextmanager
-    def taking_turn(self, action: Action) -> Iterator[None]:
-        self.receive_before(action)
-        yield
-        self.send_after(action)
-
     def receive_before(self, action: Action) -> None:
         """Applies the changes of the stages that have run before this action, on other ranks."""
         point = _sync_point(action)
@@ -102,19 +96,19 @@ class PythonStateSync:
 
     def _record(self, point: SyncPoint) -> None:
         edits = edits_of(self._snapshot.changes(), self._tensor_writes.take_written())
-        patch = StatePatch.of_edits(list(edits), self._model, self._snapshot.reach)
+        patch = StatePatch.of_edits(list(edits), self._model, self._snapshot.reachable)
         self._own[point] = self._applied[point] = patch
         self._refresh()
 
     def _apply(self, patches: Mapping[SyncPoint, StatePatch]) -> None:
         for point in sorted(patches.keys() - self._applied.keys()):
             self._applied[point] = patches[point]
-            patches[point].apply(self._model, self._group.device, self._snapshot.reach)
+            patches[point].apply(self._model, self._group.device, self._snapshot.reachable)
             self._refresh()
 
     def _refresh(self) -> None:
         self._snapshot = self._snapshot.refreshed()
-        self._tensor_writes.expect_writes(self._snapshot.reach)
+        self._tensor_writes.expect_writes(self._snapshot.reachable)
 
 
 def _sync_point(action: Action) -> SyncPoint | None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fxpipe._torch import compat
-from fxpipe.opaque.periodic_weights import storage_of
+from fxpipe._torch.compat import storage_of
 from fxpipe.runtime.side_effects.tensor_backup import TensorBackup, is_dense, view_key
 from fxpipe.runtime.side_effects.watchlist import EffectWatchlist
 from fxpipe.state.reachable import ReachableState, StatePath, StateSnapshot
@@ -44,7 +44,7 @@ class TensorWriteLog:
         self.expect_writes(effectful)
         self._exempt = {*self._expected, *map(compat.storage_id, self._traced_writes)}
         self._of_pure_modules = {
-            module: _by_storage(modules[module].reach) for module in self.watchlist.pure
+            module: _by_storage(modules[module].reachable) for module in self.watchlist.pure
         }
         self._versions = [
             (module, path, tensor, compat.version(tensor))
@@ -135,9 +135,9 @@ class TensorWriteLog:
         self._backups = {}
 
 
-def _by_storage(reach: ReachableState) -> _ByStorage:
+def _by_storage(reachable: ReachableState) -> _ByStorage:
     return {
         compat.storage_id(tensor): (path, tensor)
-        for path, tensor in reach.tensors.items()
+        for path, tensor in reachable.tensors.items()
         if is_dense(tensor)
     }

@@ -63,7 +63,9 @@ class EffectWatchlist:
         }
         self.effectful = StateSnapshot(ReachableState(effectful))
         # By id. Holding them keeps the ids from being reused.
-        self.initial_containers = {id(c.holder): c for c in self.effectful.reach.cells.values()}
+        self.initial_containers = {
+            id(c.holder): c for c in self.effectful.reachable.containers.values()
+        }
 
     def refresh(self) -> tuple[dict[str, StateSnapshot], StateSnapshot]:
         """Returns up-to-date snapshots: each module's, and one for all the effectful code."""

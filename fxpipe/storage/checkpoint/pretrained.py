@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
@@ -11,13 +12,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from collections.abc import Callable, Iterator, Mapping
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from fxpipe._text import parse_bytes
 from fxpipe.comm.group import Group
-from fxpipe.partition.hardware.resolve import parse_bytes
 from fxpipe.storage import hugging_face
 from fxpipe.storage.named_tensors import group_by_size, nbytes, split_state_dict
 from fxpipe.storage.weight_files import FILE_TIMEOUT

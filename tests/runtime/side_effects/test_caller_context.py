@@ -91,7 +91,12 @@ def test_a_thread_local_that_is_made_later_is_found(freezes):
         context = CallerContext()
     finally:
         gc.unfreeze()
-    thread = threading.Thread(target=context.run, args=(lambda: seen.append(local.value),))
+
+    def read():
+        with context.entered():
+            seen.append(local.value)
+
+    thread = threading.Thread(target=read)
     thread.start()
     thread.join()
     assert seen == [3]
