@@ -141,7 +141,7 @@ class Program:
         There each micro-batch stands for the batch, in its module's updates of state too.
         """
         batching, live = self.batching, set(nodes)
-        found = [node for node in batching.middle if node in live]
+        found = [node for node in batching.cross_batch_nodes if node in live]
         if self.per_microbatch:
             after = descendants(filter(batching.is_cross_batch, nodes))
             inside = (node for node in nodes if node in after and info(node).module != LOSS)

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from fxpipe.ir.annotations import Batching
 from fxpipe.ir.graph import (
     concrete_arguments,
     descendants,
@@ -39,7 +40,6 @@ from fxpipe.ir.layouts import (
     take_rows,
 )
 from fxpipe.ir.sizes import SizePoint, depends_on_data, evaluate, numel, symbols_in
-from fxpipe.passes.batch_dim.analysis import Batching
 
 _LONG = 2**16  # a trace serves any length, so sizes are judged at a long one
 _GROWTH = 256  # rotary tables grow by a head's width at most, and masks by the length

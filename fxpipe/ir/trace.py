@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.fx import Graph, Node
 
+from fxpipe.ir.annotations import Batching, TokenPacking
 from fxpipe.ir.graph import (
     ExecutionContext,
     OpaqueTarget,
@@ -20,10 +21,6 @@ from fxpipe.ir.graph import (
 )
 from fxpipe.ir.pytree import TreeSpec
 from fxpipe.ir.sizes import Dim, SymbolicSize, TraceSizes
-
-if TYPE_CHECKING:
-    from fxpipe.passes.batch_dim.analysis import Batching
-    from fxpipe.passes.unpad.analysis import TokenPacking
 
 
 @dataclass(frozen=True)

@@ -23,13 +23,15 @@ from typing import Any
 
 from fxpipe.ir.printer import format_trace
 from fxpipe.ir.trace import Trace
+from fxpipe.passes.batch_dim import find_batch_axis
 from fxpipe.passes.cse import eliminate_common_subexpressions
 from fxpipe.passes.fusion import fuse_functions
 from fxpipe.passes.hoisting import hoist_weight_updates
-from fxpipe.passes.interim import find_batch_axis, shard_tensors, skip_tokens
 from fxpipe.passes.layer_weights import defer_weight_gradients
 from fxpipe.passes.loss_means import split_loss_means
 from fxpipe.passes.sliced_head import slice_heads
+from fxpipe.passes.tensor_parallel import shard_tensors
+from fxpipe.passes.unpad import skip_tokens
 
 DISABLE_VARIABLE = "FXPIPE_DISABLE_PASSES"
 PRINT_VARIABLE = "FXPIPE_PRINT_AFTER"

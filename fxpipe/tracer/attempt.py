@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from fxpipe._torch import compat
+from fxpipe.ir.annotations import Batching, TokenPacking
 from fxpipe.ir.evaluator import NodeEvaluator
 from fxpipe.ir.fake_tensors import FakeTensorRunner, dense_meta
 from fxpipe.ir.graph import (
@@ -35,9 +36,7 @@ from fxpipe.ir.trace import Trace
 from fxpipe.opaque.module import ObservedEffects, OpaqueModule
 from fxpipe.opaque.op_inference import InferredOp
 from fxpipe.opaque.probe import Prober, resize
-from fxpipe.passes.batch_dim.analysis import Batching
 from fxpipe.passes.batch_dim.candidates import input_batch_axes
-from fxpipe.passes.unpad.analysis import TokenPacking
 from fxpipe.state.call_stack import line_of
 from fxpipe.state.containers import StateAddress
 from fxpipe.state.guard import StateGuard

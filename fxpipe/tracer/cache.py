@@ -182,7 +182,7 @@ class TraceCache:
         A symbolic size is taken to be at least 2, so only a second trace can tell.
         """
         symbol, sizes = made.batching.symbol, made.sizes
-        if symbol is None or made.batching.middle:
+        if symbol is None or made.batching.cross_batch_nodes:
             return False
         tensors = list(inputs.tensors)
         for index, axis in sizes.places(symbol):

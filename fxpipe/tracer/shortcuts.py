@@ -16,11 +16,11 @@ from typing import TypeVar
 
 import sympy
 
+from fxpipe.ir.annotations import Batching
 from fxpipe.ir.graph import SourceLine, ancestors, info, is_random_node
 from fxpipe.ir.layouts import PARTIAL_MEAN, PARTIAL_SUM
 from fxpipe.ir.rematerialization import Rematerialization
 from fxpipe.ir.trace import Trace
-from fxpipe.passes.batch_dim.analysis import Batching
 
 T = TypeVar("T")
 CallStack = tuple[SourceLine, ...]  # from the running module's `forward` inwards
@@ -79,7 +79,7 @@ def _is_as_general(new: Batching, old: Batching) -> bool:
         new.symbol == old.symbol
         and len(new.sizes.independent) >= len(old.sizes.independent)
         and _count_equalities(new) <= _count_equalities(old)
-        and len(new.middle) <= len(old.middle)
+        and len(new.cross_batch_nodes) <= len(old.cross_batch_nodes)
         and _count_mixing(new) <= _count_mixing(old)
     )
 

@@ -152,7 +152,7 @@ class Tracer:
             batching.pinned = "the batch-axis pass is turned off"
         elif batching.symbol is None:
             batching.pinned = attempt.batch_size_pinned_by
-        elif not batching.middle and self.hints.found_axis is None:
+        elif not batching.cross_batch_nodes and self.hints.found_axis is None:
             index, axis = made.sizes.places(batching.symbol)[0]
             self.hints.found_axis = self.request.inputs.names[index], axis
         return _Candidate(attempt, made)
@@ -185,7 +185,7 @@ class Tracer:
 
         Expert routing shuffles all rows and puts them back, which only a probe can see.
         """
-        cross_batch, attempt = candidate.trace.batching.middle, candidate.attempt
+        cross_batch, attempt = candidate.trace.batching.cross_batch_nodes, candidate.attempt
         if not cross_batch or not _routes_rows(cross_batch[0]):
             return None
         routers = {info(node).module for node in cross_batch if _routes_rows(node)}
@@ -197,7 +197,7 @@ class Tracer:
             restart = attempt.restart.fork(opaque=attempt.restart.opaque | reasons)
             with contextlib.suppress(Untraceable):
                 other = self._analyse(self._record(attempt.state, restart))
-                if not other.trace.batching.middle:
+                if not other.trace.batching.cross_batch_nodes:
                     return other
         return None
 

@@ -12,12 +12,12 @@ from fxpipe._torch.rng import StepSeed
 from fxpipe.ir import graph
 from fxpipe.ir.graph import info, value
 from fxpipe.ir.inputs import Inputs
+from fxpipe.ir.layouts import TensorShard
 from fxpipe.ir.program import has_effects
 from fxpipe.ir.sizes import depends_on_data, evaluate
 from fxpipe.opaque.module import OpaqueModule
+from fxpipe.passes.tensor_parallel import TensorParallelContext, shard_tensors, unshardable_weights
 from fxpipe.passes.tensor_parallel.collectives import Redistribute, TensorGroup
-from fxpipe.passes.tensor_parallel.propagation import TensorShard
-from fxpipe.passes.tensor_parallel.rewrite import localise, unshardable_weights
 from fxpipe.passes.tensor_parallel.tp_plan import read_tp_plan
 from fxpipe.tracer.cache import TraceCache
 from tests.compare import assert_close
@@ -32,18 +32,18 @@ class Table:
 class Threads(TensorGroup):
     group: Table
 
-    def gather(self, x):
+    def all_gather(self, x):
         self.group.offers[self.rank] = x
         self.group.barrier.wait()
         whole = torch.stack(self.group.offers)
         self.group.barrier.wait()
         return whole
 
-    def total(self, x, largest=False):
-        return self.gather(x).amax(0) if largest else self.gather(x).sum(0, dtype=x.dtype)
+    def all_reduce(self, x, largest=False):
+        return self.all_gather(x).amax(0) if largest else self.all_gather(x).sum(0, dtype=x.dtype)
 
     def reduce_scatter(self, x):
-        return self.total(x)[self.rank]
+        return self.all_reduce(x)[self.rank]
 
 
 def random_plan(model, seed):
@@ -59,9 +59,11 @@ def local_traces(model, plan, args, kwargs, loss_fn, size, sequence):
     inputs = Inputs.of(model.forward, args, kwargs)
     traces = TraceCache(model, inputs.tensors[0].device, {}, sharding.axes)
     trace, point = traces.get(inputs, loss_fn, StepSeed(), True)
-    sharding.spare(unshardable_weights(trace))
-    teams = (Threads(size, rank, table) for rank in range(size))
-    local = [localise(trace, sharding.axes, team, sequence) for team in teams]
+    sharding.keep_whole_all(unshardable_weights(trace))
+    groups = (Threads(size, rank, table) for rank in range(size))
+    local = [
+        shard_tensors(trace, TensorParallelContext(sharding.axes, g, sequence)) for g in groups
+    ]
     return local, sharding.axes, inputs.tensors, point, table
 
 

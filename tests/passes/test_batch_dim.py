@@ -60,7 +60,9 @@ def overlaps(body, inputs=None):
     traces = TraceCache(model, torch.device("cpu"), {})
     trace, _ = traces.get(Inputs.of(model.forward, inputs or batch(), {}), None, StepSeed())
     assert "block" in trace.opaque
-    return (0, 0) in trace.sizes.places(trace.batching.symbol) and not trace.batching.middle
+    return (0, 0) in trace.sizes.places(
+        trace.batching.symbol
+    ) and not trace.batching.cross_batch_nodes
 
 
 def each_expert(limit=lambda places: places, skip=lambda places: False):

@@ -120,13 +120,15 @@ def test_a_bias_that_is_broadcast_keeps_the_head_whole(device):
 class Stacked(TensorGroup):
     """Both tensor ranks at once: a tensor's first rows are one's, and its last the other's."""
 
-    def total(self, x, largest=False):
+    def all_reduce(self, x, largest=False):
         halves = x.unflatten(-2, (2, -1))
         joined = halves.amax(-3) if largest else halves.sum(-3)
         return torch.cat([joined, joined], -2)
 
-    def own(self, ids, count):
-        parts = (TensorGroup(2, rank).own(half, count) for rank, half in enumerate(ids.chunk(2)))
+    def local_ids(self, ids, count):
+        parts = (
+            TensorGroup(2, rank).local_ids(half, count) for rank, half in enumerate(ids.chunk(2))
+        )
         return tuple(map(torch.cat, zip(*parts, strict=True)))
 
 

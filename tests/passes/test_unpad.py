@@ -1,6 +1,5 @@
 """Tokens on which no result depends are left out, and the answer stays the same."""
 
-import importlib
 import math
 import random
 
@@ -223,9 +222,7 @@ def test_a_norm_that_cannot_be_packed_keeps_the_earlier_layers_packed(seen, devi
 
 
 def test_two_rows_stand_for_a_large_batch_when_planning(monkeypatch):
-    monkeypatch.setattr(
-        importlib.import_module("fxpipe.passes.interim"), "_MOST_MEASURED", 2 * LENGTH
-    )
+    monkeypatch.setattr(analysis, "MAX_MEASURED_ELEMENTS", 2 * LENGTH)
     model, batch = Encoder(sdpa, SCORES["labels"]), text()
     inputs = Inputs.of(model.forward, batch, {})
     trace, _ = TraceCache(model, torch.device("cpu"), {}).get(

@@ -26,7 +26,7 @@ def propagate(call: TaintedCall) -> list[Taint]:
     """The taints of a call's results, each of which broadcasts to its tensor's shape."""
     if found := TAINT_RULES.find(call.aten.op):
         return found(call)
-    if table.is_elementwise(call.aten):
+    if table.is_pointwise(call.aten):
         return pointwise(call)
     if (core := table.core_axes(call.aten)) is not None:
         return across_axes(call, core)

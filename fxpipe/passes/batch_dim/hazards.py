@@ -1,15 +1,14 @@
 """Finds what forbids `microbatches=N` for a model whose rows mix.
 
 With that option each micro-batch stands for the batch, and must get what the unsplit model would
-give it on its own inputs. The stages see to that for their own calls. It fails where something of
-the whole batch reaches them, or where the micro-batches' results cannot be joined.
+give it on its own inputs. The stages' own calls meet that. It fails where a value of the whole
+batch reaches a stage, or where the micro-batches' results cannot be joined.
 """
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Container, Iterable, Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 from torch.fx import Node
@@ -23,6 +22,7 @@ from fxpipe.ir.layouts import (
     BatchSize,
     MicrobatchInput,
 )
+from fxpipe.ir.program import Program
 from fxpipe.ir.pytree import Constant, Leaf, TreeSpec, children
 from fxpipe.ir.sizes import (
     SizePoint,
@@ -32,19 +32,19 @@ from fxpipe.ir.sizes import (
     python_source,
     symbols_in,
 )
+from fxpipe.ir.trace import ValueGuard
 from fxpipe.opaque.module import OpaqueModule
 from fxpipe.opaque.op_inference import ProbedOp
-from fxpipe.tracer.recorder import ValueGuard
-
-if TYPE_CHECKING:
-    from fxpipe.ir.program import Program
 
 
 class MicrobatchHazards:
-    """Of a program that runs `per_microbatch`. `rowless` names inputs that have no batch axis."""
+    """Searches a program that runs `per_microbatch` for reasons why it would be wrong."""
 
     def __init__(self, program: Program, rowless: Container[str]) -> None:
-        self.program, self.batching, self.rowless = program, program.batching, rowless
+        """`rowless` names the inputs that the user has said to have no batch axis."""
+        self.program = program
+        self.batching = program.batching
+        self.rowless = rowless
         assert self.batching.symbol is not None
         self.batch = BatchSize(self.batching.sizes, self.batching.symbol)
         # A loss_fn is applied to the joined outputs, so it may read the whole batch.
@@ -54,7 +54,7 @@ class MicrobatchHazards:
         self.mixed = descendants(self.mixing)
 
     def first(self, point: SizePoint, counts: Iterable[int]) -> str | None:
-        """Describes one that bars dividing the batch at `point` in one of these `counts`."""
+        """Describes a hazard in dividing the batch at `point` into any of these `counts`."""
         searches = (
             self._undivided_inputs(point),
             self._undivided_arguments(point[self.batch.symbol.name]),
@@ -68,8 +68,10 @@ class MicrobatchHazards:
         return next((hazard for search in searches for hazard in search), None)
 
     def _undivided_inputs(self, point: SizePoint) -> Iterator[str]:
-        """Such as images or labels, which belong to rows in a way that no shape shows. One is
-        suspect if it takes part in mixing, or if it is as long as the batch."""
+        """Inputs, such as images or labels, that belong to rows in a way that no shape shows.
+
+        One is suspect if it takes part in mixing, or if it is as long as the batch.
+        """
         for source in self.program.trace.placeholders:
             name, shape = source.target, value(source).shape
             is_stated = name in self.rowless and not self._has_batch_size(source)
@@ -87,6 +89,7 @@ class MicrobatchHazards:
                 )
 
     def _undivided_arguments(self, rows: int) -> Iterator[str]:
+        """Python values that an opaque module is passed, and that may describe each row."""
         for node in self.mixing:
             if isinstance(node.target, OpaqueModule):
                 groups = children(node.target.arguments).values()  # positional, and by keyword
@@ -98,8 +101,9 @@ class MicrobatchHazards:
                     )
 
     def _whole_batch_values(self) -> Iterator[str]:
-        """The prologue runs once, so its values have to be the same row by row."""
-        layouts, fed = self.batching.layouts, []
+        """Values that stages read from the prologue, and that depend on the whole batch."""
+        layouts = self.batching.layouts
+        fed = []
         for node in self.body:
             if (verdict := self.batching.verdicts.get(node)) and verdict.counts_rows:
                 yield f"{_place(node)} computes with the size of the whole batch"
@@ -119,7 +123,7 @@ class MicrobatchHazards:
                 yield f"{_place(node)} computes a value from the whole batch's inputs"
 
     def _whole_batch_factors(self) -> Iterator[str]:
-        """Dividing by a count of the whole batch only weighs the micro-batches."""
+        """The same for the tail, which may divide by a count to weigh the micro-batches."""
         for node in self.tail:
             op = info(node).op
             divides = op and op.steps and any(step.name == "div" for step in op.steps)
@@ -130,11 +134,13 @@ class MicrobatchHazards:
                     yield f"{_place(source)} computes a value from the whole batch's inputs"
 
     def _branches(self) -> Iterator[str]:
+        """Python branches on values, which a micro-batch might take the other way."""
         for guard in self.program.trace.guards:
             if not (guard.shortcut or info(guard.node).module == LOSS or self._holds_by_row(guard)):
                 yield f"{_place(guard.node)} reads a value of the whole batch in Python"
 
     def _size_conditions(self, point: SizePoint, counts: Iterable[int]) -> Iterator[str]:
+        """Conditions on sizes that a micro-batch would not meet as the whole batch did."""
         sizes, symbol = self.batch.sizes, self.batch.symbol
         total, guards = point[symbol.name], sizes.readable_guards(may_be_one=symbol)
         for rows in sorted({n for count in counts for n in (total // count, -(-total // count))}):
@@ -144,12 +150,14 @@ class MicrobatchHazards:
                     yield f"{line} would take another branch for a micro-batch of size {rows}"
             for guard in guards:
                 if not evaluate(guard, part):
+                    condition = python_source(guard).replace(symbol.name, "rows")
                     yield (
-                        f"the model relies on {python_source(guard).replace(symbol.name, 'rows')}, which "
-                        f"is false for a micro-batch of size {rows}"
+                        f"the model relies on {condition}, which is false for a micro-batch of "
+                        f"size {rows}"
                     )
 
     def _injected_gradients(self) -> Iterator[str]:
+        """Opaque calls that add a gradient of their own, as some auxiliary losses do."""
         for node in self.mixing:
             if isinstance(op := info(node).op, ProbedOp) and op.injects_gradient:
                 yield (
@@ -158,7 +166,7 @@ class MicrobatchHazards:
                 )
 
     def _unjoinable_results(self) -> Iterator[str]:
-        """Rows are concatenated, sums are added, and other statistics are averaged."""
+        """Results that can be neither concatenated as rows, nor added, nor averaged."""
         layouts = self.batching.layouts
         joined = [n for n in self.program.joined if n in self.mixed and layouts[n] is REPLICATE]
         for node in joined:
@@ -180,11 +188,12 @@ class MicrobatchHazards:
         return reachable(rowless(nodes), lambda node: rowless(node.all_input_nodes))
 
     def _combines_rows(self, node: Node) -> bool:
-        """Whether it mixes them, or looks something up with indices that mixing has given."""
+        """Whether a node mixes rows, or looks something up with indices that mixing has given."""
         indices = (n for n in node.all_input_nodes if n in self.mixed and _is_integer(n))
         return self.batching.is_cross_batch(node) or any(indices)
 
     def _reads_whole_batch(self, node: Node) -> bool:
+        """Whether a call would give a row another result in a smaller batch."""
         verdict = self.batching.verdicts.get(node)
         if not verdict or not (
             self.batching.has_rows(node) or self.batch.varies((node.args, node.kwargs))
@@ -194,7 +203,10 @@ class MicrobatchHazards:
         return totals or verdict.mixes or verdict.counts_rows or verdict.reads_row_numbers
 
     def _holds_by_row(self, guard: ValueGuard) -> bool:
-        """As an assertion does: what is true of all rows, or of none, is so for any of them."""
+        """Whether a guard holds for any part of the batch if it holds for the whole.
+
+        An assertion does: what is true of all rows, or of none, is so for any of them.
+        """
         sources = [guard.node]
         if isinstance(guard.value, bool) and len(read := guard.node.all_input_nodes) == 1:
             op = info(read[0]).op

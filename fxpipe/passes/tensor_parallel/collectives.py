@@ -1,42 +1,47 @@
-"""The calls through which tensor ranks work together. They are nodes of the local graph."""
+"""The calls through which tensor ranks work together. They are nodes of each rank's graph."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from fxpipe.passes.tensor_parallel.propagation import (
-    COPIED,
-    PARTIAL,
-    WHOLE,
+from fxpipe.ir.layouts import (
+    PARTIAL_SUM,
+    REPLICATE,
+    REPLICATE_PARTIAL_GRAD,
     TensorLayout,
     TensorShard,
 )
 
+_GRADIENT_LAYOUTS: dict[TensorLayout, TensorLayout] = {
+    REPLICATE_PARTIAL_GRAD: PARTIAL_SUM,
+    PARTIAL_SUM: REPLICATE,
+}
+
 
 @dataclass(frozen=True)
 class TensorGroup:
-    """The ranks that share each stage's layers. The runtime supplies how they talk."""
+    """The ranks that share each stage's layers. The runtime's subclass supplies the collectives."""
 
     size: int
     rank: int
 
-    def total(self, x: Tensor, largest: bool = False) -> Tensor:
+    def all_reduce(self, x: Tensor, largest: bool = False) -> Tensor:
         """The sum of the ranks' tensors, or their maximum."""
-        raise NotImplementedError
+        return self.total(x, largest)  # type: ignore[attr-defined]
 
-    def gather(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         """[...] to [rank, ...]."""
-        raise NotImplementedError
+        return self.gather(x)  # type: ignore[attr-defined]
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """[rank, ...] to this rank's part of the sum."""
         raise NotImplementedError
 
-    def own(self, ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    def local_ids(self, ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Where ids fall among this rank's `count` entries of a table, and whether they do."""
         # This lookup refuses an id out of range, as the whole table would.
         every = torch.arange(self.size * count, device=ids.device)
@@ -47,92 +52,109 @@ class TensorGroup:
 
 @dataclass(frozen=True)
 class TensorCollective:
-    team: TensorGroup
+    """The target of a node that needs the rank's `TensorGroup`."""
+
+    # Stored plans may name a unit after the node, so these names must not change.
+    node_name: ClassVar[str]
+    group: TensorGroup
 
     @property
     def __name__(self) -> str:
-        return type(self).__qualname__.lower()
+        return self.node_name
 
 
 @dataclass(frozen=True)
 class Redistribute(TensorCollective):
-    """Moves a value between two placements, of which at most one is a split."""
+    """Takes a value from one layout to another, and its gradient back. At most one is a shard."""
 
+    node_name = "exchange"
     source: TensorLayout
     target: TensorLayout
-    order: tuple[int, ...]  # its axes as they lie in memory, on which later views depend
+    memory_order: tuple[int, ...]  # of the value's axes, which is kept since later views rely on it
 
     def __call__(self, x: Tensor, outer: int = 1, count: int = 1) -> Tensor:
-        return _Exchange.apply(x, self, outer, count)
+        """`outer` and `count` are the values that the shard's symbolic ones have in this call."""
+        return _Redistribute.apply(x, self, outer, count)
+
+    @property
+    def shard(self) -> TensorShard | None:
+        layouts = self.source, self.target
+        return next((layout for layout in layouts if isinstance(layout, TensorShard)), None)
 
     def rounds(self) -> tuple[int, int]:
-        """How often each pass gathers or reduce-scatters the whole value."""
-        return _rounds(self.source, self.target), _rounds(*self.reverse())
+        """How often each pass, forward and backward, gathers or reduce-scatters the whole value."""
+        return _rounds(self.source, self.target), _rounds(*self._of_gradient())
 
-    def reverse(self) -> tuple[TensorLayout, TensorLayout]:
-        """The move that the gradient makes."""
-        of_gradient: dict[TensorLayout, TensorLayout] = {COPIED: PARTIAL, PARTIAL: WHOLE}
-        return of_gradient.get(self.target, self.target), of_gradient.get(self.source, self.source)
-
-    def move(self, x: Tensor, sizes: tuple[int, int], backward: bool) -> Tensor:
-        source, target = self.reverse() if backward else (self.source, self.target)
-        split = next((p for p in (source, target) if isinstance(p, TensorShard)), None)
-        if split is None:
-            if source is PARTIAL:
-                return self.team.total(x)
-            return torch.zeros_like(x) if target is PARTIAL and self.team.rank else x.detach()
-        x, axis = x.permute(self.order), self.order.index(split.axis)
-        if split is source:
-            x = self._join(self.team.gather(x), axis, *sizes)
+    def run(self, x: Tensor, outer: int, count: int, backward: bool) -> Tensor:
+        """Redistributes the value, or its gradient, outside autograd."""
+        source, target = self._of_gradient() if backward else (self.source, self.target)
+        group, shard = self.group, self.shard
+        if shard is None:
+            if source is PARTIAL_SUM:
+                return group.all_reduce(x)
+            return torch.zeros_like(x) if target is PARTIAL_SUM and group.rank else x.detach()
+        x = x.permute(self.memory_order)
+        axis = self.memory_order.index(shard.axis)
+        if shard is source:
+            x = self._join(group.all_gather(x), axis, outer, count)
         else:
-            parts = self._deal(x, axis, *sizes, fill_with_zeros=backward)
-            x = self.team.reduce_scatter(parts) if source is PARTIAL else parts[self.team.rank]
+            parts = self._split(x, axis, outer, count, pad_with_zeros=backward)
+            x = group.reduce_scatter(parts) if source is PARTIAL_SUM else parts[group.rank]
             x = x.flatten(axis, axis + 2).contiguous()
         # Autograd refuses writes to a view that was made inside a function.
-        return x.permute([self.order.index(axis) for axis in range(x.dim())]).detach()
+        return x.permute([self.memory_order.index(axis) for axis in range(x.dim())]).detach()
 
-    def _deal(self, x: Tensor, axis: int, outer: int, count: int, fill_with_zeros: bool) -> Tensor:
+    def _of_gradient(self) -> tuple[TensorLayout, TensorLayout]:
+        """The source and the target of the gradient."""
+        source, target = (_GRADIENT_LAYOUTS.get(each, each) for each in (self.target, self.source))
+        return source, target
+
+    def _split(self, x: Tensor, axis: int, outer: int, count: int, pad_with_zeros: bool) -> Tensor:
         """[..., outer * count * inner, ...] to [rank, ..., outer, run, inner, ...]."""
         x = x.unflatten(axis, (outer, count, x.shape[axis] // (outer * count)))
-        if missing := -count % self.team.size:
+        if missing := -count % self.group.size:
             last = x.narrow(axis + 1, count - 1, 1)
-            filling = torch.zeros_like(last) if fill_with_zeros else last
-            x = torch.cat([x, *[filling] * missing], axis + 1)
-        return x.unflatten(axis + 1, (self.team.size, -1)).movedim(axis + 1, 0)
+            padding = torch.zeros_like(last) if pad_with_zeros else last
+            x = torch.cat([x, *[padding] * missing], axis + 1)
+        return x.unflatten(axis + 1, (self.group.size, -1)).movedim(axis + 1, 0)
 
     def _join(self, parts: Tensor, axis: int, outer: int, count: int) -> Tensor:
-        x = parts.unflatten(axis + 1, (outer, -(-count // self.team.size), -1))
+        """[rank, ..., outer * run * inner, ...] to [..., outer * count * inner, ...]."""
+        x = parts.unflatten(axis + 1, (outer, -(-count // self.group.size), -1))
         x = x.movedim(0, axis + 1).flatten(axis + 1, axis + 2).narrow(axis + 1, 0, count)
         return x.flatten(axis, axis + 2).contiguous()
 
 
 def _rounds(source: TensorLayout, target: TensorLayout) -> int:
-    if source is PARTIAL:
+    """An all-reduce counts as a reduce-scatter and an all-gather."""
+    if source is PARTIAL_SUM:
         return 1 if isinstance(target, TensorShard) else 2
-    return int(isinstance(source, TensorShard))
+    return 1 if isinstance(source, TensorShard) else 0
 
 
-class _Exchange(torch.autograd.Function):
+class _Redistribute(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, exchange: Redistribute, outer: int, count: int) -> Tensor:
-        ctx.exchange, ctx.sizes = exchange, (outer, count)
-        return exchange.move(x, ctx.sizes, backward=False)
+    def forward(ctx: Any, x: Tensor, collective: Redistribute, outer: int, count: int) -> Tensor:
+        ctx.collective = collective
+        ctx.sizes = outer, count
+        return collective.run(x, outer, count, backward=False)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        return ctx.exchange.move(grad, ctx.sizes, backward=True), None, None, None
+        return ctx.collective.run(grad, *ctx.sizes, backward=True), None, None, None
 
 
 @dataclass(frozen=True)
-class OwnRows(TensorCollective):
-    """The two ends of a lookup in a table of which this rank has `count` rows."""
+class VocabParallelLookup(TensorCollective):
+    """The calls before and after a lookup in an embedding of which this rank has `count` rows."""
 
+    node_name = "ownrows"
     count: int
     padding: int | None  # the id that gets no gradient
 
     def __call__(self, ids: Tensor, found: Tensor | None = None) -> Tensor:
-        """The rows to look up; or given those, this rank's term of the result."""
-        places, inside = self.team.own(ids, self.count)
+        """The local rows to look up; or, given what was `found` there, this rank's partial sum."""
+        places, inside = self.group.local_ids(ids, self.count)
         if found is None:
             return places
         if self.padding is not None:
@@ -142,33 +164,34 @@ class OwnRows(TensorCollective):
 
 @dataclass(frozen=True)
 class VocabParallelCrossEntropy(TensorCollective):
-    """On logits that are split by class. Ranks exchange three numbers for each token."""
+    """Cross-entropy of logits that are sharded by class. Ranks reduce three numbers per token."""
 
+    node_name = "crossentropy"
     ignore_index: int
     reduction: str
     dtype: torch.dtype
 
     def __call__(self, logits: Tensor, target: Tensor) -> Tensor:
         scored = target != self.ignore_index
-        losses = _CrossEntropy.apply(logits.movedim(1, -1), (target * scored).long(), self.team)
+        losses = _CrossEntropy.apply(logits.movedim(1, -1), (target * scored).long(), self.group)
         losses = torch.where(scored, losses, 0)
         return (losses.sum() if self.reduction == "sum" else losses).to(self.dtype)
 
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, target: Tensor, team: TensorGroup) -> Tensor:
-        column, inside = team.own(target.unsqueeze(-1), logits.shape[-1])
+    def forward(ctx: Any, logits: Tensor, target: Tensor, group: TensorGroup) -> Tensor:
+        column, inside = group.local_ids(target.unsqueeze(-1), logits.shape[-1])
         wide = torch.promote_types(logits.dtype, torch.float32)
-        shifted = logits - team.total(logits.amax(-1, keepdim=True).to(wide), largest=True)
+        shifted = logits - group.all_reduce(logits.amax(-1, keepdim=True).to(wide), largest=True)
         chosen = torch.where(inside, shifted.gather(-1, column), 0)
-        shares = shifted.exp_()
-        total, chosen = team.total(torch.stack([shares.sum(-1, keepdim=True), chosen]))
-        ctx.save_for_backward(shares, total, column, inside)
+        exps = shifted.exp_()
+        total, chosen = group.all_reduce(torch.stack([exps.sum(-1, keepdim=True), chosen]))
+        ctx.save_for_backward(exps, total, column, inside)
         return (total.log() - chosen).squeeze(-1).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        shares, total, column, inside = ctx.saved_tensors
+        exps, total, column, inside = ctx.saved_tensors
         grad = grad.unsqueeze(-1)
-        return (shares * (grad / total)).scatter_add_(-1, column, -grad * inside), None, None
+        return (exps * (grad / total)).scatter_add_(-1, column, -grad * inside), None, None

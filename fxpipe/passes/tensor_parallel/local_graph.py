@@ -1,119 +1,148 @@
-"""Builds one tensor rank's graph beside the model's, moving values to where calls need them."""
+"""Builds one tensor rank's graph, and redistributes values to the layouts that calls need."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
+from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from fxpipe.ir import layouts
+from fxpipe.ir.annotations import Batching, BatchVerdict
 from fxpipe.ir.graph import CallSummary, TensorMeta, info, pick, value
-from fxpipe.ir.layouts import BatchLayout
+from fxpipe.ir.layouts import (
+    PARTIAL_SUM,
+    REPLICATE,
+    REPLICATE_PARTIAL_GRAD,
+    BatchLayout,
+    TensorLayout,
+    TensorShard,
+)
 from fxpipe.ir.sizes import Dim, SymbolicSize, depends_on_data
-from fxpipe.passes.batch_dim.analysis import Batching, BatchVerdict
 from fxpipe.passes.tensor_parallel.collectives import Redistribute, TensorGroup
 from fxpipe.passes.tensor_parallel.local_shapes import LocalShapes
-from fxpipe.passes.tensor_parallel.propagation import COPIED, WHOLE, TensorLayout, TensorShard
+
+
+class NodeCall(NamedTuple):
+    """A call to make in place of a node's own. Its arguments hold nodes of the model's graph."""
+
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 class LocalGraph:
-    """Its methods take nodes of the model's graph, and return nodes of this one."""
+    """One rank's graph, with its `batching`. Methods take the model's nodes, and return its own."""
 
-    def __init__(self, batching: Batching, team: TensorGroup, shapes: LocalShapes) -> None:
-        self.graph, self._whole, self._team, self._shapes = Graph(), batching, team, shapes
-        self.batching = replace(batching, layouts={}, verdicts={}, weights=set(), middle=[])
-        self.nodes: dict[Node, Node] = {}  # the latest that stands for each
-        self.placements: dict[Node, TensorLayout] = {}
-        self._groups: dict[Node | None, Node] = {}
-        self._moved: dict[Any, Node] = {}
+    def __init__(self, batching: Batching, group: TensorGroup, shapes: LocalShapes) -> None:
+        self.graph = Graph()
+        self.batching = replace(
+            batching, layouts={}, verdicts={}, weights=set(), cross_batch_nodes=[]
+        )
+        self.nodes: dict[Node, Node] = {}  # the latest local node for each of the model's
+        self.layouts: dict[Node, TensorLayout] = {}  # and the layout that it has
+        self._model_batching = batching
+        self._group = group
+        self._shapes = shapes
+        self._node_groups: dict[Node | None, Node] = {}  # the local `NodeInfo.group` for each
+        self._redistributed: dict[Hashable, Node] = {}
 
     def copy(
         self,
         node: Node,
         operands: Mapping[Node, Node],
-        placement: TensorLayout,
+        layout: TensorLayout,
         op: CallSummary | None = None,
-        call: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]] | None = None,
+        call: NodeCall | None = None,
     ) -> Node:
-        """`node` on these `operands`, perhaps as another `call`, which may leave some out."""
-        about, shapes = info(node), self._shapes
+        """Adds `node` on these `operands`, perhaps as another `call`, which may leave some out."""
+        about = info(node)
         target, args, kwargs = call or (node.target, node.args, node.kwargs)
         args, kwargs = map_arg((args, kwargs), lambda n: operands.get(n) or self.nodes[n])
         new = self.graph.create_node(node.op, target, args, kwargs, node.name)
         kept = [index for index, operand in enumerate(about.operands) if operand in operands]
         new.meta["info"] = replace(
             about,
-            value=about.value and shapes.meta(about.value, placement),
+            value=about.value and self._shapes.meta(about.value, layout),
             op=op or about.op,
             operands=tuple(operands[about.operands[index]] for index in kept),
-            base=about.base and _memory_of(_viewed(node, new)),
-            group=about.group and self._groups.setdefault(about.group, new),
+            base=about.base and _base_of(_viewed_operand(node, new)),
+            group=about.group and self._node_groups.setdefault(about.group, new),
         )
-        if verdict := self._whole.verdicts.get(node):
+        if verdict := self._model_batching.verdicts.get(node):
             needs = tuple(verdict.operands[index] for index in kept) or verdict.operands
             self.batching.verdicts[new] = replace(verdict, operands=needs)
-        self._note(node, new, placement)
-        self.nodes[node], self.placements[node] = new, placement
+        self._record_batching(node, new, layout, self._model_batching.layouts.get(node))
+        self.nodes[node] = new
+        self.layouts[node] = layout
         return new
 
     def fetch(self, node: Node, wanted: TensorLayout, reader: Node) -> Node:
-        """`node` as `reader` wants it. Readers that want the same share one exchange."""
-        about, placement = info(reader), self.placements[node]
-        if wanted is COPIED and not (about.context.grad and value(node).requires_grad):
-            wanted = WHOLE
-        if wanted == placement:
+        """`node` in the layout that `reader` wants. Like readers share one redistribution."""
+        about, layout = info(reader), self.layouts[node]
+        if wanted is REPLICATE_PARTIAL_GRAD:
+            has_gradient = about.context.grad and value(node).requires_grad
+            wanted = wanted if has_gradient else REPLICATE
+        if wanted == layout:
             return self.nodes[node]
-        # An exchange in the middle of a write goes wherever the write does.
-        group, layout = self._groups.get(about.group), self.layout_for(node, reader)
-        key = node, wanted, about.context, layout, group and reader
-        if key not in self._moved:
+        # One that lies among the nodes of a write goes wherever the write does, so is not shared.
+        owner = reader if about.group in self._node_groups else None
+        rows = self.batch_layout(node, reader)
+        key = node, wanted, about.context, rows, owner
+        if key not in self._redistributed:
             source = self.nodes[node]
-            if isinstance(placement, TensorShard) and wanted not in (WHOLE, COPIED):
-                source, placement = self.fetch(node, WHOLE, reader), WHOLE
-            self._moved[key] = self._exchange(node, source, placement, wanted, reader, layout)
-        return self._moved[key]
+            if isinstance(layout, TensorShard) and wanted not in (
+                REPLICATE,
+                REPLICATE_PARTIAL_GRAD,
+            ):
+                source = self.fetch(node, REPLICATE, reader)
+                layout = REPLICATE
+            self._redistributed[key] = self._redistribute(node, source, layout, wanted, reader)
+        return self._redistributed[key]
 
-    def settle(self, node: Node, wanted: TensorLayout) -> None:
-        """Moves a result as soon as it is made, for all its readers."""
-        layout = self._whole.layouts.get(node, layouts.REPLICATE)
-        moved = self._exchange(node, self.nodes[node], self.placements[node], wanted, node, layout)
-        self.nodes[node], self.placements[node] = moved, wanted
+    def reduce(self, node: Node, wanted: TensorLayout) -> None:
+        """Reduces a partial result as soon as it is made, for all its readers."""
+        self.nodes[node] = self._redistribute(node, self.nodes[node], PARTIAL_SUM, wanted, node)
+        self.layouts[node] = wanted
 
     def gathered(self, node: Node) -> Node:
-        layout = self._whole.layouts.get(node, layouts.REPLICATE)
-        return self._exchange(node, self.nodes[node], self.placements[node], WHOLE, node, layout)
+        """A replicated copy of a result, which leaves the node as it is for other readers."""
+        return self._redistribute(node, self.nodes[node], self.layouts[node], REPLICATE, node)
 
-    def layout_for(self, node: Node, reader: Node) -> BatchLayout:
-        """A value that is known before the step is cut into micro-batches as its reader needs."""
-        verdict, operands = self._whole.verdicts.get(reader), info(reader).operands
+    def batch_layout(self, node: Node, reader: Node) -> BatchLayout:
+        """A value of the prologue is divided into micro-batches as its reader needs."""
+        verdict, operands = self._model_batching.verdicts.get(reader), info(reader).operands
         if verdict and info(node).parameter_free and node in operands:
             return verdict.operands[operands.index(node)]
-        return self._whole.layouts.get(node, layouts.REPLICATE)
+        return self._model_batching.layouts.get(node, REPLICATE)
 
     def add(
         self,
-        target: Any,
+        target: Callable[..., Tensor],
         operands: Mapping[Node, BatchLayout],
-        sizes: Sequence[Dim],
         result: TensorMeta,
         beside: Node,
+        sizes: Sequence[Dim] = (),
         copies: bool = True,
     ) -> Node:
-        """A call that the model does not make, in the module and the modes of one that it does."""
-        args = *operands, *map(argument, sizes)
+        """Adds a call that the model does not make, in the module and modes of one that it does.
+
+        `operands` are local nodes, and `sizes` further arguments. Unless it `copies`, the result is
+        a view of the first operand.
+        """
+        first = next(iter(operands))
+        args: tuple[Any, ...] = *operands, *map(size_argument, sizes)
         new = self.graph.create_node("call_function", target, args, name=target.__name__)
-        op = self._shapes.mover(target, value(next(iter(operands))), result, copies)
         new.meta["info"] = replace(
             info(beside),
             value=result,
-            op=op,
+            op=self._shapes.copy_op(target, value(first), result, copies),
             operands=tuple(operands),
             parameter_free=False,
-            base=None if copies else _memory_of(args[0]),
-            group=self._groups.get(info(beside).group, new),
+            base=None if copies else _base_of(first),
+            group=self._node_groups.get(info(beside).group, new),
             stores=None,
             read_late=any(info(operand).read_late for operand in operands),
         )
@@ -122,46 +151,49 @@ class LocalGraph:
         self.batching.layouts[new] = needs[0]
         return new
 
-    def _exchange(
-        self,
-        node: Node,
-        source: Node,
-        old: TensorLayout,
-        new: TensorLayout,
-        beside: Node,
-        layout: BatchLayout,
+    def _redistribute(
+        self, node: Node, source: Node, old: TensorLayout, new: TensorLayout, reader: Node
     ) -> Node:
-        split = next((p for p in (old, new) if isinstance(p, TensorShard)), None)
-        exchange = Redistribute(self._team, old, new, self._shapes.order(value(node)))
-        sizes = (split.outer, split.count) if split else ()
-        result, copies = self._shapes.meta(value(node), new), (old, new) != (WHOLE, COPIED)
-        moved = self.add(exchange, {source: layout}, sizes, result, beside, copies)
-        self._note(node, moved, new, layout)
-        return moved
+        """Adds the collective that takes `source`, which holds `node`, from `old` to `new`."""
+        meta, rows = value(node), self.batch_layout(node, reader)
+        collective = Redistribute(self._group, old, new, self._shapes.memory_order(meta))
+        shard = collective.shard
+        result = self.add(
+            collective,
+            {source: rows},
+            self._shapes.meta(meta, new),
+            beside=reader,
+            sizes=(shard.outer, shard.count) if shard else (),
+            copies=(old, new) != (REPLICATE, REPLICATE_PARTIAL_GRAD),
+        )
+        self._record_batching(node, result, new, rows)
+        return result
 
-    def _note(
-        self, node: Node, new: Node, placement: TensorLayout, layout: BatchLayout | None = None
+    def _record_batching(
+        self, node: Node, new: Node, layout: TensorLayout, rows: BatchLayout | None
     ) -> None:
-        if layout := layout or self._whole.layouts.get(node):
-            self.batching.layouts[new] = self._shapes.layout(layout, placement)
-        if node in self._whole.weights:
+        if rows is not None:
+            self.batching.layouts[new] = self._shapes.batch_layout(rows, layout)
+        if node in self._model_batching.weights:
             self.batching.weights.add(new)
 
 
-def _memory_of(node: Node) -> Node:
-    return info(node).base or node
-
-
-def _viewed(view: Node, local: Node) -> Node:
-    """The operand that `local` is a view of, which may be a gathered copy of the model's."""
-    calls = (n.args[0] if n.target is pick else n for n in (view, local))
-    operands, copies = (call.all_input_nodes for call in calls)  # type: ignore[union-attr]
-    pairs = zip(operands, copies, strict=False)
-    return next((copy for n, copy in pairs if _memory_of(n) is info(view).base), copies[0])
-
-
-def argument(size: Dim) -> Any:
-    """A size that depends on the data is left for the call to work out."""
+def size_argument(size: Dim) -> int | SymbolicSize:
+    """A size as an argument of a node. One that depends on the data is left to be inferred."""
     if depends_on_data([size]):
         return -1
     return SymbolicSize(size) if isinstance(size, sympy.Basic) else size
+
+
+def _base_of(node: Node) -> Node:
+    return info(node).base or node
+
+
+def _viewed_operand(view: Node, local: Node) -> Node:
+    """The operand that `local` is a view of, which may be a gathered copy of the model's."""
+    calls = (node.all_input_nodes[0] if node.target is pick else node for node in (view, local))
+    operands, local_operands = (call.all_input_nodes for call in calls)
+    for operand, local_operand in zip(operands, local_operands, strict=False):
+        if _base_of(operand) is info(view).base:
+            return local_operand
+    return local_operands[0]

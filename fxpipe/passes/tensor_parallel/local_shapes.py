@@ -1,8 +1,8 @@
-"""The sizes of one rank's part of a value, and of the calls that work on such parts."""
+"""The shapes of one tensor rank's shards, and of the calls that work on them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -10,81 +10,88 @@ from typing import Any
 import torch
 
 from fxpipe._torch import compat
+from fxpipe.ir.axis_rules.size_comparer import SizeComparer
 from fxpipe.ir.graph import AtenCall, CallSummary, InnerTensor, TensorMeta, map_leaves
-from fxpipe.ir.layouts import BatchLayout, BatchShard
+from fxpipe.ir.layouts import BatchLayout, BatchShard, TensorLayout, TensorShard
 from fxpipe.ir.pytree import flatten
 from fxpipe.ir.sizes import Dim, evaluate
-from fxpipe.passes.tensor_parallel.propagation import Algebra, TensorLayout, TensorShard
 
 
 class LocalShapes:
-    """Repeated blocks get the same objects, so the planner still prices each kind of call once."""
+    """Turns whole values' descriptions into those of their shards.
 
-    def __init__(self, algebra: Algebra) -> None:
-        self._algebra = algebra
-        self.meta, self.order, self.mover = cache(self._meta), cache(self._order), cache(_mover)
-        self._size = cache(self._part_of)
+    Repeated blocks get the same objects, so the planner still prices each kind of call once.
+    """
 
-    def shape(self, shape: tuple[Dim, ...], placement: TensorLayout | None) -> tuple[Dim, ...]:
-        if not isinstance(placement, TensorShard):
+    def __init__(self, sizes: SizeComparer, ranks: int) -> None:
+        self._sizes = sizes
+        self._ranks = ranks
+        self.meta = cache(self._meta)
+        self.memory_order = cache(self._memory_order)
+        self.copy_op = cache(_copy_op)
+        self._shard_size = cache(self._compute_shard_size)
+
+    def shape(self, shape: tuple[Dim, ...], layout: TensorLayout | None) -> tuple[Dim, ...]:
+        if not isinstance(layout, TensorShard):
             return shape
-        axis = placement.axis
-        return *shape[:axis], self._size(shape[axis], placement.count), *shape[axis + 1 :]
+        axis = layout.axis
+        return *shape[:axis], self._shard_size(shape[axis], layout.count), *shape[axis + 1 :]
 
-    def layout(self, layout: BatchLayout, placement: TensorLayout | None) -> BatchLayout:
-        """Where the batch lies in a part. It may share its axis with the split, and come second."""
-        if isinstance(layout, BatchShard) and isinstance(placement, TensorShard):
-            before = self._algebra.quotient(layout.outer, placement.outer * placement.count)
-            if layout.axis == placement.axis and before is not None:
-                return replace(layout, outer=self._size(layout.outer, placement.count))
-        return layout
+    def batch_layout(self, rows: BatchLayout, layout: TensorLayout) -> BatchLayout:
+        """Where the batch lies in a shard. It may lie inside the sharded axis, and come second."""
+        if isinstance(rows, BatchShard) and isinstance(layout, TensorShard):
+            comes_second = self._sizes.quotient(rows.outer, layout.outer * layout.count) is not None
+            if rows.axis == layout.axis and comes_second:
+                return replace(rows, outer=self._shard_size(rows.outer, layout.count))
+        return rows
 
-    def op(self, op: CallSummary, slots: Mapping[int, TensorLayout]) -> CallSummary:
+    def op(self, op: CallSummary, layouts: Mapping[int, TensorLayout]) -> CallSummary:
+        """A call's summary when its tensors have these layouts, by their ids."""
+
         def local(item: Any) -> Any:
             if not isinstance(item, InnerTensor):
                 return item
-            return replace(item, shape=self.shape(item.shape, slots.get(item.id)))
+            return replace(item, shape=self.shape(item.shape, layouts.get(item.id)))
 
-        steps = (
-            AtenCall(step.op, *map_leaves(local, (step.arguments, step.inputs, step.outputs)))
-            for step in op.steps or ()
+        calls = (
+            AtenCall(call.op, *map_leaves(local, (call.arguments, call.inputs, call.outputs)))
+            for call in op.steps or ()
         )
-        outputs = zip(op.outputs, map(slots.get, op.output_ids), strict=True)
+        outputs = zip(op.outputs, map(layouts.get, op.output_ids), strict=True)
         return replace(
             op,
-            outputs=tuple(self.meta(meta, placement) for meta, placement in outputs),
-            steps=tuple(steps),
+            outputs=tuple(self.meta(meta, layout) for meta, layout in outputs),
+            steps=tuple(calls),
             saved=tuple(map(local, op.saved)),
         )
 
-    def _part_of(self, size: Dim, count: Dim) -> Dim:
-        ranks, each = self._algebra.ranks, self._algebra.quotient(size, count)
+    def _compute_shard_size(self, size: Dim, count: Dim) -> Dim:
+        """Each rank has `count / ranks` positions, rounded up."""
+        ranks, each = self._ranks, self._sizes.quotient(size, count)
         if each is None:  # only inside attention, where nothing but a cost depends on it
             return size
         if isinstance(count, int):
             return each * -(-count // ranks)
         return each * compat.FloorDiv(count + ranks - 1, ranks)
 
-    def _order(self, meta: TensorMeta) -> tuple[int, ...]:
+    def _memory_order(self, meta: TensorMeta) -> tuple[int, ...]:
         """The axes from outermost to innermost in memory."""
-        steps = [evaluate(step, self._algebra.sizes.hints) for step in meta.stride]
-        axes = range(len(steps))
-        return tuple(axes if 0 in steps else sorted(axes, key=lambda axis: -steps[axis]))
+        strides = [evaluate(stride, self._sizes.sizes.hints) for stride in meta.stride]
+        axes = range(len(strides))
+        return tuple(axes if 0 in strides else sorted(axes, key=lambda axis: -strides[axis]))
 
-    def _meta(self, meta: TensorMeta, placement: TensorLayout | None) -> TensorMeta:
-        if not isinstance(placement, TensorShard):
+    def _meta(self, meta: TensorMeta, layout: TensorLayout | None) -> TensorMeta:
+        if not isinstance(layout, TensorShard):
             return meta
-        shape = self.shape(meta.shape, placement)
-        return TensorMeta.dense(shape, self.order(meta), meta.dtype, meta.requires_grad)
+        shape = self.shape(meta.shape, layout)
+        return TensorMeta.dense(shape, self.memory_order(meta), meta.dtype, meta.requires_grad)
 
 
-def _mover(kind: Any, source: TensorMeta, result: TensorMeta, copies: bool) -> CallSummary:
-    """A call of some `kind` that only moves values about, as a copy or an alias does."""
-    given, made = (
-        InnerTensor(0, source.shape, source.dtype),
-        InnerTensor(1, result.shape, result.dtype),
-    )
-    like = torch.ops.aten.clone if copies else torch.ops.aten.alias
-    step = AtenCall(like.default, {"self": given}, (given,), (made,))
-    spec = flatten(torch.empty(0))[1]
-    return CallSummary(spec, (result,), steps=(step,), operand_ids=(0,), output_ids=(1,))
+def _copy_op(target: Hashable, source: TensorMeta, result: TensorMeta, copies: bool) -> CallSummary:
+    """Summarises a collective as a copy or an alias. `target` is only a key for the cache."""
+    given = InnerTensor(0, source.shape, source.dtype)
+    made = InnerTensor(1, result.shape, result.dtype)
+    op = torch.ops.aten.clone if copies else torch.ops.aten.alias
+    call = AtenCall(op.default, {"self": given}, (given,), (made,))
+    _, one_tensor = flatten(torch.empty(0))
+    return CallSummary(one_tensor, (result,), steps=(call,), operand_ids=(0,), output_ids=(1,))

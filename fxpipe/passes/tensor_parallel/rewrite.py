@@ -1,19 +1,10 @@
-"""Turns the model's trace into the trace of one tensor rank.
-
-Splits start at the weights and flow forward for as long as calls can work on parts:
-
-    x ── share ── colwise ── heads, attention ── rowwise ── all-reduce ── residual, norm ──
-    x ── gather ─ colwise ── heads, attention ── rowwise ── scatter ───── the same, on some tokens
-
-The result is an ordinary trace on plain tensors, with the same shapes on every rank, so it is
-planned, cut, generated and run like any other.
-"""
+"""Rewrites a trace, node by node, into the trace that one tensor rank runs."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
 from typing import Any
 
@@ -22,107 +13,132 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxpipe._torch import compat
-from fxpipe.ir.graph import CallSummary, TracedWeights, info, pick, value, where, writable, written
-from fxpipe.ir.layouts import BatchShard
-from fxpipe.ir.sizes import Dim, depends_on_data
-from fxpipe.ir.trace import Trace
-from fxpipe.opaque.module import OpaqueModule
-from fxpipe.partition.cost.roofline import op_of
-from fxpipe.passes.batch_dim.analysis import output_index
-from fxpipe.passes.tensor_parallel.collectives import (
-    OwnRows,
-    TensorGroup,
-    VocabParallelCrossEntropy,
+from fxpipe.ir.annotations import TokenPacking
+from fxpipe.ir.axis_rules.size_comparer import SizeComparer
+from fxpipe.ir.graph import (
+    CallSummary,
+    TracedWeights,
+    info,
+    op_of,
+    pick,
+    value,
+    where,
+    writable,
+    written,
 )
-from fxpipe.passes.tensor_parallel.local_graph import LocalGraph, argument
-from fxpipe.passes.tensor_parallel.local_shapes import LocalShapes
-from fxpipe.passes.tensor_parallel.propagation import (
-    COPIED,
-    PARTIAL,
-    WHOLE,
-    Algebra,
+from fxpipe.ir.layouts import (
+    PARTIAL_SUM,
+    REPLICATE,
+    REPLICATE_PARTIAL_GRAD,
+    BatchShard,
     TensorLayout,
     TensorShard,
 )
-from fxpipe.passes.tensor_parallel.strategies import SHAPED_LIKE, Arrangement, Chooser
-from fxpipe.passes.unpad.analysis import TokenPacking
+from fxpipe.ir.sizes import Dim, depends_on_data
+from fxpipe.ir.trace import Trace
+from fxpipe.opaque.module import OpaqueModule
+from fxpipe.passes.batch_dim.analysis import output_index
+from fxpipe.passes.tensor_parallel.collectives import (
+    TensorGroup,
+    VocabParallelCrossEntropy,
+    VocabParallelLookup,
+)
+from fxpipe.passes.tensor_parallel.local_graph import LocalGraph, NodeCall, size_argument
+from fxpipe.passes.tensor_parallel.local_shapes import LocalShapes
+from fxpipe.passes.tensor_parallel.strategies import GIVEN_SHAPE, ShardingStrategy, StrategyChooser
 
-_SERIALS = 2**32  # between two ranks' numbers for the same random operation
+_SERIALS_PER_RANK = 2**32  # between two ranks' numbers for the same random operation
 
 
-class LocalWeights(TracedWeights):
-    """A parameter that is a DTensor is read as its local part, through which its gradient flows."""
+@dataclass(frozen=True)
+class TensorParallelContext:
+    """What the tensor-parallel pass is given besides the trace."""
+
+    split_axes: Mapping[str, int]  # the sharded axis of each sharded weight, by its name
+    group: TensorGroup
+    sequence: bool  # whether partial sums are reduce-scattered by token, or else all-reduced
+
+
+def shard_tensors(trace: Trace, context: TensorParallelContext) -> Trace:
+    """Returns a new trace for the rank `context.group.rank`, and leaves the given one as it is."""
+    for name, cause in unshardable_weights(trace).items():
+        if name in context.split_axes:
+            raise ValueError(
+                f"{name} is split over the tensor ranks, but this call needs it whole: {cause}."
+                " Plan from an example of this call, or leave the module out of tp_plan."
+            )
+    sliced = map(trace.weights.whole, trace.weights.parts)
+    assert context.split_axes.keys().isdisjoint(sliced)
+    return _Rewriter(trace, context).run()
+
+
+def localise(trace: Trace, axes: Mapping[str, int], group: TensorGroup, sequence: bool) -> Trace:
+    return shard_tensors(trace, TensorParallelContext(axes, group, sequence))
+
+
+def unshardable_weights(trace: Trace) -> dict[str, str]:
+    """The weights that have to stay whole, each with the cause."""
+    causes = {}
+    for node in trace.graph.nodes:
+        if isinstance(node.target, OpaqueModule):
+            causes.update(dict.fromkeys(node.target.parameters, node.target.reason))
+        elif stored := info(node).stores:
+            causes[stored] = f"{where(info(node).module, info(node).line)} writes to a weight"
+    return causes
+
+
+class _LocalWeights(TracedWeights):
+    """Reads a parameter that is a DTensor as its local shard, through which its gradient flows."""
 
     def __init__(self, trace: Trace) -> None:
         self.update(trace.weights)
-        self.parts, self._traced = trace.weights.parts, trace.weights
+        self.parts = trace.weights.parts
+        self._traced = trace.weights
         self._captured = trace.captured
 
     def __getitem__(self, name: str) -> Tensor:
-        # A replay may have put another tensor under a name.
+        # A replay may have put another tensor under a captured name.
         weight = self._traced[name] if name in self._captured else super().__getitem__(name)
         return weight.to_local() if compat.is_dtensor(weight) else weight  # type: ignore[attr-defined]
 
 
-def localise(trace: Trace, axes: Mapping[str, int], team: TensorGroup, sequence: bool) -> Trace:
-    """`axes` has the split axis of some weights. With `sequence`, sums are scattered by token."""
-    return _Localiser(trace, axes, team, sequence).run()
+class _Rewriter:
+    """Adds each of the model's nodes to a `LocalGraph`, on shards where it can."""
 
-
-def unshardable_weights(trace: Trace) -> dict[str, str]:
-    """The weights that have to stay whole, each with the module that is the cause."""
-    found = {}
-    for node in trace.graph.nodes:
-        if isinstance(node.target, OpaqueModule):
-            found.update(dict.fromkeys(node.target.parameters, node.target.reason))
-        elif stored := info(node).stores:
-            found[stored] = f"{where(info(node).module, info(node).line)} writes to a weight"
-    return found
-
-
-class _Localiser:
-    def __init__(
-        self, trace: Trace, axes: Mapping[str, int], team: TensorGroup, sequence: bool
-    ) -> None:
-        self.trace, self.axes, self.team, self.sequence = trace, axes, team, sequence
-        self.algebra = Algebra(trace.sizes, team.size)
-        self.shapes = LocalShapes(self.algebra)
+    def __init__(self, trace: Trace, context: TensorParallelContext) -> None:
+        self._trace = trace
+        self._context = context
+        self._ranks = context.group.size
+        self._sizes = SizeComparer(trace.sizes)
+        self._shapes = LocalShapes(self._sizes, self._ranks)
+        self._local = LocalGraph(trace.batching, context.group, self._shapes)
         # A trace without a batch axis has not marked its weights.
-        parameters = {
-            n for n in trace.graph.nodes if n.op == "get_attr" and not info(n).parameter_free
-        }
-        self.chooser = Chooser(self.algebra, trace.batching.weights | parameters)
-        self.local = LocalGraph(trace.batching, team, self.shapes)
-        self._choices: dict[Node, Arrangement] = {}
-        self._ops: dict[Any, CallSummary] = {}
+        stored = (node for node in trace.graph.nodes if node.op == "get_attr")
+        weights = trace.batching.weights | {n for n in stored if not info(n).parameter_free}
+        self._chooser = StrategyChooser(self._sizes, self._ranks, weights)
+        self._strategies: dict[Node, ShardingStrategy] = {}
+        self._local_ops: dict[Hashable, CallSummary] = {}
 
     def run(self) -> Trace:
-        trace, local = self.trace, self.local
-        for name, cause in unshardable_weights(trace).items():
-            if name in self.axes:
-                raise ValueError(
-                    f"{name} is split over the tensor ranks, but this call needs it whole: {cause}."
-                    " Plan from an example of this call, or leave the module out of tp_plan."
-                )
-        assert self.axes.keys().isdisjoint(map(trace.weights.whole, trace.weights.parts))
-        wanted = {*trace.results, trace.loss, *trace.updates.values(), *trace.kept}
-        whole: dict[Any, Node] = {}
+        trace, local = self._trace, self._local
+        results = {*trace.results, trace.loss, *trace.updates.values(), *trace.kept}
+        whole: dict[Any, Node] = {}  # the local nodes that hold the model's values whole
         nodes = list(trace.graph.nodes)  # a graph's own iterator starts again once it has ended
-        for _, run in groupby(nodes, lambda node: info(node).group or node):
-            group = list(run)
+        for _, members in groupby(nodes, lambda node: info(node).group or node):
+            group = list(members)
             self._add_group(group)
             for node in group:
-                if local.placements[node] is WHOLE:
+                if local.layouts[node] is REPLICATE:
                     whole[node] = local.nodes[node]
-                elif node in wanted:
+                elif node in results:
                     whole[node] = local.gathered(node)
-        local.batching.middle = [local.nodes[node] for node in trace.batching.middle]
+        cross_batch_nodes = [local.nodes[node] for node in trace.batching.cross_batch_nodes]
         return replace(
             trace,
             graph=local.graph,
             needed=TokenPacking(),  # every token is computed
-            batching=local.batching,
-            weights=LocalWeights(trace),
+            batching=replace(local.batching, cross_batch_nodes=cross_batch_nodes),
+            weights=_LocalWeights(trace),
             placeholders=[whole[node] for node in trace.placeholders],
             results=[whole[leaf] if isinstance(leaf, Node) else leaf for leaf in trace.results],
             loss=whole.get(trace.loss),
@@ -130,141 +146,159 @@ class _Localiser:
             kept=[whole[node] for node in trace.kept],
             guards=[replace(guard, node=whole[guard.node]) for guard in trace.guards],
             returns=[
-                (path, [whole[node] for node in takewhile(whole.__contains__, nodes)])
-                for path, nodes in trace.returns
+                (path, [whole[node] for node in takewhile(whole.__contains__, returned)])
+                for path, returned in trace.returns
             ],
         )
 
     def _add_group(self, group: list[Node]) -> None:
-        local, first = self.local, group[0]
-        if first.op != "call_function":
-            axis = self.axes.get(str(first.target)) if first.op == "get_attr" else None
-            local.copy(first, {}, WHOLE if axis is None else TensorShard(axis, 1, self.team.size))
-        elif first.target is writable and not self._writes_parts(group):
+        """Adds an input, a weight, a call with its picks, or the nodes of a write in place."""
+        first = group[0]
+        if first.op == "get_attr" and first.target in self._context.split_axes:
+            axis = self._context.split_axes[str(first.target)]
+            self._local.copy(first, {}, self._evenly_along(axis))
+        elif first.op != "call_function":
+            self._local.copy(first, {}, REPLICATE)
+        elif first.target is writable and not self._writes_shards(group):
             for node in group:
-                self._add_whole(node)
+                self._add_replicated(node)
         else:
             for node in group:
                 self._add(node)
 
-    def _writes_parts(self, group: list[Node]) -> bool:
-        """Whether a write can go to each rank's part. One that goes through a view never does."""
+    def _writes_shards(self, group: list[Node]) -> bool:
+        """Whether a write can go to each rank's shard. One that goes through a view never does."""
         target, write, *rest = group
-        if len(rest) != 1 or not info(write).op or self.trace.batching.is_cross_batch(write):
+        if len(rest) != 1 or not info(write).op or self._trace.batching.is_cross_batch(write):
             return False
-        placements = self.local.placements
-        given = [placements[target.args[0] if n is target else n] for n in info(write).operands]  # type: ignore[index]
-        return bool(self.chooser.choose(write, given).slots)
+        operands = (target.all_input_nodes[0] if n is target else n for n in info(write).operands)
+        given = [self._local.layouts[operand] for operand in operands]
+        return self._chooser.choose(write, given).is_sharded
 
     def _add(self, node: Node) -> None:
-        local = self.local
-        given = [local.placements[operand] for operand in info(node).operands]
+        local = self._local
+        given = [local.layouts[operand] for operand in info(node).operands]
         source: Any = node.args[0] if node.args else None
         if node.target in (writable, written):
-            local.copy(node, {}, local.placements[source])
-        elif node.target is pick and source in self._choices:
-            local.copy(node, {}, self._choices[source].result(op_of(source), output_index(node)))
-        elif all(placement is WHOLE for placement in given):
-            self._add_whole(node)
-        elif not (self._add_lookup(node, given) or self._add_cross_entropy(node, given)):
-            if self.trace.batching.is_cross_batch(node):
-                self._add_whole(node)
-            else:
-                self._add_call(node, self.chooser.choose(node, given))
-        if local.placements[node] is PARTIAL:
-            local.settle(node, self._tokens(node) if self.sequence else WHOLE)
+            local.copy(node, {}, local.layouts[source])
+        elif node.target is pick and source in self._strategies:
+            layout = self._strategies[source].output_layout(op_of(source), output_index(node))
+            local.copy(node, {}, layout)
+        elif all(layout is REPLICATE for layout in given):
+            self._add_replicated(node)
+        elif self._is_vocab_parallel_lookup(node, given):
+            self._add_lookup(node)
+        elif self._is_vocab_parallel_loss(node, given):
+            self._add_cross_entropy(node, given[0])
+        elif self._trace.batching.is_cross_batch(node):
+            self._add_replicated(node)
+        else:
+            self._add_call(node, self._chooser.choose(node, given))
+        if local.layouts[node] is PARTIAL_SUM:
+            local.reduce(node, self._by_token(node) if self._context.sequence else REPLICATE)
 
-    def _add_whole(self, node: Node) -> None:
-        operands = {n: self.local.fetch(n, WHOLE, node) for n in node.all_input_nodes}
-        self.local.copy(node, operands, WHOLE)
+    def _add_replicated(self, node: Node) -> None:
+        operands = {n: self._local.fetch(n, REPLICATE, node) for n in node.all_input_nodes}
+        self._local.copy(node, operands, REPLICATE)
 
-    def _add_call(self, node: Node, choice: Arrangement) -> None:
-        local, about, op = self.local, info(node), op_of(node)
+    def _add_call(self, node: Node, strategy: ShardingStrategy) -> None:
+        local, about, op = self._local, info(node), op_of(node)
         operands = {}
-        for operand, wanted in zip(about.operands, choice.operands, strict=True):
-            if wanted is not None:
-                shared = wanted is WHOLE and choice.slots
-                operands[operand] = local.fetch(operand, COPIED if shared else wanted, node)
-            elif node.target not in SHAPED_LIKE:
+        for operand, wanted in zip(about.operands, strategy.operands, strict=True):
+            if wanted is REPLICATE and strategy.is_sharded:
+                operands[operand] = local.fetch(operand, REPLICATE_PARTIAL_GRAD, node)
+            elif wanted is not None:
+                operands[operand] = local.fetch(operand, wanted, node)
+            elif node.target not in GIVEN_SHAPE:
                 operands[operand] = local.nodes[operand]
-        placement = choice.result(op, 0) if about.value else WHOLE
-        call: Any = None
-        if node.target in SHAPED_LIKE and value(node).dtype == value(about.operands[0]).dtype:
-            shape = self.shapes.shape(value(node).shape, placement)
-            call = SHAPED_LIKE[node.target], (about.operands[0], tuple(map(argument, shape))), {}
-        new = local.copy(node, operands, placement, self._op(op, choice.slots), call)
-        if op.random and choice.slots:  # each part needs noise of its own
-            info(new).serial += _SERIALS * self.team.rank
-        self._choices[node] = choice
+        layout = strategy.output_layout(op, 0) if about.value else REPLICATE
+        call = None
+        if node.target in GIVEN_SHAPE and value(node).dtype == value(about.operands[0]).dtype:
+            shape = tuple(map(size_argument, self._shapes.shape(value(node).shape, layout)))
+            call = NodeCall(GIVEN_SHAPE[node.target], (about.operands[0], shape), {})
+        new = local.copy(node, operands, layout, self._local_op(op, strategy.layouts), call)
+        if op.random and strategy.is_sharded:  # each shard needs random numbers of its own
+            info(new).serial += _SERIALS_PER_RANK * self._context.group.rank
+        self._strategies[node] = strategy
 
-    def _add_lookup(self, node: Node, given: list[TensorLayout]) -> bool:
-        """In a table that is split by rows, each rank finds its own, and zeros for the others."""
-        if node.target is not F.embedding or not _is_along(given[-1], 0, self.team.size):
+    def _is_vocab_parallel_lookup(self, node: Node, given: list[TensorLayout]) -> bool:
+        if node.target is not F.embedding or given[-1] != self._evenly_along(0):
             return False
-        options = _arguments(node)
+        options = _bound_arguments(node)
+        return not (options["max_norm"] or options["scale_grad_by_freq"] or options["sparse"])
+
+    def _add_lookup(self, node: Node) -> None:
+        """In a table that is sharded by rows, each rank finds its own, and zeros for the others."""
+        local, options = self._local, _bound_arguments(node)
         ids, table, padding = map(options.pop, ("input", "weight", "padding_idx"))
-        if options["max_norm"] or options["scale_grad_by_freq"] or options["sparse"]:
-            return False
-        local, rows = self.local, value(table).shape[0]
-        ends = OwnRows(self.team, rows // self.team.size, padding and padding % rows)
-        asked = {local.fetch(ids, WHOLE, node): local.layout_for(ids, node)}
-        operands = {ids: local.add(ends, asked, (), value(ids), node), table: local.nodes[table]}
-        call = F.embedding, (ids, table), {"padding_idx": None, **options}
-        found = local.copy(node, operands, PARTIAL, call=call)
-        layout = local.layout_for(node, node)
-        local.nodes[node] = local.add(ends, asked | {found: layout}, (), value(node), node)
-        return True
-
-    def _add_cross_entropy(self, node: Node, given: list[TensorLayout]) -> bool:
-        """Logits that are split by class are never gathered for it."""
-        if node.target is not F.cross_entropy or not _is_along(given[0], 1, self.team.size):
-            return False
-        options, op = _arguments(node), op_of(node)
-        logits, target, reduction = options["input"], options["target"], options["reduction"]
-        unusual = ("weight", "size_average", "reduce")
-        if any(options[name] is not None for name in unusual) or options["label_smoothing"]:
-            return False
-        if reduction == "mean" or value(target).dtype.is_floating_point:
-            return False
-        loss = VocabParallelCrossEntropy(
-            self.team, options["ignore_index"], reduction, value(node).dtype
+        rows = value(table).shape[0]
+        lookup = VocabParallelLookup(
+            self._context.group,
+            count=rows // self._ranks,
+            padding=None if padding is None else padding % rows,
         )
-        operands = {logits: self.local.nodes[logits], target: self.local.fetch(target, WHOLE, node)}
-        inside = (slot for step in op.steps or () for slot in (*step.inputs, *step.outputs))
-        slots = {slot.id: given[0] for slot in inside if slot.shape == value(logits).shape}
-        self.local.copy(node, operands, WHOLE, self._op(op, slots), (loss, (logits, target), {}))
-        return True
+        all_ids = {local.fetch(ids, REPLICATE, node): local.batch_layout(ids, node)}
+        local_ids = local.add(lookup, all_ids, value(ids), beside=node)
+        call = NodeCall(F.embedding, (ids, table), {"padding_idx": None, **options})
+        found = local.copy(
+            node, {ids: local_ids, table: local.nodes[table]}, PARTIAL_SUM, call=call
+        )
+        operands = all_ids | {found: local.batch_layout(node, node)}
+        local.nodes[node] = local.add(lookup, operands, value(node), beside=node)
 
-    def _op(self, op: CallSummary, slots: Mapping[int, TensorLayout]) -> CallSummary:
-        if (key := (op, *slots.items())) not in self._ops:
-            self._ops[key] = self.shapes.op(op, slots) if slots else op
-        return self._ops[key]
+    def _is_vocab_parallel_loss(self, node: Node, given: list[TensorLayout]) -> bool:
+        if node.target is not F.cross_entropy or given[0] != self._evenly_along(1):
+            return False
+        options = _bound_arguments(node)
+        return (
+            all(options[name] is None for name in ("weight", "size_average", "reduce"))
+            and not options["label_smoothing"]
+            and options["reduction"] != "mean"
+            and not value(options["target"]).dtype.is_floating_point
+        )
 
-    def _tokens(self, node: Node) -> TensorLayout:
-        """A split along the sequence: the last axis before the features that is not the batch."""
-        shape, batching = value(node).shape, self.trace.batching
+    def _add_cross_entropy(self, node: Node, layout: TensorLayout) -> None:
+        """Logits that are sharded by class are never gathered for their loss."""
+        local, options, op = self._local, _bound_arguments(node), op_of(node)
+        logits, target = options["input"], options["target"]
+        loss = VocabParallelCrossEntropy(
+            self._context.group, options["ignore_index"], options["reduction"], value(node).dtype
+        )
+        operands = {logits: local.nodes[logits], target: local.fetch(target, REPLICATE, node)}
+        # For its costs, every tensor in it that is shaped like the logits is sharded like them.
+        inner = (tensor for call in op.steps or () for tensor in (*call.inputs, *call.outputs))
+        layouts = {tensor.id: layout for tensor in inner if tensor.shape == value(logits).shape}
+        call = NodeCall(loss, (logits, target), {})
+        local.copy(node, operands, REPLICATE, self._local_op(op, layouts), call)
+
+    def _local_op(self, op: CallSummary, layouts: Mapping[int, TensorLayout]) -> CallSummary:
+        if (key := (op, *layouts.items())) not in self._local_ops:
+            self._local_ops[key] = self._shapes.op(op, layouts) if layouts else op
+        return self._local_ops[key]
+
+    def _evenly_along(self, axis: int) -> TensorShard:
+        return TensorShard(axis, outer=1, count=self._ranks)
+
+    def _by_token(self, node: Node) -> TensorLayout:
+        """Sharded along the sequence: the last axis before the features that is not the batch."""
+        shape, batching, quotient = value(node).shape, self._trace.batching, self._sizes.quotient
         rows = batching.layouts.get(node)
         for axis in reversed(range(len(shape) - 1)):
             outer: Dim = 1
-            count = self.trace.sizes.resolve(shape[axis])
-            if (
-                isinstance(rows, BatchShard) and rows.axis == axis
-            ):  # tokens flattened with the batch
-                if rows.outer == 1:
-                    outer, count = batching.symbol, self.algebra.quotient(count, batching.symbol)
-                else:
-                    count = self.algebra.quotient(rows.outer, 1)
-            known = count not in (None, 1) and not depends_on_data([count])
-            if known and self.algebra.quotient(shape[axis], outer * count) is not None:
+            count = self._trace.sizes.resolve(shape[axis])
+            if isinstance(rows, BatchShard) and rows.axis == axis:
+                if rows.outer == 1:  # flattened from [batch, token]
+                    outer = batching.symbol
+                    count = quotient(count, batching.symbol)
+                else:  # flattened from [token, batch]
+                    count = quotient(rows.outer, 1)
+            is_known = count not in (None, 1) and not depends_on_data([count])
+            if is_known and quotient(shape[axis], outer * count) is not None:
                 return TensorShard(axis, outer, count)
-        return WHOLE
+        return REPLICATE
 
 
-def _is_along(placement: TensorLayout, axis: int, ranks: int) -> bool:
-    return placement == TensorShard(axis, 1, ranks)
-
-
-def _arguments(node: Node) -> dict[str, Any]:
+def _bound_arguments(node: Node) -> dict[str, Any]:
     call = inspect.signature(node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
     call.apply_defaults()
     return call.arguments

@@ -1,9 +1,9 @@
-"""Finds the part of an attention mask that hides keys, though a learnt bias is mixed in."""
+"""Finds the part of an attention mask that hides keys, even where a learnt bias is mixed in."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -13,57 +13,78 @@ from torch.fx import Node
 from fxpipe.ir.graph import info, pick, value
 from fxpipe.passes.unpad.masks import hiding_gap
 
-_MOVES = {"clone", "to_copy", "index", "unsafe_view"}
+# Besides views, these operators return only entries of their first input.
+_SELECT_ENTRIES = {"clone", "to_copy", "index", "unsafe_view"}
 
 
-class Barring(NamedTuple):
-    mask: Node  # needs no weight
-    bars: bool  # whether it is true for the keys that are hidden
-    # The weight that the bias is read from. A finite mask hides nothing from a query whose other
-    # keys have a bias of -inf, so each step checks that there is no such entry.
-    table: Node | None = None
+class KeyMask(NamedTuple):
+    """A parameter-free mask that hides keys from queries."""
+
+    mask: Node
+    true_hides: bool  # for a boolean mask, whether it is true for the keys that are hidden
+    # The weight that a bias is read from. A finite mask hides nothing from a query whose other keys
+    # have a bias of -inf, so each step checks that the table has no such entry.
+    bias_table: Node | None = None
 
 
-def find_barring(mask: Any, dtype: torch.dtype) -> Barring | None:
-    """`dtype` is that of the queries."""
-    if not isinstance(mask, Node):
+def find_key_mask(attn_mask: Any, dtype: torch.dtype) -> KeyMask | None:
+    """Takes apart the `attn_mask` of an attention call whose queries have this `dtype`."""
+    if is_constant(attn_mask):
+        return KeyMask(attn_mask, true_hides=False)
+    if not isinstance(attn_mask, Node):
         return None
-    if is_free(mask):
-        return Barring(mask, bars=False)
-    target, args = mask.target, mask.args
+    target, args = attn_mask.target, attn_mask.args
     if target is Tensor.contiguous:
-        return find_barring(args[0], dtype)
-    if target in (Tensor.add, torch.add) and len(args) == 2 and not mask.kwargs:
-        bias, added = args if is_free(args[1]) else args[::-1]
-        is_additive = is_free(added) and value(added).dtype.is_floating_point  # type: ignore[arg-type]
-        table = _table(bias)
-        return Barring(added, False, table) if is_additive and table else None  # type: ignore[arg-type]
-    bars = target in (Tensor.masked_fill, torch.masked_fill)
-    if not (bars or target is torch.where) or len(args) != 3:
-        return None
-    (bias, condition), fill = args[:2] if bars else args[1::-1], args[2]
-    if not is_free(condition) or not isinstance(fill, float) or not fill <= -hiding_gap(dtype):
-        return None
-    assert isinstance(condition, Node)
-    if fill == -math.inf:
-        return Barring(condition, bars)
-    return Barring(condition, bars, table) if (table := _table(bias)) else None
+        return find_key_mask(args[0], dtype)
+    if target in (Tensor.add, torch.add) and len(args) == 2 and not attn_mask.kwargs:
+        return _added_to_bias(*args) if is_constant(args[1]) else _added_to_bias(*args[::-1])
+    if target in (Tensor.masked_fill, torch.masked_fill) and len(args) == 3:
+        bias, condition, fill = args
+        return _filled_into_bias(bias, condition, fill, dtype, true_hides=True)
+    if target is torch.where and len(args) == 3:
+        condition, bias, fill = args
+        return _filled_into_bias(bias, condition, fill, dtype, true_hides=False)
+    return None
 
 
-def is_free(item: Any) -> bool:
-    """Whether it is a tensor that is known before the step, and has no gradient."""
+def is_constant(item: Any) -> TypeGuard[Node]:
+    """Whether an argument is a tensor that the prologue computes, and that has no gradient."""
     return isinstance(item, Node) and info(item).parameter_free and not value(item).requires_grad
 
 
-def _table(node: Any) -> Node | None:
+def _added_to_bias(bias: Any, added: Any) -> KeyMask | None:
+    if is_constant(added) and value(added).dtype.is_floating_point and (table := _table_of(bias)):
+        return KeyMask(added, true_hides=False, bias_table=table)
+    return None
+
+
+def _filled_into_bias(
+    bias: Any, condition: Any, fill: Any, dtype: torch.dtype, true_hides: bool
+) -> KeyMask | None:
+    if not (is_constant(condition) and isinstance(fill, float) and fill <= -hiding_gap(dtype)):
+        return None
+    if fill == -math.inf:  # no bias can outweigh it
+        return KeyMask(condition, true_hides)
+    table = _table_of(bias)
+    return KeyMask(condition, true_hides, table) if table else None
+
+
+def _table_of(node: Any) -> Node | None:
     """The weight of whose entries a value consists, if there is one."""
     while isinstance(node, Node) and not info(node).parameter_free:
         if node.op == "get_attr":
             return node
-        steps = op.steps if (op := info(node).op) else None
-        moves = steps is not None and all(s.op.is_view or s.name in _MOVES for s in steps)
         if node.target is F.embedding and len(node.args) == 2:
             node = node.args[1]
+        elif node.target is pick or _selects_entries(node):
+            node = node.all_input_nodes[0]
         else:
-            node = node.all_input_nodes[0] if moves or node.target is pick else None
+            break
     return None
+
+
+def _selects_entries(node: Node) -> bool:
+    op = info(node).op
+    if op is None or op.steps is None:
+        return False
+    return all(call.op.is_view or call.name in _SELECT_ENTRIES for call in op.steps)

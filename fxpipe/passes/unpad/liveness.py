@@ -1,166 +1,167 @@
-"""Which tokens of a call's operands are needed, given those that are needed of its results.
+"""Token liveness within one node: which tokens of its operands its live results depend on.
 
-A *token* is a position along some axes of a tensor, with everything along the others. Needs travel
-backwards through a call's ATen steps. Wherever no rule applies, all of an operand is needed.
+A *token* is a position along some axes of a tensor, with everything along the others. It is *live*
+if a result of the model depends on it. Liveness travels backwards through a node's ATen calls, by
+their axis rules. Wherever it cannot be followed, all of an operand is live.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from fxpipe._torch import compat
-from fxpipe.ir.axis_rules import table
-from fxpipe.ir.graph import AtenCall, CallSummary, InnerTensor
-from fxpipe.ir.sizes import Dim, TraceSizes, numel
+from fxpipe.ir.axis_rules.axis_map import AxisMap
+from fxpipe.ir.axis_rules.kinds import Copy, Expand, Permute, Pointwise
+from fxpipe.ir.axis_rules.reshape import Reshape
+from fxpipe.ir.axis_rules.size_comparer import SizeComparer
+from fxpipe.ir.axis_rules.table import rule_for
+from fxpipe.ir.graph import AtenCall, CallSummary, LateBound
+from fxpipe.ir.sizes import Dim
 from fxpipe.passes.unpad import masks
-from fxpipe.passes.unpad.masks import Reason, sized
-
-RESHAPES = {"view", "unsafe_view", "reshape_alias", "squeeze", "unsqueeze"}
-_COPIES = {"alias", "clone", "detach", "to_copy"}
-_ALONG_AXES = {
-    *("softmax", "log_softmax", "sum", "mean", "amax", "amin", "var", "linalg_vector_norm"),
-    *("cat", "split", "split_with_sizes", "unbind", "gather", "roll", "glu"),
-}
-_NORMS = {"native_layer_norm", "fused_rms_norm"}
+from fxpipe.passes.unpad.masks import MaskCall, shape_argument
+from fxpipe.passes.unpad.zeroed_tokens import ACCEPT_ZEROED_TOKENS
 
 
 @dataclass(frozen=True)
-class Some:
-    """The tokens along `axes` for which any of the reasons holds."""
+class LiveTokens:
+    """The tokens along `axes` for which any of the masks is true."""
 
     axes: tuple[int, ...]  # ascending, and without those of size 1
-    reasons: frozenset[Reason]
+    masks: frozenset[MaskCall]
 
 
-Need = Some | None  # None: the whole tensor
+Liveness = LiveTokens | None  # None: the whole tensor is live
 
 
-def some(shape: Sequence[Dim], axes: Iterable[int], *reasons: Reason) -> Need:
+def live_tokens(shape: Sequence[Dim], axes: Iterable[int], *calls: MaskCall) -> Liveness:
     axes = tuple(axis for axis in axes if shape[axis] != 1)
-    return Some(axes, frozenset(reasons)) if axes else None
+    return LiveTokens(axes, frozenset(calls)) if axes else None
 
 
-def either(first: Need, second: Need) -> Need:
+def merge(first: Liveness, second: Liveness) -> Liveness:
+    """The liveness of a tensor that two calls read."""
     if first is None or second is None or first.axes != second.axes:
         return None
     # Other slices bring other tokens together, so a call that reads both could not be packed.
-    if any(reason.func is masks.within for reason in first.reasons ^ second.reasons):
+    if any(mask.func is masks.in_slice for mask in first.masks ^ second.masks):
         return None
-    return Some(first.axes, first.reasons | second.reasons)
+    return LiveTokens(first.axes, first.masks | second.masks)
 
 
-class Shapes:
-    """Compares sizes by evaluating them at two points."""
+class OperandLiveness:
+    """The liveness of one node's operands, given that of its results by their index.
 
-    def __init__(self, sizes: TraceSizes) -> None:
-        self._points = sizes.hints, sizes.stretched
-        self._known: dict[tuple[Dim, ...], tuple[Any, ...]] = {}
+    `operands` lacks those that no live result depends on. `tokenwise` says whether the node treats
+    tokens one by one, so that it could be given only the live ones.
+    """
 
-    def size(self, *dims: Dim) -> tuple[Any, ...]:
-        if dims not in self._known:
-            self._known[dims] = tuple(numel(dims, point) for point in self._points)
-        return self._known[dims]
-
-    def equal(self, first: Sequence[Dim], second: Sequence[Dim]) -> bool:
-        return [*map(self.size, first)] == [*map(self.size, second)]
-
-
-class Walk:
-    """One call, walked backwards."""
-
-    def __init__(self, op: CallSummary, results: dict[int, Need], shapes: Shapes) -> None:
-        self.tokenwise = True  # whether the call could just as well be given only some tokens
-        self._shapes, self._needs = shapes, {op.output_ids[i]: n for i, n in results.items()}
+    def __init__(
+        self, op: CallSummary, results: Mapping[int, Liveness], sizes: SizeComparer
+    ) -> None:
+        self.tokenwise = True
+        self._sizes = sizes
+        self._live = {op.output_ids[index]: live for index, live in results.items()}
         assert op.steps is not None
-        for step in reversed(op.steps):
-            needs = [self._needs[slot.id] for slot in step.outputs if slot.id in self._needs]
-            if needs:
-                self._step(step, needs[0] if len(set(needs)) == 1 else self._merged(needs))
-            elif compat.schema(step.op).is_mutable:  # it may reach a result through a view
-                self._needs, self.tokenwise = dict.fromkeys(op.operand_ids), False
+        for call in reversed(op.steps):
+            outputs = [self._live[tensor.id] for tensor in call.outputs if tensor.id in self._live]
+            if outputs:
+                self._visit(call, self._merged(outputs))
+            elif compat.schema(call.op).is_mutable:  # it may reach a result through a view
+                self._live = dict.fromkeys(op.operand_ids)
+                self.tokenwise = False
                 break
-        found = enumerate(op.operand_ids)
-        self.operands = {index: self._needs[key] for index, key in found if key in self._needs}
+        operands = enumerate(op.operand_ids)
+        self.operands = {index: self._live[key] for index, key in operands if key in self._live}
 
-    def _merged(self, needs: list[Need]) -> Need:
-        merged = needs[0]
-        for need in needs[1:]:
-            merged, self.tokenwise = either(merged, need), self.tokenwise and merged == need
+    def _merged(self, uses: Sequence[Liveness]) -> Liveness:
+        merged = uses[0]
+        for live in uses[1:]:
+            self.tokenwise &= live == merged
+            merged = merge(merged, live)
         return merged
 
-    def _step(self, step: AtenCall, need: Need) -> None:
-        if step.name in ("slice", "select"):
-            found = [self._part(step, need)]
-        elif need is None:
-            found = [None] * len(step.inputs)
-        elif (found := self._inputs(step, need)) is None:  # type: ignore[assignment]
-            found, self.tokenwise = [None] * len(step.inputs), False
-        for slot, wanted in zip(step.inputs, found, strict=True):
-            self._needs[slot.id] = self._merged([self._needs.get(slot.id, wanted), wanted])
+    def _visit(self, call: AtenCall, live: Liveness) -> None:
+        inputs: Sequence[Liveness] | None
+        if call.name in ("slice", "select"):
+            inputs = [self._before_slice(call, live)]
+        elif live is None:
+            inputs = [None] * len(call.inputs)
+        elif (inputs := self._before_call(call, live)) is None:
+            inputs = [None] * len(call.inputs)
+            self.tokenwise = False
+        for tensor, own in zip(call.inputs, inputs, strict=True):
+            self._live[tensor.id] = self._merged([self._live.get(tensor.id, own), own])
 
-    def _inputs(self, step: AtenCall, need: Some) -> list[Need] | None:
-        name, given, result = step.name, step.arguments, step.outputs[0]
-        if name in RESHAPES and "dtype" not in given:
-            return [self._reshaped(step.inputs[0], result, need)]
-        if name in ("permute", "transpose", "t"):
-            axes = tuple(step.axis_order[axis] for axis in need.axes)
-            return [replace(need, axes=axes)] if list(axes) == sorted(axes) else None
-        if name == "cat" and len(step.inputs) == 1:  # as an empty cache is filled
-            return [need]
-        if name in _COPIES or name == "expand" or table.is_elementwise(step):
-            self.tokenwise &= name != "expand"
-            return [self._broadcast(slot, result, need) for slot in step.inputs]
-        if name in ("mm", "addmm") and need.axes == (0,):
-            return [*(self._broadcast(bias, result, need) for bias in step.inputs[:-2]), need, None]
-        rank = len(step.inputs[0].shape) if step.inputs else 0
-        if name in _NORMS and need.axes[-1] < rank - len(given["normalized_shape"]):
-            return [need] + [None] * (len(step.inputs) - 1)
-        if name in _ALONG_AXES and rank:
-            named, tokens = step.named_axes, slice(need.axes[-1] + 1)
-            alike = (self._shapes.equal(s.shape[tokens], result.shape[tokens]) for s in step.inputs)
-            if named and min(axis % rank for axis in named) > need.axes[-1] and all(alike):
-                return [need] * len(step.inputs)
-        return None
-
-    def _broadcast(self, slot: InnerTensor, result: InnerTensor, need: Some) -> Need:
-        axes = tuple(axis + len(slot.shape) - len(result.shape) for axis in need.axes)
-        sizes = [slot.shape[axis] if axis >= 0 else 1 for axis in axes]
-        if self._shapes.equal(sizes, [result.shape[axis] for axis in need.axes]):
-            return replace(need, axes=axes)
-        self.tokenwise &= all(size == 1 for size in sizes)
-        return None
-
-    def _reshaped(self, source: InnerTensor, result: InnerTensor, need: Some) -> Need:
-        """Each run of token axes must begin and end where axes of the source do."""
-        size, axes = self._shapes.size, list[int]()
-        before = {size(*source.shape[:axis]): axis for axis in range(len(source.shape) + 1)}
-        runs = itertools.groupby(enumerate(need.axes), lambda pair: pair[1] - pair[0])
-        for run in ([axis for _, axis in pairs] for _, pairs in runs):
-            start, stop = (before.get(size(*result.shape[:end])) for end in (run[0], run[-1] + 1))
-            if start is None or stop is None:
-                self.tokenwise = False
+    def _before_call(self, call: AtenCall, live: LiveTokens) -> Sequence[Liveness] | None:
+        """The liveness of each input, or None if tokens cannot be followed through the call."""
+        rule = rule_for(call.op)
+        if isinstance(rule, Reshape):
+            axes = rule.axes_before(call, live.axes, self._sizes)
+            if axes is None or rule.reinterprets(call):
                 return None
-            axes += range(start, stop)
-        return some(source.shape, axes, *need.reasons)
+            return [live_tokens(call.inputs[0].shape, axes, *live.masks)]
+        if isinstance(rule, (Pointwise, Copy, Expand, Permute)):
+            self.tokenwise &= not isinstance(rule, Expand)  # its arguments count every token
+            return self._by_labels(call, rule.axis_map(call), live)
+        if call.name == "cat" and len(call.inputs) == 1:  # as an empty cache is filled
+            return [live]
+        if rule and call.name in ACCEPT_ZEROED_TOKENS:
+            return self._by_leading_axes(call, rule.axis_map(call), live)
+        return None
 
-    def _part(self, step: AtenCall, need: Need) -> Need:
-        given, shape = step.arguments, step.inputs[0].shape
-        axis = given["dim"] % len(shape)
-        if self._shapes.equal(shape, step.outputs[0].shape):
-            return need
-        drops = step.name == "select"
-        takes_one = drops or step.outputs[0].shape[axis] == 1
-        takes_token = takes_one and (len(shape), axis) == (3, 1) and need and need.axes == (0,)
-        if need and (drops or axis not in need.axes) and not takes_token:
-            self.tokenwise &= axis > need.axes[-1]
-            return replace(need, axes=tuple(a + (drops and a >= axis) for a in need.axes))
-        self.tokenwise = False
-        if need is None and axis == len(shape) - 1:  # some features, and not some tokens
+    def _by_labels(self, call: AtenCall, axis_map: AxisMap, live: LiveTokens) -> list[Liveness]:
+        """For a call that loops over all axes. An input has tokens if it has all of their axes."""
+        token_labels = [axis_map.outputs[0][axis] for axis in live.axes]
+        token_sizes = [call.outputs[0].shape[axis] for axis in live.axes]
+        inputs: list[Liveness] = []
+        for tensor, labels in zip(call.inputs, axis_map.inputs, strict=True):
+            axes = [labels.index(label) for label in token_labels if label in labels]
+            sizes = [tensor.shape[axis] for axis in axes]
+            if axes == sorted(axes) and self._sizes.equal_shapes(sizes, token_sizes):
+                inputs.append(replace(live, axes=tuple(axes)))
+            else:
+                inputs.append(None)
+                self.tokenwise &= not axes
+        return inputs
+
+    def _by_leading_axes(
+        self, call: AtenCall, axis_map: AxisMap, live: LiveTokens
+    ) -> list[Liveness] | None:
+        """For a call that works on whole axes, all of which must come after the token axes."""
+        count, rank = live.axes[-1] + 1, len(call.inputs[0].shape)
+        leading, shape = axis_map.outputs[0][:count], call.outputs[0].shape[:count]
+        if None in leading or any(axis % rank < count for axis in call.named_axes):
             return None
-        axes = need.axes if need and not takes_token else tuple(range(axis + 1))
-        part = given["index"] if drops else slice(given["start"], given["end"], given["step"])
-        where = sized(shape[a] for a in axes), axes.index(axis), part
-        return some(shape, axes, Reason.of(masks.within, need and need.reasons, *where, masks.HERE))
+        inputs: list[Liveness] = []
+        for tensor, labels in zip(call.inputs, axis_map.inputs, strict=True):
+            if labels[:count] == leading and self._sizes.equal_shapes(tensor.shape[:count], shape):
+                inputs.append(live)
+            elif any(leading[axis] in labels for axis in live.axes):
+                return None
+            else:
+                inputs.append(None)  # such as a weight
+        return inputs
+
+    def _before_slice(self, call: AtenCall, live: Liveness) -> Liveness:
+        """For `slice` and `select`. Along a token axis, they leave only the tokens taken live."""
+        given, shape = call.arguments, call.inputs[0].shape
+        if self._sizes.equal_shapes(shape, call.outputs[0].shape):
+            return live
+        axis, drops_axis = given["dim"] % len(shape), call.name == "select"
+        takes_one = drops_axis or call.outputs[0].shape[axis] == 1
+        # `hidden[:, 0]` takes one token of each live row, as a classifier does.
+        takes_token = takes_one and (len(shape), axis) == (3, 1) and live and live.axes == (0,)
+        if live and (drops_axis or axis not in live.axes) and not takes_token:
+            self.tokenwise &= axis > live.axes[-1]
+            axes = tuple(a + 1 if drops_axis and a >= axis else a for a in live.axes)
+            return replace(live, axes=axes)
+        self.tokenwise = False
+        if live is None and axis == len(shape) - 1:  # it takes some features, and not some tokens
+            return None
+        axes = live.axes if live and not takes_token else tuple(range(axis + 1))
+        part = given["index"] if drops_axis else slice(given["start"], given["end"], given["step"])
+        inner = live.masks if live else None
+        tokens = shape_argument(shape[a] for a in axes)
+        taken = MaskCall.of(masks.in_slice, inner, tokens, axes.index(axis), part, LateBound.DEVICE)
+        return live_tokens(shape, axes, taken)

@@ -86,4 +86,4 @@ def _reads_data(node: Node) -> bool:
 
 
 def _never_faults(call: AtenCall) -> bool:
-    return call.op.is_view or call.name in _TAKE_ANY_VALUES or table.is_elementwise(call)
+    return call.op.is_view or call.name in _TAKE_ANY_VALUES or table.is_pointwise(call)

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from fxpipe.ir.axis_rules import table
-from fxpipe.ir.axis_rules.table import OperatorTable
+from fxpipe.ir.axis_rules.operator_table import OperatorTable
 from fxpipe.ir.graph import AtenCall
 from fxpipe.opaque.taint.bits import (
     Taint,

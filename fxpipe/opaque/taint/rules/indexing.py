@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fxpipe.ir.axis_rules import table
+from fxpipe.ir.axis_rules.axis_map import named_axes
 from fxpipe.opaque.taint.bits import (
     COUNT,
     MIXED,
@@ -46,7 +47,7 @@ def _sort(call: TaintedCall) -> list[Taint]:
     """Elements of several rows keep their own taints, and their indices are a `POSITION`."""
     taint, axis = call.taint(call["self"]), call["dim"]
     if not varies_along(taint, axis) or bits_of(taint) & STATISTIC:
-        return call.for_each_output(normalize(union(taint, table.named_axes(call.aten))))
+        return call.for_each_output(normalize(union(taint, named_axes(call.aten))))
     moved = np.take_along_axis(taint, call.outputs[1].numpy(force=True), axis)
     # Sorting a permutation gives its inverse, which puts the elements back in their places.
     moved = moved & ~PACKED if bits_of(taint) & POSITION else moved | PACKED

@@ -87,7 +87,7 @@ def _batch_norm(call: TaintedCall) -> list[Taint]:
     return [normalize(taint | channels), *call.for_each_output(UNKNOWN)[1:]]
 
 
-@rule(table.LOSSES)
+@rule(table.POINTWISE_LOSSES)
 def _loss(call: TaintedCall) -> list[Taint]:
     return pointwise(call) if call["reduction"] == 0 else from_all_inputs(call)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fxpipe.ir.axis_rules import table
+from fxpipe.ir.axis_rules.axis_map import named_axes
 from fxpipe.opaque.taint.bits import (
     COUNT,
     MIXED,
@@ -33,7 +34,7 @@ from fxpipe.opaque.taint.rules.common import (
 @rule("sum cumsum")
 def _sum(call: TaintedCall) -> list[Taint]:
     """A sum over rows is a `TOTAL`, and also a `COUNT` if it adds up discrete choices."""
-    source, axes = call["self"], table.named_axes(call.aten)
+    source, axes = call["self"], named_axes(call.aten)
     taint = call.taint(source)
     if call.name == "cumsum" and varies_along(taint, call["dim"]):
         return call.for_each_output(MIXED)
@@ -45,14 +46,14 @@ def _sum(call: TaintedCall) -> list[Taint]:
 
 @rule("mean")
 def _mean(call: TaintedCall) -> list[Taint]:
-    axes = table.named_axes(call.aten)
+    axes = named_axes(call.aten)
     return [drop_axes(normalize(union(call.taint(call["self"]), axes)), axes, call.outputs[0])]
 
 
 @rule("any all _is_any_true _is_all_true count_nonzero")
 def _any(call: TaintedCall) -> list[Taint]:
     """Over rows, `any` gives `SOME`, `all` gives `NONE`, and `count_nonzero` a `COUNT`."""
-    taint, axes, name = call.taint(call["self"]), table.named_axes(call.aten), call.name
+    taint, axes, name = call.taint(call["self"]), named_axes(call.aten), call.name
     flag = TOTAL | COUNT if name == "count_nonzero" else SOME if "any" in name else NONE
     if bits_of(taint) & POSITION:
         return call.for_each_output(MIXED)
