@@ -1,14 +1,16 @@
-"""Checks the row rules and the taint rules against numbers, on torch's own operator samples.
+"""Checks the axis rules and the taint rules against numbers, on torch's own operator samples.
 
     python -m tests.ir.operator_oracle [--samples N] [--seed N] [NAME ...]
 
-Each ATen call of a sample becomes a batch of three rows, along axes chosen at random.
-Where a row rule vouches for it, the batch must equal its rows computed alone. When one row is
-replaced, each element that changes must carry that row's taint.
+Each ATen call of a sample becomes a batch of three rows, along axes chosen at random. Where the
+batch analysis gives its results a layout, the batch must equal its rows computed alone and joined
+in that layout. The same goes for the tensor-parallel analysis, with a rank for each row. When one
+row is replaced, each element that changes must carry that row's taint.
 """
 
 import argparse
 import contextlib
+import gc
 import multiprocessing
 import random
 import sys
@@ -22,14 +24,25 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fxpipe.ir.axis_rules import table
+from fxpipe.ir.axis_rules.table import rule_for
 from fxpipe.ir.fake_tensors import bind_arguments, is_random_op
-from fxpipe.ir.graph import AtenCall, InnerTensor, leaves_of, map_leaves
-from fxpipe.ir.layouts import PARTIAL_MEAN, PARTIAL_SUM, REPLICATE, BatchShard, BatchSize, MixesRows
+from fxpipe.ir.graph import AtenCall, InnerTensor, leaves_of, map_leaves, op_name
+from fxpipe.ir.layouts import (
+    PARTIAL_MEAN,
+    PARTIAL_SUM,
+    REPLICATE,
+    BatchShard,
+    BatchSize,
+    MixesRows,
+    TensorShard,
+)
 from fxpipe.ir.sizes import SymbolicSize, TraceSizes
 from fxpipe.opaque.taint import bits as taint
-from fxpipe.opaque.taint import propagation
-from fxpipe.opaque.taint.tracker import ForcedPath, TaintTracker
+from fxpipe.opaque.taint.observations import ForcedPath
+from fxpipe.opaque.taint.propagation import TAINT_RULES
+from fxpipe.opaque.taint.tracker import TaintTracker
+from fxpipe.passes.batch_dim.propagation import NoAxisRule, output_layouts
+from fxpipe.passes.tensor_parallel.propagation import NotShardable, ShardPropagator
 
 ROWS, LAYOUTS_PER_CALL, MOST_ELEMENTS = 3, 6, 20_000
 B = sympy.Symbol("s0", integer=True, positive=True)
@@ -103,40 +116,57 @@ class Case:
             raise ValueError
         return leaves_of(self.op(**given), Tensor)
 
-    def slot(self, leaf):
+    def symbolic(self, leaf):
         if not isinstance(leaf, Tensor):
             return leaf
         axis = getattr(self.layouts.get(id(leaf)), "axis", None)
         shape = tuple(n * B if a == axis else n for a, n in enumerate(leaf.shape))
         return InnerTensor(id(leaf), shape, leaf.dtype)
 
-    def check_row_rule(self, whole):
-        """Returns whether a rule vouched for the call."""
+    def symbolic_call(self, whole):
+        """The call as the tracer would record it. None if that would fix the batch size."""
         try:
             shapes = map(fit, self.run([0, 1]), whole)
         except BAD_ARGUMENTS:
-            return False  # tracing would have fixed the batch size
-        outputs = tuple(InnerTensor(i, shape, None) for i, shape in enumerate(shapes))
-        arguments = map_leaves(self.slot, self.arguments)
-        step = AtenCall(self.op, arguments, tuple(leaves_of(arguments, InnerTensor)), outputs)
+            return None
+        outputs = tuple(InnerTensor(i, shape, whole[i].dtype) for i, shape in enumerate(shapes))
+        arguments = map_leaves(self.symbolic, self.arguments)
+        return AtenCall(self.op, arguments, tuple(leaves_of(arguments, InnerTensor)), outputs)
+
+    def check_batch_layouts(self, call, whole):
+        """Returns whether the batch analysis vouched for the call."""
         try:
-            layouts = table.apply(table.Site(step, self.layouts, BATCH))
-        except (MixesRows, table.NoRule):
+            layouts = output_layouts(call, self.layouts, BATCH)
+        except (MixesRows, NoAxisRule):
             return False
-        if is_random_op(self.op, self.arguments) or "empty" in step.name:
+        return self.compare_with_parts(call, whole, layouts)
+
+    def check_tensor_layouts(self, call, whole):
+        """Returns whether the tensor-parallel analysis vouched for the call."""
+        shards = {key: TensorShard(rows.axis, rows.outer, B) for key, rows in self.layouts.items()}
+        given = [shards.get(tensor.id, REPLICATE) for tensor in call.inputs]
+        try:
+            layouts = ShardPropagator(BATCH, ranks=B).output_layouts(call, given)
+        except NotShardable:
+            return False
+        return self.compare_with_parts(call, whole, layouts)
+
+    def compare_with_parts(self, call, whole, layouts):
+        """Asserts that each result has its layout. Returns False if that cannot be checked."""
+        if is_random_op(self.op, self.arguments) or "empty" in call.name:
             return False  # it has no values to compare
-        if step.name == "squeeze" and B in step.inputs[0].shape:
-            return False  # a single row is traced on its own
+        if call.name == "squeeze" and B in call.inputs[0].shape:
+            return False  # the tracer records a squeeze only of axes of size 1
         parts = zip(*(self.run([row]) for row in range(ROWS)), strict=True)
         for expected, layout, pieces in zip(whole, layouts, parts, strict=True):
-            if isinstance(layout, BatchShard):
-                found = [join(pieces, layout)]
+            if layout is REPLICATE:
+                found = pieces
+            elif layout is PARTIAL_SUM:
+                found = [sum(pieces)]
+            elif layout is PARTIAL_MEAN:
+                found = [sum(pieces) / ROWS]
             else:
-                found = {
-                    PARTIAL_SUM: [sum(pieces)],
-                    PARTIAL_MEAN: [sum(pieces) / ROWS],
-                    REPLICATE: pieces,
-                }[layout]
+                found = [join(pieces, layout)]
             for each in found:
                 is_same = each.shape == expected.shape and not differs(expected, each).any()
                 assert is_same, f"is not {layout}"
@@ -152,7 +182,7 @@ class Case:
                 tracker.label(tensor, join(bits, layout).int().numpy())
         with tracker.watching():
             results = leaves_of(self.op(**given), Tensor)
-        if tracker.mixes or tracker.unseen or is_random_op(self.op, self.arguments):
+        if tracker.mixes or tracker.untracked or is_random_op(self.op, self.arguments):
             return False
         try:
             others = self.run([0, ROWS, 2])
@@ -169,7 +199,7 @@ class Case:
         return any(not bits & taint.MIXED for bits in found)
 
     def __str__(self):
-        shown = map_leaves(lambda leaf: getattr(self.slot(leaf), "shape", leaf), self.arguments)
+        shown = map_leaves(lambda leaf: getattr(self.symbolic(leaf), "shape", leaf), self.arguments)
         return f"{self.op} {shown} {list(self.layouts.values())}"
 
 
@@ -227,8 +257,7 @@ def check(operator, count, rng):
     faults, vouched = [], Counter()
     torch.manual_seed(rng.randrange(2**31))
     for op, arguments in calls_of(operator, count, rng):
-        step = AtenCall(op, arguments, (), ())
-        has_rule = table.covers(step) or propagation._RULES.find(op)
+        has_rule = rule_for(op) or TAINT_RULES.find(op)
         has_axes = any(t.dim() and t.numel() for t in leaves_of(arguments, Tensor))
         if not has_rule or not has_axes:
             continue
@@ -239,8 +268,10 @@ def check(operator, count, rng):
             except BAD_ARGUMENTS:
                 continue  # these axes cannot grow together
             try:
-                vouched["rows", step.name] += case.check_row_rule(whole)
-                vouched["taints", step.name] += case.check_taints()
+                if call := case.symbolic_call(whole):
+                    vouched["rows", op_name(op)] += case.check_batch_layouts(call, whole)
+                    vouched["shards", op_name(op)] += case.check_tensor_layouts(call, whole)
+                vouched["taints", op_name(op)] += case.check_taints()
             except Exception as error:
                 faults.append(f"{operator.name}: {case}: {error!r}")
     return faults, vouched
@@ -273,6 +304,7 @@ def main():
 
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # a process that has started threads is unsafe to fork
+    gc.freeze()  # or a collection in a child would copy every page of torch's objects
     vouched, faults, crashed = Counter(), [], []
     for operator in op_db:
         rng = random.Random(f"{options.seed} {operator.name} {operator.variant_test_name}")
@@ -283,7 +315,7 @@ def main():
             vouched.update(found[1])
         else:
             crashed.append(operator.name)
-    for kind in ("rows", "taints"):
+    for kind in ("rows", "shards", "taints"):
         counts = [count for (its, _), count in vouched.items() if its == kind and count]
         print(f"Rules for {kind} vouched for {sum(counts)} calls of {len(counts)} operators.")
     print(*faults, f"{len(faults)} faults", sep="\n")

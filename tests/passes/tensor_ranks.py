@@ -23,20 +23,20 @@ from fxpipe.tracer.cache import TraceCache
 from tests.compare import assert_close
 
 
-class Table:
+class Mailbox:
     def __init__(self, size):
         self.barrier, self.offers = threading.Barrier(size, timeout=20), [None] * size
 
 
 @dataclass(frozen=True)
-class Threads(TensorGroup):
-    group: Table
+class ThreadGroup(TensorGroup):
+    mailbox: Mailbox
 
     def all_gather(self, x):
-        self.group.offers[self.rank] = x
-        self.group.barrier.wait()
-        whole = torch.stack(self.group.offers)
-        self.group.barrier.wait()
+        self.mailbox.offers[self.rank] = x
+        self.mailbox.barrier.wait()
+        whole = torch.stack(self.mailbox.offers)
+        self.mailbox.barrier.wait()
         return whole
 
     def all_reduce(self, x, largest=False):
@@ -55,21 +55,21 @@ def random_plan(model, seed):
 
 
 def local_traces(model, plan, args, kwargs, loss_fn, size, sequence):
-    sharding, table = read_tp_plan(model, plan, size), Table(size)
+    sharding, mailbox = read_tp_plan(model, plan, size), Mailbox(size)
     inputs = Inputs.of(model.forward, args, kwargs)
     traces = TraceCache(model, inputs.tensors[0].device, {}, sharding.axes)
     trace, point = traces.get(inputs, loss_fn, StepSeed(), True)
     sharding.keep_whole_all(unshardable_weights(trace))
-    groups = (Threads(size, rank, table) for rank in range(size))
+    groups = (ThreadGroup(size, rank, mailbox) for rank in range(size))
     local = [
         shard_tensors(trace, TensorParallelContext(sharding.axes, g, sequence)) for g in groups
     ]
-    return local, sharding.axes, inputs.tensors, point, table
+    return local, sharding.axes, inputs.tensors, point, mailbox
 
 
 def check_ranks(model, plan, *args, loss_fn=None, size=2, sequence=False, tolerance=None, **kwargs):
-    """Compares the loss and every gradient on every rank, and counts the exchanges by kind."""
-    traces, axes, inputs, point, table = local_traces(
+    """Compares the loss and every gradient on every rank, and counts the collectives by kind."""
+    traces, axes, inputs, point, mailbox = local_traces(
         model, plan, args, kwargs, loss_fn, size, sequence
     )
 
@@ -86,7 +86,7 @@ def check_ranks(model, plan, *args, loss_fn=None, size=2, sequence=False, tolera
             loss = interpret(traces[rank], weights, inputs, point)
             loss.backward()
         except Exception:
-            table.barrier.abort()
+            mailbox.barrier.abort()
             raise
         return loss, weights
 
@@ -105,12 +105,12 @@ def check_ranks(model, plan, *args, loss_fn=None, size=2, sequence=False, tolera
         assert_close(loss, expected, tolerance, what="the loss")
         for name, grad in grads.items():
             assert_close(weights[name].grad, part(name, grad, rank), tolerance, floor, name)
-    return exchanges(traces[0])
+    return redistributions(traces[0])
 
 
-def exchanges(trace):
-    def name(placement):
-        return "split" if isinstance(placement, TensorShard) else placement.name.lower()
+def redistributions(trace):
+    def name(layout):
+        return "shard" if isinstance(layout, TensorShard) else layout.name.lower()
 
     moves = (n.target for n in graph.ancestors([trace.loss]) if isinstance(n.target, Redistribute))
     return Counter(f"{name(move.source)} to {name(move.target)}" for move in moves)

@@ -41,15 +41,19 @@ class Pair(nn.Module):
 def test_a_block_reduces_twice_in_each_pass(device):
     moves = check_ranks(Transformer().to(device), PLAN, *tokens(device))
     # The embedding and the head add one each, and biases are added on one rank.
-    assert moves == {"partial to whole": 5, "whole to copied": 5, "whole to partial": 4}
+    assert moves == {
+        "partial_sum to replicate": 5,
+        "replicate to replicate_partial_grad": 5,
+        "replicate to partial_sum": 4,
+    }
 
 
 @pytest.mark.parametrize(("size", "lengths"), [(2, (8, 5)), (2, (7,)), (3, (4, 2)), (4, (2, 2))])
 def test_sequences_need_not_divide(size, lengths, device):
     model = Transformer(depth=1, heads=2 * size, groups=size, tied=False).to(device)
     moves = check_ranks(model, PLAN, *tokens(device, lengths), size=size, sequence=True)
-    assert (moves["partial to split"], moves["split to copied"]) == (3, 3)
-    assert not moves["partial to whole"] + moves["split to whole"]
+    assert (moves["partial_sum to shard"], moves["shard to replicate_partial_grad"]) == (3, 3)
+    assert not moves["partial_sum to replicate"] + moves["shard to replicate"]
 
 
 @pytest.mark.parametrize(("heads", "groups", "vocab"), [(3, 3, 24), (6, 3, 24), (4, 1, 25)])
@@ -62,7 +66,7 @@ def test_eager_attention_stays_split():
     ids, labels = tokens(lengths=(5, 3))
     model = llama(num_hidden_layers=1, attn_implementation="eager")
     moves = check_ranks(model, None, input_ids=ids, labels=labels, attention_mask=labels >= 0)
-    assert moves == {"partial to whole": 3, "whole to copied": 3}
+    assert moves == {"partial_sum to replicate": 3, "replicate to replicate_partial_grad": 3}
 
 
 def overwrite(pair, h):
@@ -84,6 +88,12 @@ def heads(h):
     return h.unflatten(-1, (4, -1))
 
 
+def squeezed_halves(h):
+    """On two ranks, the axis of the halves has size 1, and has to outlast the squeeze."""
+    halves = h.unflatten(-1, (2, -1))
+    return (halves.sum(-1, keepdim=True).squeeze().unsqueeze(-1) * halves).flatten(-2)
+
+
 BETWEEN = {  # and whether the ranks have to gather for it
     "in place": (lambda pair, h: h.add_(1).relu_(), False),
     "a whole weight": (lambda pair, h: h * pair.gain, False),
@@ -95,6 +105,7 @@ BETWEEN = {  # and whether the ranks have to gather for it
         lambda pair, h: torch.einsum("bthd,bshd->bths", heads(h), heads(h))[..., :4].flatten(-2),
         False,
     ),
+    "squeezed": (lambda pair, h: squeezed_halves(h), False),
     "recomputed": (lambda pair, h: checkpoint(F.gelu, h, use_reentrant=False), False),
     "over heads": (lambda pair, h: heads(h).softmax(-2).flatten(-2), True),
     "fused halves": (lambda pair, h: torch.cat(h.chunk(2, -1)[::-1], -1), True),
@@ -109,7 +120,7 @@ BETWEEN = {  # and whether the ranks have to gather for it
 def test_only_calls_across_the_split_gather(name, device):
     between, gathers = BETWEEN[name]
     moves = check_ranks(Pair(between).to(device), PAIR, rows(device, 3, 5), loss_fn=square)
-    assert bool(moves["split to whole"] + moves["split to copied"]) == gathers
+    assert bool(moves["shard to replicate"] + moves["shard to replicate_partial_grad"]) == gathers
 
 
 AFTER = {
@@ -125,7 +136,7 @@ AFTER = {
 
 
 @pytest.mark.parametrize("name", AFTER)
-def test_filling_never_reaches_a_result(name, device):
+def test_padded_tokens_never_reach_a_result(name, device):
     model = Pair(after=AFTER[name]).to(device)
     check_ranks(model, PAIR, rows(device, 3, 5), loss_fn=square, size=4, sequence=True)
 

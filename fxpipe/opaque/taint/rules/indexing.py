@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxpipe.ir.axis_rules import table
 from fxpipe.ir.axis_rules.axis_map import named_axes
 from fxpipe.opaque.taint.bits import (
     COUNT,
