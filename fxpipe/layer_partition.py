@@ -15,8 +15,10 @@ from fxpipe.layer_list import FunctionLayer
 from fxpipe.partition.search.cuts import min_max_path
 
 
-def stage_layers(model: nn.Module, partition: Any, ranks: int) -> tuple[tuple[str, ...], ...]:
-    """The names of each stage's layers."""
+def stage_layers(
+    model: nn.Module, partition: str | Sequence[int], ranks: int
+) -> tuple[tuple[str, ...], ...]:
+    """The names of each stage's layers, as `partition` divides them."""
     if not isinstance(model, nn.Sequential):
         raise TypeError(
             f"partition divides a list of layers or an nn.Sequential, not a "
@@ -30,7 +32,8 @@ def stage_layers(model: nn.Module, partition: Any, ranks: int) -> tuple[tuple[st
     return tuple(tuple(names[start:end]) for start, end in pairwise(bounds))
 
 
-def _bounds(layers: list[nn.Module], partition: Any, ranks: int) -> list[int]:
+def _bounds(layers: list[nn.Module], partition: str | Sequence[int], ranks: int) -> list[int]:
+    """The first layer of each stage, and then the number of layers."""
     method = partition.lower() if isinstance(partition, str) else ""
     if method == "uniform":
         each, extra = divmod(len(layers), ranks)
@@ -39,7 +42,7 @@ def _bounds(layers: list[nn.Module], partition: Any, ranks: int) -> list[int]:
         trained = [sum(p.numel() for p in m.parameters() if p.requires_grad) for m in layers]
         return _balanced(trained, ranks)
     if method.startswith("type:"):
-        return _balanced(_of_type(layers, partition[len("type:") :]), ranks)
+        return _balanced(_of_type(layers, str(partition)[len("type:") :]), ranks)
     if not isinstance(partition, (list, tuple)):
         raise ValueError(
             f"partition={partition!r}: give 'uniform', 'parameters', 'type:<regex>', or a list "
@@ -55,27 +58,28 @@ def _bounds(layers: list[nn.Module], partition: Any, ranks: int) -> list[int]:
 
 
 def _of_type(layers: list[nn.Module], pattern: str) -> list[int]:
-    kinds = list(map(_kind, layers))
+    """1 for each layer whose type's name matches `pattern`, and 0 for the others."""
+    names = list(map(_type_name, layers))
     try:
-        found = [int(bool(re.search(pattern, kind, re.IGNORECASE))) for kind in kinds]
+        found = [int(bool(re.search(pattern, name, re.IGNORECASE))) for name in names]
     except re.error as error:
         raise ValueError(f"partition='type:{pattern}' is no regular expression: {error}.") from None
     if not any(found):
         raise ValueError(
             f"partition='type:{pattern}' matches no layer. Match some of: "
-            f"{', '.join(dict.fromkeys(kinds))}."
+            f"{', '.join(dict.fromkeys(names))}."
         )
     return found
 
 
-def _kind(layer: Any) -> str:
+def _type_name(layer: Any) -> str:
     if isinstance(layer, FunctionLayer):
         layer = (*layer.modules_passed, layer.function)[0]
     return getattr(layer, "__name__", type(layer).__name__)
 
 
 def _balanced(weights: Sequence[int], stages: int) -> list[int]:
-    """Makes the heaviest stage lightest. Layers that weigh nothing stay with the one before."""
+    """Bounds that minimise the heaviest stage. A layer of weight 0 stays with the one before."""
     totals = np.cumsum([0, *weights], dtype=float)
 
     def cost(stage: int, start: np.ndarray, end: np.ndarray) -> np.ndarray:

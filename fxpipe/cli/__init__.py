@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 
-from fxpipe._torch.patches import suppress_output
+from fxpipe._torch.patches import redirect_stdout, suppress_output
 from fxpipe.cli.arguments import parse
-from fxpipe.cli.terminal import NegativeAnswer, Progress, complain, one_line, say
+from fxpipe.cli.terminal import NegativeAnswer, Progress, one_line, print_answer
 
-ANSWER_IS_NO, MISTAKE, INTERRUPTED = 1, 2, 130
+# Exit statuses
+ANSWER_IS_NO = 1
+MISTAKE = 2
+INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,17 +22,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         quiet = redirect_stdout if options.debug else suppress_output
         with quiet(sys.stderr), Progress(sys.stderr) as progress:
             progress("Starting")
-            commands = importlib.import_module("fxpipe.cli.commands")
+            from fxpipe.cli import commands  # which imports torch
+
             answer = getattr(commands, options.command)(options, progress)
-    except NegativeAnswer as refusal:
-        complain(one_line(refusal))
+    except NegativeAnswer as error:
+        print(one_line(error), file=sys.stderr)
         return ANSWER_IS_NO
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception as error:
         if options.debug:
             raise
-        complain(f"fxpipe: {one_line(error)}")
+        print(f"fxpipe: {one_line(error)}", file=sys.stderr)
         return MISTAKE
-    say(answer)
+    print_answer(answer)
     return 0

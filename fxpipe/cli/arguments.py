@@ -10,8 +10,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from fxpipe._text import DTYPE_NAMES, parse_bytes
+from fxpipe.partition.schedule.named import canonical_name, schedule_names
+
 FORMATS = {".txt": "table", ".md": "markdown", ".csv": "csv", ".json": "json", ".html": "html"}
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 _MODEL = (
     "a Hugging Face name or folder, a timm or torchvision name, or file.py:function. "
     "hf:, timm: or torchvision: in front chooses the library"
@@ -24,12 +26,16 @@ _EXAMPLES = """examples:
 
 
 class InputOption(NamedTuple):
+    """One `--input`."""
+
     name: str | None
     shape: tuple[int, ...]  # of one row
     integer: bool
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, without the usage text."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"fxpipe: {' '.join(message.split())}. See {self.prog} --help.\n")
 
@@ -43,6 +49,7 @@ class _Version(argparse.Action):
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    """The options of a command line, or of `sys.argv`. Exits with status 2 on a mistake."""
     parser = _Parser(
         prog="fxpipe",
         description="Pipeline parallelism for any PyTorch model.",
@@ -59,14 +66,14 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
     plan = command("plan", "say whether a model fits, where to cut it, and how fast it would run")
     _add_output(plan)
-    _add_model(plan, "4 for each device", "1024, or the model's most")
+    _add_model(plan, batch="4 for each device", seq="1024, or the model's most")
     _add_planner(plan)
     _add_layout(plan)
 
     verify = command("verify", "compare a pipelined training step with the unsplit model's")
     export = command("export", "write a readable Python file for each stage, with its weights")
     for runner in (verify, export):
-        _add_model(runner, "4", "32", runs=True)
+        _add_model(runner, batch="4", seq="32", runs=True)
         _add_planner(runner, runs=True)
     export.add_argument("folder", nargs="?", type=Path, help="where to write (default: stages)")
     export.add_argument("-o", "--output", "--out", type=Path, metavar="FOLDER", help="the same")
@@ -83,6 +90,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _add_model(parser: argparse.ArgumentParser, batch: str, seq: str, runs: bool = False) -> None:
+    """`batch` and `seq` describe the defaults. With `runs`, the command needs real weights."""
     parser.add_argument("model", help=_MODEL)
     add = parser.add_argument_group("the model and its batch").add_argument
     add("--batch", "--batch-size", type=_count(2**20), metavar="N", help=f"rows (default: {batch})")
@@ -117,9 +125,19 @@ def _add_planner(parser: argparse.ArgumentParser, runs: bool = False) -> None:
         help="such as 8xH100, 4xA100+4xH100, hardware.json, cuda:0,cuda:1 or a count "
         "(default: this machine's)",
     )
-    add("--memory-limit", metavar="SIZE", help="per rank, such as 40GB or '40 GiB' (default: 90%%)")
+    add(
+        "--memory-limit",
+        type=_argument_type(parse_bytes),
+        metavar="SIZE",
+        help="per rank, such as 40GB or '40 GiB' (default: 90%%)",
+    )
     add("--microbatches", type=_count(2**20), metavar="N", help="how many")
-    add("--schedule", metavar="NAME", help="such as 1f1b, interleaved or zb-v")
+    add(
+        "--schedule",
+        type=_argument_type(canonical_name),
+        metavar="NAME",
+        help=f"one of {', '.join(schedule_names())}",
+    )
     add(
         "--split-at",
         type=lambda text: [name.strip() for name in text.split(",")],
@@ -162,9 +180,22 @@ def _add_output(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _argument_type(read: Callable[[str], object]) -> Callable[[str], object]:
+    """Makes argparse show the message of a ValueError from `read`, in place of its own."""
+
+    def convert(text: str) -> object:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
+
+    return convert
+
+
 def _count(most: int) -> Callable[[str], int]:
+    """Reads a whole number up to `most`. As context lengths are quoted, 8k is 8,192."""
+
     def count(text: str) -> int:
-        """As context lengths are quoted, 8k is 8,192."""
         match = re.fullmatch(r"(\d{1,12}|\d{1,3}(?:[,_]\d{3})+)\s*([km]?)", text.strip().lower())
         number = match and int(re.sub("[,_]", "", match[1])) * 1024 ** " km".index(match[2] or " ")
         if not number or number > most:
@@ -180,8 +211,8 @@ def _devices(text: str) -> int | str:
 
 def _dtype(text: str) -> str:
     name = text.strip().lower().removeprefix("torch.")
-    if (name := _DTYPES.get(name, name)) not in _DTYPES.values():
-        raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(_DTYPES)}")
+    if (name := DTYPE_NAMES.get(name, name)) not in DTYPE_NAMES.values():
+        raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(DTYPE_NAMES)}")
     return name
 
 
@@ -198,6 +229,7 @@ def _input(text: str) -> InputOption:
 
 
 def _setting(text: str) -> tuple[str, Any]:
+    """Reads NAME=VALUE. The value is JSON, a Python constant such as None, or else text."""
     name, equals, given = (part.strip() for part in text.partition("="))
     if not (name and equals):
         raise argparse.ArgumentTypeError(f"{text!r} is not like num_hidden_layers=40")
@@ -208,7 +240,7 @@ def _setting(text: str) -> tuple[str, Any]:
 
 
 def _output(text: str) -> Path:
-    """Refuses now what would otherwise fail after the work."""
+    """An output file's path. Refuses now what would otherwise fail after the work."""
     path = Path(os.path.expanduser(text))
     if path.suffix.lower() not in FORMATS:
         raise argparse.ArgumentTypeError(f"{text!r} should end in one of {', '.join(FORMATS)}")

@@ -13,27 +13,27 @@ from fxpipe.partition.plan import Plan
 
 
 def plan(options: Namespace, progress: Progress) -> str:
+    """Plans the model, without its weights or the hardware."""
     job = CommandJob(options, progress, runs=False, trains=not options.inference)
     with job.working("Tracing and planning"):
-        best, *others = job.layouts() if options.recommend else [job.plan()]
+        best, *others = job.recommend() if options.recommend else [job.plan()]
     return _deliver(PlanReport(best, heading(job), verdict(job, best, others)), options)
 
 
 def show(options: Namespace, progress: Progress) -> str:
+    """Prints or draws a saved plan."""
     return _deliver(PlanReport(Plan.load(options.plan)), options)
 
 
 def verify(options: Namespace, progress: Progress) -> str:
+    """Compares a pipelined step with the unsplit model's."""
     job = CommandJob(options, progress, runs=True, trains=not options.inference)
     with job.working("Tracing and planning"):
         pipe = job.pipeline()
         # A small batch is fastest whole, but then cutting and joining it would go unchecked.
-        must_stay_whole = notes_say(pipe.plan, "overlap")
-        if pipe.plan.microbatches == 1 and not (
-            must_stay_whole or options.microbatches or options.plan
-        ):
-            job.constraints["microbatches"] = 2
-            pipe = job.pipeline()
+        may_divide = not (options.microbatches or options.plan or notes_say(pipe.plan, "overlap"))
+        if pipe.plan.microbatches == 1 and may_divide:
+            pipe = job.pipeline(microbatches=2)
     with job.working("Running it split and unsplit"):
         planned = pipe.plan
         report = pipe.verify(*job.workload.args, **job.workload.kwargs)
@@ -41,6 +41,7 @@ def verify(options: Namespace, progress: Progress) -> str:
 
 
 def export(options: Namespace, progress: Progress) -> str:
+    """Writes the stages as a Python package."""
     folder = options.folder or options.output or Path("stages")
     if options.train and options.inference:
         raise ValueError("--train and --inference ask for different graphs. Pass one of them.")
@@ -58,7 +59,8 @@ def export(options: Namespace, progress: Progress) -> str:
     return PlanReport(pipe.plan, heading(job), [done]).render("table")
 
 
-def _deliver(answer: PlanReport, options: Namespace) -> str:
+def _deliver(report: PlanReport, options: Namespace) -> str:
+    """Writes the `-o` files, and returns the text to print."""
     for path in options.output:
-        answer.write(path)
-    return answer.render(options.format or "table")
+        report.write(path)
+    return report.render(options.format or "table")

@@ -28,28 +28,37 @@ _PLAIN = re.compile(
 
 @dataclass(frozen=True)
 class PlanReport:
+    """A plan with the sentences that go before and after it."""
+
     plan: Plan
     heading: Sequence[str] = ()  # what was planned
     verdict: Sequence[str] = ()
 
     def render(self, form: str) -> str:
+        """The report in one of `FORMATS`."""
         return getattr(self, f"_{form}")()
 
     def write(self, path: Path) -> None:
+        """Writes the format that the suffix names."""
         form = FORMATS[path.suffix.lower()]
         # Without the mark, Excel reads a CSV file in the machine's own code page.
         path.write_text(self.render(form), encoding="utf-8-sig" if form == "csv" else "utf-8")
 
     def _table(self) -> str:
-        parts = (paragraphs(self.heading), str(self.plan), paragraphs(self.verdict))
+        parts = (_paragraphs(self.heading), str(self.plan), _paragraphs(self.verdict))
         return "\n\n".join(filter(None, parts)) + "\n"
 
     def _markdown(self) -> str:
         plan = self.plan
-        rows = [map(_markdown, table.cells(plan, index)) for index in range(len(plan.stages))]
+        rows = [
+            map(_escape_markdown, table.cells(plan, index)) for index in range(len(plan.stages))
+        ]
         grid = tabulate(rows, table.HEADERS, "pipe", disable_numparse=True, colalign=table.ALIGN)
         after = (*table.summary(plan), *plan.notes, *self.verdict)
-        return "\n\n".join([*map(_markdown, self.heading), grid, *map(_markdown, after)]) + "\n"
+        return (
+            "\n\n".join([*map(_escape_markdown, self.heading), grid, *map(_escape_markdown, after)])
+            + "\n"
+        )
 
     def _csv(self) -> str:
         plan, text = self.plan, io.StringIO()
@@ -57,15 +66,15 @@ class PlanReport:
             {
                 "stage": index,
                 "rank": stage.rank,
-                "device": _cell(stage.device),
-                "modules": _cell(stage.modules),
+                "device": _escape_csv(stage.device),
+                "modules": _escape_csv(stage.modules),
                 "parameters": table.parameter_count(plan, stage),
                 "seconds": stage.seconds,
                 "memory_bytes": stage.memory_bytes,
                 "sent_bytes": stage.sent_bytes,
                 "recompute": int(stage.recompute),
                 "rank_peak_bytes": plan.peak_bytes[stage.rank],
-                "schedule": _cell(plan.schedule),
+                "schedule": _escape_csv(plan.schedule),
                 "data_parallel": plan.data_parallel,
                 "tensor_parallel": plan.tensor_parallel,
                 "microbatches": plan.microbatches,
@@ -85,16 +94,16 @@ class PlanReport:
         return page(self.plan, [*self.heading, *self.verdict])
 
 
-def paragraphs(lines: Sequence[str]) -> str:
+def _paragraphs(lines: Sequence[str]) -> str:
     fill = textwrap.TextWrapper(table.WIDTH, break_on_hyphens=False, break_long_words=False).fill
     return "\n".join(fill(printable(line)) for line in lines)
 
 
-def _markdown(text: str) -> str:
+def _escape_markdown(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
 
 
-def _cell(text: str) -> str:
+def _escape_csv(text: str) -> str:
     """An apostrophe keeps `=A1` from running, and `0-3` from becoming a date."""
     text = printable(text)
     return text if _PLAIN.match(text) else f"'{text}"

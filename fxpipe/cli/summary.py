@@ -11,20 +11,24 @@ from fxpipe.partition.plan import Plan
 
 
 def heading(job: CommandJob) -> list[str]:
+    """Says which model and batch were planned for."""
     model, options = job.workload.model, job.options
     size = format_count(sum(parameter.numel() for parameter in model.parameters()))
     dtype = str(dtype_of(model)).removeprefix("torch.")
-    share = f", in each of {job.replicas} replicas" * (job.replicas > 1)
+    autocast = f", autocast to {options.autocast}" if options.autocast else ""
+    share = f", in each of {job.replicas} replicas" if job.replicas > 1 else ""
     return [
         f"{options.model}: {type(model).__name__} from {job.workload.source}, {size} "
-        f"parameters in {dtype}{f', autocast to {options.autocast}' * bool(options.autocast)}.",
+        f"parameters in {dtype}{autocast}.",
         f"{'Training' if job.trains else 'Inference'} on {job.workload.shapes()}{share}.",
         *job.workload.notes,
     ]
 
 
 def verdict(job: CommandJob, plan: Plan, others: Sequence[Plan]) -> list[str]:
-    peaks, workload = plan.peak_bytes, job.workload
+    """Says how well the plan fits and how fast it is. `others` are the next best layouts."""
+    peaks = plan.peak_bytes
+    workload = job.workload
     if notes_say(plan, "count only the weights"):
         return [
             f"The weights and their state fit on {job.hardware}. The model could "
@@ -39,7 +43,7 @@ def verdict(job: CommandJob, plan: Plan, others: Sequence[Plan]) -> list[str]:
     if amount and plan.step_seconds:
         speed = format_count(amount * job.replicas / plan.step_seconds)
         lines.append(f"Predicted speed: {speed} {unit}/s.")
-    if job.compares:
+    if job.recommends:
         lines += [
             f"Fastest: {_layout(plan)}.",
             *(f"Next: {_layout(other)}." for other in others),

@@ -6,13 +6,12 @@ import os
 import re
 import shutil
 import sys
-import threading
-import time
 import traceback
 from pathlib import Path
 from typing import Self, TextIO
 
 _LONGEST = 700  # characters of an error
+# The library's option names, which errors should give as the command line's flags.
 _KEYWORDS = re.compile(
     r"(?<![\w./'-])(memory_limit|split_at|optimizer_slots|(?:data|tensor|pipeline|sequence)_parallel"
     r"|(?:devices|microbatches|schedule)(?==))(=?)"
@@ -20,50 +19,38 @@ _KEYWORDS = re.compile(
 
 
 class NegativeAnswer(Exception):
-    """The question was sound, and the answer is no."""
+    """The command was valid, and its answer is no: the model does not fit, or results differ."""
 
 
 class Progress:
-    """Names the work in hand, and how long it has taken, on a line that it clears afterwards."""
+    """On a terminal, names the work in hand on one line, which it clears at the end."""
 
     def __init__(self, stream: TextIO) -> None:
-        self._stream, self._task, self._began = stream, "", time.monotonic()
-        self._done = threading.Event()
-        self._ticker = threading.Thread(target=self._tick, daemon=True)
+        self._stream = stream
+        self._width = 0  # of the text now shown
 
     def __call__(self, task: str) -> None:
-        self._task = task
+        self._show(f"{task}..."[: shutil.get_terminal_size().columns - 1])
 
     def __enter__(self) -> Self:
-        if self._stream.isatty():
-            self._ticker.start()
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._done.set()
-        if self._ticker.is_alive():
-            self._ticker.join()
+        self._show("")
 
-    def _tick(self) -> None:
-        width = 0
-        while not self._done.wait(0.25):
-            line = f"{self._task}... {time.monotonic() - self._began:.0f} s"
-            line = line[: shutil.get_terminal_size().columns - 1]
-            width = max(width, len(line))
-            print(line.ljust(width), end="\r", file=self._stream, flush=True)
-        print(" " * width, end="\r", file=self._stream, flush=True)
+    def _show(self, line: str) -> None:
+        if self._stream.isatty():
+            print(line.ljust(self._width), end="\r", file=self._stream, flush=True)
+            self._width = len(line)
 
 
-def say(answer: str) -> None:
+def print_answer(answer: str) -> None:
+    """Prints to standard output, whatever its encoding, and even if its reader has gone."""
     encoding = sys.stdout.encoding or "utf-8"
     try:
         print(answer.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
     except BrokenPipeError:  # The reader has seen enough, and Python must not flush again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def complain(line: str) -> None:
-    print(line, file=sys.stderr)
 
 
 def one_line(error: BaseException) -> str:

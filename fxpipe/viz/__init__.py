@@ -1,1 +1,1 @@
-"""Plans and recorded steps as HTML with inline SVG, and as Perfetto traces."""
+"""Plans as tables, and plans and recorded steps as HTML with inline SVG or Perfetto traces."""

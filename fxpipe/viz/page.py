@@ -1,14 +1,14 @@
-"""The report: figures, pictures and the table, with no script and nothing to fetch."""
+"""A plan's HTML report: figures, pictures and the table, with no script and nothing to fetch."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from fxpipe._text import format_bytes, format_seconds
+from fxpipe._text import counted, format_bytes, format_seconds
 from fxpipe.partition.plan import Plan
 from fxpipe.viz import table, timelines
-from fxpipe.viz.cost_chart import costs
-from fxpipe.viz.spans import NAMES, ActionSpan, predicted
+from fxpipe.viz.cost_chart import cost_chart
+from fxpipe.viz.spans import KIND_NAMES, ActionSpan, predicted
 from fxpipe.viz.svg import Markup, tag
 
 Spans = Sequence[Sequence[ActionSpan]]  # by rank
@@ -48,6 +48,7 @@ _STYLE = Markup("""
 
 
 def page(plan: Plan, about: Sequence[str] = (), recorded: Spans | None = None) -> str:
+    """The report as a whole document. `about` has sentences for its top."""
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -75,53 +76,57 @@ def figure(plan: Plan, about: Sequence[str] = (), recorded: Spans | None = None)
 
 
 def _title(plan: Plan) -> str:
-    stages, ranks = len(plan.stages), len(plan.actions)
-    title = f"{stages} stage{'s' * (stages > 1)} on {ranks} rank{'s' * (ranks > 1)}"
-    return title + f", each {plan.parallelism}" * (plan.parallelism.copies > 1)
+    title = f"{counted(len(plan.stages), 'stage')} on {counted(plan.pipeline_parallel, 'rank')}"
+    return f"{title}, each {plan.parallelism}" if plan.parallelism.copies > 1 else title
 
 
 def _tiles(plan: Plan, recorded: Spans | None) -> Iterator[Markup]:
+    """The headline figures."""
     tiles = {"predicted step": format_seconds(plan.step_seconds)}
     if recorded:
         tiles["recorded, first action to last"] = format_seconds(_end(recorded))
     tiles["predicted idle"] = f"{plan.bubble:.1%}"
     tiles["on the fullest rank"] = format_bytes(max(plan.peak_bytes))
-    tiles[f"micro-batch{'es' * (plan.microbatches > 1)}"] = str(plan.microbatches)
+    tiles["micro-batches" if plan.microbatches > 1 else "micro-batch"] = str(plan.microbatches)
     if plan.even_split_seconds and plan.step_seconds:
         tiles["the speed of an even split"] = f"{plan.even_split_seconds / plan.step_seconds:.2f}x"
     return (tag("div", tag("b", number), caption) for caption, number in tiles.items())
 
 
 def _pictures(plan: Plan, recorded: Spans | None) -> Iterator[Markup]:
-    forecast, expected = plan.forecast, predicted(plan)
+    """A section for each chart that there is data for."""
+    forecast = plan.forecast
+    expected = predicted(plan)
     schedules = {"Predicted schedule": expected, "Recorded schedule": recorded}
     seconds = max((_end(spans) for spans in schedules.values() if spans), default=0) or 1e-6
     if forecast and forecast.parts and expected:
         hint = tag("span", "up: time per micro-batch; down: weights and their state; dashed: cuts")
-        yield _section("Cost along the model", [hint], costs(plan, forecast))
+        yield _section("Cost along the model", [hint], cost_chart(plan, forecast))
     else:
         yield tag("p", "This plan was saved without its timeline. Make it again to see it drawn.")
     kinds = {action.kind for actions in plan.actions for action in actions}
-    keys = [_key(timelines.COLOURS[kind][0], name) for kind, name in NAMES.items() if kind in kinds]
+    keys = [
+        _key(timelines.COLOURS[kind][0], name) for kind, name in KIND_NAMES.items() if kind in kinds
+    ]
     if len(plan.stages) > len(plan.actions):
         keys.append(tag("span", "a rank's stages alternate between dark and light"))
     for name, spans in schedules.items():
         if spans:
-            yield _section(name, keys, timelines.timeline(name, plan, spans, seconds))
+            yield _section(name, keys, timelines.schedule_chart(name, plan, spans, seconds))
     if forecast and expected:
         keys = [
-            _key(timelines.LASTING, "weights and their state"),
-            _key(timelines.PASSING, "activations and copies"),
+            _key(timelines.RESIDENT, "weights and their state"),
+            _key(timelines.TRANSIENT, "activations and copies"),
         ]
         if min(forecast.limits) < 2 * max(plan.peak_bytes):
             keys.append(_key(timelines.LIMIT, "limit"))
         yield _section(
-            "Predicted memory", keys, timelines.memory(plan, forecast, expected, seconds)
+            "Predicted memory", keys, timelines.memory_chart(plan, forecast, expected, seconds)
         )
 
 
 def _section(title: str, keys: Iterable[Markup], chart: Markup) -> Markup:
-    """A form keeps its zoom buttons apart from those of other charts."""
+    """A chart under its title and legend. The form keeps its zoom buttons to itself."""
     buttons = (
         tag("label", tag("input", type="radio", name="zoom", value=times, **on), f"{times}x")
         for times, on in ((1, {"checked": ""}), (4, {}), (16, {}))

@@ -1,4 +1,4 @@
-"""What really ran: drawn beside the prediction, or saved for Perfetto."""
+"""What `pipe.record()` gives: real times, drawn beside the prediction or saved for Perfetto."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fxpipe._text import format_seconds
+from fxpipe._text import counted, format_seconds
 from fxpipe.partition.plan import Plan
 from fxpipe.viz.page import figure, page
-from fxpipe.viz.spans import NAMES, ActionSpan, predicted
+from fxpipe.viz.spans import KIND_NAMES, ActionSpan, predicted
 
 
 class RecordedLane(NamedTuple):
-    """One rank of one copy of the pipeline."""
+    """The recorded actions of one rank of one copy of the pipeline."""
 
     rank: int
     name: str
@@ -25,7 +25,7 @@ class RecordedLane(NamedTuple):
 
 @dataclass(repr=False)
 class Recording:
-    """Empty until its `with` block ends."""
+    """The actions of the steps inside `with pipe.record()`. It is empty until that block ends."""
 
     plan: Plan | None = None  # of the last step
     lanes: list[RecordedLane] = field(default_factory=list)
@@ -59,11 +59,12 @@ class Recording:
     def __repr__(self) -> str:
         if self.plan is None:
             return "Nothing is recorded. Run a step inside `with pipe.record()`, and let it end."
-        steps, rows = len(self.lanes[0].steps), self.last_step
+        steps = counted(len(self.lanes[0].steps), "step")
+        rows = self.last_step
         seconds = max(row[-1].end for row in rows)
         busy = sum(span.end - span.start for row in rows for span in row)
         return (
-            f"{steps} step{'s' * (steps > 1)} recorded. The last took {format_seconds(seconds)} "
+            f"{steps} recorded. The last took {format_seconds(seconds)} "
             f"from its first action to its last, {1 - busy / (seconds * len(rows)):.1%} idle; the "
             f"plan predicts {format_seconds(self.plan.step_seconds)}, {self.plan.bubble:.1%} idle."
         )
@@ -74,7 +75,7 @@ class Recording:
         return self.plan
 
     def _last_rows(self) -> list[list[ActionSpan]]:
-        """Where the pipeline has copies, those of the first."""
+        """Each rank's actions in the last step. Where the pipeline has copies, the first one's."""
         first = {lane.rank: lane for lane in reversed(self.lanes)}
         return [first[rank].steps[-1] for rank in range(len(self._plan().actions))]
 
@@ -82,6 +83,7 @@ class Recording:
 def _events(
     group: int, title: str, rows: list[tuple[str, list[ActionSpan]]]
 ) -> Iterator[dict[str, Any]]:
+    """Chrome trace events for one group of tracks, each a name with its actions."""
     yield {"ph": "M", "name": "process_name", "pid": group, "args": {"name": title}}
     for index, (name, spans) in enumerate(rows):
         # Perfetto takes a thread's number to be unique, and no process's.
@@ -92,7 +94,7 @@ def _events(
             start, end = round(span.start * 1e6), round(span.end * 1e6)
             yield {
                 "ph": "X",
-                "name": NAMES[span.kind],
+                "name": KIND_NAMES[span.kind],
                 **track,
                 "ts": start,
                 "dur": end - start,

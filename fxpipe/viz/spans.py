@@ -7,10 +7,18 @@ from typing import NamedTuple
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.schedule.actions import ActionKind, B, F, I, R, W
 
-NAMES = {F: "forward", B: "backward", I: "input gradient", W: "weight gradient", R: "recompute"}
+KIND_NAMES = {
+    F: "forward",
+    B: "backward",
+    I: "input gradient",
+    W: "weight gradient",
+    R: "recompute",
+}
 
 
 class ActionSpan(NamedTuple):
+    """An action with its start and end."""
+
     kind: ActionKind
     stage: int
     microbatches: tuple[int, ...]  # Weight gradients are computed for several at once.
@@ -26,7 +34,8 @@ class ActionSpan(NamedTuple):
         return self._replace(start=self.start + seconds, end=self.end + seconds)
 
     def __str__(self) -> str:
-        return f"{NAMES[self.kind].capitalize()} of stage {self.stage}, micro-batch {self.numbers}"
+        kind = KIND_NAMES[self.kind].capitalize()
+        return f"{kind} of stage {self.stage}, micro-batch {self.numbers}"
 
 
 def predicted(plan: Plan) -> list[list[ActionSpan]] | None:

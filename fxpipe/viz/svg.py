@@ -31,10 +31,13 @@ def tag(name: str, /, *children: str | Iterable[str], **attributes: object) -> M
     )
     parts = (part for child in children for part in ([child] if isinstance(child, str) else child))
     inside = "".join(part if isinstance(part, Markup) else _escape(part) for part in parts)
-    return Markup(f"<{name}{opening}>" + f"{inside}</{name}>" * (name not in ("input", "meta")))
+    if name in ("input", "meta"):  # void elements
+        return Markup(f"<{name}{opening}>")
+    return Markup(f"<{name}{opening}>{inside}</{name}>")
 
 
 def box(left: float, right: float, top: float, height: float, tip: str, **style: object) -> Markup:
+    """A rectangle, with `tip` as its tooltip."""
     title = [tag("title", tip)] if tip else []
     width = _percent(right - left)
     return tag("rect", title, x=_percent(left), width=width, y=top, height=height, **style)
@@ -44,11 +47,11 @@ def label(text: str, x: float, y: float, anchor: str = "middle", **style: object
     return tag("text", text, x=_percent(x), y=y, text_anchor=anchor, **style)
 
 
-def upright(x: float, top: float, bottom: float, **style: object) -> Markup:
+def vertical_line(x: float, top: float, bottom: float, **style: object) -> Markup:
     return tag("line", x1=_percent(x), x2=_percent(x), y1=top, y2=bottom, **style)
 
 
-def level(y: float, **style: object) -> Markup:
+def horizontal_line(y: float, **style: object) -> Markup:
     return tag("line", x1=0, x2="100%", y1=y, y2=y, **style)
 
 
@@ -65,7 +68,7 @@ def chart(
     body: Iterable[Markup],
     right: Iterable[Markup],
 ) -> Markup:
-    """The body scrolls when it is zoomed, and the margins on either side of it stay."""
+    """A chart whose body scrolls when it is zoomed, between two margins that stay."""
     plot = tag("svg", body, height=height, width="100%", role="img", aria_label=name)
     return tag(
         "div",

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from tabulate import tabulate
 
-from fxpipe._text import format_bytes, format_count, format_seconds, printable
+from fxpipe._text import counted, format_bytes, format_count, format_seconds, printable
 from fxpipe.partition.plan import Plan, PlanStage
 
 WIDTH = 100
@@ -19,6 +19,7 @@ _MODULES = HEADERS.index("modules")
 
 
 def render(plan: Plan) -> str:
+    """The text that printing a plan gives."""
     rows = [cells(plan, index) for index in range(len(plan.stages))]
     # The module ranges get the width that the other columns leave, and wrap within it.
     widths = [
@@ -39,10 +40,11 @@ def parameter_count(plan: Plan, stage: PlanStage) -> int:
 
 
 def cells(plan: Plan, index: int) -> list[str]:
+    """A stage's row, with a cell for each of `HEADERS`."""
     stage = plan.stages[index]
     device = printable(stage.device)
     return [
-        f"{index}{'*' * stage.recompute}",
+        f"{index}*" if stage.recompute else str(index),
         str(stage.rank),
         device if _columns(device) <= 14 else _wrap(device, 11)[0] + "...",
         printable(stage.modules),
@@ -54,26 +56,27 @@ def cells(plan: Plan, index: int) -> list[str]:
 
 
 def summary(plan: Plan) -> list[str]:
-    batches = f"{plan.microbatches} micro-batch{'es' * (plan.microbatches > 1)}"
-    lines = [
+    """The sentences under the table."""
+    lines = list(_layout(plan)) if plan.parallelism.copies > 1 else []
+    batches = counted(plan.microbatches, "micro-batch", "es")
+    lines.append(
         f"Schedule {plan.schedule}, {batches}. Predicted step {format_seconds(plan.step_seconds)}, "
-        f"{plan.bubble:.1%} idle, at most {format_bytes(max(plan.peak_bytes))} on a rank.",
-        "Time and bytes sent are per micro-batch."
-        + " Stages marked * recompute." * any(stage.recompute for stage in plan.stages),
-    ]
-    if plan.parallelism.copies > 1:
-        lines = [*_layout(plan), *lines]
+        f"{plan.bubble:.1%} idle, at most {format_bytes(max(plan.peak_bytes))} on a rank."
+    )
+    lines.append("Time and bytes sent are per micro-batch.")
+    if any(stage.recompute for stage in plan.stages):
+        lines[-1] += " Stages marked * recompute."
     if plan.even_split_seconds and plan.step_seconds:
+        split = "An even split under 1F1B" if plan.backward else "An even split"
+        ending = "." if plan.even_split_fits else ", and would not fit in memory."
         lines.append(
-            f"An even split{' under 1F1B' * plan.backward} would take "
-            f"{format_seconds(plan.even_split_seconds)}, "
-            f"{plan.even_split_seconds / plan.step_seconds:.2f}x as long"
-            + ("." if plan.even_split_fits else ", and would not fit in memory.")
+            f"{split} would take {format_seconds(plan.even_split_seconds)}, "
+            f"{plan.even_split_seconds / plan.step_seconds:.2f}x as long{ending}"
         )
     pipelined = plan.pipeline_parallel > 1 or plan.parallelism.copies == 1
     if pipelined and plan.one_rank_seconds and plan.one_rank_seconds < 1.05 * plan.step_seconds:
         alone = format_seconds(plan.one_rank_seconds)
-        if len(plan.peak_bytes) == 1:
+        if plan.pipeline_parallel == 1:
             cause = "there is only one rank"
         elif plan.microbatches == 1:
             cause = "with one micro-batch, the ranks take turns"
@@ -84,6 +87,7 @@ def summary(plan: Plan) -> list[str]:
 
 
 def _layout(plan: Plan) -> Iterator[str]:
+    """Sentences about data and tensor parallelism."""
     ranks, copies = plan.pipeline_parallel, plan.parallelism.copies
     yield (
         f"{plan.parallelism} x {ranks} pipeline = {copies * ranks} devices. A row shows one of the "
@@ -103,7 +107,8 @@ def _layout(plan: Plan) -> Iterator[str]:
 
 
 def _columns(text: str) -> int:
-    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+    """The width of `text` in a terminal."""
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
 
 
 def _wrap(text: str, width: int) -> list[str]:

@@ -21,12 +21,12 @@ from fxpipe.viz.svg import (
     Markup,
     box,
     chart,
+    horizontal_line,
     label,
-    level,
     stretched,
     tag,
     ticks,
-    upright,
+    vertical_line,
 )
 
 # Each has a second shade, for every other stage of a rank.
@@ -37,16 +37,17 @@ COLOURS = {
     W: ("#e09112", "#f5c66d"),
     R: ("#8557c9", "#bfa3ea"),
 }
-LASTING, PASSING, LIMIT = "#64748b", "#a5b4ea", "#d1344a"
+RESIDENT, TRANSIENT, LIMIT = "#64748b", "#a5b4ea", "#d1344a"
 _DETAILED = 2000  # Up to this many actions, each is an element with a tooltip.
 
 
-def timeline(
+def schedule_chart(
     name: str, plan: Plan, spans: Sequence[Sequence[ActionSpan]], seconds: float
 ) -> Markup:
     """A row of actions for each rank, with `seconds` across the chart."""
     row = _row_height(len(spans), 34)
-    detailed, end = sum(map(len, spans)) <= _DETAILED, max(s.end for r in spans for s in r)
+    detailed = sum(map(len, spans)) <= _DETAILED
+    end = max(span.end for actions in spans for span in actions)
     body = [
         box(0, end / seconds, rank * row + 1, row - 2, "", fill=BAND) for rank in range(len(spans))
     ]
@@ -58,11 +59,8 @@ def timeline(
         strokes: defaultdict[str, list[str]] = defaultdict(list)
         for span in actions:
             shade = stages.index(span.stage) % 2
-            colour, left, right = (
-                COLOURS[span.kind][shade],
-                span.start / seconds,
-                span.end / seconds,
-            )
+            colour = COLOURS[span.kind][shade]
+            left, right = span.start / seconds, span.end / seconds
             if not detailed:
                 length = (right - left) * GRAIN * 0.94  # The gap tells neighbours apart.
                 strokes[colour].append(f"M{left * GRAIN:.0f} {(rank + 0.5) * row:g}h{length:.0f}")
@@ -75,11 +73,15 @@ def timeline(
         idle.append(f"{max(1 - busy / end, 0) if end else 0:.0%} idle")
     height = row * len(spans) + AXIS
     return chart(
-        name, height, _ranks(len(spans), row), [*body, stretched(paths, height)], _beside(idle, row)
+        name,
+        height,
+        _rank_labels(len(spans), row),
+        [*body, stretched(paths, height)],
+        _right_margin(idle, row),
     )
 
 
-def memory(
+def memory_chart(
     plan: Plan, forecast: Forecast, spans: Sequence[Sequence[ActionSpan]], seconds: float
 ) -> Markup:
     """An area for each rank, all to one scale. A limit shows if a rank gets halfway to it."""
@@ -91,7 +93,8 @@ def memory(
     paths = []
     end = max(span.end for actions in spans for span in actions) / seconds
     for rank, (actions, limit) in enumerate(zip(spans, forecast.limits, strict=True)):
-        floor, scale = (rank + 1) * row - 1, (row - 5) / most
+        floor = (rank + 1) * row - 1
+        scale = (row - 5) / most  # pixels per byte
         heights = [
             (span.start / seconds * GRAIN, round(floor - span.nbytes * scale, 1))
             for span in actions
@@ -100,21 +103,24 @@ def memory(
         least = min(own, *(span.nbytes for span in actions)) * scale
         steps = (f"H{x:.0f}V{y:g}" for (_, was), (x, y) in pairwise([(0, 0), *heights]) if y != was)
         outline = f"M0 {floor}{''.join(steps)}H{end * GRAIN:.0f}V{floor}z"
-        paths.append(tag("path", d=outline, fill=PASSING))
-        paths.append(tag("rect", y=floor - least, width=end * GRAIN, height=least, fill=LASTING))
+        paths.append(tag("path", d=outline, fill=TRANSIENT))
+        paths.append(tag("rect", y=floor - least, width=end * GRAIN, height=least, fill=RESIDENT))
         if limit <= most:
             body.append(
-                level(floor - limit * scale, stroke=LIMIT, opacity=0.6, stroke_dasharray="4 3")
+                horizontal_line(
+                    floor - limit * scale, stroke=LIMIT, opacity=0.6, stroke_dasharray="4 3"
+                )
             )
     height = row * len(spans) + AXIS
-    figures = _beside([format_bytes(peak) for peak in peaks], row)
+    figures = _right_margin([format_bytes(peak) for peak in peaks], row)
     body.append(stretched(paths, height))
-    return chart("Memory over time", height, _ranks(len(spans), row), body, figures)
+    return chart("Memory over time", height, _rank_labels(len(spans), row), body, figures)
 
 
 def _action(
     span: ActionSpan, left: float, right: float, top: float, row: float, colour: str, dark: bool
 ) -> Iterator[Markup]:
+    """One action's box, labelled with its micro-batches if there is room."""
     tip = f"{span}: {format_seconds(span.end - span.start)}"
     edge = min((right - left) * WIDTH / 6, 1.0)
     yield box(left, right, top + 1, row - 2, tip, fill=colour, stroke="#fff", stroke_width=edge)
@@ -124,13 +130,14 @@ def _action(
 
 
 def _time_axis(seconds: float, bottom: float) -> Iterator[Markup]:
+    """Grid lines with their labels, and finer labels for the greatest zoom."""
     coarse = ticks(seconds, 10)
     fine = (n * coarse[1] / 10 for n in range(int(10 * seconds / coarse[1]) + 1) if n % 10)
     labels = (label(format_seconds(tick), tick / seconds, bottom + 16) for tick in fine)
     yield tag("g", labels, class_="fine", display="none")  # until it is fully zoomed
     for tick in coarse:
         x = tick / seconds
-        yield upright(x, 0, bottom + 4, stroke=GRID)
+        yield vertical_line(x, 0, bottom + 4, stroke=GRID)
         anchor = "start" if not tick else "end" if x > 0.98 else "middle"
         yield label(format_seconds(tick) if tick else "0", x, bottom + 16, anchor)
 
@@ -139,9 +146,9 @@ def _row_height(ranks: int, most: int) -> int:
     return max(min(most, most * 10 // (ranks + 4)), 12)
 
 
-def _ranks(count: int, row: float) -> list[Markup]:
+def _rank_labels(count: int, row: float) -> list[Markup]:
     return [label(f"rank {rank}", 0.88, (rank + 0.5) * row + 4, "end") for rank in range(count)]
 
 
-def _beside(texts: Sequence[str], row: float) -> list[Markup]:
+def _right_margin(texts: Sequence[str], row: float) -> list[Markup]:
     return [label(text, 0.1, (rank + 0.5) * row + 4, "start") for rank, text in enumerate(texts)]

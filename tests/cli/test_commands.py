@@ -4,7 +4,6 @@ import io
 import json
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
@@ -18,7 +17,7 @@ def test_help_imports_no_torch():
     command = [sys.executable, "-X", "importtime", "-m", "fxpipe", "plan", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "--devices" in done.stdout
+    assert "--devices" in done.stdout and "interleaved" in done.stdout
     assert "argparse" in imported
     assert not imported & {"torch", "numpy", "tabulate"}
 
@@ -191,24 +190,16 @@ def test_a_mistake_gets_one_line(fxpipe, line, expected):
 
 
 class Terminal(io.StringIO):
-    def __init__(self):
-        super().__init__()
-        self.written = threading.Event()
-
     def isatty(self):
         return True
-
-    def flush(self):
-        self.written.set()
 
 
 def test_progress_shows_on_a_terminal_and_clears_its_line():
     terminal = Terminal()
     with Progress(terminal) as progress:
         progress("Planning")
-        assert terminal.written.wait(60)
-    *shown, cleared, _ = terminal.getvalue().split("\r")
-    assert shown[-1].startswith("Planning...") and cleared == " " * len(shown[-1])
+        progress("Done")
+    assert terminal.getvalue().split("\r") == ["Planning...", "Done...    ", "       ", ""]
 
 
 def test_nothing_but_the_models_own_words_reaches_a_pipe(fxpipe):

@@ -139,7 +139,7 @@ def test_a_saved_plan_comes_back_and_serves_other_calls(device, schedule, tmp_pa
     assert [s.parameters for s in pipe.plan.stages] == [s.parameters for s in plan.stages]
 
 
-def test_other_pins_override_a_plan_but_keep_its_placement(device):
+def test_other_options_override_a_plan_but_keep_its_placement(device):
     model, x = mlp().to(device), torch.randn(64, 16, device=device)
     options = {"devices": [device] * 2, "loss_fn": loss_fn}
     plan = make_plan(model, x, schedule="fthenb", microbatches=8, **options)
@@ -228,11 +228,12 @@ def test_attention_with_dropout_is_one_kernel_on_described_hardware():
         with torch.device("meta"):
             layers = nn.Sequential(*(Attention(dropout) for _ in range(4)))
             x = torch.empty(4, 8, 4096, 64)
-        return make_plan(layers, x, devices="2xH100", loss_fn=loss_fn, microbatches=1)
+        options = dict(devices="2xH100", loss_fn=loss_fn, microbatches=1, schedule="1f1b")
+        return make_plan(layers, x, **options)
 
-    plain, noisy = plan(0.0), plan(0.1)
-    assert noisy.step_seconds == pytest.approx(plain.step_seconds, rel=0.01)
-    assert noisy.peak_bytes == plain.peak_bytes
+    plain, with_dropout = plan(0.0), plan(0.1)
+    assert with_dropout.step_seconds == pytest.approx(plain.step_seconds, rel=0.01)
+    assert with_dropout.peak_bytes == plain.peak_bytes
 
 
 @pytest.mark.parametrize(

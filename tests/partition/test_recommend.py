@@ -1,21 +1,19 @@
 """What the planner counts for tensor ranks and replicas, and which layout it recommends."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
-from fxpipe import Device, Link, Plan, auto_pipeline, make_plan, recommend
+from fxpipe import Device, Link, Plan, make_plan, recommend
 from fxpipe.partition.hardware.devices import CATALOGUE
 from fxpipe.partition.hardware.resolve import resolve_cluster
-from fxpipe.partition.parallelism import Parallelism
+from fxpipe.partition.parallelism import Parallelism, mesh_shape
 from fxpipe.partition.schedule.named import SCHEDULES
 from fxpipe.partition.schedule.simulate import simulate, uniform_stages
 from fxpipe.partition.search.result import DoesNotFit
-from tests.compare import check_step, square
-from tests.models import Net, rows
+from tests.compare import square
 
 WIDTH, DEPTH, TOKENS = 1024, 4, 512
 PLAN = {"*.up": "colwise", "*.down": "rowwise"}
@@ -89,6 +87,20 @@ def test_a_stages_reduction_overlaps_the_stages_before_it():
     assert [seconds(0, 0), seconds(0, 2), seconds(2, 0), seconds(1, 3)] == [6, 6, 8, 8]
 
 
+@pytest.mark.parametrize(
+    ("given", "shape"),
+    [
+        ((None, None, None), (8, 1, 1)),
+        ((None, 2, 2), (2, 2, 2)),
+        ((2, None, None), (2, 4, 1)),
+        ((2, None, 2), (2, 2, 2)),
+        ((None, 3, 4), (1, 3, 4)),
+    ],
+)
+def test_the_pipeline_takes_the_devices_left_or_else_the_replicas_do(given, shape):
+    assert mesh_shape(8, *given) == shape
+
+
 def test_groups_that_leave_a_host_use_the_network():
     card, layout = CATALOGUE["H100"], Parallelism(data=2, tensor=8)
     assert (layout.tensor_ring(card).link, layout.data_ring(card).link) == (card.link, card.network)
@@ -133,14 +145,3 @@ def test_the_recommendation_respects_memory_and_given_sizes():
 def test_sizes_that_miss_the_devices_are_refused(how, options, message):
     with pytest.raises(ValueError, match=message):
         planned("6xH100", 2, how, **options)
-
-
-def test_a_plan_in_format_1_still_runs():
-    path = Path(__file__).parent / "data" / "plan_format_1.json"
-    plan, model, twin = Plan.load(path), Net(), Net()
-    assert (plan.data_parallel, plan.tensor_parallel, plan.pipeline_parallel) == (1, 1, 2)
-    assert Plan.from_json(plan.to_json()) == plan
-    twin.load_state_dict(model.state_dict())
-    pipe = auto_pipeline(model, devices=["cpu"] * 2, loss_fn=square, plan=path)
-    check_step(pipe, twin, rows())
-    assert pipe.plan == plan

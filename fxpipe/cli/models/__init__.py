@@ -1,0 +1,1 @@
+"""Builds the model that a command line names, with a batch for it."""

@@ -16,27 +16,28 @@ _LOADERS = {
 }
 
 
-def load(name: str, order: WorkloadSpec) -> Workload:
+def load(name: str, spec: WorkloadSpec) -> Workload:
+    """Loads from a file, from the library that a prefix names, or from the first to know it."""
     prefix, _, rest = name.partition(":")
     if prefix in _LOADERS and rest:
-        return _LOADERS[prefix](rest, order)
+        return _LOADERS[prefix](rest, spec)
     if match := re.fullmatch(r"(.+\.py)(?::(.*))?", name):
-        return python_file.load(os.path.expanduser(match[1]), match[2], order)
+        return python_file.load(os.path.expanduser(match[1]), match[2], spec)
     if not re.fullmatch(r"\w+(\.[\w-]+)?", name) or _is_local(name):
-        return hugging_face.load(name, order)
+        return hugging_face.load(name, spec)
 
     installed = [library for library in vision.LIBRARIES if importlib.util.find_spec(library)]
     architecture = name.partition(".")[0]
     for library in installed:
         if vision.knows(library, name):
-            return _LOADERS[library](name, order)
+            return _LOADERS[library](name, spec)
     try:
-        return hugging_face.load(name, order)
+        return hugging_face.load(name, spec)
     except hugging_face.ModelNotFound as error:
-        hints = [vision.suggestion(architecture, installed)]
+        message = str(error) + vision.suggestion(architecture, installed)
         if absent := [library for library in vision.LIBRARIES if library not in installed]:
-            hints.append(f"A name from {' or '.join(absent)} needs that library installed.")
-        raise ValueError(" ".join(filter(None, [str(error), *hints]))) from error
+            message += f" A name from {' or '.join(absent)} needs that library installed."
+        raise ValueError(message) from error
 
 
 def _is_local(name: str) -> bool:

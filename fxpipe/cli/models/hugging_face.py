@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import inspect
 import json
 import os
@@ -15,6 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxpipe._text import did_you_mean
+from fxpipe._torch import patches
 from fxpipe.cli.models import vision
 from fxpipe.cli.models.hugging_face_batch import TEXT_TASKS, classes_for, with_batch
 from fxpipe.cli.models.workload import Workload, WorkloadSpec, require
@@ -25,42 +26,47 @@ class ModelNotFound(ValueError):
     """No model was found under a name."""
 
 
-def load(name: str, order: WorkloadSpec) -> Workload:
+def load(name: str, spec: WorkloadSpec) -> Workload:
+    """The model that a hub name, a folder or a config file describes, with a batch for it."""
     # Some layers fetch kernels from the hub, and loading may ask the hub to convert a checkpoint.
-    os.environ.update(USE_HUB_KERNELS="0", DISABLE_SAFETENSORS_CONVERSION="1")
+    patches.set_environment({"USE_HUB_KERNELS": "0", "DISABLE_SAFETENSORS_CONVERSION": "1"})
     name = os.path.expanduser(name).removeprefix("https://huggingface.co/")
     file = _config_file(name)
     try:
         settings = parse_json(file.read_bytes())
     except ValueError as error:
         raise ValueError(f"{file} is not a model's config: {error}.") from None
-    home = str(file.parent) if os.path.exists(name) else name
+    location = str(file.parent) if os.path.exists(name) else name
     if isinstance(settings, dict) and "pretrained_cfg" in settings and "architecture" in settings:
-        return vision.from_timm(f"{'local-dir' if os.path.isdir(home) else 'hf-hub'}:{home}", order)
+        return vision.from_timm(
+            f"{'local-dir' if os.path.isdir(location) else 'hf-hub'}:{location}", spec
+        )
 
     transformers = require("transformers", name)
     transformers.logging.disable_progress_bar()
-    config = _config(transformers, name, settings, order.settings)
-    kind, notes = _model_class(transformers, config), []
-    if (named := (config.architectures or [kind.__name__])[0]) != kind.__name__:
+    config = _config(transformers, name, settings, spec.settings)
+    model_class = _model_class(transformers, config)
+    notes = []
+    if (named := (config.architectures or [model_class.__name__])[0]) != model_class.__name__:
         notes.append(
-            f"Its config names {named}, which transformers lacks; this is {kind.__name__}."
+            f"Its config names {named}, which transformers lacks; this is {model_class.__name__}."
         )
-    if getattr(config, "quantization_config", None) and not order.pretrained:
+    if getattr(config, "quantization_config", None) and not spec.pretrained:
         notes.append("Its quantization is left out: the weights count at their full size.")
-    dtype = order.dtype or (torch.float32 if order.precise else config.dtype)
-    if order.pretrained:
-        model, missing = _pretrained(kind, home, config, dtype)
+    dtype = spec.dtype or (torch.float32 if spec.precise else config.dtype)
+    if spec.pretrained:
+        model, missing = _load_pretrained(model_class, location, config, dtype)
         if missing:
             notes.append(f"Weights that its files lack are random: {', '.join(missing):.200}.")
     else:
-        model = order.build(lambda: kind._from_config(config, dtype=dtype or torch.float32))
-    workload = with_batch(model, "transformers", order)
+        model = spec.build(lambda: model_class._from_config(config, dtype=dtype or torch.float32))
+    workload = with_batch(model, "transformers", spec)
     workload.notes += notes
     return workload
 
 
 def _config_file(name: str) -> Path:
+    """The path of the model's config, which is downloaded if the name is not a local one."""
     path = Path(name)
     if path.is_dir():
         if not (path / "config.json").is_file():
@@ -97,42 +103,43 @@ def _config_file(name: str) -> Path:
 
 
 def _config(transformers: Any, name: str, settings: Any, changes: Mapping[str, Any]) -> Any:
-    kind = settings.get("model_type") if isinstance(settings, dict) else None
-    if not isinstance(kind, str):
+    """The config object for the JSON in `settings`, with the `--set` options in `changes`."""
+    model_type = settings.get("model_type") if isinstance(settings, dict) else None
+    if not isinstance(model_type, str):
         raise ValueError(
             f"{name} is not a transformers model: its config has no model_type. Write a function "
             "that returns the model, and pass file.py:function. For a saved plan, use fxpipe show."
         )
-    if kind not in transformers.CONFIG_MAPPING:
-        remedy = "It needs its own code, which fxpipe does not run"
+    if model_type not in transformers.CONFIG_MAPPING:
+        remedy = "A later version may have it"
+        if "auto_map" in settings:
+            remedy = "It needs its own code, which fxpipe does not run"
         raise ValueError(
-            f"{name} is of type {kind!r}, which transformers {transformers.__version__} lacks. "
-            f"{remedy if 'auto_map' in settings else 'A later version may have it'}. To use your "
-            "own code, pass file.py:function."
+            f"{name} is of type {model_type!r}, which transformers {transformers.__version__} "
+            f"lacks. {remedy}. To use your own code, pass file.py:function."
         )
     settings = _without_kernels(settings)
-    config = _read(transformers, settings)
+    config = _read_config(transformers, settings)
     for key, given in changes.items():
         *parents, last = key.split(".")
         holder = reduce(lambda parent, child: getattr(parent, child, None), parents, config)
         if not hasattr(holder, last):
-            near = difflib.get_close_matches(last, vars(holder or config), n=1)
-            hint = f" Did you mean {near[0]}?" if near else ""
+            hint = did_you_mean(last, vars(holder or config), show=str)
             raise ValueError(f"--set names {key!r}, which the config of {name} lacks.{hint}")
         level = reduce(lambda parent, child: parent.setdefault(child, {}), parents, settings)
         level[holder.attribute_map.get(last, last)] = given
-    return _read(transformers, settings) if changes else config
+    return _read_config(transformers, settings) if changes else config
 
 
-def _read(transformers: Any, settings: Any) -> Any:
-    """Through a file and AutoConfig, which knows that some types are to be read as others."""
+def _read_config(transformers: Any, settings: Any) -> Any:
+    """Reads through a file and AutoConfig, which knows that some types are read as others."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(settings))
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def _without_kernels(settings: Any) -> Any:
-    """A config can name an implementation of attention that lives on the hub, or needs a GPU."""
+    """Removes implementations, as of attention, that would come from the hub or need a GPU."""
     if not isinstance(settings, dict):
         return settings
     return {
@@ -143,10 +150,11 @@ def _without_kernels(settings: Any) -> Any:
 
 
 def _model_class(transformers: Any, config: Any) -> Any:
+    """The class that the config names, or else the default for its type and likeliest task."""
     for name in config.architectures or ():
-        kind = getattr(transformers, name, None)
-        if inspect.isclass(kind) and issubclass(kind, transformers.PreTrainedModel):
-            return kind
+        model_class = getattr(transformers, name, None)
+        if inspect.isclass(model_class) and issubclass(model_class, transformers.PreTrainedModel):
+            return model_class
     for task in (*TEXT_TASKS, "IMAGE_CLASSIFICATION", "CTC"):
         if names := classes_for(task).get(config.model_type):
             return getattr(transformers, names if isinstance(names, str) else names[0])
@@ -155,14 +163,16 @@ def _model_class(transformers: Any, config: Any) -> Any:
     return base[0] if isinstance(base, tuple) else base
 
 
-def _pretrained(kind: Any, home: str, config: Any, dtype: Any) -> tuple[nn.Module, list[str]]:
+def _load_pretrained(
+    model_class: Any, location: str, config: Any, dtype: Any
+) -> tuple[nn.Module, list[str]]:
     """The model, and the names of the weights that its files lack."""
     try:
-        model, found = kind.from_pretrained(
-            home, config=config, dtype=dtype or "auto", output_loading_info=True
+        model, found = model_class.from_pretrained(
+            location, config=config, dtype=dtype or "auto", output_loading_info=True
         )
     except OSError as error:
         raise ValueError(
-            f"The weights of {home} did not load; --random-weights does without them. {error}"
+            f"The weights of {location} did not load; --random-weights does without them. {error}"
         ) from error
     return model, sorted(found["missing_keys"])

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import importlib
 import math
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -14,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from fxpipe._torch.meta_init import MetaParameters
 from fxpipe.cli.arguments import InputOption
 from fxpipe.ir.inputs import Inputs
 from fxpipe.ir.pytree import flatten
@@ -53,10 +51,11 @@ class WorkloadSpec:
             with torch.device("meta"):
                 return constructor()
         except RuntimeError:  # It computes its sizes with tensors.
-            with weightless():
+            with MetaParameters().on_registration():
                 return constructor()
 
     def integers(self, below: int, *shape: int) -> Tensor:
+        """An input with rows of this shape. It is random only if the model is to run."""
         tensor = self._zeros(shape, torch.int64)
         return tensor.random_(max(below, 1)) if self.runs else tensor
 
@@ -75,6 +74,8 @@ class WorkloadSpec:
 
 @dataclass
 class Workload:
+    """A model with the arguments and the loss to call it with."""
+
     model: nn.Module
     source: str  # the library or the file that made it
     args: tuple[Any, ...] = ()
@@ -85,16 +86,17 @@ class Workload:
     tokens: int | None = None  # in the batch
 
     def shapes(self) -> str:
+        """Such as "input_ids [8, 12], labels [8, 12]"."""
         inputs = Inputs.of(self.model.forward, self.args, self.kwargs)
         named = zip(inputs.names, inputs.tensors, strict=True)
         return ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in named) or "no input"
 
 
-def described(model: nn.Module, source: str, order: WorkloadSpec) -> Workload:
+def with_described_inputs(model: nn.Module, source: str, spec: WorkloadSpec) -> Workload:
     """The model with the inputs that `--input` describes."""
-    workload = Workload(model, source, loss_fn=any_loss, rows=order.rows)
-    for name, shape, integer in order.inputs:
-        tensor = order.integers(2, *shape) if integer else order.floats(model, *shape)
+    workload = Workload(model, source, loss_fn=any_loss, rows=spec.rows)
+    for name, shape, integer in spec.inputs:
+        tensor = spec.integers(2, *shape) if integer else spec.floats(model, *shape)
         if name:
             workload.kwargs[name] = tensor
         else:
@@ -116,24 +118,8 @@ def dtype_of(model: nn.Module) -> torch.dtype:
     return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
 
 
-@contextmanager
-def weightless() -> Iterator[None]:
-    """Parameters go to the meta device as they are made, and other tensors keep their values."""
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        if parameter.is_meta or nn.parameter.is_lazy(parameter):
-            return None
-        if id(parameter) not in twins:  # One that is registered twice is tied.
-            twins[id(parameter)] = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-            weakref.finalize(parameter, twins.pop, id(parameter))
-        return twins[id(parameter)]
-
-    twins: dict[int, nn.Parameter] = {}
-    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        yield
-
-
 def require(name: str, wanted_for: str) -> ModuleType:
+    """Imports an optional library, or says how to install it."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

@@ -7,12 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from fxpipe.partition.hardware.devices import Device
+from fxpipe.partition.hardware.devices import Device
 
 
 @dataclass(frozen=True)
@@ -41,6 +39,8 @@ class ChainWeight:
 
 @dataclass(frozen=True)
 class Chain:
+    """A model as the search sees it. Arrays have a row for each unit."""
+
     names: tuple[str, ...]  # unique, and stable between traces of one model
     modules: tuple[str, ...]  # the path of the module each unit runs in; "" is the root
     seconds: Mapping[Device, np.ndarray]  # [unit, (forward, input-gradient, weight-gradient)]

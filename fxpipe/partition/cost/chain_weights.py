@@ -15,7 +15,7 @@ from fxpipe.partition.hardware.devices import Device
 def list_weights(
     model: nn.Module, readers: Mapping[str, Sequence[int]], modules: Sequence[str]
 ) -> tuple[ChainWeight, ...]:
-    """Every parameter and buffer. One that nothing reads goes with its nearest relatives.
+    """Every parameter and buffer. One that zeros reads goes with its nearest relatives.
 
     `readers` gives the units that read each, and `modules` the module of each unit.
     """
@@ -32,15 +32,22 @@ def list_weights(
 
     found = []
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        weight = describe(name, tensor, readers.get(name) or [nearest(name)], tensor.requires_grad)
+        weight = chain_weight(
+            name, tensor, readers.get(name) or [nearest(name)], tensor.requires_grad
+        )
         found.append(weight if name in readers else replace(weight, read=False))
     return tuple(found)
 
 
-def describe(name: str, tensor: Tensor, readers: Sequence[int], trainable: bool) -> ChainWeight:
-    nbytes, is_buffer = tensor.numel() * tensor.dtype.itemsize, not isinstance(tensor, nn.Parameter)
-    units = tuple(sorted(set(readers)))
-    return ChainWeight(name, tuple(tensor.shape), nbytes, trainable, is_buffer, units)
+def chain_weight(name: str, tensor: Tensor, readers: Sequence[int], trainable: bool) -> ChainWeight:
+    return ChainWeight(
+        name,
+        shape=tuple(tensor.shape),
+        nbytes=tensor.numel() * tensor.dtype.itemsize,
+        trainable=trainable,
+        is_buffer=not isinstance(tensor, nn.Parameter),
+        readers=tuple(sorted(set(readers))),
+    )
 
 
 def chain_of_modules(model: nn.Module, devices: Sequence[Device]) -> Chain:
@@ -53,16 +60,17 @@ def chain_of_modules(model: nn.Module, devices: Sequence[Device]) -> Chain:
     }
     modules = tuple(owners) or ("",)
     weights = list_weights(model, readers, modules)
-    nbytes, nothing = np.zeros(len(modules)), np.zeros(len(modules))
+    zeros = np.zeros(len(modules))
+    nbytes = zeros.copy()
     for weight in weights:
         nbytes[weight.readers[0]] += weight.nbytes
     return Chain(
         names=tuple(f"{path}:module" for path in modules),
         modules=modules,
         seconds={d: np.outer(d.seconds(0, nbytes, "float32"), (1, 2, 0)) for d in devices},
-        saved_bytes=nothing,
-        deferred_bytes=nothing,
-        scratch_bytes=nothing,
+        saved_bytes=zeros,
+        deferred_bytes=zeros,
+        scratch_bytes=zeros,
         edges=(),
         weights=weights,
     )

@@ -16,6 +16,7 @@ from pathlib import Path
 
 VERSION = 3  # Raise it when the format, the way of timing or the roofline changes.
 
+# The log2 of a call's bytes, and for each of its three passes, measured over estimated seconds.
 Record = tuple[float, float, float, float]
 
 # What this process measured, by file: its plans repeat even if the file cannot be written.
@@ -29,7 +30,9 @@ def location() -> Path:
 
 
 def load() -> dict[str, Record]:
-    path, found = location(), {}
+    """Every stored measurement, by its key."""
+    path = location()
+    found = {}
     with suppress(OSError):
         for line in reversed(path.read_bytes().splitlines()):
             with suppress(ValueError, TypeError, ArithmeticError):
@@ -40,7 +43,7 @@ def load() -> dict[str, Record]:
 
 
 def add(records: Mapping[str, Record]) -> None:
-    """Another process may have got there first, so `load` them again before using them."""
+    """Appends to the file. Another process may have been first, so `load` before using them."""
     path = location()
     _measured[path] = {**records, **_measured.get(path, {})}
     # Each line begins with its break, in case the one before was cut short.

@@ -2,7 +2,7 @@
 
 A measurement is kept as a correction, the measured time over the roofline's, and belongs to an
 operation whatever its batch size and sequence length. Between the sizes that were timed the
-correction is interpolated, and beyond them the roofline alone does the scaling.
+correction is interpolated, and beyond them the roofline whole_device does the scaling.
 """
 
 from __future__ import annotations
@@ -20,12 +20,12 @@ import numpy as np
 import torch
 from torch.fx import Node
 
-from fxpipe.ir.graph import info, map_leaves, value
+from fxpipe import ops
+from fxpipe.ir.graph import info, map_leaves, op_of, value
 from fxpipe.ir.sizes import SizePoint, SymbolicSize
-from fxpipe.ops import cpu
 from fxpipe.partition.cost import measurements
 from fxpipe.partition.cost.measurements import Record
-from fxpipe.partition.cost.roofline import data_of, estimate, op_of, total_bytes
+from fxpipe.partition.cost.roofline import data_of, estimate, total_bytes
 from fxpipe.partition.cost.stopwatch import can_time, stopwatch
 from fxpipe.partition.hardware.devices import Cluster, Device
 from fxpipe.partition.hardware.local import inspect_device, product_name
@@ -43,7 +43,8 @@ class DeviceProfile:
     """What is known about one device's speed. It serves every trace of one model."""
 
     def __init__(self, device: Device, cluster: Cluster) -> None:
-        self.device, self._cluster = device, cluster
+        self.device = device
+        self._cluster = cluster
         self._known: dict[str, list[Record]] = {}  # by signature, in order of size
 
     @property
@@ -55,13 +56,13 @@ class DeviceProfile:
         seconds = estimate(node, point, self.device)
         if known := self._known and self._known.get(_signature(node)):
             sizes, *corrections = zip(*known, strict=True)
-            return seconds * [np.interp(_size(node, point), sizes, c) for c in corrections]
+            return seconds * [np.interp(_log_size(node, point), sizes, c) for c in corrections]
         return seconds
 
     def learn(
         self, calls: Mapping[Node, int], batch: SizePoint, samples: Sequence[SizePoint]
     ) -> None:
-        """Times, at each of `samples`, those calls that matter and are not yet known.
+        """Times, at each of `samples`, those calls that significant and are not yet known.
 
         `calls` says how many there are of each kind, and `batch` gives the whole batch's sizes.
         """
@@ -74,11 +75,13 @@ class DeviceProfile:
         ]
         if not chosen:
             return
-        place, threads = self._place(), self._cluster.threads(self.device)
+        place = self._timing_device()
+        threads = self._cluster.threads(self.device)
         setting = _setting(place, threads)
         # A record serves for sizes near its own, so a slightly longer batch finds it too.
-        keys = [f"{setting} | {_signature(n)} | {round(_size(n, p))}" for n, p in chosen]
-        wanted, stored = dict(zip(keys, chosen, strict=True)), measurements.load()
+        keys = [f"{setting} | {_signature(n)} | {round(_log_size(n, p))}" for n, p in chosen]
+        wanted = dict(zip(keys, chosen, strict=True))
+        stored = measurements.load()
         if missing := {key: call for key, call in wanted.items() if key not in stored}:
             measurements.add(dict(_measure(missing, place, threads)))
             stored = measurements.load()
@@ -86,28 +89,34 @@ class DeviceProfile:
             known = self._known.setdefault(_signature(node), [])
             known[:] = sorted([*known, stored[key]])
 
-    def _place(self) -> torch.device:
-        """Where to time the device. The current one stands in for any of its kind, and for any
-        that another process owns: a correction suits another kind better than none does."""
+    def _timing_device(self) -> torch.device:
+        """The torch device on which to take the measurements.
+
+        The current accelerator is used for any of its kind, and for any that another process owns:
+        a correction from another kind is better than none.
+        """
         place = torch.device(self.device.name)
         if place.type == "cpu":
             return place
-        ours = torch.device(place.type, torch.accelerator.current_device_index())
-        if self._cluster.one_process and product_name(ours) != product_name(place):
+        current = torch.device(place.type, torch.accelerator.current_device_index())
+        if self._cluster.one_process and product_name(current) != product_name(place):
             return place
-        return ours
+        return current
 
     def _worth_timing(
         self, calls: Mapping[Node, int], batch: SizePoint, samples: Sequence[SizePoint]
     ) -> Iterator[tuple[Node, SizePoint]]:
-        if sum(_work(calls, batch, inspect_device(torch.device("cpu"), 1)).values()) < _SMALL_STEP:
+        """The calls to time and their sizes, costliest first, within the bounds above."""
+        one_core = inspect_device(torch.device("cpu"), threads=1)
+        if sum(_estimated_work(calls, batch, one_core).values()) < _SMALL_STEP:
             return
-        work = _work(calls, batch, self.device)
-        least, budget = _SMALL_SHARE * sum(work.values()), _BUDGET
+        work = _estimated_work(calls, batch, self.device)
+        least = _SMALL_SHARE * sum(work.values())
+        budget = _BUDGET
         room = _ROOM * self.device.available
-        matter = [node for node in work if work[node] > least and can_time(node)]
+        significant = [node for node in work if work[node] > least and can_time(node)]
         for point in samples:
-            for node in sorted(matter, key=work.__getitem__, reverse=True):
+            for node in sorted(significant, key=work.__getitem__, reverse=True):
                 seconds = estimate(node, point, self.device).sum()
                 tensors = (*map(value, info(node).operands), *op_of(node).outputs)
                 if seconds < budget and total_bytes(tensors, point) < room:
@@ -115,7 +124,9 @@ class DeviceProfile:
                     yield node, point
 
 
-def _work(calls: Mapping[Node, int], batch: SizePoint, device: Device) -> dict[Node, float]:
+def _estimated_work(
+    calls: Mapping[Node, int], batch: SizePoint, device: Device
+) -> dict[Node, float]:
     """The estimated seconds of each kind of call, for those that are more than their overhead."""
     each = {node: estimate(node, batch, device).sum() for node in calls}
     return {n: calls[n] * each[n] for n in calls if each[n] > _SMALL_CALL * device.launch_overhead}
@@ -124,19 +135,21 @@ def _work(calls: Mapping[Node, int], batch: SizePoint, device: Device) -> dict[N
 def _measure(
     calls: Mapping[str, tuple[Node, SizePoint]], place: torch.device, threads: int
 ) -> Iterator[tuple[str, Record]]:
-    alone = inspect_device(place, threads)  # A rank may have only a share of this.
+    """Times each call, and yields its key with its corrections to the estimate."""
+    whole_device = inspect_device(place, threads)  # A rank may have only a share of this.
     with stopwatch(place, threads) as seconds:
         # A call's sizes are timed together, so that a machine's changing pace favours neither.
         for key, (node, point) in sorted(calls.items()):
-            expected, corrections = estimate(node, point, alone), np.ones(3)
+            expected = estimate(node, point, whole_device)
+            corrections = np.ones(3)
             # A call may refuse made-up values, or find no memory: then its estimate stands.
             with suppress(Exception):
                 np.divide(seconds(node, point), expected, out=corrections, where=expected > 0)
             forward, inputs, weights = np.maximum(corrections, 0.01).round(4).tolist()
-            yield key, (round(_size(node, point), 4), forward, inputs, weights)
+            yield key, (round(_log_size(node, point), 4), forward, inputs, weights)
 
 
-def _size(node: Node, point: SizePoint) -> float:
+def _log_size(node: Node, point: SizePoint) -> float:
     return math.log2(1 + total_bytes(data_of(node), point))
 
 
@@ -148,21 +161,23 @@ def _signature(node: Node) -> str:
             meta = value(leaf)
             shape = ",".join(str(dim) if isinstance(dim, int) else "n" for dim in meta.shape)
             innermost = [axis for axis, step in enumerate(meta.stride) if step == 1]
-            return f"{meta.dtype}[{shape}]{innermost[-1:]}{'+' * meta.requires_grad}"
+            grad = "+" if meta.requires_grad else ""
+            return f"{meta.dtype}[{shape}]{innermost[-1:]}{grad}"
         if isinstance(leaf, SymbolicSize):
             return "n"
         return leaf if isinstance(leaf, (int, float, str, torch.dtype)) else type(leaf).__name__
 
     steps = " ".join(step.name for step in op_of(node).steps or ())
     arguments = map_leaves(describe, (node.args, dict(node.kwargs)))
-    modes = *info(node).context[:2], deferrable_weight(node) is not None
+    context = info(node).context
+    modes = context.grad, context.autocast, deferrable_weight(node) is not None
     return f"{steps} {arguments} {modes}".replace("torch.", "").replace("'", "")
 
 
 def _setting(place: torch.device, threads: int) -> str:
-    """Whatever changes a time, other than the call itself."""
+    """The part of a key that names whatever changes a time, other than the call itself."""
     if place.type == "cpu":
-        kernels = "chosen" if cpu.enabled() else "default"
+        kernels = "plug-in" if ops.cpu_plugin_enabled() else "torch"
         return f"{_processor()}, {threads} threads, {kernels} kernels, torch {torch.__version__}"
     precision = torch.backends.cuda.matmul.fp32_precision
     return f"{product_name(place) or place.type}, {precision}, torch {torch.__version__}"
@@ -170,6 +185,7 @@ def _setting(place: torch.device, threads: int) -> str:
 
 @cache
 def _processor() -> str:
+    """The name of this machine's CPU."""
     name = platform.processor() or platform.machine()
     with suppress(OSError):
         first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]

@@ -16,7 +16,7 @@ from fxpipe.ir.program import Program
 from fxpipe.ir.sizes import SizePoint
 from fxpipe.opaque.module import OpaqueModule
 from fxpipe.partition.cost.chain import Chain, ChainWeight
-from fxpipe.partition.cost.chain_weights import describe, list_weights
+from fxpipe.partition.cost.chain_weights import chain_weight, list_weights
 from fxpipe.partition.cost.memory import MemoryModel
 from fxpipe.partition.cost.profile import DeviceProfile
 from fxpipe.partition.cost.replicated import for_processes
@@ -25,11 +25,16 @@ from fxpipe.partition.hardware.devices import Cluster, Device
 from fxpipe.partition.parallelism import Parallelism
 
 # Python's seconds in every step, to hand a rank its work and to collect a weight's gradient.
-_PER_RANK, _PER_WEIGHT = 300e-6, 30e-6
+_PER_RANK = 300e-6
+_PER_WEIGHT = 30e-6
 
 
 class ProgramCosts:
-    """Each part is worked out when first needed, since some programs are never planned."""
+    """The cost model of one program: gives its `Chain` for any batch and micro-batch count.
+
+    `sharded` names the weights of which a tensor rank holds only its part. Each analysis runs when
+    it is first needed, since some programs are never planned.
+    """
 
     def __init__(
         self,
@@ -38,23 +43,27 @@ class ProgramCosts:
         cluster: Cluster,
         profiles: Mapping[Device, DeviceProfile],
         parallelism: Parallelism,
-        split: Container[str],
+        sharded: Container[str],
     ) -> None:
-        """`split` names the weights of which a tensor rank holds only its part."""
-        self._parallelism, self._split = parallelism, split
-        self.program, self.units = program, program.units
-        self._model, self._cluster, self._profiles = model, cluster, profiles
+        self.program = program
+        self.units = program.units
+        self._model = model
+        self._cluster = cluster
+        self._profiles = profiles
+        self._parallelism = parallelism
+        self._sharded = sharded
 
     @cached_property
     def names(self) -> tuple[str, ...]:
-        """Such as `transformer.h.3.mlp.c_fc:addmm`, which another trace is likely to share."""
-        return tuple(_unique_names(self._leaders))
+        """The units' names, such as `h.3.mlp.c_fc:addmm`, which other traces mostly share."""
+        return tuple(_unique_names(self._naming_nodes))
 
     def on(self, cluster: Cluster, profiles: Mapping[Device, DeviceProfile]) -> ProgramCosts:
-        """The same on other ranks. What follows from the program alone is shared."""
+        """The cost model on other ranks. The analyses run now, so that both can share them."""
         _ = self.names, self._modules, self._timing, self._memory, self._weights
         costs = copy.copy(self)
-        costs._cluster, costs._profiles = cluster, profiles
+        costs._cluster = cluster
+        costs._profiles = profiles
         return costs
 
     def measure(self, batch: SizePoint, counts: Iterable[int]) -> None:
@@ -65,8 +74,10 @@ class ProgramCosts:
 
     def chain(self, batch: SizePoint, count: int) -> Chain:
         """The costs of the largest micro-batch, with `batch` cut in `count`."""
-        point, timing, memory = self._microbatch(batch, count), self._timing, self._memory
-        (weights, slices), first = self._weights, self._profiles[self._cluster.devices[0]]
+        point = self._microbatch(batch, count)
+        timing, memory = self._timing, self._memory
+        weights, slices = self._weights
+        first = self._profiles[self._cluster.devices[0]]
         chain = Chain(
             names=self.names,
             modules=self._modules,
@@ -79,21 +90,23 @@ class ProgramCosts:
             slices=slices,
             batch=memory.whole_batch(batch),
             python_seconds=tuple(timing.python.sum(axis=0).tolist()),
-            serial_seconds=timing.serial_seconds(first, batch) + self._bookkeeping(weights),
-            exchanged_bytes=timing.exchanged_bytes(first.device, point) if self._split else None,
+            serial_seconds=timing.serial_seconds(first, batch) + self._bookkeeping_seconds(weights),
+            exchanged_bytes=timing.exchanged_bytes(first.device, point) if self._sharded else None,
         )
         return chain if self._cluster.threaded else for_processes(chain, self.program, batch)
 
     def _microbatch(self, batch: SizePoint, count: int) -> SizePoint:
+        """The sizes of the largest of `count` micro-batches."""
         batching = self.program.batching
         if batching.symbol is None or count == 1:
             return batch
         rows = batching.symbol.name
         return batching.sizes.vary(batch, {rows: -(-batch[rows] // count)})
 
-    def _bookkeeping(self, weights: Iterable[ChainWeight]) -> float:
-        ranks, trains = len(self._cluster), self.program.trace.context.grad
-        trained = sum(weight.trainable for weight in weights) * trains
+    def _bookkeeping_seconds(self, weights: Iterable[ChainWeight]) -> float:
+        ranks = len(self._cluster)
+        trains = self.program.trace.context.grad
+        trained = sum(weight.trainable for weight in weights) if trains else 0
         seconds = _PER_RANK * ranks + _PER_WEIGHT * trained
         return seconds if self._cluster.threaded else seconds / ranks
 
@@ -102,12 +115,12 @@ class ProgramCosts:
         return {node: index for index, unit in enumerate(self.units) for node in unit}
 
     @cached_property
-    def _leaders(self) -> list[Node]:
-        return [max(unit, key=_importance) for unit in self.units]
+    def _naming_nodes(self) -> list[Node]:
+        return [max(unit, key=_naming_priority) for unit in self.units]
 
     @cached_property
     def _modules(self) -> tuple[str, ...]:
-        return tuple(info(node).module for node in self._leaders)
+        return tuple(info(node).module for node in self._naming_nodes)
 
     @cached_property
     def _timing(self) -> TimeModel:
@@ -116,8 +129,10 @@ class ProgramCosts:
     @cached_property
     def _memory(self) -> MemoryModel:
         cluster = self._cluster  # A trace for hardware that is absent was made on a CPU.
-        fuses = not cluster.present and all(device.asynchronous for device in cluster.devices)
-        return MemoryModel(self.program, self._unit_of, fuses)
+        fused_attention = not cluster.present and all(
+            device.asynchronous for device in cluster.devices
+        )
+        return MemoryModel(self.program, self._unit_of, fused_attention)
 
     @cached_property
     def _readers(self) -> dict[str, list[int]]:
@@ -125,9 +140,9 @@ class ProgramCosts:
         readers = defaultdict(list)
         for node, unit in self._unit_of.items():
             names = [str(n.target) for n in node.all_input_nodes if n.op == "get_attr"]
-            for name in names + (
-                node.target.buffers if isinstance(node.target, OpaqueModule) else []
-            ):
+            if isinstance(node.target, OpaqueModule):
+                names += node.target.buffers
+            for name in names:
                 readers[name].append(unit)
         return dict(readers)
 
@@ -135,23 +150,25 @@ class ProgramCosts:
     def _weights(self) -> tuple[tuple[ChainWeight, ...], tuple[ChainWeight, ...]]:
         """The model's weights, and the slices that are read in place of some of them."""
         traced = self.program.trace.weights
-        homes: dict[str, int] = {}
+        owners: dict[str, int] = {}
         for name, units in self._readers.items():
-            homes.setdefault(traced.whole(name), units[0])
-        readers = {name: [home, *self._readers.get(name, ())] for name, home in homes.items()}
+            owners.setdefault(traced.whole(name), units[0])
+        readers = {name: [owner, *self._readers.get(name, ())] for name, owner in owners.items()}
         slices = (
-            describe(name, traced[name], [homes[whole], *units], traced[whole].requires_grad)
+            chain_weight(name, traced[name], [owners[whole], *units], traced[whole].requires_grad)
             for name, units in self._readers.items()
             if (whole := traced.whole(name)) != name
         )
         held = (
-            replace(w, nbytes=w.nbytes // self._parallelism.tensor) if w.name in self._split else w
+            replace(w, nbytes=w.nbytes // self._parallelism.tensor)
+            if w.name in self._sharded
+            else w
             for w in list_weights(self._model, readers, self._modules)
         )
         return tuple(held), tuple(slices)
 
 
-def _importance(node: Node) -> tuple[bool, bool]:
+def _naming_priority(node: Node) -> tuple[bool, bool]:
     """A unit is named after a call that reads a weight, or else one that is more than a view."""
     about = info(node)
     return any(n.op == "get_attr" for n in about.operands), bool(about.op and not about.base)

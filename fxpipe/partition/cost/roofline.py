@@ -1,7 +1,7 @@
-"""What a node costs, from its shapes alone: this needs neither weights nor hardware.
+"""The roofline model: a node's time from its shapes alone, without weights or hardware.
 
 Times come in threes, for the forward, input-gradient and weight-gradient passes. The last is only
-what a schedule can put off; any other gradient of a weight is part of the second.
+what a schedule can defer; any other gradient of a weight is part of the second.
 """
 
 from __future__ import annotations
@@ -17,11 +17,11 @@ from torch.fx import Node
 
 from fxpipe.ir.graph import (
     AtenCall,
-    CallSummary,
     InnerTensor,
     TensorMeta,
     attention_arguments,
     info,
+    op_of,
     value,
 )
 from fxpipe.ir.sizes import SizePoint, evaluate, numel
@@ -36,10 +36,12 @@ _NO_ARITHMETIC = ("add", "sub", "clone", "cat", "stack")  # hand their gradient 
 # Seconds in the interpreter, by pass.
 _PYTHON_CALL = np.array([5e-6, 6e-6, 0.0])
 _PYTHON_LAYER = np.array([30e-6, 55e-6, 25e-6])  # one whose backward pass is written in Python
-_PYTHON_SEEDING = np.array([25e-6, 0.0, 0.0])
+_PYTHON_RESEEDING = np.array([25e-6, 0.0, 0.0])
 
 
-class KernelCost(NamedTuple):
+class _Kernel(NamedTuple):
+    """The arithmetic and the memory traffic of one kernel launch."""
+
     flops: float
     nbytes: float
     dtype: torch.dtype
@@ -60,27 +62,31 @@ def estimate(node: Node, point: SizePoint, device: Device) -> np.ndarray:
     if not products:
         return np.array([forward, _plain_backward(node, point, device, forward), 0.0])
 
-    weight, late = deferrable_weight(node), 0.0
+    weight = deferrable_weight(node)
+    deferred = 0.0
     if weight:  # The product is added to the gradient so far, which is read and written.
         adding = value(weight).nbytes(point)
-        late = sum(k._replace(nbytes=k.nbytes + adding).seconds(device) for k in products)
+        deferred = sum(k._replace(nbytes=k.nbytes + adding).seconds(device) for k in products)
     # Each matrix that needs a gradient costs the product again; fused attention, 2.5 times.
     others = [value(operand) for operand in info(node).operands if operand is not weight]
     matrices = sum(meta.requires_grad and len(meta.shape) > 1 for meta in others)
-    repeats = min(matrices, 2.5 if op_of(node).steps else 2)
-    return np.array([forward, max(forward * repeats, device.launch_overhead), late])
+    times = min(matrices, 2.5 if op_of(node).steps else 2)
+    return np.array([forward, max(forward * times, device.launch_overhead), deferred])
 
 
 def python_seconds(node: Node) -> np.ndarray:
     """The interpreter's seconds for each pass, whatever the sizes and the device."""
-    op, defers = op_of(node), deferrable_weight(node) is not None
-    if op.steps is None:  # A module that runs as it is: about a layer for each of its weights.
+    op = op_of(node)
+    defers = deferrable_weight(node) is not None
+    if op.steps is None:  # An opaque module: about a layer for each of its weights.
         seconds = _PYTHON_LAYER * max(len(_weights(node)), 1)
     elif defers or embedding_weight(node):
         seconds = _PYTHON_LAYER
     else:
         seconds = _PYTHON_CALL * max(sum(map(_is_kernel, op.steps)), 1)
-    return (seconds + op.random * _PYTHON_SEEDING) * (True, has_backward(node), defers)
+    if op.random:
+        seconds = seconds + _PYTHON_RESEEDING
+    return np.where([True, has_backward(node), defers], seconds, 0.0)
 
 
 def has_backward(node: Node) -> bool:
@@ -88,14 +94,8 @@ def has_backward(node: Node) -> bool:
 
 
 def is_attention(node: Node) -> bool:
-    """Accelerators run these as one kernel, even where a trace made on a CPU shows many steps."""
+    """Whether an accelerator would run this as one fused kernel, whatever the trace shows."""
     return node.target is F.scaled_dot_product_attention and value(node).dtype != torch.float64
-
-
-def op_of(node: Node) -> CallSummary:
-    op = info(node).op
-    assert op is not None, f"{node} is not a call"
-    return op
 
 
 def data_of(node: Node) -> list[TensorMeta]:
@@ -112,44 +112,45 @@ def _weights(node: Node) -> list[TensorMeta]:
     return [value(operand) for operand in info(node).operands if operand.op == "get_attr"]
 
 
-def _forward_kernels(node: Node, point: SizePoint) -> Iterator[KernelCost]:
+def _forward_kernels(node: Node, point: SizePoint) -> Iterator[_Kernel]:
     steps = op_of(node).steps
     if steps is None:
         yield from _guessed_kernels(node, point)
-    for step in filter(_is_kernel, steps or ()):
+        return
+    for step in filter(_is_kernel, steps):
         read = step.outputs if step.name in _LOOKUPS else step.inputs
         moved = total_bytes((*read, *step.outputs), point)
-        yield KernelCost(_flops(step, point), moved, step.outputs[0].dtype)
+        yield _Kernel(_flops(step, point), moved, step.outputs[0].dtype)
 
 
 def _is_kernel(step: AtenCall) -> bool:
     return not step.op.is_view and step.name not in _NO_KERNEL
 
 
-def _guessed_kernels(node: Node, point: SizePoint) -> Iterator[KernelCost]:
+def _guessed_kernels(node: Node, point: SizePoint) -> Iterator[_Kernel]:
     """A call whose steps are unknown is taken to apply each weight to each row of its data.
 
     Given a few indices for each row, it applies only that many of a stack, as experts do.
     """
     data, weights = data_of(node), _weights(node)
-    if main := max(data, key=lambda meta: meta.nbytes(point), default=None):
-        rows = numel(main.shape[:-1], point)
-        indices = (m for m in data if m.dtype == torch.int64 and m.shape[:-1] == main.shape[:-1])
-        chosen = next((numel(meta.shape[-1:], point) for meta in indices), math.inf)
-        parameters = sum(
-            numel(w.shape, point)
-            * (min(chosen / numel(w.shape[:1], point), 1) if len(w.shape) == 3 else 1)
-            for w in weights
-        )
-        yield KernelCost(
-            2 * rows * parameters, 2 * total_bytes((*data, *weights), point), main.dtype
-        )
+    main = max(data, key=lambda meta: meta.nbytes(point), default=None)
+    if main is None:
+        return
+    rows = numel(main.shape[:-1], point)
+    indices = (m for m in data if m.dtype == torch.int64 and m.shape[:-1] == main.shape[:-1])
+    chosen = next((numel(meta.shape[-1:], point) for meta in indices), math.inf)
+    parameters = 0.0  # that each row meets
+    for weight in weights:
+        is_stack = len(weight.shape) == 3
+        share = min(chosen / numel(weight.shape[:1], point), 1) if is_stack else 1
+        parameters += numel(weight.shape, point) * share
+    yield _Kernel(2 * rows * parameters, 2 * total_bytes((*data, *weights), point), main.dtype)
 
 
-def _attention(node: Node, point: SizePoint) -> KernelCost:
+def _attention(node: Node, point: SizePoint) -> _Kernel:
     given, result = attention_arguments(node), value(node)
     flops = _attention_flops(result, value(given["key"]), given.get("is_causal"), point)
-    return KernelCost(flops, total_bytes(data_of(node), point), result.dtype)
+    return _Kernel(flops, total_bytes(data_of(node), point), result.dtype)
 
 
 def _attention_flops(
@@ -162,8 +163,9 @@ def _attention_flops(
 
 
 def _flops(step: AtenCall, point: SizePoint) -> float:
-    """Only matrix products count: everything else is bound by memory."""
-    given, produced = step.arguments, numel(step.outputs[0].shape, point)
+    """The FLOPs of an ATen call. Only matrix products count: the rest is bound by memory."""
+    given = step.arguments
+    produced = numel(step.outputs[0].shape, point)
     if step.name in (*_PRODUCTS, "grouped_mm"):
         left = step.inputs[-2 if step.name in _PRODUCTS else 0]
         return 2 * produced * evaluate(left.shape[-1], point)
@@ -180,10 +182,9 @@ def _plain_backward(node: Node, point: SizePoint, device: Device, forward: float
     op = op_of(node)
     if op.aliases and not op.writes:  # The gradient of a part is copied into one for the whole.
         whole = value(info(node).operands[min(op.aliases.values())])
-        is_part = op.outputs[0].nbytes(point) < whole.nbytes(point)
-        return forward + is_part * KernelCost(0, 2 * whole.nbytes(point), whole.dtype).seconds(
-            device
-        )
+        if op.outputs[0].nbytes(point) >= whole.nbytes(point):
+            return forward
+        return forward + _Kernel(0, 2 * whole.nbytes(point), whole.dtype).seconds(device)
     if op.steps and all(step.name in _NO_ARITHMETIC for step in op.steps):
         return device.launch_overhead
     return 1.5 * forward

@@ -43,8 +43,9 @@ def loss_fn(output):
     return output.mean()
 
 
-def plan(model, x, device, **options):
-    return make_plan(model, x, devices=[device] * 2, loss_fn=loss_fn, **options)
+def plan(model, x, device):
+    """With one schedule, since the search would take most of the time."""
+    return make_plan(model, x, devices=[device] * 2, loss_fn=loss_fn, schedule="1f1b")
 
 
 def start_a_new_process():
@@ -85,7 +86,7 @@ def test_the_passes_are_timed_apart_and_nothing_changes(device, timed, autocast)
     model, x = Assorted().to(device), torch.randn(4, 3, 8, 8, device=device)
     state, threads = copy.deepcopy(model.state_dict()), torch.get_num_threads()
     generators = [torch, torch.get_device_module(device)][: 1 + (device != "cpu")]
-    noise = [g.get_rng_state() for g in generators]
+    rng_states = [g.get_rng_state() for g in generators]
     with torch.autocast(x.device.type, torch.bfloat16, enabled=autocast):
         plan(model, x, device)
 
@@ -97,7 +98,7 @@ def test_the_passes_are_timed_apart_and_nothing_changes(device, timed, autocast)
 
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert all(parameter.grad is None for parameter in model.parameters())
-    assert all(g.get_rng_state().equal(old) for g, old in zip(generators, noise, strict=True))
+    assert all(g.get_rng_state().equal(old) for g, old in zip(generators, rng_states, strict=True))
     assert torch.get_num_threads() == threads
 
 
@@ -129,7 +130,7 @@ def test_the_plan_follows_the_stored_values(device, timed, cache):
 
 
 def test_a_new_length_scales_what_is_known(device, timed):
-    pipe = auto_pipeline(mlp(), devices=[device] * 2, loss_fn=loss_fn)
+    pipe = auto_pipeline(mlp(), devices=[device] * 2, loss_fn=loss_fn, schedule="1f1b")
     pipe.train_step(torch.randn(8, 16, 32, device=device))
     short = pipe.plan
     timed.clear()

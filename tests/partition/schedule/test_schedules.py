@@ -4,6 +4,7 @@ import pytest
 
 from fxpipe.partition.schedule.actions import (
     as_schedule,
+    completion_order,
     forwards_first,
     recomputing_stages,
     with_recomputation,
@@ -133,6 +134,15 @@ def test_the_validator_finds_ranks_that_wait_for_each_other():
     schedule = written("F00 B00 F01 B01", "F10 F11 B10 B11")
     with pytest.raises(ValueError, match=r"rank 0 is at B\(stage 0.*rank 1 is at F\(stage 1"):
         validate(schedule, (0, 1), 2)
+
+
+def test_actions_complete_in_time_order_and_after_what_they_wait_for():
+    schedule = written("F00 F01 B00 B01", "F10 B10 F11 B11")
+    (expected,) = written("F00 F01 F10 B10 B00 F11 B11 B01")
+    assert completion_order(schedule, seconds=(1.0, 3.0)) == list(expected)
+    instant = completion_order(schedule, seconds=(0.0, 0.0))
+    for chain in (*schedule, *written("F00 F10 B10 B00", "F01 F11 B11 B01")):
+        assert [action for action in instant if action in chain] == list(chain)
 
 
 @pytest.mark.parametrize("lists", [7, [3], [[("X", 0, 0)]], [[("F", 0)]], [[("F", 0.5, 0)]]])

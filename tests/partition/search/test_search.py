@@ -46,7 +46,7 @@ def test_the_bound_that_prunes_the_search_is_never_too_high(seed):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_any_mix_of_pins_gives_a_valid_plan_that_honours_them(seed):
+def test_any_mix_of_constraints_gives_a_valid_plan_that_honours_them(seed):
     rng = random.Random(seed)
     width = rng.randint(1, 4)
     units = rng.choice([width + 1, 9, 40])
