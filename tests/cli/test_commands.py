@@ -115,6 +115,7 @@ def test_a_function_gets_the_batch_that_was_asked_for(fxpipe, arguments, expecte
 
 def test_autocast_makes_a_step_faster(fxpipe):
     line = "plan nets.py:mlp --set width=4096 --batch 8k --devices 2xH100 --format json"
+    line += " --schedule 1f1b --microbatches 4"
     plain, mixed = (
         Plan.from_json(fxpipe(f"{line} {more}").out) for more in ("", "--autocast bf16")
     )

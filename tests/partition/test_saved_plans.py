@@ -1,18 +1,22 @@
 """Files that released versions wrote still open whole, print, draw and drive a pipeline.
 
-The format 2 plans in `data/` were written by commit 94269cb. Never regenerate or edit them.
+Commit 94269cb wrote the format 2 plans and the unit names in `data/`. Never regenerate them.
 """
 
 import json
 from pathlib import Path
 
+from unittest.mock import patch
+
 import pytest
+import torch
 
 from fxpipe import Plan, auto_pipeline, make_plan
+from fxpipe.partition import planner
 from tests.compare import assert_close, assert_same_state, check_step, split, square
-from tests.models import Language, Net, itself, rows, tokens
+from tests.models import Language, Layer, Net, itself, rows, tokens
 from tests.ranks import on_ranks
-from tests.transformer import Transformer
+from tests.transformer import PLAN, Transformer
 
 DATA = Path(__file__).parent / "data"
 PLANS = sorted(DATA.glob("plan_*.json"))
@@ -76,8 +80,59 @@ def test_a_released_plan_in_three_dimensions_serves_another_number_of_replicas()
     on_ranks(4, train_from_saved_plan, "2_data_tensor_pipeline", **sizes)
 
 
+def test_a_released_plan_in_three_dimensions_is_reused_without_a_search():
+    plan = Plan.load(saved("2_data_tensor_pipeline"))
+    assert make_plan(Transformer(), tokens("cpu", (8, 7, 6, 5)), devices="8xH100", plan=plan) == plan
+
+
 def test_a_released_hardware_file_describes_the_same_devices():
     before = Plan.load(saved("2_described_hardware"))
     plan = make_plan(Language(), tokens(), devices=DATA / "hardware_format_1.json", microbatches=3)
     assert {stage.device for stage in plan.stages} == {"A100", "card"}
     assert plan.forecast.limits == before.forecast.limits
+
+
+def spells_out_silu(net, x):
+    hidden = net.blocks[0][0](x)
+    return net.plain(hidden * hidden.sigmoid())
+
+
+def writes(net, x):
+    hidden = net.blocks[0](x)
+    hidden[:, :2] += net.blocks[1](x).chunk(4, dim=1)[0]
+    return net.plain(hidden)
+
+
+def with_opaque_layer():
+    model = Net()
+    model.blocks[1] = Layer(lambda layer, x: x if x.data_ptr() else -x)
+    return model
+
+
+def with_large_head():
+    with torch.device("meta"):
+        return Language(vocab=2**16)
+
+
+TENSOR = dict(tensor_parallel=2, tp_plan=PLAN)
+# Between them, these have each kind of node that fxpipe adds to a graph.
+GRAPHS = {
+    "fused activation": (lambda: Net(spells_out_silu), rows, dict(loss_fn=square)),
+    "write in place": (lambda: Net(writes), rows, dict(loss_fn=square)),
+    "opaque module": (with_opaque_layer, rows, dict(loss_fn=square)),
+    "sliced head": (with_large_head, lambda: tokens(lengths=[512] * 8), {}),
+    "tensor parallel": (lambda: Transformer(depth=1), tokens, TENSOR),
+    "sequence parallel": (lambda: Transformer(depth=1), tokens, dict(TENSOR, sequence_parallel=True)),
+}
+
+
+def unit_names(graph):
+    make_model, make_batch, options = GRAPHS[graph]
+    with patch.object(planner, "search", wraps=planner.search) as search:
+        make_plan(make_model(), make_batch(), devices="2xH100", microbatches=1, schedule="1f1b", **options)
+    return list(search.call_args.args[0].chain(1).names)
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+def test_unit_names_stay_as_released_since_saved_plans_hold_them(graph):
+    assert unit_names(graph) == json.loads((DATA / "unit_names.json").read_text())[graph]

@@ -162,12 +162,6 @@ def completion_order(schedule: Schedule, seconds: Sequence[float]) -> list[Actio
     return sorted(ends, key=ends.__getitem__)
 
 
-def inputs_of(action: Action) -> list[Action]:
-    """What must come before `action`, if the schedule has it."""
-    kind, stage, microbatch = action
-    return [Action(earlier, stage + offset, microbatch) for earlier, offset in _DEPENDENCIES[kind]]
-
-
 def _as_action(entry: Any) -> Action:
     try:
         kind, stage, microbatch = entry

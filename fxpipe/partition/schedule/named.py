@@ -225,6 +225,3 @@ def zb_v(ranks: Sequence[int], microbatches: int) -> Schedule:
     """
     limits = [len(ranks)] * (max(ranks) + 1)
     return greedy_schedule(uniform_stages(ranks), microbatches, 1.0, limits).schedule
-
-
-NAMES = tuple(schedule_names())

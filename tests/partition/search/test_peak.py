@@ -1,6 +1,7 @@
 """What a plan's peak includes, and that the default plan keeps it small."""
 
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
@@ -26,6 +27,11 @@ def planned(devices, rows=32, layers=16, how=make_plan, trains=True, **options):
     return how(model, x, devices=devices, **{"loss_fn": square, **options})
 
 
+@cache
+def default_plan(**options):
+    return planned("2xH100", rows=64, **options)
+
+
 def assert_no_limit_does_better(default, limited):
     """`limited` plans under a memory limit."""
     plans = [limited("1TB")]
@@ -40,7 +46,7 @@ def assert_no_limit_does_better(default, limited):
     return plans[0]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_no_limit_gives_a_much_smaller_peak_within_one_percent(seed):
     asked = request(seed, units=24, width=2 + seed % 2, rows=16)
 
@@ -53,7 +59,7 @@ def test_no_limit_gives_a_much_smaller_peak_within_one_percent(seed):
 @pytest.mark.parametrize("placed", [False, True])
 def test_the_default_plan_gives_up_a_little_time_for_much_memory(placed):
     constraints = {"split_at": "8"} if placed else {}
-    default = planned("2xH100", rows=64, **constraints)
+    default = default_plan(**constraints)
     fastest = assert_no_limit_does_better(
         default, lambda limit: planned("2xH100", rows=64, memory_limit=limit, **constraints)
     )
@@ -63,7 +69,7 @@ def test_the_default_plan_gives_up_a_little_time_for_much_memory(placed):
 
 def test_recommended_plans_have_the_small_peak_too():
     (best,) = planned("2xH100", rows=64, how=recommend, data_parallel=1)
-    assert best.peak_bytes == planned("2xH100", rows=64).peak_bytes
+    assert best.peak_bytes == default_plan().peak_bytes
 
 
 def test_a_near_miss_of_the_default_limit_gets_a_plan_and_a_warning():

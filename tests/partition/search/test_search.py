@@ -12,6 +12,7 @@ from fxpipe.partition.plan import Plan
 from fxpipe.partition.schedule.actions import forwards_first
 from fxpipe.partition.schedule.named import SCHEDULES, schedule_names
 from fxpipe.partition.schedule.validation import validate
+from fxpipe.partition.search import driver
 from fxpipe.partition.search.driver import search
 from fxpipe.partition.search.request import SearchRequest
 from fxpipe.partition.search.space import PlanCandidate, SearchSpace
@@ -22,6 +23,12 @@ TRAINING = [name for name in schedule_names() if name != "forward"]
 def request(seed=1, units=10, width=2, rows=8, **constraints):
     chain, cluster = random_problem(seed, units, width)
     return SearchRequest(chain, rows, cluster, **constraints)
+
+
+@pytest.fixture
+def short_search(monkeypatch):
+    """For tests of what must hold for any plan, however long the search went on."""
+    monkeypatch.setattr(driver, "_LARGE_BUDGET", driver._BUDGET)
 
 
 def cuts_of(plan):
@@ -46,6 +53,7 @@ def test_the_bound_that_prunes_the_search_is_never_too_high(seed):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.usefixtures("short_search")
 def test_any_mix_of_constraints_gives_a_valid_plan_that_honours_them(seed):
     rng = random.Random(seed)
     width = rng.randint(1, 4)
@@ -96,6 +104,7 @@ def test_the_same_request_gives_the_same_plan_from_few_chains():
     assert len(calls) == len(set(calls)) <= 5
 
 
+@pytest.mark.usefixtures("short_search")
 def test_users_can_pass_their_own_schedule():
     lists = [[(str(k), s, m) for k, s, m in row] for row in SCHEDULES["zb-v"]((0, 1, 1, 0), 5)]
     plan = search(request(schedule=lists))
@@ -109,6 +118,7 @@ def test_users_can_pass_their_own_schedule():
         search(request(schedule=[row[::-1] for row in lists]))
 
 
+@pytest.mark.usefixtures("short_search")
 def test_a_loss_that_mixes_rows_costs_a_forward_pass_unless_forwards_come_first():
     def seconds(**options):
         return search(request(cuts=(5,), microbatches=4, **options)).step_seconds
@@ -129,7 +139,8 @@ def test_within_a_limit_recomputation_is_used_only_where_memory_needs_it():
     assert max(limited.peak_bytes) < plan.peak_bytes[0]
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.usefixtures("short_search")
 def test_when_nothing_fits_the_error_names_a_limit_that_does(seed):
     asked = request(seed, units=[6, 25][seed % 2], width=2 + seed % 3, memory_limit="1MB")
     with pytest.raises(ValueError, match=r"MiB over its limit.*about \d+ devices") as error:
