@@ -112,7 +112,10 @@ def test_a_saved_model_is_verified_and_exported_with_its_weights(fxpipe):
     assert "--random-weights" in fxpipe("verify model", status=2).err
     model = hf.LlamaForCausalLM(hf.AutoConfig.from_pretrained("model")).eval()
     model.save_pretrained("model")
-    assert "matches the unsplit model" in fxpipe("verify model --devices cpu,cpu --microbatches 2").text
+    assert (
+        "matches the unsplit model"
+        in fxpipe("verify model --devices cpu,cpu --microbatches 2").text
+    )
     fxpipe("export model --devices cpu,cpu --schedule 1f1b")
     batch = dict(input_ids=torch.randint(64, (3, 5)), attention_mask=torch.ones(3, 5).long())
     exported = importlib.import_module("stages").load()

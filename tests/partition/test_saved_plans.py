@@ -1,11 +1,11 @@
 """Files that released versions wrote still open whole, print, draw and drive a pipeline.
 
-Commit 94269cb wrote the format 2 plans and the unit names in `data/`. Never regenerate them.
+Commit 94269cb wrote the format 2 plans in `data/`. Never regenerate them. `unit_names.json` has
+that commit's names too, except where the sliced head has since changed how it sums its slices.
 """
 
 import json
 from pathlib import Path
-
 from unittest.mock import patch
 
 import pytest
@@ -58,6 +58,14 @@ def test_a_released_plan_runs_as_it_was_saved(name, make_model, make_batch, loss
     assert pipe.plan == Plan.load(saved(name))
 
 
+def test_a_plan_whose_cut_names_a_vanished_unit_keeps_its_placement():
+    written = json.loads(saved("2_plain").read_text())
+    written["stages"][1]["start"] = "blocks.2.1:vanished"
+    pipe, twin = split(Net(), ranks=2, plan=written, loss_fn=square)
+    check_step(pipe, twin, rows())
+    assert [s.parameters for s in pipe.plan.stages] == [s["parameters"] for s in written["stages"]]
+
+
 def train_from_saved_plan(name, **sizes):
     model, twin, plan = Transformer(), Transformer(), Plan.load(saved(name))
     twin.load_state_dict(model.state_dict())
@@ -82,7 +90,9 @@ def test_a_released_plan_in_three_dimensions_serves_another_number_of_replicas()
 
 def test_a_released_plan_in_three_dimensions_is_reused_without_a_search():
     plan = Plan.load(saved("2_data_tensor_pipeline"))
-    assert make_plan(Transformer(), tokens("cpu", (8, 7, 6, 5)), devices="8xH100", plan=plan) == plan
+    assert (
+        make_plan(Transformer(), tokens("cpu", (8, 7, 6, 5)), devices="8xH100", plan=plan) == plan
+    )
 
 
 def test_a_released_hardware_file_describes_the_same_devices():
@@ -122,14 +132,20 @@ GRAPHS = {
     "opaque module": (with_opaque_layer, rows, dict(loss_fn=square)),
     "sliced head": (with_large_head, lambda: tokens(lengths=[512] * 8), {}),
     "tensor parallel": (lambda: Transformer(depth=1), tokens, TENSOR),
-    "sequence parallel": (lambda: Transformer(depth=1), tokens, dict(TENSOR, sequence_parallel=True)),
+    "sequence parallel": (
+        lambda: Transformer(depth=1),
+        tokens,
+        dict(TENSOR, sequence_parallel=True),
+    ),
 }
 
 
 def unit_names(graph):
     make_model, make_batch, options = GRAPHS[graph]
     with patch.object(planner, "search", wraps=planner.search) as search:
-        make_plan(make_model(), make_batch(), devices="2xH100", microbatches=1, schedule="1f1b", **options)
+        make_plan(
+            make_model(), make_batch(), devices="2xH100", microbatches=1, schedule="1f1b", **options
+        )
     return list(search.call_args.args[0].chain(1).names)
 
 

@@ -20,6 +20,8 @@ from typing import Any, NamedTuple
 
 
 class ActionKind(StrEnum):
+    """The passes that a stage can run. Their letters are what users write and plans store."""
+
     FORWARD = "F"
     BACKWARD = "B"  # input and weight gradients at once
     INPUT_GRAD = "I"
