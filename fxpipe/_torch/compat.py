@@ -301,15 +301,6 @@ def total_norm_cell() -> CellType:
     return cell
 
 
-def allow_foreach(cls: type[Tensor]) -> None:  # MOVED to patches.py
-    for types in FOREACH_TYPE_LISTS:
-        types.append(cls)
-
-
-def set_total_norm_implementation(function: Callable[..., Tensor]) -> None:  # MOVED to patches.py
-    total_norm_cell().cell_contents = function
-
-
 def is_clipping_by_norm(frame: FrameType) -> bool:
     """Whether a frame belongs to `torch.nn.utils.clip_grad_norm_`."""
     in_module = frame.f_globals.get("__name__") == "torch.nn.utils.clip_grad"

@@ -11,7 +11,6 @@ bit. `FXPIPE_CPU_KERNELS=0` turns the plug-in off.
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable
 from functools import cache, reduce
 from typing import Any
@@ -161,8 +160,3 @@ def _onednn_mm(left: Tensor, right: Tensor) -> Tensor:
     if left.numel() * right.shape[1] < _LEAST_FOR_ONEDNN:
         return left @ right
     return compat.onednn_linear(left, right.t())
-
-
-# MOVED: this goes once the planner no longer calls it.
-def enabled() -> bool:
-    return os.environ.get("FXPIPE_CPU_KERNELS") != "0"
