@@ -66,7 +66,7 @@ def test_a_branch_in_the_root_takes_either_path(device):
     for sign in (1, -1):
         check_step(pipe, twin, rows(device) + 3 * sign)
     assert all(stage.parameters for stage in pipe.plan.stages)
-    assert "test_staleness.py" in "".join(pipe.plan.notes)
+    assert "test_trace_reuse.py" in "".join(pipe.plan.notes)
 
 
 @pytest.mark.parametrize("where", ["attribute", "nested", "closure", "global", "tensor", "root"])
