@@ -9,8 +9,9 @@ import torch
 
 from fxpipe._torch import compat
 from fxpipe.opaque import probe_monitor
-from tests.compare import check_step, split, square
+from tests.compare import check_step, square
 from tests.models import WIDTH, Layer, Net, rows
+from tests.opaque.pipelines import split
 
 
 def assigns(tensor):
@@ -68,13 +69,13 @@ def check(model, device="cpu"):
 
 
 @pytest.mark.parametrize("change", [assigns, grows, resizes, writes_and_assigns])
-def test_a_buffer_that_gets_other_memory(change, device):
+def test_a_probe_undoes_giving_a_buffer_other_memory(change, device):
     check(net(change, "buffer"), device)
 
 
 @pytest.mark.parametrize("kind", ["attribute", "parameter"])
 @pytest.mark.parametrize("change", [assigns, only_numpy_writes])
-def test_other_kinds_of_tensor(change, kind):
+def test_a_probe_undoes_changes_to_attributes_and_parameters(change, kind):
     check(net(change, kind))
 
 

@@ -1,4 +1,4 @@
-"""Probes of large models stay small: stand-ins for weights, shared findings, untraced loops."""
+"""Probes of large models stay small: periodic weights, shared results, untraced loops."""
 
 import pytest
 import torch
@@ -9,8 +9,9 @@ from torch import nn
 from fxpipe import make_plan
 from fxpipe.opaque import dispatch_log, periodic_weights, probe
 from fxpipe.tracer import attempt
-from tests.compare import check_step, split, square
+from tests.compare import check_step, square
 from tests.models import WIDTH, Layer, Net, rows
+from tests.opaque.pipelines import split
 
 
 def plan_for_experts(activation=None):
@@ -30,7 +31,7 @@ class Centred(nn.Module):
 
 
 @pytest.mark.parametrize("mixes", [False, True])
-def test_a_probe_through_stand_ins_still_sees_whether_rows_mix(monkeypatch, mixes):
+def test_a_probe_through_periodic_weights_still_sees_whether_rows_mix(monkeypatch, mixes):
     monkeypatch.setattr(periodic_weights, "LARGE", 1000)
     notes = plan_for_experts(Centred() if mixes else None).notes
     assert any("do not overlap" in note for note in notes) == mixes
@@ -46,7 +47,7 @@ USES = [
 
 
 @pytest.mark.parametrize("use", USES)
-def test_a_stand_in_takes_no_room_and_computes_as_its_values_do(use):
+def test_a_periodic_weight_takes_no_room_and_computes_as_its_values_do(use):
     made = periodic_weights.PeriodicWeights()
     weight = made.make([3, 200, 300], torch.float64, 0, torch.device("cpu"))
     assert weight.untyped_storage().nbytes() < weight.nbytes / 100

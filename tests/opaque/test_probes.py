@@ -19,8 +19,9 @@ from fxpipe.ir.inputs import Inputs
 from fxpipe.opaque.probe import Prober
 from fxpipe.tracer.cache import TraceCache
 from tests import simulated
-from tests.compare import check_step, split, square
+from tests.compare import check_step, square
 from tests.models import Layer, Net, rows
+from tests.opaque.pipelines import split
 from tests.simulated.pools import in_simulation
 
 DEVICE, ROWS, LENGTH, WIDTH = "sim:2", 16, 512, 64

@@ -19,8 +19,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.compare import assert_close, assert_same_state, check_call, check_step, split, square
+from tests.compare import assert_close, assert_same_state, check_call, check_step, square
 from tests.models import WIDTH, Layer, Net, rows
+from tests.opaque.pipelines import split
 
 SCALE = contextvars.ContextVar("scale")
 

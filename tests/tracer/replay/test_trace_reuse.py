@@ -13,8 +13,10 @@ from torch import nn
 
 from fxpipe import auto_pipeline
 from fxpipe.tracer.cache import CAPACITY
-from tests.compare import assert_close, assert_same_state, check_call, check_step, split, square
+from fxpipe.tracer.replay.replayer import Replayer
+from tests.compare import assert_close, assert_same_state, check_call, check_step, square
 from tests.models import WIDTH, Layer, Net, rows
+from tests.opaque.pipelines import split
 
 SCALE = 1.0
 
@@ -43,6 +45,18 @@ def test_a_branch_on_a_size_a_flag_or_an_input(device):
             mask[0] = fill
             check_step(pipe, twin, rows(device, 6, length), mask, negate=negate)
     assert pipe.traces == 4 and pipe.plan.microbatches == 2
+
+
+def test_a_step_that_traces_again_replays_the_old_trace_only_once(monkeypatch):
+    model = Net(lambda net, x: net.plain(net.activation(x)))
+    model.activation = torch.sin
+    pipe, twin = split(model, loss_fn=square)
+    check_step(pipe, twin, rows())
+    replays, run = [], Replayer.run
+    monkeypatch.setattr(Replayer, "run", lambda *args: replays.append(1) or run(*args))
+    model.activation = twin.activation = torch.cos
+    check_step(pipe, twin, rows())
+    assert pipe.traces == 2 and len(replays) == 2  # of the old trace, and of the new one
 
 
 def test_a_key_that_is_renamed(device):
@@ -233,12 +247,13 @@ def test_layers_dropped_at_random_are_dropped_afresh(device):
     assert pipe.traces <= 8
 
 
-def test_the_cache_of_traces_is_bounded():
+def test_the_cache_of_traces_is_bounded(monkeypatch):
+    monkeypatch.setattr("fxpipe.tracer.cache.CAPACITY", 3)
     pipe, twin = split(Net(lambda net, x, **flags: net.plain(x) * len(flags)), ranks=2)
-    for count in range(CAPACITY + 3):
+    for count in range(5):
         with torch.no_grad():
             check_call(pipe, twin, rows(), **dict.fromkeys(map(str, range(count)), True))
-    assert len(pipe._engine.program_cache.traces._entries) == CAPACITY
+    assert len(pipe._engine.program_cache.traces._entries) == 3
 
 
 def test_a_cached_function_is_left_holding_a_real_tensor(device):
@@ -267,7 +282,7 @@ def test_a_layer_that_initialises_itself_from_its_first_batch(device):
     assert "One micro-batch" in str(pipe.plan)
 
 
-def test_slots_classes_and_iterators(device, monkeypatch):
+def test_changes_to_slots_classes_and_iterators_take_effect(device, monkeypatch):
     @dataclass(slots=True)
     class Config:
         scale: float
@@ -291,7 +306,7 @@ def test_slots_classes_and_iterators(device, monkeypatch):
         check_step(pipe, twin, rows(device))
 
 
-def test_text_that_forward_never_reads(device):
+def test_text_that_forward_never_reads_stops_causing_traces(device):
     pipe, twin = split(Net(lambda net, batch: net.plain(batch["x"])), device, loss_fn=square)
     for step in range(9):
         check_step(pipe, twin, {"x": rows(device, 2), "files": [f"{step}a.png", f"{step}b.png"]})
@@ -333,7 +348,7 @@ def test_a_write_to_what_an_opaque_module_passed_through(device):
     check_step(*split(model, device, loss_fn=square), rows(device))
 
 
-def test_the_environment_and_a_size_as_text(device, monkeypatch):
+def test_the_environment_and_a_size_as_text_are_current(device, monkeypatch):
     def body(net, x):
         return net.plain(x) * {"4": 2}.get(f"{x.shape[1]}", 1) * float(os.getenv("GAIN", "1"))
 
