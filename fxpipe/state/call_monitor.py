@@ -17,7 +17,7 @@ import torch
 from fxpipe._torch import compat, patches
 from fxpipe.ir.graph import SourceLine, Untraceable
 from fxpipe.ir.sizes import Dim, expression
-from fxpipe.state.call_stack import is_called_by_user, is_user_output  # noqa: F401  MOVED
+from fxpipe.state.call_stack import is_called_by_user
 from fxpipe.state.code_origin import FXPIPE_FOLDER, TORCH_FOLDER, is_stdlib_code, is_user_code
 from fxpipe.state.watcher import StateWatcher
 

@@ -77,7 +77,6 @@ class ReachableState(StateWalker[_Route]):
         if "random" in self._mentioned:
             self._follow((), ((rng.__name__, rng) for rng in (random, np.random)))
             self._walk()
-        self.cells, self.places = self.containers, self.paths  # OLD NAMES
 
     def _follow(
         self, path: StatePath, entries: Iterable[tuple[Any, Any]], in_library: bool = False
@@ -190,21 +189,12 @@ class StateChange(NamedTuple):
     new: Contents
     keys: list[Any]  # of the entries that differ
 
-    @property
-    def place(self) -> StatePath:  # OLD NAME
-        return self.path
-
-    @property
-    def cell(self) -> WatchedContainer:  # OLD NAME
-        return self.container
-
 
 class StateSnapshot:
     """The contents of all containers of a `ReachableState`. Tensors count by identity alone."""
 
     def __init__(self, reachable: ReachableState) -> None:
         self.reachable = reachable
-        self.reach = reachable  # OLD NAME
         self._contents = {path: each.read() for path, each in reachable.containers.items()}
         self._checked_singly: list[StatePath] = []
         in_bulk = []

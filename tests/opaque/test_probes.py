@@ -81,7 +81,7 @@ def test_a_module_that_needs_the_accelerator_is_tried_on_the_cpu_once_and_small(
     runs, trace = probes(Kernel, torch.arange(LENGTH) % 2)
     assert sum(count for (kind, _), count in runs.items() if kind == "cpu") == 1
     assert max(length for _, length in runs) < LENGTH / 8
-    assert not trace.batching.middle
+    assert not trace.batching.cross_batch_nodes
 
 
 @in_simulation

@@ -29,14 +29,6 @@ class RowDependence:
     independent: list[bool]  # for each output, whether no element depends on another row
     untracked: bool = False  # part of the call could not be tracked, so this is no proof
 
-    @property
-    def apart(self) -> list[bool]:  # OLD NAME
-        return self.independent
-
-    @property
-    def unseen(self) -> bool:  # OLD NAME
-        return self.untracked
-
 
 class _OtherPath(NamedTuple):
     """A path that has yet to be tried, and how its results may differ from those of `start`."""

@@ -81,10 +81,6 @@ class TaintObservations:
         self._entry: FrameType | None = None  # the frame that has begun tracking, while that lasts
         self._has_departed = False  # from the path of the data
 
-    @property
-    def unseen(self) -> bool:  # OLD NAME
-        return self.untracked
-
     def label(self, tensor: Tensor, taint: Taint) -> None:
         """Sets a tensor's taint. An integer that depends on a row counts as a choice it made."""
         if not (tensor.is_floating_point() or tensor.is_complex()):

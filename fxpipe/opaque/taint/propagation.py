@@ -7,19 +7,10 @@ for what axes cannot show, such as where an index sends each element.
 from __future__ import annotations
 
 from fxpipe.ir.axis_rules import table
-from fxpipe.opaque.taint.bits import (
-    MIXED,
-    TOTAL,
-    UNKNOWN,
-    Taint,
-    bits_of,
-    uniform,
-)
+from fxpipe.opaque.taint.bits import MIXED, TOTAL, UNKNOWN, Taint, bits_of, uniform
 from fxpipe.opaque.taint.rules import indexing, layers, reductions  # noqa: F401  (register rules)
 from fxpipe.opaque.taint.rules.common import TAINT_RULES, TaintedCall, across_axes, from_all_inputs
 from fxpipe.opaque.taint.rules.elementwise import pointwise
-
-_RULES = TAINT_RULES  # OLD NAME
 
 
 def propagate(call: TaintedCall) -> list[Taint]:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from fxpipe.opaque.taint.aten_mode import TaintDispatchMode
 from fxpipe.opaque.taint.function_mode import TaintFunctionMode
-from fxpipe.opaque.taint.observations import ForcedPath, TaintObservations  # noqa: F401  MOVED
+from fxpipe.opaque.taint.observations import TaintObservations
 
 
 class TaintTracker(TaintObservations):

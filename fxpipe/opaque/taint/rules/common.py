@@ -14,13 +14,7 @@ from torch import Tensor
 from fxpipe.ir.axis_rules import table
 from fxpipe.ir.axis_rules.operator_table import OperatorTable
 from fxpipe.ir.graph import AtenCall
-from fxpipe.opaque.taint.bits import (
-    Taint,
-    bits_of,
-    normalize,
-    uniform,
-    union,
-)
+from fxpipe.opaque.taint.bits import Taint, bits_of, normalize, uniform, union
 from fxpipe.opaque.taint.shadow_memory import ShadowMemory
 
 
@@ -73,8 +67,7 @@ def join(taints: Sequence[Taint]) -> Taint:
 
 
 def across_axes(call: TaintedCall, core: dict[str, set[int]]) -> list[Taint]:
-    """For an operation that works across the `core` axes of each input, and loops over the
-    others."""
+    """For an operation that works across each input's `core` axes, and loops over the others."""
     reduced = {name: union(call.taint(call[name]), axes) for name, axes in core.items()}
     if table.names_its_axes(call.aten):
         taint, axes = normalize(join([*reduced.values()])), next(iter(core.values()))

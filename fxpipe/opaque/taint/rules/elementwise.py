@@ -25,11 +25,7 @@ from fxpipe.opaque.taint.bits import (
     existence_flag,
     normalize,
 )
-from fxpipe.opaque.taint.rules.common import (
-    TaintedCall,
-    join,
-    rule,
-)
+from fxpipe.opaque.taint.rules.common import TaintedCall, join, rule
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _INDEX_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "floor_divide", "remainder", "fmod"}

@@ -33,12 +33,7 @@ from fxpipe.opaque.taint.bits import (
     union,
     varies_along,
 )
-from fxpipe.opaque.taint.rules.common import (
-    TaintedCall,
-    from_all_inputs,
-    join,
-    rule,
-)
+from fxpipe.opaque.taint.rules.common import TaintedCall, from_all_inputs, join, rule
 
 
 @rule("sort")

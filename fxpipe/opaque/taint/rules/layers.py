@@ -26,12 +26,7 @@ from fxpipe.opaque.taint.bits import (
     uniform,
     union,
 )
-from fxpipe.opaque.taint.rules.common import (
-    TaintedCall,
-    from_all_inputs,
-    join,
-    rule,
-)
+from fxpipe.opaque.taint.rules.common import TaintedCall, from_all_inputs, join, rule
 from fxpipe.opaque.taint.rules.elementwise import pointwise
 
 
