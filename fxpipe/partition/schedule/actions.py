@@ -133,7 +133,7 @@ def dependency_order(schedule: Schedule) -> list[Action]:
                 break
             action = queue.pop()
             order.append(action)
-            unfinished.remove(action)
+            unfinished.discard(action)
             runnable_ranks += blocked_ranks.pop(action, ())
 
     if blocked_ranks:

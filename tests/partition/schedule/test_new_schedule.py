@@ -29,7 +29,8 @@ def eager_one_f_one_b(ranks: Sequence[int], microbatches: int) -> Schedule:
 
 @pytest.fixture(autouse=True)
 def new_schedule():
-    with patch.dict(named.SCHEDULES):
+    """Beside the first six schedules alone, so that adding a real one changes nothing here."""
+    with patch.dict(named.SCHEDULES, list(named.SCHEDULES.items())[:6], clear=True):
         add_to_named_py(EAGER_1F1B)
         yield
 
