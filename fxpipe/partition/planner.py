@@ -30,8 +30,9 @@ from fxpipe.partition.plan import Plan
 from fxpipe.partition.search.driver import search
 from fxpipe.partition.search.request import SearchRequest
 from fxpipe.partition.search.result import DoesNotFit
+from fxpipe.passes.manager import When, run_passes
+from fxpipe.passes.tensor_parallel import TensorParallelContext, unshardable_weights
 from fxpipe.passes.tensor_parallel.collectives import TensorGroup
-from fxpipe.passes.tensor_parallel.rewrite import localise, unshardable_weights
 from fxpipe.passes.tensor_parallel.tp_plan import TensorPlan, WeightSharding, read_tp_plan
 
 # The least gain to be believed on real hardware: from measured costs, and for a step that is too
@@ -70,13 +71,13 @@ class Planner:
         self._profiles = {device: DeviceProfile(device, cluster) for device in cluster.devices}
         self.parallelism = constraints.parallelism(parallelism)
         size = self.parallelism.tensor
-        self._team = team or TensorGroup(size, 0)
+        self._tensor_group = team or TensorGroup(size, 0)
         self._sharding = WeightSharding(size)
         if size > 1 and not constraints.plan:
             self._sharding = read_tp_plan(model, tp_plan, size)
             if self._sharding.sequence:
                 self.parallelism = replace(self.parallelism, sequence=True)
-        self._local: WeakKeyDictionary[Trace, Trace] = WeakKeyDictionary()
+        self._sharded_traces: WeakKeyDictionary[Trace, Trace] = WeakKeyDictionary()
 
     @property
     def split_axes(self) -> Mapping[str, int]:
@@ -84,15 +85,17 @@ class Planner:
         return self.placement.split_axes if self.placement else self._sharding.axes
 
     def localise(self, trace: Trace | Untraced) -> Trace | Untraced:
-        """The trace that this tensor rank runs."""
+        """The trace that this tensor rank runs: with sharded weights, and collectives as nodes."""
         if self.parallelism.tensor == 1 or isinstance(trace, Untraced):
             return trace
-        if trace not in self._local:
+        if trace not in self._sharded_traces:
             if self.placement is None:
-                self._sharding.spare(unshardable_weights(trace))
-            sequence = self.parallelism.sequence
-            self._local[trace] = localise(trace, self.split_axes, self._team, sequence)
-        return self._local[trace]
+                self._sharding.keep_whole_all(unshardable_weights(trace))
+            context = TensorParallelContext(
+                self.split_axes, self._tensor_group, self.parallelism.sequence
+            )
+            self._sharded_traces[trace] = run_passes(When.PER_TENSOR_RANK, trace, context)
+        return self._sharded_traces[trace]
 
     def resized(self, cluster: Cluster, parallelism: Parallelism) -> Planner:
         """A planner for other numbers of ranks and replicas, with the same tensor ranks."""

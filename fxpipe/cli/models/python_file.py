@@ -17,12 +17,7 @@ from torch import Tensor, nn
 from fxpipe._torch import patches
 from fxpipe._torch.meta_init import MetaParameters
 from fxpipe.cli.models.hugging_face_batch import with_batch
-from fxpipe.cli.models.workload import (
-    Workload,
-    WorkloadSpec,
-    any_loss,
-    with_described_inputs,
-)
+from fxpipe.cli.models.workload import Workload, WorkloadSpec, any_loss, with_described_inputs
 from fxpipe.cli.terminal import explain
 from fxpipe.ir.pytree import flatten, unflatten
 

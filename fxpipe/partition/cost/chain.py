@@ -49,9 +49,8 @@ class Chain:
     scratch_bytes: np.ndarray  # held only while the unit runs
     edges: tuple[ChainEdge, ...]
     weights: tuple[ChainWeight, ...]
-    slices: tuple[
-        ChainWeight, ...
-    ] = ()  # rows of weights; the first reader is the whole one's home
+    # Rows of weights. The first reader is the unit that owns the whole weight.
+    slices: tuple[ChainWeight, ...] = ()
     batch: tuple[
         ChainWeight, ...
     ] = ()  # inputs, masks and joined outputs, which last as buffers do

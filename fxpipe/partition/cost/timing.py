@@ -46,12 +46,12 @@ class TimeModel:
         self._distinct = list(distinct)
         # The share of its work that token skipping leaves. A layer still reads all of its weight.
         self._shares = np.array([0.1 + 0.9 * program.share(node) for node in body])
-        # Autograd adds up a value's gradients, one from each reader after the first.
+        # Autograd adds up a value's gradients: one addition at each reader but the last.
         sums = (
-            (unit_of[reader], meta)
+            (unit, meta)
             for node in unit_of
             if (meta := info(node).value) and meta.requires_grad
-            for reader in [user for user in node.users if user in unit_of][:-1]
+            for unit in sorted(unit_of[user] for user in node.users if user in unit_of)[:-1]
         )
         self._summed_gradients = ByteTally(sums, self._units)
         self.python = self._by_unit(python_seconds)
