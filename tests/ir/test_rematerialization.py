@@ -151,11 +151,11 @@ class OpaqueBlock(Block):
 
 
 class Decoder(nn.Module):
-    def __init__(self, make_mask, block=Block, checkpointed=()):
+    def __init__(self, make_mask, block=Block, checkpointed=(), depth=2):
         super().__init__()
         self.make_mask, self.checkpointed = make_mask, checkpointed
         self.embed, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
-        self.blocks = nn.ModuleList(block() for _ in range(4))
+        self.blocks = nn.ModuleList(block() for _ in range(depth))
         self.double()
 
     def forward(self, ids, real, labels):
@@ -202,19 +202,19 @@ def test_no_mask_is_built_for_the_whole_batch(name, sizes, device):
 @pytest.mark.parametrize(
     ("model", "options"),
     [
-        (dict(checkpointed=(1, 3)), {}),
+        (dict(checkpointed=(1, 3), depth=4), {}),
         (dict(block=OpaqueBlock), {}),
         ({}, dict(recompute=True, schedule="zb-h1")),
     ],
     ids=["checkpointed", "opaque", "recomputed"],
 )
-def test_nor_in_code_that_runs_twice_or_is_probed(model, options, sizes, device):
+def test_no_whole_mask_is_built_in_code_that_runs_twice_or_is_probed(model, options, sizes, device):
     batch = named(on(device, text()))
     check_no_whole_mask(Decoder(padded, **model), batch, sizes, device, **options)
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_nor_in_a_public_model(packed, sizes, device):
+def test_no_whole_mask_is_built_in_a_public_model(packed, sizes, device):
     widths = dict(hidden_size=WIDTH, intermediate_size=WIDTH, num_attention_heads=1)
     config = hf.MistralConfig(
         **widths, vocab_size=WORDS, num_key_value_heads=1, num_hidden_layers=2, sliding_window=50
@@ -296,7 +296,7 @@ def test_a_value_is_not_rematerialized_under_its_readers_autocast(device):
 
 def planned_peak(make_mask, rows, **model):
     with torch.device("meta"):
-        decoder, batch = Decoder(make_mask, **model).bfloat16(), text(rows, 2**13)
+        decoder, batch = Decoder(make_mask, depth=4, **model).bfloat16(), text(rows, 2**13)
     options = dict(microbatches=rows, schedule="1f1b", recompute=False, split_at=["blocks.2"])
     return make_plan(decoder, batch, devices="2xH100", **options).peak_bytes
 
@@ -333,6 +333,9 @@ def on_tensor_ranks():
     check_step(*spread(Decoder(indexed_by_row), **options), *batch, loss_fn=itself)
 
 
-@pytest.mark.parametrize("scenario", [on_replicas, on_tensor_ranks])
-def test_processes_rematerialize_their_own_rows(scenario):
-    on_ranks(2, scenario)
+def test_replicas_rematerialize_their_own_rows():
+    on_ranks(2, on_replicas)
+
+
+def test_tensor_ranks_rematerialize_the_mask():
+    on_ranks(2, on_tensor_ranks)

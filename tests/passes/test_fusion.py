@@ -7,13 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fxpipe._torch.rng import StepSeed
-from fxpipe.ir.inputs import Inputs
+from fxpipe.ir.graph import ROOT, info
 from fxpipe.ir.program import Program
-from fxpipe.tracer.cache import TraceCache
+from fxpipe.passes.manager import observing
 from tests.compare import check_step, split, square
 
-ROOT = math.sqrt(2 / math.pi)
+SCALE = math.sqrt(2 / math.pi)
 
 
 class Around(nn.Module):
@@ -54,8 +53,8 @@ def stops_gradient(x, weight):
 
 
 CASES = {
-    "tanh": (lambda x, w: 0.5 * x * (1 + torch.tanh(ROOT * (x + 0.044715 * x**3))), F.gelu),
-    "factored": (lambda x, w: x * 0.5 * (1 + (x * ROOT * (1 + 0.044715 * x * x)).tanh()), F.gelu),
+    "tanh": (lambda x, w: 0.5 * x * (1 + torch.tanh(SCALE * (x + 0.044715 * x**3))), F.gelu),
+    "factored": (lambda x, w: x * 0.5 * (1 + (x * SCALE * (1 + 0.044715 * x * x)).tanh()), F.gelu),
     "erf": (lambda x, w: x * 0.5 * (1 + torch.erf(x / math.sqrt(2))), F.gelu),
     "silu": (lambda x, w: x * torch.sigmoid(x), F.silu),
     "norm": (norm, F.rms_norm),
@@ -72,23 +71,24 @@ CASES = {
 }
 
 
-def calls(model, x):
-    traces = TraceCache(model, x.device, {})
-    trace, _ = traces.get(Inputs.of(model.forward, (x,), {}), None, StepSeed())
-    return [node.target for node in Program(trace, trace.results).body]
+def checked_calls(model, x, tolerance=None):
+    """Compares a step with the unsplit model's. Returns the calls between the two layers."""
+    pipe, twin = split(model, x.device, 2, loss_fn=square, microbatches=2)
+    traces = []
+    with observing(lambda name, trace: traces.append(trace)):
+        check_step(pipe, twin, x, tolerance=tolerance)
+    body = Program(traces[-1], traces[-1].outputs).body
+    return [node.target for node in body if info(node).module == ROOT]
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_same_answer(name, device):
+def test_only_a_function_that_equals_a_kernel_is_replaced_by_it(name, device):
     function, kernel = CASES[name]
-    pipe, twin = split(Around(function).double(), device, 2, loss_fn=square, microbatches=2)
     x = torch.randn(4, 3, 8, dtype=torch.float64, device=device)
-    check_step(pipe, twin, x)
-    assert {F.gelu, F.silu, F.rms_norm} & {*calls(twin, x)} == {kernel} - {None}
+    calls = checked_calls(Around(function).double(), x)
+    assert {F.gelu, F.silu, F.rms_norm} & {*calls} == {kernel} - {None}
 
 
 def test_a_norm_in_half_precision_is_one_call(device):
-    pipe, twin = split(Around(norm).bfloat16(), device, 2, loss_fn=square, microbatches=2)
     x = torch.randn(4, 3, 8, dtype=torch.bfloat16, device=device)
-    check_step(pipe, twin, x, tolerance=3e-2)
-    assert calls(twin, x) == [F.linear, F.rms_norm, F.linear]
+    assert checked_calls(Around(norm).bfloat16(), x, tolerance=3e-2) == [F.rms_norm]

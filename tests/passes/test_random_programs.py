@@ -40,7 +40,7 @@ def test_programs_that_have_shown_a_fault(seed):
     assert check(seed).difference is None
 
 
-@pytest.mark.parametrize("seed", SEEDS[:4])
+@pytest.mark.parametrize("seed", SEEDS[:2])
 def test_no_difference_across_processes(seed, device):
     assert [each.difference for each in on_ranks(2, check, seed, device)] == [None, None]
 

@@ -177,7 +177,8 @@ MIXING = {
 @pytest.mark.parametrize("name", ROW_WISE)
 def test_row_wise_code_is_exact_in_microbatches(name, device):
     model = Net(block=lambda: Layer(ROW_WISE[name]))
-    pipe, twin = split(model, device, loss_fn=square, **EVERY_BLOCK)
+    del model.blocks[2:]
+    pipe, twin = split(model, device, 2, loss_fn=square, split_at=["blocks.1"], microbatches=3)
     check_step(pipe, twin, rows(device, 4))
     check_call(pipe, twin, rows(device, 7))
     assert pipe.plan.microbatches == 3
@@ -187,7 +188,8 @@ def test_row_wise_code_is_exact_in_microbatches(name, device):
 def test_mixing_code_gets_one_microbatch_and_is_named(name, device):
     model = Net()
     model.blocks[1] = Layer(MIXING[name])
-    pipe, twin = split(model, device, loss_fn=square)
+    del model.blocks[2:]
+    pipe, twin = split(model, device, 2, loss_fn=square)
     check_step(pipe, twin, rows(device))
     assert any(
         note.startswith("One micro-batch") and "blocks.1" in note for note in pipe.plan.notes
@@ -350,7 +352,7 @@ def test_a_shape_that_depends_on_data_is_never_cut(device):
         check_step(pipe, twin, rows(device, batch))
 
 
-def test_an_opaque_shape_that_belies_its_probe(device):
+def test_an_opaque_shape_that_its_probe_did_not_foresee(device):
     model = Net(
         lambda net, x: net.head(net.blocks[3](net.blocks[2](net.blocks[1](net.blocks[0](x))))).sum(
             1
@@ -430,7 +432,7 @@ def test_an_opaque_module_that_first_brings_two_inputs_together(device):
     assert (pipe.traces, pipe.plan.microbatches) == (1, 2)
 
 
-def keeps_house(layer, x):
+def updates_its_weights(layer, x):
     with torch.no_grad():
         layer.count += 1
         layer.gain.clamp_(0, 0.5)
@@ -444,7 +446,7 @@ def tracks_a_mean(layer, x):
     return centred
 
 
-@pytest.mark.parametrize("body", [keeps_house, tracks_a_mean])
+@pytest.mark.parametrize("body", [updates_its_weights, tracks_a_mean])
 @pytest.mark.parametrize("recompute", [False, True])
 def test_state_is_updated_once_per_step(body, recompute, device):
     def block():

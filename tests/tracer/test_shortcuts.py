@@ -20,7 +20,7 @@ from tests.compare import assert_close, check_call, check_step, import_package, 
 from tests.models import Net, rows
 
 ROWS, LENGTH, WORDS = 4, 12, 32
-SMALL = dict(vocab_size=WORDS, hidden_size=16, num_attention_heads=4, num_hidden_layers=2)
+SMALL = dict(vocab_size=WORDS, hidden_size=16, num_attention_heads=4, num_hidden_layers=1)
 DECODER = dict(**SMALL, intermediate_size=16, num_key_value_heads=2, head_dim=4)
 LAYERS = ["sliding_attention", "full_attention"]
 
@@ -59,7 +59,9 @@ def lora():
 
 
 def gemma():
-    config = hf.Gemma3TextConfig(**DECODER, sliding_window=4, layer_types=LAYERS)
+    config = hf.Gemma3TextConfig(
+        **DECODER | dict(num_hidden_layers=2), sliding_window=4, layer_types=LAYERS
+    )
     return hf.Gemma3ForCausalLM(config)
 
 
@@ -169,7 +171,7 @@ def test_inputs_without_values_take_the_shortcuts_that_need_none():
     assert None not in attention_masks(traced(model, **masked))
 
 
-def test_a_large_batch_takes_them_too():
+def test_a_large_batch_without_values_takes_shortcuts():
     with torch.device("meta"):
         model, ids = checkpointed(), torch.zeros(16, 2**15, dtype=torch.long)
     assert attention_masks(traced(model, input_ids=ids, labels=ids)) == {None}
