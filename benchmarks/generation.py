@@ -19,7 +19,8 @@ from tabulate import tabulate
 from fxpipe import auto_pipeline
 
 MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-PROCESSES, FIRST = int(os.environ.get("WORLD_SIZE", 1)), os.environ.get("RANK", "0") == "0"
+PROCESSES = int(os.environ.get("WORLD_SIZE", 1))
+FIRST = os.environ.get("RANK", "0") == "0"
 TEXT = (
     "The lighthouse keeper climbed the stairs at dusk, as he had every evening for thirty years, "
     "and found that somebody had already lit the lamp and left a letter on the table beside it"
@@ -49,7 +50,9 @@ def measure(name, options):
     """Yields a row of the table for each batch size."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
-    threads, words, devices = torch.get_num_threads(), TEXT.split(), options.devices
+    threads = torch.get_num_threads()
+    words = TEXT.split()
+    devices = options.devices
     sides = []
     if FIRST:
         alone = auto_pipeline(load(name, tokenizer), devices=devices, backend="in-process")
@@ -82,7 +85,8 @@ def main():
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
     headers = ["Model", "Rows", "Unsplit", "One process"]
-    headers += [f"{PROCESSES} processes"] * (PROCESSES > 1)
+    if PROCESSES > 1:
+        headers.append(f"{PROCESSES} processes")
     table = [row for name in options.models for row in measure(name, options)]
     if FIRST:
         print(tabulate(table, headers, "github", disable_numparse=True))

@@ -45,13 +45,14 @@ def values(index, tensor):
 
 def write_shards(model, folder, count=7):
     """Seven, so that their boundaries are not those of the ranks."""
-    weights, homes = list(enumerate(model.state_dict().items())), {}
+    weights = list(enumerate(model.state_dict().items()))
+    weight_map = {}
     for shard in range(count):
         part = weights[shard * len(weights) // count : (shard + 1) * len(weights) // count]
         file = f"model-{shard + 1:05}-of-{count:05}.safetensors"
         save_file({name: values(i, tensor) for i, (name, tensor) in part}, folder / file)
-        homes |= {name: file for _, (name, _) in part}
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+        weight_map |= {name: file for _, (name, _) in part}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
 
 def resident(field):
@@ -69,10 +70,8 @@ def run_rank(options):
     )
     growth, seconds = resident("VmHWM") - before, time.perf_counter() - began
 
-    own, indices = (
-        pipe.state_dict(),
-        {name: i for i, (name, _) in enumerate(pipe.named_parameters())},
-    )
+    own = pipe.state_dict()
+    indices = {name: i for i, (name, _) in enumerate(pipe.named_parameters())}
     share = sum(tensor.nbytes for tensor in own.values())
     assert all(torch.equal(t.cpu(), values(indices[name], t)) for name, t in own.items())
     loss = pipe.train_step(**batch)

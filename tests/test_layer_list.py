@@ -1,3 +1,5 @@
+"""Models given as a list of layers and `LayerSpec`s."""
+
 import pytest
 import torch
 import torch.nn.functional as F

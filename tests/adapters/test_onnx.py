@@ -1,3 +1,5 @@
+"""Our stages as ONNX graphs, on ONNX Runtime, beside the unsplit model."""
+
 import numpy as np
 import pytest
 import torch

@@ -3,6 +3,7 @@
 import copy
 from contextlib import closing
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -90,6 +91,33 @@ def train_with_batch_norm():
 
 def test_rows_that_mix_get_one_micro_batch_and_a_warning(ranks):
     ranks.run(train_with_batch_norm)
+
+
+class InNumpy(nn.Module):
+    def forward(self, x):
+        return torch.from_numpy(np.sin(x.numpy()))
+
+
+def preprocess(net, x):
+    """All before the first block is the prologue: a buffer, a branch and an opaque module."""
+    return net.plain(net.sine(x * net.gain if x.min() > -50 else x))
+
+
+def train_with_preprocessing():
+    model, x = Net(preprocess), rows()
+    model.sine = InNumpy()
+    model.register_buffer("gain", torch.arange(8.0, dtype=torch.float64))
+    twin = copy.deepcopy(model)
+    pipe = to_torch_pipelining(model, x, loss_fn=square, microbatches=2)
+    for batch in (x, x - 100):
+        (expected := square(twin(batch))).backward()
+        assert_close(pipe.train_step(batch), expected)
+    sgd(pipe).step(), sgd(twin).step()
+    assert_same_weights(pipe, twin)
+
+
+def test_each_rank_runs_the_prologue_for_itself(ranks):
+    ranks.run(train_with_preprocessing)
 
 
 def drop_tokens(net, x):

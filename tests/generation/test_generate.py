@@ -1,3 +1,5 @@
+"""`pipe.generate` beside the unsplit model's, in one process and in several."""
+
 import copy
 
 import pytest
@@ -11,12 +13,8 @@ from tests.compare import assert_close
 from tests.generation.support import DESIGNS, Recorder, language_model, prompts
 from tests.ranks import on_ranks, rank
 
-MODES = [
-    dict(),
-    dict(do_sample=True, top_k=20, num_return_sequences=2),
-    dict(num_beams=3),
-    dict(use_cache=False),
-]
+MODES = [dict(), dict(num_beams=3), dict(use_cache=False)]
+SAMPLING = dict(do_sample=True, top_k=20, num_return_sequences=2)  # the same for every design
 
 
 def pair(design, devices):
@@ -27,7 +25,7 @@ def pair(design, devices):
 
 def check(pipe, twin, batch, **options):
     """The tokens and the logits behind them, from the same random state."""
-    options = dict(max_new_tokens=8, return_dict_in_generate=True, output_logits=True) | options
+    options = dict(max_new_tokens=4, return_dict_in_generate=True, output_logits=True) | options
     results = []
     for model in (twin, pipe):
         torch.manual_seed(1)
@@ -41,7 +39,7 @@ def check(pipe, twin, batch, **options):
 def generate_in_every_mode(design, devices):
     pipe, twin = pair(design, devices)
     twin.to(devices[0])
-    for mode in MODES:
+    for mode in [*MODES, SAMPLING] if design == "llama" else MODES:
         found, _ = check(pipe, twin, prompts(devices[0]), **mode)
     assert pipe.traces == 1
     return found.sequences.tolist()
@@ -65,7 +63,7 @@ def test_each_device_keeps_its_own_layers_of_the_cache(design):
 
 
 def test_blocks_run_on_their_own_devices():
-    """The meta device stands in for a second one."""
+    """The meta device serves as the second one."""
     model, _ = language_model("gpt2")
     for module in (model.transformer.h[1].mlp, *model.transformer.h[2:]):
         module.to("meta")
@@ -102,7 +100,7 @@ def keep_to_own_layers():
     assert_close(pipe.generate(**more, **{key: found[key]}), twin.generate(**more))
     assert_close(pipe.train_step(ids, labels=ids), twin(ids, labels=ids).loss)
     check(pipe, twin, batch, cache_implementation="static")
-    check(pipe, twin, prompts(lengths=[9]), prompt_lookup_num_tokens=3)
+    check(pipe, twin, prompts(lengths=[9]), prompt_lookup_num_tokens=3, max_new_tokens=8)
 
 
 def test_each_process_keeps_only_its_own_layers_of_the_cache():

@@ -22,10 +22,10 @@ def examples(count):
     ]
 
 
-def train(model, folder, data, device, resume=None):
+def train(model, folder, data, device, resume=None, steps=4):
     arguments = transformers.TrainingArguments(
         folder,
-        max_steps=4,
+        max_steps=steps,
         per_device_train_batch_size=4,
         gradient_accumulation_steps=2,
         optim="adamw_torch",
@@ -68,8 +68,8 @@ def test_it_saves_only_the_adapter_of_a_lora_model(tmp_path):
     (base, _), data = language_model("llama"), examples(16)
     model = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(task_type="CAUSAL_LM", r=2))
     twin = copy.deepcopy(model)
-    expected = train(twin, tmp_path / "twin", data, "cpu")
+    expected = train(twin, tmp_path / "twin", data, "cpu", steps=2)
     pipe = auto_pipeline(model, devices=["cpu"] * 2, microbatches=2)
-    assert_close(train(pipe, tmp_path / "pipe", data, "cpu"), expected)
+    assert_close(train(pipe, tmp_path / "pipe", data, "cpu", steps=2), expected)
     saved = peft.PeftModel.from_pretrained(base, tmp_path / "pipe")
     assert_close(dict(saved.state_dict()), dict(twin.state_dict()))

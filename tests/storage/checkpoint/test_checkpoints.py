@@ -1,3 +1,5 @@
+"""Saving and resuming in one process, and what a damaged or foreign checkpoint does."""
+
 import copy
 import json
 import os

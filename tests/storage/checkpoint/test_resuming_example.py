@@ -1,3 +1,5 @@
+"""The example that interrupts and resumes a fine-tune, on a tiny model."""
+
 import runpy
 import sys
 from pathlib import Path

@@ -1,3 +1,5 @@
+"""A model on the meta device gets its values from files, or from its own initialisers."""
+
 import math
 import re
 
