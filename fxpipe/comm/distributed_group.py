@@ -118,6 +118,8 @@ class DistributedGroup(Group):
 
 
 class _HostGroup(DistributedGroup):
+    """A group whose tensors take the control channel."""
+
     @property
     def _channel(self) -> Channel:
         return self._world.control

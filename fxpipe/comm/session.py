@@ -58,6 +58,7 @@ class Session:
         self._monitor = PeerMonitor(self._store, tracker.rank, size, lambda: on_peer_failure(self))
 
     def _wait_for_all_ranks(self, timeout: float, describe: Callable[[int], str]) -> None:
+        """Meets the others in the store, where a missing rank can be named, before gloo does."""
         began = time.monotonic()
         keys = [f"here/{rank}" for rank in range(self._size)]
         self._store.set(keys[self._tracker.rank], "")

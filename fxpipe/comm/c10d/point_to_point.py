@@ -116,6 +116,7 @@ class TorchDistributed:
         missing: np.ndarray | None,
         timeout: float,
     ) -> Message:
+        """Waits for a message's buffer and its flags, and unpacks it on this rank's device."""
         self._timeout = as_timedelta(timeout)
         _, buffer, serial = receives[0]
         while receives:

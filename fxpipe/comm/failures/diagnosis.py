@@ -89,6 +89,7 @@ class FailureDiagnosis:
         self._published.wait(_STATUS_SECONDS / 2)
 
     def _run(self) -> None:
+        """Publishes and collects. A rank that has raised then waits until all have read why."""
         store = self._store
         began = time.monotonic()
         with suppress(RuntimeError):  # the store has gone with the process that held it

@@ -85,6 +85,7 @@ class Watchdog:
             return self._waits[0].peer if self._waits else None
 
     def _watch(self) -> None:
+        """While the stream waits for a peer, checks for errors and for the timeout."""
         torch.accelerator.set_device_index(self._device)
         while not self._stopped.wait(_CHECK_SECONDS):
             try:

@@ -47,6 +47,7 @@ class DistributedPlacement(ParameterPlacement):
         self.stale = False  # other ranks may have loaded buffers that this one has not
 
     def _move_weights(self, plan: Plan) -> None:
+        """Divides weights between the tensor ranks, frees other stages', and shards the rest."""
         if plan.tensor_parallel > 1:
             own_stages = (stage for stage in plan.stages if stage.rank == self._pipeline.rank)
             names = (name for stage in own_stages for name in stage.parameters)

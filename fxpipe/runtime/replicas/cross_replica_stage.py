@@ -48,6 +48,7 @@ class CrossReplicaStage:
             module.bind(weights)
 
     def __call__(self, inputs: Sequence[Any], sizes: Mapping[str, int]) -> tuple[Any, ...]:
+        """Runs the stage's parts in turn. The inputs and the results have this replica's rows."""
         batch = self._batch
         # The values so far: this replica's parts, and the whole batch's.
         own: dict[Any, Tensor] = dict(zip(self.segment.inputs, inputs, strict=True))

@@ -123,6 +123,7 @@ class ReplicaBatch:
         return torch.stack(_AllGather.apply(self._replicas, shapes, tensor))
 
     def _join(self, node: Node, tensor: Tensor) -> Tensor:
+        """The whole batch's value of a node, given this replica's. It has a gradient."""
         batching = self.staged.program.batching
         layout = batching.layouts.get(node, REPLICATE)
         if layout is REPLICATE and node not in batching.weights:
