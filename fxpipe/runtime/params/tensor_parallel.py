@@ -27,13 +27,13 @@ class TensorParallelRanks(TensorGroup):
     def of(cls, group: DistributedGroup) -> TensorParallelRanks:
         return cls(group.size, group.rank, group)
 
-    def total(self, x: Tensor, largest: bool = False) -> Tensor:
+    def all_reduce(self, x: Tensor, largest: bool = False) -> Tensor:
         x = x.clone(memory_format=torch.contiguous_format)
         with self.group.guarded():
             self.group.all_reduce("all-reduce", x, largest)()
         return x
 
-    def gather(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         output = x.new_empty(self.size, *x.shape)
         with self.group.guarded():
             self.group.all_gather("all-gather", output, x.contiguous())
