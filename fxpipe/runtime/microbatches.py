@@ -17,84 +17,109 @@ from fxpipe.ir.sizes import SizePoint, evaluate
 
 
 class Microbatches:
-    def __init__(self, program: Program, point: SizePoint, rows: Sequence[int]) -> None:
-        self._program, self._point, self.rows = program, point, rows
-        self.count, self.total = len(rows), sum(rows)
-        self.first_row = 0  # the number that the batch's first row has, among all replicas' rows
+    """One division of a batch into runs of consecutive rows. `rows` has the length of each.
+
+    `first_row` is the number that the batch's first row has among the rows of all replicas.
+    """
+
+    def __init__(
+        self, program: Program, point: SizePoint, rows: Sequence[int], first_row: int = 0
+    ) -> None:
+        self.rows = rows
+        self.count = len(rows)
+        self.total = sum(rows)
+        self._program = program
+        self._point = point
+        self._first_row = first_row
         symbol, sizes = program.batching.symbol, program.trace.sizes
         points = {
-            rows: point if symbol is None else sizes.vary(point, {symbol.name: rows})
-            for rows in set(self.rows)
+            count: point if symbol is None else sizes.vary(point, {symbol.name: count})
+            for count in set(rows)
         }
-        self.points = [points[rows] for rows in self.rows]
+        self.points = [points[count] for count in rows]  # each micro-batch's symbolic sizes
 
     @classmethod
-    def even(cls, program: Program, point: SizePoint, count: int) -> Microbatches:
-        """The first micro-batches take one row more where the batch does not divide evenly."""
+    def even(
+        cls, program: Program, point: SizePoint, count: int, first_row: int = 0
+    ) -> Microbatches:
+        """`count` micro-batches. The first ones take a row more if the batch does not divide."""
         symbol = program.batching.symbol
-        total = 1 if symbol is None else point[symbol.name]
-        return cls(program, point, [total // count + (i < total % count) for i in range(count)])
+        size, spare = divmod(1 if symbol is None else point[symbol.name], count)
+        return cls(program, point, [size + 1] * spare + [size] * (count - spare), first_row)
 
     def split(
         self, whole: Mapping[MicrobatchInput, Tensor]
     ) -> dict[MicrobatchInput, Sequence[Tensor]]:
+        """Each micro-batch's part of each tensor. One that has no rows goes whole to all."""
         pieces: dict[MicrobatchInput, Sequence[Tensor]] = {
-            f: [t] * self.count for f, t in whole.items()
+            key: [tensor] * self.count for key, tensor in whole.items()
         }
-        cuts = self.count > 1 or self.first_row
-        divided = {f: f.layout for f in whole if isinstance(f.layout, BatchShard) and cuts}
-        tensors = [self._open(whole[feed], rows) for feed, rows in divided.items()]
-        axes = [self._axis(rows) for rows in divided.values()]
+        if self.count == 1 and not self._first_row:
+            return pieces
+        layouts = {key: key.layout for key in whole if isinstance(key.layout, BatchShard)}
+        tensors = [self._unflatten(whole[key], layout) for key, layout in layouts.items()]
+        axes = [_row_axis(layout) for layout in layouts.values()]
         extents = [
             [tensor.shape[axis] // self.total * rows for rows in self.rows]
             for tensor, axis in zip(tensors, axes, strict=True)
         ]
-        for (feed, rows), parts in zip(
-            divided.items(), kernels.split(tensors, axes, extents), strict=True
-        ):
-            if rows.numbered:  # an index of rows counts from the start of its own micro-batch
-                starts = accumulate([self.first_row, *self.rows[:-1]])
+        divided = kernels.split(tensors, axes, extents)
+        for (key, layout), parts in zip(layouts.items(), divided, strict=True):
+            if layout.numbered:  # an index of rows counts from the start of its own micro-batch
+                starts = accumulate([self._first_row, *self.rows[:-1]])
                 parts = [part - start for part, start in zip(parts, starts, strict=True)]
-            pieces[feed] = [self._close(part, rows) for part in parts]
+            pieces[key] = [_flatten(part, layout) for part in parts]
         return pieces
 
     def join(self, pieces: Mapping[Node, Sequence[Tensor]]) -> dict[Node, Tensor]:
+        """The whole batch's values: rows are concatenated, and totals are weighted and summed."""
         if self.count == 1:
             return {node: parts[0] for node, parts in pieces.items()}
         layouts = {node: self._program.layout(node) for node in pieces}
-        divided = {node: rows for node, rows in layouts.items() if isinstance(rows, BatchShard)}
-        groups = [[self._open(part, rows) for part in pieces[n]] for n, rows in divided.items()]
-        joined = kernels.concat(groups, [self._axis(rows) for rows in divided.values()])
+        sharded = {node: each for node, each in layouts.items() if isinstance(each, BatchShard)}
+        groups = [
+            [self._unflatten(part, layout) for part in pieces[node]]
+            for node, layout in sharded.items()
+        ]
+        joined = kernels.concat(groups, [_row_axis(layout) for layout in sharded.values()])
         whole = {
-            n: self._close(t, rows) for (n, rows), t in zip(divided.items(), joined, strict=True)
+            node: _flatten(tensor, layout)
+            for (node, layout), tensor in zip(sharded.items(), joined, strict=True)
         }
         for node in pieces.keys() - whole.keys():
-            weighted = zip(self.weights(layouts[node]), pieces[node], strict=True)
-            terms = [part if weight == 1 else part * weight for weight, part in weighted if weight]
-            whole[node] = torch.stack(terms).sum(0, dtype=terms[0].dtype) if terms[1:] else terms[0]
+            whole[node] = _weighted_sum(pieces[node], self.weights(layouts[node]))
         return whole
 
     def weights(self, layout: BatchLayout) -> list[float]:
-        """What each micro-batch's value counts for in a value that has no rows."""
+        """The factor by which each micro-batch's value enters a value that has no rows."""
         if layout is REPLICATE:
             return [1.0] + [0.0] * (self.count - 1)
         return [rows / self.total if layout is PARTIAL_MEAN else 1 for rows in self.rows]
 
-    def _axis(self, rows: BatchShard) -> int:
-        return rows.axis + (rows.outer != 1)
-
-    def _open(self, tensor: Tensor, rows: BatchShard) -> Tensor:
-        """Makes each row one run along one axis."""
-        if rows.outer == 1:
+    def _unflatten(self, tensor: Tensor, layout: BatchShard) -> Tensor:
+        """A view in which each row is one run along `_row_axis`."""
+        if layout.outer == 1:
             return tensor
-        return tensor.unflatten(rows.axis, (round(evaluate(rows.outer, self._point)), -1))
+        return tensor.unflatten(layout.axis, (round(evaluate(layout.outer, self._point)), -1))
 
-    def _close(self, tensor: Tensor, rows: BatchShard) -> Tensor:
-        return tensor if rows.outer == 1 else tensor.flatten(rows.axis, rows.axis + 1)
+
+def _row_axis(layout: BatchShard) -> int:
+    return layout.axis if layout.outer == 1 else layout.axis + 1
+
+
+def _flatten(tensor: Tensor, layout: BatchShard) -> Tensor:
+    """The inverse of `Microbatches._unflatten`."""
+    return tensor if layout.outer == 1 else tensor.flatten(layout.axis, layout.axis + 1)
+
+
+def _weighted_sum(parts: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
+    pairs = zip(parts, weights, strict=True)
+    terms = [part if weight == 1 else part * weight for part, weight in pairs if weight]
+    return terms[0] if len(terms) == 1 else torch.stack(terms).sum(0, dtype=terms[0].dtype)
 
 
 def dense(tensor: Tensor) -> Tensor:
-    """The trace assumed inputs without gaps."""
+    """The tensor, or a copy if its elements overlap or have gaps, which a trace assumes not."""
     if tensor.permute(memory_order(tensor)).is_contiguous():
         return tensor
     return tensor.contiguous() if 0 in tensor.stride() else tensor.clone()

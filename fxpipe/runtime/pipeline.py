@@ -25,6 +25,7 @@ from fxpipe.runtime.export import export_stages
 from fxpipe.runtime.generate import generate
 from fxpipe.runtime.lowering.instructions import Executable
 from fxpipe.runtime.params.scaler import current_scale
+from fxpipe.runtime.runners.runner import Runner
 from fxpipe.runtime.verify import VerifyReport, verify
 from fxpipe.storage.checkpoint.save_load import TrainingState
 from fxpipe.viz.recording import Recording
@@ -49,37 +50,41 @@ class Unplanned:
 
 
 class Pipeline(nn.Module):
-    """Stands in for a model. It shares the model's submodules and weights, by the same names."""
+    """A model that runs as a pipeline. Use it in place of the model.
+
+    It shares the model's submodules, weights and attributes, under the same names.
+    """
 
     _engine: Engine
+    _runner: Runner
     _model: nn.Module
 
     def __init__(self, engine: Engine) -> None:
         super().__init__()
-        compat.share_members(self, engine.program_cache.model)
-        del vars(self)["training"]  # the model's flag is the only one
         model = engine.program_cache.model
+        compat.share_members(self, model)
+        del vars(self)["training"]  # the model's flag is the only one
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             """What the model returns. It can be back-propagated like any other output."""
             return engine.call(PipelineCall(Inputs.of(model.forward, args, kwargs)))
 
         forward.__wrapped__ = model.forward  # type: ignore[attr-defined]  # for its signature
-        vars(self).update(_engine=engine, _model=model, forward=forward)
+        vars(self).update(_engine=engine, _runner=engine.runner, _model=model, forward=forward)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """Trainers find the labels, and the way to save, from the model's class."""
+        """The model's class, from which trainers learn the labels' names and how to save."""
         return type(self._model) if "_model" in vars(self) else type(self)
 
     @property
     def hf_device_map(self) -> dict[str, torch.device]:
         """Tells transformers and accelerate not to move or replicate the weights."""
-        return {f"rank {rank}": device for rank, device in enumerate(self._engine.runner.devices)}
+        return {f"rank {rank}": device for rank, device in enumerate(self._runner.devices)}
 
     @property
     def generate(self) -> Callable[..., Any]:
-        """The model's own `generate`, if it has one, on the weights where they lie."""
+        """The model's own `generate`, if it has one, run without moving the weights."""
         own_method: Any = self._model.generate
         return update_wrapper(partial(generate, self._engine), own_method)
 
@@ -131,52 +136,46 @@ class Pipeline(nn.Module):
         """Compares a step with the unsplit model's, and raises if they differ. Changes nothing."""
         engine = self._engine
         inputs = engine.program_cache.inputs(args, kwargs, target)
-        with engine.lock, engine.runner.operation("verifies"):
+        with engine.lock, self._runner.operation("verifies"):
             for_loss = target is not None or not engine.program_cache.needs_target
             engine.ensure_placed(inputs, StepSeed(), for_loss)
             return verify(engine, inputs)
 
     def full_state_dict(self) -> dict[str, Any]:
         """Every weight, on the CPU. It loads into the unsplit model."""
-        runner, host = self._engine.runner, torch.device("cpu")
+        runner, host = self._runner, torch.device("cpu")
         self._engine.store.fill()
         with runner.operation("gathers the weights"), runner.placement.whole(host):
             state = self._model.state_dict()
         own = runner.placement.local_keys()
         for key, item in state.items():
             if isinstance(item, Tensor):
-                # Other ranks' weights are copies, so this one's must not follow the model either.
+                # Other ranks' weights are copies, so this rank's must not alias the model's either.
                 state[key] = item.to(host, copy=runner.spans_processes and key in own)
         return state
 
     def save(
         self, folder: Folder, optimizer: Any = None, scaler: Any = None, extra: Any = None
     ) -> None:
-        """Writes a checkpoint that any layout can load. A kill leaves the last one whole."""
-        runner, run = self._engine.runner, self._run(optimizer, scaler)
-        with runner.operation("calls save"):
-            held = runner.placement.state_dict(keep_vars=True)
-            self._engine.store.save(Path(folder), run, held, extra)
+        """Writes a checkpoint that any layout can load. A kill leaves the previous one intact."""
+        state = self._training_state(optimizer, scaler)
+        with self._runner.operation("calls save"):
+            held = self._runner.placement.state_dict(keep_vars=True)
+            self._engine.store.save(Path(folder), state, held, extra)
 
     def load(self, folder: Folder, optimizer: Any = None, scaler: Any = None) -> Any:
         """Resumes from a checkpoint, and returns its `extra`. A refused one changes nothing."""
-        with self._engine.runner.operation("calls load"):
-            return self._engine.store.load(
-                Path(folder), self._run(optimizer, scaler), self._engine.runner.placement.is_placed
-            )
+        with self._runner.operation("calls load"):
+            state = self._training_state(optimizer, scaler)
+            return self._engine.store.load(Path(folder), state, self._runner.placement.is_placed)
 
-    def _run(self, optimizer: Any, scaler: Any) -> TrainingState:
-        return TrainingState(
-            self._model, optimizer, scaler, self.data_rank, self._engine.runner.devices
-        )
+    def _training_state(self, optimizer: Any, scaler: Any) -> TrainingState:
+        return TrainingState(self._model, optimizer, scaler, self.data_rank, self._runner.devices)
 
     def save_pretrained(self, save_directory: Folder, *args: Any, **options: Any) -> Any:
         """Writes a folder that `from_pretrained` reads. No rank holds all the weights for it."""
-        own_method, runner, store = (
-            self._model.save_pretrained,
-            self._engine.runner,
-            self._engine.store,
-        )
+        own_method = self._model.save_pretrained
+        runner, store = self._runner, self._engine.store
         if not runner.spans_processes:
             store.fill()
             return own_method(save_directory, *args, **options)  # type: ignore[operator]
@@ -187,26 +186,26 @@ class Pipeline(nn.Module):
             return {name: state[name].detach().cpu() for name in names if runner.mesh.rank == 0}
 
         with runner.operation("calls save_pretrained"):
-            gather = collect if self._engine.runner.placement.is_placed else None
+            gather = collect if runner.placement.is_placed else None
             return store.save_pretrained(Path(save_directory), gather, **options)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clips by the whole model's gradient norm, and returns that norm."""
-        return self._engine.runner.placement.clip_grad_norm_(max_norm, norm_type)
+        return self._runner.placement.clip_grad_norm_(max_norm, norm_type)
 
     @property
     def data_rank(self) -> int:
         """Which shard of the data this process is to pass."""
-        return self._engine.runner.mesh.index(DATA)
+        return self._runner.mesh.index(DATA)
 
     @property
     def data_size(self) -> int:
         """How many shards there are."""
-        return self._engine.runner.mesh.size(DATA)
+        return self._runner.mesh.size(DATA)
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Leaves gradients unaveraged over the replicas until the first step outside it."""
-        replicas = self._engine.runner.replicas
+        replicas = self._runner.replicas
         return replicas.no_sync() if replicas else nullcontext()
 
     def record(self) -> AbstractContextManager[Recording]:
@@ -215,7 +214,7 @@ class Pipeline(nn.Module):
 
     def log_communication(self) -> AbstractContextManager[Log]:
         """Counts the messages of the calls inside it. Afterwards the log covers every rank."""
-        return self._engine.runner.logging()
+        return self._runner.logging()
 
     def register_forward_hook(self, *args: Any, **kwargs: Any) -> Any:
         return self._model.register_forward_hook(*args, **kwargs)
@@ -224,12 +223,14 @@ class Pipeline(nn.Module):
         return self._model.register_forward_pre_hook(*args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The weights that this process holds. `full_state_dict` gathers all of them."""
         self._engine.store.fill()
-        return self._engine.runner.placement.state_dict(*args, **kwargs)
+        return self._runner.placement.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes the whole model's state, or just this process's."""
         self._engine.store.fill()
-        return self._engine.runner.placement.load_state_dict(*args, **kwargs)
+        return self._runner.placement.load_state_dict(*args, **kwargs)
 
     def train(self, mode: bool = True) -> Pipeline:
         self._model.train(mode)

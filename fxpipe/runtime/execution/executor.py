@@ -26,6 +26,7 @@ def execute(
     observer: ComputeObserver | None = None,
 ) -> None:
     """Runs one phase of a rank's list. `group` connects that rank to the rest of its pipeline."""
+    parameters, placement = state.parameters, state.parameters.placement
     mailbox: Mailbox = {}
     posted: dict[ins.Route, Callable[[], Message]] = {}
     for instruction in instructions:
@@ -51,13 +52,13 @@ def execute(
                     group.flush()
 
                 case ins.FetchParams():
-                    state.parameters.fetch(instruction.routes, group)
+                    parameters.fetch(instruction.routes, group)
                 case ins.ReturnGrads():
-                    state.parameters.return_gradients(instruction.routes, group)
+                    parameters.return_gradients(instruction.routes, group)
                 case ins.SyncWeights():
-                    state.parameters.sync_written(instruction.routes, group)
+                    parameters.sync_written(instruction.routes, group)
                 case ins.SyncBuffers():
-                    state.parameters.sync_buffers(instruction.sources)
+                    placement.share_buffers(instruction.sources)
                 case ins.BroadcastResults():
                     state.broadcast_results(instruction.results, group)
                 case ins.BroadcastInputGrads():
@@ -70,11 +71,13 @@ def execute(
                         state.python_state.send_after(instruction.action)
 
                 case ins.Unshard():
-                    state.parameters.unshard(instruction.again)
+                    parameters.unshard(instruction.again)
                 case ins.Reshard():
-                    state.parameters.reshard()
+                    parameters.reshard()
                 case ins.AlignBuffers():
-                    state.parameters.align_buffers(instruction.names, instruction.may_resize)
+                    assert state.replicas
+                    names, may_resize = instruction.names, instruction.may_resize
+                    state.replicas.align_buffers(placement.model, names, may_resize)
                 case ins.ReduceGrads():
                     assert state.averager
                     state.averager.start(instruction.stage)

@@ -1,4 +1,8 @@
-"""The one run of the model's Python that a call keeps."""
+"""The run of the model's Python that belongs to a call.
+
+Tracing or replaying runs the model's `forward` on proxies. That run writes the model's Python
+state, and builds the output's objects, but its tensors get their values only after the step.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +19,10 @@ from fxpipe.tracer.replay.lookup import TraceMatch
 
 
 class PythonRun:
-    """Surrounds a call. If the call fails, what its replay has written is undone."""
+    """Holds a call's trace or replay. As a context, it undoes that run's writes on an error."""
 
-    match: TraceMatch | None = None
+    def __init__(self) -> None:
+        self.match: TraceMatch | None = None
 
     def __enter__(self) -> None:
         pass
@@ -32,10 +37,10 @@ class PythonRun:
             self.match = None
 
     def finish(self, kept: Iterable[Tensor]) -> None:
-        """Gives their values to the tensors that the model has stored, and lets it print."""
+        """Gives their values to the proxies that the model has stored, and runs its prints."""
         assert self.match
-        for handle, tensor in zip(self.match.kept, kept, strict=True):
-            handle.become(tensor)
+        for proxy, tensor in zip(self.match.kept, kept, strict=True):
+            proxy.become(tensor)
         for action in self.match.deferred:
             action()
 

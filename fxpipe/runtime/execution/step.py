@@ -56,22 +56,31 @@ class PipelineStep:
         self._runner = runner
         self._in_place = accumulate_in_place
 
-        replicas = runner.replicas
-        batches = Microbatches.even(staged.program, prepared.point, prepared.plan.microbatches)
-        self._shard = shard = ReplicaBatch(replicas, staged, prepared.point) if replicas else None
+        replicas, point = runner.replicas, prepared.point
+        self._shard = shard = ReplicaBatch(replicas, staged, point) if replicas else None
+        first_row = shard.first_row if shard else 0
+        batches = Microbatches.even(staged.program, point, prepared.plan.microbatches, first_row)
         self._total_rows = shard.batches.total if shard else batches.total
         self._own_seed = call.seed.for_replica(shard.index) if shard else call.seed
-        if shard:
-            batches.first_row = shard.first_row
 
         self._parameters = ParameterFetcher(
-            staged, executable, runner.placement, runner.pipeline_group, replicas, self._in_place
+            staged,
+            executable,
+            runner.placement,
+            group=runner.pipeline_group,
+            accumulate_in_place=accumulate_in_place,
         )
         averager = None
         if replicas:
             averager = GradientAverager(replicas, self._parameters, prepared.is_self_contained)
         self._state = StepState(
-            staged, executable, runner.ranks, batches, self._parameters, shard, averager
+            executable,
+            runner.ranks,
+            batches,
+            self._parameters,
+            replicas=replicas,
+            shard=shard,
+            averager=averager,
         )
         self._user_code = UserCodeContext(staged, executable, runner)
         self._body = PipelinedBody(self._state, runner, self._user_code, prepared.is_self_contained)

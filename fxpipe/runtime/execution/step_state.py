@@ -25,9 +25,10 @@ from fxpipe.runtime.params.fetcher import ParameterFetcher
 from fxpipe.runtime.params.transfers import Transfer, exchange
 from fxpipe.runtime.replicas.averaging import GradientAverager
 from fxpipe.runtime.replicas.cross_replica_stage import cross_replica_code
+from fxpipe.runtime.replicas.data_parallel import Replicas
 from fxpipe.runtime.replicas.replica_batch import ReplicaBatch
 from fxpipe.runtime.side_effects.state_sync import PythonStateSync
-from fxpipe.runtime.staged_program import StagedProgram, spec_at
+from fxpipe.runtime.staged_program import spec_at
 
 
 class _TrainedFeed(NamedTuple):
@@ -41,23 +42,25 @@ class _TrainedFeed(NamedTuple):
 class StepState:
     """The stages of this process, their weights, and the tensors that enter and leave them.
 
-    `ranks` are those that run in this process. `shard` and `averager` are for data parallelism.
+    `ranks` are those that run in this process. The last three are for data parallelism.
     """
 
     def __init__(
         self,
-        staged: StagedProgram,
         executable: Executable,
         ranks: Sequence[int],
         batches: Microbatches,
         parameters: ParameterFetcher,
+        *,
+        replicas: Replicas | None,
         shard: ReplicaBatch | None,
         averager: GradientAverager | None,
     ) -> None:
-        self.staged = staged
+        self.staged = parameters.staged
         self.executable = executable
         self.batches = batches
         self.parameters = parameters
+        self.replicas = replicas
         self.shard = shard
         self.averager = averager
         self.stages: dict[int, StageState] = {}  # by index; see `create_stages`

@@ -6,7 +6,7 @@ another device or in another process, and sums its gradient on that (see `gradie
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 
 from torch import Tensor, nn
 
@@ -19,7 +19,6 @@ from fxpipe.runtime.params.fsdp import GradientUsage
 from fxpipe.runtime.params.gradients import ALL_ROWS, GradientAccumulator
 from fxpipe.runtime.params.placement import ParameterPlacement
 from fxpipe.runtime.params.transfers import Transfer, exchange
-from fxpipe.runtime.replicas.data_parallel import Replicas
 from fxpipe.runtime.staged_program import ProgramStage, StagedProgram
 
 
@@ -36,7 +35,6 @@ class ParameterFetcher:
         executable: Executable,
         placement: ParameterPlacement,
         group: Group | None,
-        replicas: Replicas | None,
         accumulate_in_place: bool,
     ) -> None:
         self.staged = staged
@@ -46,7 +44,6 @@ class ParameterFetcher:
         self._holders = executable.holders
         self._has_backward = executable.mode.has_backward
         self._group = group
-        self._replicas = replicas
         self._in_place = accumulate_in_place
         self._weights = staged.program.trace.weights  # `unshard` replaces them by gathered ones
         self._fetched: dict[str, Tensor] = {}
@@ -134,13 +131,6 @@ class ParameterFetcher:
         received = exchange(group, "buffers", transfers)
         self.keep_writes(received, received)
 
-    def sync_buffers(self, sources: Mapping[str, int]) -> None:
-        self.placement.share_buffers(sources)
-
-    def align_buffers(self, names: Collection[str], may_resize: bool) -> None:
-        assert self._replicas
-        self._replicas.align_buffers(self.placement.model, names, may_resize)
-
     # Gradients
 
     def trained_weights(self) -> list[Tensor]:
@@ -222,7 +212,7 @@ class ParameterFetcher:
         weight = self._weights[route.name] if self._is_held(route.name) else None
         return self._transfer(route.name, route, weight)
 
-    def _transfer(self, key: object, route: WeightRoute, tensor: Tensor | None) -> Transfer:
+    def _transfer(self, key: Hashable, route: WeightRoute, tensor: Tensor | None) -> Transfer:
         meta = self.staged.weights[route.name]
         spec = StridedSpec(meta.shape, meta.stride, meta.dtype)  # type: ignore[arg-type]
         return Transfer(key, route.source, route.destinations, spec, tensor)
