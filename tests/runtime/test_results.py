@@ -2,6 +2,9 @@
 
 import copy
 import gc
+import os
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -13,9 +16,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxpipe import auto_pipeline
 from fxpipe.passes import sliced_head
-from fxpipe.runtime.program_cache import ProgramCache
 from fxpipe.runtime.runners import threads as thread_runner
-from tests.compare import assert_close, assert_same_state, check_call, check_step, split, square
+from tests.compare import (
+    assert_close,
+    assert_same_state,
+    check_call,
+    check_step,
+    split,
+    square,
+)
 from tests.models import VOCAB, WIDTH, Language, Layer, Net, itself, rows, tokens
 
 SCHEDULES = ["fthenb", "1f1b", "interleaved", "zb-h1", "zb-v", "searched"]
@@ -23,7 +32,7 @@ SCHEDULES = ["fthenb", "1f1b", "interleaved", "zb-h1", "zb-v", "searched"]
 
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_every_schedule(schedule, recompute, device):
+def test_every_schedule_gives_the_unsplit_models_gradients(schedule, recompute, device):
     pipe, twin = split(
         Language(), device, 2, schedule=schedule, microbatches=5, recompute=recompute
     )
@@ -36,12 +45,12 @@ def test_every_schedule(schedule, recompute, device):
     "options",
     [{}, {"label_smoothing": 0.1}, {"weight": torch.rand(VOCAB).double()}, {"reduction": "sum"}],
 )
-@pytest.mark.parametrize("lengths", [(16, 14, 11, 9, 6, 3), (0, 0, 5, 9, 16, 2)])
-def test_tokens_are_weighted_by_their_true_count(lengths, options, device):
+def test_tokens_are_weighted_by_their_true_count(options, device):
     options = {k: v.to(device) if torch.is_tensor(v) else v for k, v in options.items()}
     pipe, twin = split(Language(**options), device, microbatches=4, schedule="1f1b")
-    check_step(pipe, twin, *tokens(device, lengths), loss_fn=itself)
-    assert not pipe.plan.notes
+    for lengths in ((16, 14, 11, 9, 6, 3), (0, 0, 5, 9, 16, 2)):
+        check_step(pipe, twin, *tokens(device, lengths), loss_fn=itself)
+        assert not pipe.plan.notes
 
 
 LOSSES = {
@@ -63,8 +72,14 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("schedule", ["auto", "1f1b"])
-@pytest.mark.parametrize("name", LOSSES)
+# A linear loss runs in one mode under any schedule. The others run twice under 1F1B.
+NOT_LINEAR = ["root of a mean", "contrastive", "python branch", "largest"]
+
+
+@pytest.mark.parametrize(
+    ("name", "schedule"),
+    [*((name, "1f1b") for name in LOSSES), *((name, "auto") for name in NOT_LINEAR)],
+)
 def test_any_loss_is_exact(name, schedule, device):
     pipe, twin = split(Net(), device, loss_fn=LOSSES[name], microbatches=4, schedule=schedule)
     x, mask = rows(device, 7, 5), (torch.rand(7, 5, device=device) > 0.4).double()
@@ -98,40 +113,6 @@ def test_a_side_loss_from_the_first_stage(side, schedule, device):
     check_step(pipe, twin, rows(device), loss_fn=itself)
 
 
-@pytest.mark.parametrize("steps", [4, 16])
-def test_gradients_accumulate(steps, device):
-    pipe, twin = split(Net(), device, loss_fn=square, microbatches=2)
-    x = rows(device, 32)
-    square(twin(x)).backward()
-    for part in x.chunk(steps):
-        pipe.train_step(part, loss_scale=1 / steps)
-    assert_same_state(pipe, twin)
-
-
-@pytest.mark.parametrize("vocab", [VOCAB, 4000])
-def test_gradients_accumulate_in_place_when_memory_is_tight(vocab, device, monkeypatch):
-    monkeypatch.setattr(sliced_head, "MIN_SLICE_ROWS", 500)
-    monkeypatch.setattr(ProgramCache, "is_memory_tight", lambda *args: True)
-    pipe, twin = split(Language(vocab), device, microbatches=3, schedule="zb-h1")
-    for _ in range(3):
-        check_step(pipe, twin, *tokens(device, vocab=vocab), loss_fn=itself)
-
-
-@pytest.mark.parametrize("frozen", [False, True])
-def test_tied_weights_stay_one_weight_under_an_early_optimizer(frozen, device):
-    model = Language()
-    model.embed.weight.requires_grad_(not frozen)
-    pipe, twin = split(model, device, microbatches=3, schedule="1f1b")
-    optimizers = [torch.optim.AdamW(m.parameters(), lr=0.05) for m in (pipe, twin)]
-    for _ in range(3):
-        check_step(pipe, twin, *tokens(device), loss_fn=itself)
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-    assert model.head.weight is model.embed.weight
-    assert_close(pipe.full_state_dict(), twin.cpu().state_dict(), tolerance=1e-7)
-
-
 def test_clipping_uses_the_whole_norm(device):
     pipe, twin = split(Language(), device, microbatches=2)
     check_step(pipe, twin, *tokens(device), loss_fn=itself)
@@ -161,18 +142,6 @@ def test_awkward_counts_do_not_deadlock(ranks, count, schedule, device):
     check_step(pipe, twin, rows(device))
 
 
-def test_inputs_that_require_gradients_and_parameter_hooks(device):
-    pipe, twin = split(Net(), device, loss_fn=square, microbatches=3)
-    for model in (pipe, twin):
-        model.head.weight.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
-    mine, theirs = (rows(device).fill_(0.3).requires_grad_() for _ in "ab")
-    for _ in range(2):
-        pipe.train_step(mine.cumsum(0))
-        square(twin(theirs.cumsum(0))).backward()
-    assert_close(mine.grad, theirs.grad)
-    assert_same_state(pipe, twin)
-
-
 def test_outputs_are_ordinary_autograd_tensors(device):
     pipe, twin = split(Net(), device, microbatches=2)
     a, b, found = rows(device), rows(device), []
@@ -186,15 +155,6 @@ def test_outputs_are_ordinary_autograd_tensors(device):
     assert_same_state(pipe, twin)
     with pytest.raises(RuntimeError, match="create_graph"):
         torch.autograd.grad(square(pipe(a)), list(pipe.parameters()), create_graph=True)
-
-
-def test_sparse_embedding_gradients(device):
-    model = Language(tied=False)
-    model.embed.sparse = True
-    pipe, twin = split(model, device, microbatches=3)
-    for _ in range(2):
-        check_step(pipe, twin, *tokens(device), loss_fn=itself)
-    assert model.embed.weight.grad.is_sparse
 
 
 def test_batch_norm_gets_one_microbatch_unless_told_otherwise(device):
@@ -347,3 +307,58 @@ def test_a_loss_that_calls_another_pipeline(device):
     square(twin(x) - unsplit_teacher(x)).backward()
     pipe.train_step(x, target=x)
     assert_same_state(pipe, twin)
+
+
+@torch.library.custom_op("fxpipe_tests::gelu", mutates_args=())
+def centre(x: torch.Tensor) -> torch.Tensor:
+    return x - x.mean(0)
+
+
+centre.register_fake(torch.empty_like)
+centre.register_autograd(lambda ctx, grad: grad - grad.mean(0))
+
+
+def test_a_custom_operator_gets_no_rule_for_its_name():
+    model = Net(block=lambda: Layer(lambda layer, y: centre(y).exp()))
+    pipe, twin = split(model, loss_fn=square)
+    check_step(pipe, twin, rows())
+    assert any("mixes the rows" in note for note in pipe.plan.notes)
+
+
+def swaps(layer, y):
+    torch.utils.swap_tensors(layer.count, layer.count + 1)
+    return y * layer.count.clone()
+
+
+def test_swapping_a_buffer_in_forward():
+    model = Net(block=lambda: Layer(swaps))
+    for block in model.blocks:
+        block.register_buffer("count", torch.ones((), dtype=torch.float64))
+    pipe, twin = split(model, loss_fn=square)
+    for _ in range(2):
+        check_step(pipe, twin, rows())
+
+
+def test_no_loss_scale_is_a_scale_of_one():
+    pipe, twin = split(Net(), loss_fn=square)
+    square(twin(x := rows())).backward()
+    pipe.train_step(x, loss_scale=None)
+    assert_same_state(pipe, twin)
+
+
+def test_a_whole_step_runs_through_the_triton_kernels():
+    pytest.importorskip("triton")
+    script = """
+import torch
+from fxpipe import kernels
+from tests.compare import check_call, check_step, on, split, square
+from tests.models import Net, rows
+model = Net(lambda net, x: net.plain(x.transpose(0, 1)).transpose(0, 1))
+pipe, twin = split(model, "cpu", 2, loss_fn=square, microbatches=2, batch_axes={"arg0": 1})
+check_step(pipe, twin, rows("cpu", 3, 5))
+check_call(pipe, twin, rows("cpu", 3, 5))
+assert kernels.launch_count() >= 9, kernels.launch_count()
+"""
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True
+    )

@@ -293,5 +293,5 @@ def test_a_models_own_kernels_launch_on_the_device_of_their_tensors():
     assert on_simulated(launches_kernels) == 0
 
 
-def test_and_under_torchrun():
+def test_a_models_own_kernels_launch_on_each_ranks_device():
     assert in_processes(launches_kernels) == [0, 1, 2, 3]

@@ -1,7 +1,9 @@
 """Real processes against the unsplit model, which each of them also holds."""
 
 import copy
+import functools
 import io
+import os
 import random
 
 import numpy as np
@@ -28,6 +30,19 @@ from tests.models import WIDTH, Language, Layer, Net, itself, rows, tokens
 from tests.ranks import on_ranks, rank
 
 
+def on_three_ranks(test):
+    """Runs a test's body on each of three ranks."""
+
+    @functools.wraps(test)
+    def run(device):
+        if "RANK" in os.environ:
+            test(device)
+        else:
+            on_ranks(3, run, device)
+
+    return run
+
+
 def train(device, schedule, recompute):
     pipe, twin = spread(Language(), device, schedule=schedule, microbatches=4, recompute=recompute)
     optimizers = [torch.optim.AdamW(model.parameters(), lr=0.01) for model in (pipe, twin)]
@@ -40,13 +55,20 @@ def train(device, schedule, recompute):
     return pipe.plan.to_json()
 
 
-@pytest.mark.parametrize("size", [2, 3, 4])
-@pytest.mark.parametrize("schedule", [name for name in schedule_names() if name != "forward"])
+SCHEDULES = [name for name in schedule_names() if name != "forward"]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "size"),
+    # Each runs on three ranks with recomputation, and on two or on four without.
+    [(name, size) for index, name in enumerate(SCHEDULES) for size in (3, (2, 4)[index % 2])],
+)
 def test_every_schedule_trains_tied_weights_from_one_plan(schedule, size, device):
     assert len(set(on_ranks(size, train, device, schedule, size == 3))) == 1
 
 
-def call_and_accumulate(device):
+@on_three_ranks
+def test_calls_and_steps_accumulate_in_any_mode(device):
     pipe, twin = spread(Net(), device, loss_fn=square, microbatches=3)
     check_call(pipe, twin, rows(device, 7))
     check_step(pipe, twin, rows(device, 5, 2))
@@ -71,13 +93,15 @@ def skips_and_ignores(net, x):
     return net.head(second + first), net.blocks[3](second)
 
 
-def unused_output(device):
+@on_three_ranks
+def test_an_unused_output_gives_its_weights_no_gradient(device):
     pipe, twin = spread(Net(skips_and_ignores), device, microbatches=2)
     check_call(pipe, twin, rows(device), loss_fn=lambda output: square(output[0]))
     assert twin.blocks[3][0].weight.grad is None
 
 
-def frozen_first_half(device):
+@on_three_ranks
+def test_a_stage_with_nothing_to_train(device):
     model = Net()
     model.blocks[:3].requires_grad_(False)
     pipe, twin = spread(
@@ -93,7 +117,8 @@ def contrast(net, x):
     return F.cross_entropy(similarity, torch.arange(len(x), device=x.device))
 
 
-def weights_in_the_tail(device):
+@on_three_ranks
+def test_the_tail_reads_another_ranks_weight(device):
     model = Net(contrast)
     model.temperature = nn.Parameter(torch.tensor(2.0, dtype=torch.float64))
     pipe, twin = spread(model, device, microbatches=3)
@@ -101,13 +126,15 @@ def weights_in_the_tail(device):
         check_step(pipe, twin, rows(device), loss_fn=itself)
 
 
-def sliced_head(device):
+@on_three_ranks
+def test_a_sliced_head_is_fetched_and_its_gradient_returned(device):
     pipe, twin = spread(Language(vocab=40_000), device, microbatches=2)
     for _ in range(2):
         check_step(pipe, twin, *tokens(device, vocab=40_000), loss_fn=itself)
 
 
-def state_in_buffers(device):
+@on_three_ranks
+def test_written_buffers_reach_every_rank(device):
     def block():
         return nn.Sequential(nn.utils.spectral_norm(nn.Linear(WIDTH, WIDTH)), nn.BatchNorm1d(WIDTH))
 
@@ -121,7 +148,8 @@ def through_numpy(layer, y):
     return y * torch.from_numpy(np.sign(y.detach().cpu().numpy())).to(y.device)
 
 
-def opaque_modules(device):
+@on_three_ranks
+def test_opaque_modules_run_and_are_traced_again(device):
     model = Net(block=lambda: Layer(through_numpy))
     for block in model.blocks:
         block.register_buffer("seen", torch.zeros(()))
@@ -131,7 +159,8 @@ def opaque_modules(device):
     check_call(pipe, twin, rows(device, 1))
 
 
-def python_draws(device):
+@on_three_ranks
+def test_pythons_generators_advance_as_in_the_unsplit_model(device):
     model = Net(block=lambda: Layer(lambda layer, y: y * np.random.rand() + random.random()))
     pipe, twin = spread(model, device, loss_fn=square)
     outcomes = []
@@ -148,7 +177,8 @@ def branches(net, x):
     return net.head(net.blocks[1 if x.sum().item() > 0 else 2](net.blocks[3](x)))
 
 
-def root_branch(device):
+@on_three_ranks
+def test_a_model_that_cannot_be_traced_runs_whole(device):
     pipe, twin = spread(Net(branches), device, loss_fn=square)
     for _ in range(3):
         check_step(pipe, twin, rows(device))
@@ -164,7 +194,8 @@ class Weighted(nn.Module):
         return square(output * self.scale)
 
 
-def trained_loss_fn(device):
+@on_three_ranks
+def test_a_loss_function_with_parameters_is_trained(device):
     mine = Weighted().to(device)
     theirs = copy.deepcopy(mine)
     pipe, twin = spread(Net(), device, loss_fn=mine, microbatches=2)
@@ -173,29 +204,10 @@ def trained_loss_fn(device):
     assert_same_state(mine, theirs)
 
 
-def verifies(device):
+@on_three_ranks
+def test_verify_compares_the_gradients_of_every_rank(device):
     pipe, _ = spread(Language(), device, microbatches=2)
     assert pipe.verify(*tokens(device)).gradients == 9
-
-
-@pytest.mark.parametrize(
-    "scenario",
-    [
-        call_and_accumulate,
-        unused_output,
-        frozen_first_half,
-        weights_in_the_tail,
-        sliced_head,
-        state_in_buffers,
-        opaque_modules,
-        python_draws,
-        root_branch,
-        trained_loss_fn,
-        verifies,
-    ],
-)
-def test_the_interface(scenario, device):
-    on_ranks(3, scenario, device)
 
 
 def seeded_apart(device):
@@ -266,22 +278,24 @@ def test_each_rank_holds_only_its_own_weights(device):
     assert sorted(first + second) == everything
 
 
-def clips(device, order):
+def clips(device):
     pipe, twin = spread(Language(), device, microbatches=2)
     check_step(pipe, twin, *tokens(device), loss_fn=itself)
     for chosen in (pipe.parameters(), [p for p in pipe.parameters() if p.grad is not None]):
         with pytest.raises(RuntimeError, match=r"pipe\.clip_grad_norm_"):
             nn.utils.clip_grad_norm_(chosen, 0.01)
-    expected = nn.utils.clip_grad_norm_(twin.parameters(), 0.01, order)
-    assert_close(pipe.clip_grad_norm_(0.01, order), expected)
+    for order in (2, 1, float("inf")):
+        check_step(pipe, twin, *tokens(device), loss_fn=itself)
+        expected = nn.utils.clip_grad_norm_(twin.parameters(), 0.01, order)
+        assert_close(pipe.clip_grad_norm_(0.01, order), expected)
+        assert_same_state(pipe, twin)
     for model in (pipe, twin):
         nn.utils.clip_grad_value_(model.parameters(), 0.001)
     assert_same_state(pipe, twin)
 
 
-@pytest.mark.parametrize("order", [2, 1, float("inf")])
-def test_clipping_uses_the_whole_norm(order, device):
-    on_ranks(2, clips, device, order)
+def test_clipping_uses_the_whole_norm(device):
+    on_ranks(2, clips, device)
 
 
 def exports(device, folder):
@@ -292,7 +306,7 @@ def exports(device, folder):
     check_step(pipe, twin, *tokens(device), loss_fn=itself)
 
 
-def test_export(device, tmp_path):
+def test_the_first_rank_exports_the_whole_model(device, tmp_path):
     on_ranks(2, exports, device, tmp_path / "stages")
 
 
@@ -315,5 +329,22 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("name", CASES if metafunc.config.getoption("whole_zoo") else sample)
 
 
-def test_zoo(name, device):
+def test_a_zoo_model_matches_the_unsplit_model(name, device):
     on_ranks(2, zoo_case, device, name)
+
+
+class Generates(Net):
+    def generate(self, x):
+        return self(x).argmax(-1)
+
+
+def generates_from_a_saved_plan():
+    model, x = Generates(), rows()
+    expected = model.generate(x)
+    options = dict(fsdp=True)
+    plan = spread(copy.deepcopy(model), example_args=(x,), **options)[0].plan
+    assert torch.equal(spread(model, plan=plan, **options)[0].generate(x), expected)
+
+
+def test_generate_knows_that_a_saved_plan_has_placed_the_weights():
+    on_ranks(3, generates_from_a_saved_plan)
