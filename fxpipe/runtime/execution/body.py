@@ -121,7 +121,7 @@ class PipelinedBody:
         """Gives each micro-batch the gradient of a total, times its weight in that total."""
         state = self._state
         for stage in state.stages.values():
-            for node in stage.stage.joined:
+            for node in stage.definition.joined:
                 if node in grad_outputs:
                     weights = state.batches.weights(state.staged.program.layout(node))
                     device = stage.context.device

@@ -51,7 +51,7 @@ class StageCode(Protocol):
 class StageState:
     """One stage during one step. Sequences and dictionaries are indexed by micro-batch."""
 
-    stage: ProgramStage
+    definition: ProgramStage
     code: StageCode
     weights: dict[str, Tensor]  # the stage's own aliases or copies
     feeds: Mapping[MicrobatchInput, Sequence[Tensor]]  # what it reads from the prologue
@@ -69,7 +69,7 @@ class StageState:
 
     def forward(self, instruction: Compute, mailbox: Mailbox) -> None:
         """Runs a forward action or a recomputation."""
-        stage = self.stage
+        stage = self.definition
         kind, _, microbatch = instruction.action
         if kind is ActionKind.RECOMPUTE:
             inputs, scope = self._inputs[microbatch], self.scopes.recompute
@@ -95,7 +95,7 @@ class StageState:
 
     def backward(self, instruction: Compute, mailbox: Mailbox, retain_graph: bool) -> None:
         """Runs a backward action, or an input-gradient action, which defers the weights' part."""
-        stage = self.stage
+        stage = self.definition
         kind, _, microbatch = instruction.action
         self.began_backward = True
         inputs = self._inputs[microbatch]
@@ -134,7 +134,7 @@ class StageState:
         """The caller's tensors that an action might free: the results' gradients, and whatever an
         opaque module can replace. Feeds and weights stay with the stage until the step ends."""
         yield from self.grad_outputs.values()
-        for module in self.stage.stateful_modules:
+        for module in self.definition.stateful_modules:
             parameters, buffers = compat.weight_tables(module)
             for item in (*parameters.values(), *buffers.values(), *vars(module).values()):
                 if isinstance(item, Tensor) and not item.is_cpu and has_values(item):
@@ -144,7 +144,7 @@ class StageState:
         self, instruction: Compute, mailbox: Mailbox
     ) -> dict[Node | MicrobatchInput, Tensor]:
         """A forward action's inputs, as leaves of a new autograd graph if it needs one."""
-        stage, microbatch = self.stage, instruction.action.microbatch
+        stage, microbatch = self.definition, instruction.action.microbatch
         inputs: dict[Any, Any] = dict(self._take_messages(stage.receives, microbatch, mailbox))
         for feed, pieces in self.feeds.items():
             inputs[feed] = pieces[microbatch]
@@ -160,7 +160,7 @@ class StageState:
         self, microbatch: int, mailbox: Mailbox
     ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         """The outputs that have a gradient, from a later stage or the tail, and those gradients."""
-        stage, outputs = self.stage, self._outputs[microbatch]
+        stage, outputs = self.definition, self._outputs[microbatch]
         given = self._take_messages(stage.receives_gradients, microbatch, mailbox)
         given += [(node, self.grad_outputs.pop((node, microbatch), None)) for node in stage.joined]
         pairs = [(outputs[n], g) for n, g in given if g is not None and outputs[n].requires_grad]
@@ -172,7 +172,7 @@ class StageState:
         """Each node of these links, with the value or the gradient that has arrived for it."""
         arrived: list[tuple[Node, Tensor | None]] = []
         for source, nodes in links.items():
-            message = mailbox.pop(Route(source, self.stage.index, microbatch))
+            message = mailbox.pop(Route(source, self.definition.index, microbatch))
             arrived += zip(nodes, message, strict=True)
         return arrived
 

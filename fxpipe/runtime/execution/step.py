@@ -212,7 +212,7 @@ class PipelineStep:
 
         Autograd gives the tail's weights their gradients before the stages have committed theirs.
         """
-        weights, outside = self._staged.program.trace.weights, self._staged.whole_outside_reads
+        weights, outside = self._parameters.traced, self._staged.whole_outside_reads
         early = (weight for name, weight in weights.items() if name in outside and weight.is_leaf)
         before = {w: None if w.grad is None else w.grad.clone() for w in early}
         try:

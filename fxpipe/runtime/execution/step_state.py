@@ -127,7 +127,12 @@ class StepState:
             weights = self.parameters.for_stage(stage, context)
             code = self.shard and cross_replica_code(self.shard, stage.segment, stage.device)
             self.stages[stage.index] = StageState(
-                stage, code or stage.code, weights, feeds, sizes, context
+                stage,
+                code or stage.code,
+                weights=weights,
+                feeds=feeds,
+                sizes=sizes,
+                context=context,
             )
         self._separate_generators()
         return trained_pieces
@@ -135,10 +140,10 @@ class StepState:
     def _separate_generators(self) -> None:
         """Stages that run in several threads must not draw from torch's generators at once."""
         states = self.stages.values()
-        if len({state.stage.rank for state in states}) > 1:
-            threads_draw = any(state.stage.generators.draws for state in states)
+        if len({state.definition.rank for state in states}) > 1:
+            threads_draw = any(state.definition.generators.draws for state in states)
             for state in states:
-                state.context.generators = state.stage.generators
+                state.context.generators = state.definition.generators
                 state.threads_draw = threads_draw
 
     def message_spec(self, route: Route) -> MessageSpec:

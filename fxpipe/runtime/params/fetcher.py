@@ -39,13 +39,14 @@ class ParameterFetcher:
     ) -> None:
         self.staged = staged
         self.placement = placement
+        self.traced = staged.program.trace.weights  # the model's own tensors
         self.gradients: dict[str, GradientAccumulator] = {}  # of weights held here, by whole name
         self.usage: GradientUsage | None = None  # under FSDP
         self._holders = executable.holders
         self._has_backward = executable.mode.has_backward
         self._group = group
         self._in_place = accumulate_in_place
-        self._weights = staged.program.trace.weights  # `unshard` replaces them by gathered ones
+        self._weights = self.traced  # `unshard` replaces them by gathered ones
         self._fetched: dict[str, Tensor] = {}
         self._fetched_gradients: dict[str, GradientAccumulator] = {}
         self._written: dict[ProgramStage, Mapping[str, Tensor]] = {}  # with the stage's weights
@@ -107,10 +108,9 @@ class ParameterFetcher:
 
     def written_buffers(self) -> Iterator[Tensor]:
         """The model's tensors, other than parameters, that this step may write."""
-        traced = self.staged.program.trace.weights
         for name in self.staged.stores:
-            if not isinstance(traced[name], nn.Parameter):
-                yield traced[name]
+            if not isinstance(self.traced[name], nn.Parameter):
+                yield self.traced[name]
         for name in self.staged.buffers_written_by_opaque_modules:
             yield self.placement.model.get_buffer(name)
 

@@ -158,7 +158,7 @@ class GradientAverager:
     def _late_weights(self) -> dict[str, Tensor]:
         placement = self._parameters.placement
         weights: dict[str, Tensor] = dict(placement.model.named_parameters())
-        traced = self._parameters.staged.program.trace.weights  # has those of loss_fn too
+        traced = self._parameters.traced  # has those of loss_fn too
         weights |= {name: w for name, w in traced.items() if name not in weights and w.is_leaf}
         done = {name for names in self._buckets.values() for name in names}
         if placement.sharding:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -18,7 +18,6 @@ import torch
 from torch import nn
 
 from fxpipe._torch.devices import Readback
-from fxpipe.comm.channel import WaitTracker
 from fxpipe.comm.distributed_group import MeshGroups
 from fxpipe.comm.mesh import PIPELINE, Mesh
 from fxpipe.comm.world import World
@@ -66,6 +65,7 @@ class ProcessRunner(Runner):
         self.world = groups.world
         self.pipeline_group = groups.pipeline
         self.ranks = [groups.pipeline.rank]
+        self.trackers = [groups.tracker]
         with groups.job.collective_section():
             self.cluster = self._gather_cluster(model)
             consistency.broadcast_weights(groups.world, consistency.initial_tensors(model, loss_fn))
@@ -98,10 +98,6 @@ class ProcessRunner(Runner):
     def calling(self, what: str, call: PipelineCall, readback: Readback) -> Iterator[None]:
         with self.rollback.restoring_buffers(), self.rounds.calling(what, call, readback):
             yield
-
-    @property
-    def _trackers(self) -> Sequence[WaitTracker]:
-        return [self.groups.tracker]
 
     def _connect(self, executable: Executable) -> None:
         """Makes a step's communicators before it begins, while there is memory for them."""

@@ -188,9 +188,8 @@ class ControlRounds:
 
     def compare_shards(self, prepared: PreparedCall, replicas: Replicas) -> None:
         """Tells the replicas what the opening round would have, had they all been prepared."""
-        if self._current:
-            own = self._summarize(prepared, replicas)
-            replicas.adopt(self._gather_after_work(replicas.group, "has planned", own))
+        own = self._summarize(prepared, replicas)
+        replicas.adopt(self._gather_after_work(replicas.group, "has planned", own))
 
     def _summarize(self, prepared: PreparedCall, replicas: Replicas) -> ShardSummary:
         assert self._current
@@ -224,7 +223,7 @@ class ControlRounds:
         Sometimes a part of the step follows that: FSDP2's scatter, averaging in `.grad`, or a hook.
         It then gets a second commit, and if it fails, the gradients are cleared.
         """
-        weights, usage = parameters.staged.program.trace.weights, parameters.usage
+        weights, usage = parameters.traced, parameters.usage
         goes_on = usage is not None or bool(averager and averager.has_late_gradients)
         if self._current:  # a train_step, whose errors must reach all ranks
             goes_on |= not self_contained or any(map(compat.has_gradient_hooks, weights.values()))
@@ -249,7 +248,7 @@ class ControlRounds:
         self, parameters: ParameterFetcher, averager: GradientAverager | None
     ) -> None:
         # The backward pass may have covered several calls, of which another has just committed.
-        self._rollback.mark_uncommitted(parameters.staged.program.trace.weights)
+        self._rollback.mark_uncommitted(parameters.traced)
         with self.groups.guarded():
             votes = self._commit(_Vote(irregular=averager.average_late() if averager else None))
             if averager:

@@ -32,6 +32,7 @@ class Runner(ABC):
     mesh: Mesh
     placement: ParameterPlacement
     world: Group  # all processes of the job
+    trackers: Sequence[WaitTracker]  # one for each of `ranks`
     # These are None when all ranks are in this process.
     pipeline_group: Group | None = None  # the processes of this pipeline
     rounds: ControlRounds | None = None
@@ -60,11 +61,6 @@ class Runner(ABC):
         """
 
     @property
-    @abstractmethod
-    def _trackers(self) -> Sequence[WaitTracker]:
-        """One for each rank in this process."""
-
-    @property
     def spans_processes(self) -> bool:
         return self.rounds is not None
 
@@ -90,12 +86,12 @@ class Runner(ABC):
     def logging(self) -> Iterator[Log]:
         """Counts the messages sent inside. Afterwards the log covers every process."""
         log = Log()
-        for tracker in self._trackers:
+        for tracker in self.trackers:
             tracker.log = log
         try:
             yield log
         finally:
-            for tracker in self._trackers:
+            for tracker in self.trackers:
                 tracker.log = None
         with self.operation("ends a log"):
             for totals in self.world.all_gather_object("ends a log", log.totals):

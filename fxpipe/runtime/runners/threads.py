@@ -44,7 +44,7 @@ class ThreadRunner(Runner):
         self.mesh = Mesh(np.arange(len(devices)).reshape(-1, 1, 1), 0)
         self.placement = ParameterPlacement(model, self.devices)
         self.world = SingleProcess()
-        self._wait_trackers = [WaitTracker(rank, timeout) for rank in self.ranks]
+        self.trackers = [WaitTracker(rank, timeout) for rank in self.ranks]
         self._make_backend = find_backend(backend)
         self._copy = copy
         self._workers = WorkerThreads(devices)
@@ -67,10 +67,6 @@ class ThreadRunner(Runner):
         with self.rollback.restoring_buffers(), self.rollback.clearing_gradients():
             yield
 
-    @property
-    def _trackers(self) -> Sequence[WaitTracker]:
-        return self._wait_trackers
-
     def _connect(self) -> dict[int, ThreadGroup]:
         """Each rank makes its backend in its own thread, since they may wait for each other."""
         store, name = torch.distributed.HashStore(), uuid.uuid4().hex
@@ -79,7 +75,7 @@ class ThreadRunner(Runner):
         def connect(rank: int) -> None:
             endpoint = Endpoint(rank, tuple(self.devices), store, name, copy=self._copy)
             backend = self._make_backend(endpoint)
-            groups[rank] = ThreadGroup(backend, rank, self.devices, self._wait_trackers[rank])
+            groups[rank] = ThreadGroup(backend, rank, self.devices, self.trackers[rank])
 
         jobs = [partial(connect, rank) for rank in self.ranks]
         self._workers.run(jobs, partial(self._abort, groups))

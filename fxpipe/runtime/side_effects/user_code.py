@@ -141,7 +141,7 @@ class UserCodeContext:
             backward=partial(_scope, caller, self._journal),
         )
         for stage in state.stages.values():
-            if stage.stage.runs_user_code:
+            if stage.definition.runs_user_code:
                 stage.scopes = scopes
         try:
             yield
