@@ -4,6 +4,7 @@ Each job is compared with the unsplit model on the CPU, and fails if any detecto
 """
 
 import copy
+import functools
 import pickle
 from unittest.mock import patch
 
@@ -82,13 +83,6 @@ def adam(*models):
     return [torch.optim.AdamW(model.parameters(), lr=1e-3, eps=1e-3) for model in models]
 
 
-def fine_tune(**options):
-    pipe, twin = pipelined(**options)
-    train(pipe, twin, adam(pipe, twin))
-    assert_same_weights(pipe, twin)
-    return {str(parameter.device) for parameter in pipe.parameters()}
-
-
 def whole_demo(folder):
     """As the demo does it: default options, batches on the CPU, evaluation, and an export."""
     model = gpt2()
@@ -124,20 +118,6 @@ def test_every_schedule_and_recomputation(run):
     run(every_schedule)
 
 
-LAYOUTS = {
-    "pipeline": {},
-    "replicas": dict(data_parallel=2),
-    "fsdp": dict(data_parallel=2, fsdp=True),
-    "tensor": dict(tensor_parallel=2),
-}
-
-
-@pytest.mark.parametrize("layout", ["replicas", "fsdp", "tensor"])
-def test_replicas_fsdp_and_tensor_parallelism(layout):
-    found = in_processes(fine_tune, **LAYOUTS[layout])
-    assert found == [{device} for device in simulated.DEVICES]
-
-
 def load_save_resume_verify_generate(folder):
     twin = gpt2()
     if process_count() == 1 or simulated.own_device().index == 0:
@@ -170,12 +150,10 @@ def test_meta_loading_checkpoints_verify_and_generate(run, tmp_path):
     run(load_save_resume_verify_generate, tmp_path)
 
 
-def steady_step(where=None, scaled=False, **options):
-    """The host waits of a third step, and how many messages of each purpose it sends to a peer."""
-    pipe, _ = pipelined(**options)
+def steady_step(pipe, where=None, scaled=False):
+    """The host waits of a warm step, and how many messages of each purpose it sends to a peer."""
     scale = fxpipe.GradScaler() if scaled else 1.0
-    for _ in range(2):
-        pipe.train_step(**shard(pipe, batch(), where), loss_scale=scale)
+    pipe.train_step(**shard(pipe, batch(), where), loss_scale=scale)
     inputs, pickled = shard(pipe, batch(), where), []
 
     def dumps(item, real=pickle.dumps):
@@ -191,16 +169,49 @@ def steady_step(where=None, scaled=False, **options):
     return [f"{wait.text} at {wait.line}" for wait in report.host_waits], sent
 
 
+LAYOUTS = {
+    "pipeline": {},
+    "replicas": dict(data_parallel=2),
+    "fsdp": dict(data_parallel=2, fsdp=True),
+    "tensor": dict(tensor_parallel=2),
+}
+VARIANTS = {"plain": {}, "batch on the CPU": dict(where="cpu"), "scaled": dict(scaled=True)}
+
+
+def fine_tune(layout):
+    """The devices of the weights, and each variant's steady step, after two checked steps."""
+    pipe, twin = pipelined(**LAYOUTS[layout])
+    train(pipe, twin, adam(pipe, twin))
+    assert_same_weights(pipe, twin)
+    names = VARIANTS if layout == "pipeline" else ["plain"]
+    steps = {name: steady_step(pipe, **VARIANTS[name]) for name in names}
+    return {str(parameter.device) for parameter in pipe.parameters()}, steps
+
+
+@functools.cache
+def fine_tuned(run, layout):
+    """What `fine_tune` returns on each rank. Several tests read one job."""
+    return run(fine_tune, layout)
+
+
+@pytest.mark.parametrize("layout", ["replicas", "fsdp", "tensor"])
+def test_replicas_fsdp_and_tensor_parallelism(layout):
+    found = [devices for devices, _ in fine_tuned(in_processes, layout)]
+    assert found == [{device} for device in simulated.DEVICES]
+
+
 @either_way
-@pytest.mark.parametrize("options", [{}, dict(where="cpu"), dict(scaled=True)], ids=str)
-def test_a_steady_step_waits_for_its_device_once(run, options):
-    for waits, _ in run(steady_step, **options):
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_steady_step_waits_for_its_device_once(run, variant):
+    for _, steps in fine_tuned(run, "pipeline"):
+        waits, _ = steps[variant]
         assert len(waits) <= 1, waits
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_steady_step_has_one_round_of_control_messages_and_then_commits(layout):
-    for waits, sent in in_processes(steady_step, **LAYOUTS[layout]):
+    for _, steps in fine_tuned(in_processes, layout):
+        waits, sent = steps["plain"]
         assert len(waits) <= 1, waits
         assert sent["send control"] == 1
         assert sent["send commit"] == (2 if layout == "fsdp" else 1)
