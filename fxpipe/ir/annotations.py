@@ -41,10 +41,6 @@ class Batching:
     cross_batch_nodes: list[Node] = field(default_factory=list)
     rival: tuple[str, int] | None = None  # another (input, axis) that may just as well be the batch
 
-    @property
-    def middle(self) -> list[Node]:
-        return self.cross_batch_nodes
-
     def is_cross_batch(self, node: Node) -> bool:
         """Whether a node needs the whole batch.
 

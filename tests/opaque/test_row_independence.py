@@ -11,6 +11,7 @@ from fxpipe.ir.inputs import Inputs
 from fxpipe.opaque.row_experiment import is_close
 from fxpipe.tracer.cache import TraceCache
 from tests.compare import check_step, split, square
+from tests.passes.shared_fakes import shared_fakes  # noqa: F401  (a fixture)
 
 WIDTH, EXPERTS = 8, 4
 NEVER = 10**6  # more tokens than any batch here has, and larger than any value
@@ -225,11 +226,13 @@ MIX = {
 
 
 @pytest.mark.parametrize("name", KEEP)
+@pytest.mark.usefixtures("shared_fakes")
 def test_rows_stay_apart(name):
     assert overlaps(KEEP[name])
 
 
 @pytest.mark.parametrize("name", MIX)
+@pytest.mark.usefixtures("shared_fakes")
 def test_rows_mix_even_if_this_batch_does_not_show_it(name):
     assert not overlaps(MIX[name])
 

@@ -17,6 +17,7 @@ from fxpipe.ir.graph import info, is_random_node
 from fxpipe.passes.tensor_parallel.tp_plan import read_tp_plan
 from tests.compare import square
 from tests.models import WIDTH, rows, tokens
+from tests.passes.shared_fakes import shared_fakes  # noqa: F401  (a fixture)
 from tests.passes.tensor_ranks import check_ranks, local_traces, random_plan
 from tests.transformer import PLAN, Transformer, llama
 from tests.zoo import CASES
@@ -117,6 +118,7 @@ BETWEEN = {  # and whether the ranks have to gather for it
 
 
 @pytest.mark.parametrize("name", BETWEEN)
+@pytest.mark.usefixtures("shared_fakes")
 def test_only_calls_across_the_split_gather(name, device):
     between, gathers = BETWEEN[name]
     moves = check_ranks(Pair(between).to(device), PAIR, rows(device, 3, 5), loss_fn=square)
@@ -136,6 +138,7 @@ AFTER = {
 
 
 @pytest.mark.parametrize("name", AFTER)
+@pytest.mark.usefixtures("shared_fakes")
 def test_padded_tokens_never_reach_a_result(name, device):
     model = Pair(after=AFTER[name]).to(device)
     check_ranks(model, PAIR, rows(device, 3, 5), loss_fn=square, size=4, sequence=True)

@@ -15,13 +15,14 @@ from fxpipe.ir.inputs import Inputs
 from fxpipe.passes.unpad import analysis
 from fxpipe.tracer.cache import TraceCache
 from tests.compare import check_call, check_step, on, split
+from tests.passes.shared_fakes import shared_fakes  # noqa: F401  (a fixture)
 
 ROWS, LENGTH, WIDTH, WORDS = 6, 16, 8, 11
 LOWEST = torch.finfo(torch.float64).min
 
 
 @pytest.fixture(autouse=True)
-def seen(monkeypatch):
+def token_counts(monkeypatch):
     """Packs at any size, and counts the tokens that each linear layer is given."""
     monkeypatch.setattr(analysis, "LEAST_WEIGHT", 1)
     monkeypatch.setattr(ops.tokens, "_TILE", 1)
@@ -116,23 +117,25 @@ def loss(output):
     + [("padding", name) for name in [*SCORES][1:]]
     + [("masked twice", "next")],
 )
-def test_any_mask_and_loss_gives_the_same_answer(attention, score, seen, device):
+@pytest.mark.usefixtures("shared_fakes")
+def test_any_mask_and_loss_gives_the_same_answer(attention, score, token_counts, device):
     model = Encoder(ATTENTION[attention], SCORES[score]).double()
     pipe, twin = split(model, device, loss_fn=loss, microbatches=2)
     check_step(pipe, twin, *on(device, text()), loss_fn=loss)
-    assert (sum(seen) < 5 * ROWS * LENGTH) == (score not in KEEPS_ALL)
+    assert (sum(token_counts) < 5 * ROWS * LENGTH) == (score not in KEEPS_ALL)
     check_step(pipe, twin, *on(device, text(5, 9, left=True)), loss_fn=loss)
     assert pipe.traces == 1
 
 
 @pytest.mark.parametrize("attention", ["padding", "additive", "causal"])
 @pytest.mark.parametrize("options", [dict(schedule="zb-h1"), dict(recompute=True)], ids=str)
-def test_padding_costs_nothing_in_any_layer(attention, options, seen, device):
+@pytest.mark.usefixtures("shared_fakes")
+def test_padding_costs_nothing_in_any_layer(attention, options, token_counts, device):
     model = Encoder(ATTENTION[attention], SCORES["labels"]).double()
     pipe, twin = split(model, device, loss_fn=loss, microbatches=3, **options)
     ids, mask, labels = on(device, text())
     check_step(pipe, twin, ids, mask, labels, loss_fn=loss)
-    assert sum(seen) == 5 * mask.sum() * (2 if "recompute" in options else 1)
+    assert sum(token_counts) == 5 * mask.sum() * (2 if "recompute" in options else 1)
 
 
 def test_a_microbatch_may_need_no_token_or_part_of_a_tile(device, monkeypatch):
@@ -145,6 +148,7 @@ def test_a_microbatch_may_need_no_token_or_part_of_a_tile(device, monkeypatch):
 
 
 @pytest.mark.parametrize(("penalty", "scale"), [(-65504.0, 1e7), (-1e9, 1e12)])
+@pytest.mark.usefixtures("shared_fakes")
 def test_scores_may_outweigh_a_finite_mask(penalty, scale, device):
     def attend(q, k, v, mask):
         return sdpa(q.detach(), k.detach(), v, (~mask).to(q.dtype) * penalty, scale=scale)
@@ -174,12 +178,13 @@ class Biased(nn.Module):
     ],
     ids=["filled", "added"],
 )
-def test_a_bias_that_becomes_infinite_shows_masked_keys(combine, seen, device):
+@pytest.mark.usefixtures("shared_fakes")
+def test_a_bias_that_becomes_infinite_shows_masked_keys(combine, token_counts, device):
     model = Encoder(Biased(combine), lambda y, mask, labels: y[:, 1].square().mean()).double()
     pipe, twin = split(model, device, loss_fn=loss, microbatches=2)
     batch = on(device, text(left=True))
     check_step(pipe, twin, *batch, loss_fn=loss)
-    assert max(seen) < ROWS // 2 * LENGTH
+    assert max(token_counts) < ROWS // 2 * LENGTH
     for each in (model, twin):
         each.attend.table.weight.data[0] = -math.inf
     check_step(pipe, twin, *batch, loss_fn=loss)
@@ -194,6 +199,7 @@ UNSAFE = {
 
 
 @pytest.mark.parametrize("name", UNSAFE)
+@pytest.mark.usefixtures("shared_fakes")
 def test_tokens_that_are_left_out_cause_no_nan(name, device, monkeypatch):
     class Ratio(nn.Sequential):
         def forward(self, x, mask):
@@ -210,7 +216,7 @@ def test_tokens_that_are_left_out_cause_no_nan(name, device, monkeypatch):
     )
 
 
-def test_a_norm_that_cannot_be_packed_keeps_the_earlier_layers_packed(seen, device):
+def test_a_norm_that_cannot_be_packed_keeps_the_earlier_layers_packed(token_counts, device):
     def attend(q, k, v, mask):
         q = q * torch.rsqrt(q.pow(2).mean(-1, keepdim=True) + 1e-6)
         return sdpa(q, k / (k.var(-1, keepdim=True) + 1e-6).sqrt(), v, mask)
@@ -218,7 +224,7 @@ def test_a_norm_that_cannot_be_packed_keeps_the_earlier_layers_packed(seen, devi
     pipe, twin = split(Encoder(attend, SCORES["labels"]).double(), device, loss_fn=loss)
     ids, mask, labels = on(device, text())
     check_step(pipe, twin, ids, mask, labels, loss_fn=loss)
-    assert sum(seen) == 5 * mask.sum()
+    assert sum(token_counts) == 5 * mask.sum()
 
 
 def test_two_rows_stand_for_a_large_batch_when_planning(monkeypatch):
@@ -231,14 +237,14 @@ def test_two_rows_stand_for_a_large_batch_when_planning(monkeypatch):
     assert {*trace.needed.shares.values()} == {float(batch[1][[1, 4]].float().mean())}
 
 
-def test_an_output_keeps_every_token(seen, device):
+def test_an_output_keeps_every_token(token_counts, device):
     model = Encoder(sdpa, lambda y, mask, labels: y).double()
     pipe, twin = split(model, device, microbatches=2)
     check_call(pipe, twin, *on(device, text()))
-    assert seen[-1] == ROWS // 2 * LENGTH
+    assert token_counts[-1] == ROWS // 2 * LENGTH
 
 
-def test_sequence_first(seen, device):
+def test_tokens_are_skipped_where_the_batch_is_the_second_axis(token_counts, device):
     class Tagger(nn.Sequential):
         def forward(self, x, labels):
             return F.cross_entropy(super().forward(x).flatten(0, 1), labels.flatten())
@@ -249,7 +255,7 @@ def test_sequence_first(seen, device):
     _, mask, labels = text()
     batch = on(device, (torch.randn(LENGTH, ROWS, 4).double(), labels.T.contiguous()))
     check_step(pipe, twin, *batch, loss_fn=loss)
-    assert sum(seen) == 3 * mask.sum()
+    assert sum(token_counts) == 3 * mask.sum()
 
 
 STEPS = [
@@ -292,7 +298,8 @@ class Chain(nn.Module):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_random_chains(seed, device):
+@pytest.mark.usefixtures("shared_fakes")
+def test_random_chains_of_calls_give_the_same_answer(seed, device):
     choose = random.Random(seed)
     ending = SCORES[choose.choice(["labels", "first", "class", "pooled"])]
     model = Chain(choose.choices(STEPS, k=3), ending).double()
@@ -313,9 +320,9 @@ PUBLIC = {
 
 
 @pytest.mark.parametrize("name", PUBLIC)
-def test_public_models_leave_out_their_padding(name, seen, device):
+def test_public_models_leave_out_their_padding(name, token_counts, device):
     pipe, twin = split(PUBLIC[name]().double(), device, microbatches=2)
     ids, mask, labels = on(device, text())
     batch = dict(input_ids=ids, attention_mask=mask.long(), labels=labels)
     check_step(pipe, twin, **batch, loss_fn=lambda output: output.loss)
-    assert set(seen) == {int(half.sum()) for half in mask.chunk(2)}
+    assert set(token_counts) == {int(half.sum()) for half in mask.chunk(2)}

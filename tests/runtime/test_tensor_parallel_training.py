@@ -21,6 +21,7 @@ from tests.compare import (
     spread,
 )
 from tests.models import itself, tokens
+from tests.passes.shared_fakes import sharing_fakes
 from tests.ranks import on_ranks, rank
 from tests.transformer import PLAN, Transformer, llama
 
@@ -43,6 +44,7 @@ def adam(*models):
     return [torch.optim.AdamW(model.parameters(), lr=0.01, foreach=True) for model in models]
 
 
+@sharing_fakes("train")
 def train(device, sequence, schedule):
     pipe, twin = split_in_two(
         Transformer(), device, sequence_parallel=sequence, schedule=schedule, microbatches=3
@@ -68,10 +70,11 @@ def train(device, sequence, schedule):
 
 
 @pytest.mark.parametrize(("sequence", "schedule"), [(False, "1f1b"), (True, "zb-v")])
-def test_two_tensor_by_two_pipeline(sequence, schedule, device):
+def test_two_tensor_by_two_pipeline_ranks_train_as_the_unsplit_model(sequence, schedule, device):
     on_ranks(4, train, device, sequence, schedule)
 
 
+@sharing_fakes("train_in_three_dimensions")
 def train_in_three_dimensions(device, **options):
     options |= dict(schedule="interleaved", recompute=True, microbatches=2, sequence_parallel=True)
     pipe, twin = split_in_two(Transformer(), device, data_parallel=2, **options)
@@ -131,7 +134,7 @@ def start_from_a_plan(device):
     assert_same_weights(pipe, other)
 
 
-def test_a_saved_plan_stands_in_for_the_example_and_the_sizes(device):
+def test_a_saved_plan_replaces_the_example_and_the_sizes(device):
     on_ranks(4, start_from_a_plan, device)
 
 

@@ -72,10 +72,6 @@ def shard_tensors(trace: Trace, context: TensorParallelContext) -> Trace:
     return _Rewriter(trace, context).run()
 
 
-def localise(trace: Trace, axes: Mapping[str, int], group: TensorGroup, sequence: bool) -> Trace:
-    return shard_tensors(trace, TensorParallelContext(axes, group, sequence))
-
-
 def unshardable_weights(trace: Trace) -> dict[str, str]:
     """The weights that have to stay whole, each with the cause."""
     causes = {}

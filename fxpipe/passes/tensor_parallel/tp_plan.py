@@ -63,8 +63,6 @@ class WeightSharding:
             self.keep_whole(name, causes[name])
         self.check_useful()
 
-    spare = keep_whole_all
-
     def notes(self) -> Iterator[str]:
         """A note for the plan about each cause. The modules of repeated blocks share one."""
         alike: dict[str, list[str]] = {}
