@@ -262,8 +262,11 @@ class _Rewriter:
         )
         operands = {logits: local.nodes[logits], target: local.fetch(target, REPLICATE, node)}
         # For its costs, every tensor in it that is shaped like the logits is sharded like them.
-        inner = (tensor for call in op.steps or () for tensor in (*call.inputs, *call.outputs))
-        layouts = {tensor.id: layout for tensor in inner if tensor.shape == value(logits).shape}
+        # The summary may spell their sizes with other symbols than the node does.
+        inner = [tensor for call in op.steps or () for tensor in (*call.inputs, *call.outputs)]
+        logits_id = op.operand_ids[info(node).operands.index(logits)]
+        shapes = {tensor.shape for tensor in inner if tensor.id == logits_id}
+        layouts = {tensor.id: layout for tensor in inner if tensor.shape in shapes}
         call = NodeCall(loss, (logits, target), {})
         local.copy(node, operands, REPLICATE, self._local_op(op, layouts), call)
 
