@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRA ?= dev
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal
+MULTI_PROCESS := tests/comm tests/runtime tests/storage
 
 .PHONY: demo test oldest lint benchmark gpu gpu-basics
 
@@ -9,9 +11,11 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/finetune_gpt2.py
 
 # On the CPU, and then on simulated accelerators. Status 5 says that none of $(TESTS) runs there.
+# The tests start many interpreters, so the source is compiled once beforehand.
 test: $(VENV)/.$(EXTRA)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto $(TESTS)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --simulated $(TESTS) || test $$? = 5
+	$(BIN)/python -m compileall -q fxpipe benchmarks tests
+	$(PYTEST) $(TESTS)
+	$(PYTEST) --simulated $(TESTS) || test $$? = 5
 
 # The tests, or just $(TESTS), on the oldest supported torch, in an environment of its own.
 oldest:
@@ -32,8 +36,8 @@ gpu-basics:
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n 4 -m gpu -rfEP --show-capture=stdout tests/gpu
 
 gpu: gpu-basics
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n 12 -m gpu --ignore tests/distributed --ignore tests/gpu
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n 4 -m gpu tests/distributed
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n 12 -m gpu $(addprefix --ignore=,$(MULTI_PROCESS) tests/gpu)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n 4 -m gpu $(MULTI_PROCESS)
 	$(PYTHON) -m benchmarks.kernels
 	$(PYTHON) -m benchmarks.one_device
 

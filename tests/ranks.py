@@ -27,7 +27,18 @@ from tests.compare import devices_like
 from tests.simulated.build import build, why_unavailable
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["fxpipe.api", "tests.compare"])
+# Each new rank would otherwise spend seconds on importing these.
+_CONTEXT.set_forkserver_preload(
+    [
+        "fxpipe.api",
+        "tests.compare",
+        "networkx",
+        "pytest",
+        "torch._dynamo",
+        "torch.distributed.checkpoint",
+        "torch.distributed.fsdp",
+    ]
+)
 _pools = {}
 
 
