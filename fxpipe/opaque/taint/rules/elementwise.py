@@ -54,9 +54,8 @@ def pointwise(call: TaintedCall) -> list[Taint]:
     is_total = [bool(bits_of(taint) & TOTAL) for taint in taints]
     scales = name in ("mul", "neg", "where", "masked_fill") or name.endswith("backward")
     divides = name == "div" and is_total[0] and not call["rounding_mode"]
-    return call.for_each_output(
-        normalize(joined, TOTAL if (scales or divides) and sum(is_total) == 1 else 0)
-    )
+    is_linear = (scales or divides) and sum(is_total) == 1
+    return call.for_each_output(normalize(joined, keeps=TOTAL if is_linear else 0))
 
 
 def _sum_of_two(call: TaintedCall, joined: Taint) -> Taint:
@@ -109,8 +108,8 @@ def _uninitialised(call: TaintedCall) -> list[Taint]:
 def _replaces(call: TaintedCall) -> list[Taint]:
     """These only write `self`, unless it holds the probabilities."""
     draws_from_self = call.name == "bernoulli" and "p" not in call.aten.arguments
-    sources = call.inputs[1:] if "self" in call.aten.arguments and not draws_from_self else None
-    taints = [call.taint(tensor) for tensor in (call.inputs if sources is None else sources)]
+    skips_self = "self" in call.aten.arguments and not draws_from_self
+    taints = [call.taint(tensor) for tensor in (call.inputs[1:] if skips_self else call.inputs)]
     return [taints[0] if call.name == "copy" else normalize(join(taints))]
 
 

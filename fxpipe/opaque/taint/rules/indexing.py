@@ -92,16 +92,16 @@ class _Indexing:
     """Any of the indexing operations, as NumPy's advanced indexing of one tensor."""
 
     def __init__(self, call: TaintedCall, tensor: Tensor) -> None:
-        self.call, self.taint = call, np.atleast_1d(call.taint(tensor))
-        self.indices = self._indices(tensor)
-        self.key: Any = tuple(
-            slice(None) if index is None else index.values for index in self.indices
-        )
-        self.axes = [axis for axis, index in enumerate(self.indices) if index is not None]
-        self.given = [index for index in self.indices if index is not None]
-        self.joined = join([index.taint for index in self.given])
+        self.call = call
+        self.taint = np.atleast_1d(call.taint(tensor))  # of the tensor that is indexed
+        per_axis = self._indices_per_axis(tensor)
+        self.key: Any = tuple(slice(None) if index is None else index.values for index in per_axis)
+        self.axes = [axis for axis, index in enumerate(per_axis) if index is not None]
+        self.indices = [index for index in per_axis if index is not None]  # for those axes
+        self.index_taint = join([index.taint for index in self.indices])
 
-    def _indices(self, tensor: Tensor) -> list[_Index | None]:
+    def _indices_per_axis(self, tensor: Tensor) -> list[_Index | None]:
+        """None for an axis that is taken whole."""
         call = self.call
         if call["mask"] is not None:
             mask = call["mask"].expand(torch.broadcast_shapes(call["mask"].shape, tensor.shape))
@@ -126,28 +126,30 @@ class _Indexing:
             return _mask_coordinates(item, self.call.taint(item))
         return [_Index(item.numpy(force=True), self.call.taint(item))]
 
-    def spread(self, taint: Taint) -> Taint:
-        """Takes the indices' common shape to that of the indexed elements."""
+    def spread_index_taint(self) -> Taint:
+        """The indices' taint, shaped to broadcast against the indexed elements."""
         are_adjacent = self.axes[-1] - self.axes[0] < len(self.axes)
         before = self.axes[0] if are_adjacent else 0
         after = self.taint.ndim - len(self.axes) - before
-        return taint.reshape((*[1] * before, *taint.shape, *[1] * after))
+        return self.index_taint.reshape((*[1] * before, *self.index_taint.shape, *[1] * after))
 
     def addresses_rows_by_value(self) -> bool:
         """Whether a row's own data says which row to read or write."""
         return any(
-            bits_of(index.taint) & (ROWS | POSITION) in range(1, ROWS + 1)
+            bits_of(index.taint) & ROWS
+            and not bits_of(index.taint) & POSITION
             and varies_along(self.taint, axis)
-            for axis, index in zip(self.axes, self.given, strict=True)
+            for axis, index in zip(self.axes, self.indices, strict=True)
         )
 
     def may_collide(self) -> bool:
         """Whether two rows could name one element, even if in this batch they do not."""
-        if bits_of(self.joined) & POSITION:
+        if bits_of(self.index_taint) & POSITION:
             return False
-        counted = [index.values.shape for index in self.given if not bits_of(index.taint) & ROWS]
-        apart = np.broadcast_shapes(*counted, (1,) * self.joined.ndim)
-        return any(size == 1 and varies_along(self.joined, a) for a, size in enumerate(apart))
+        # An index that depends on no row, such as an `arange`, keeps rows apart along its axes.
+        fixed = [index.values.shape for index in self.indices if not bits_of(index.taint) & ROWS]
+        apart = np.broadcast_shapes(*fixed, (1,) * self.index_taint.ndim)
+        return any(size == 1 and varies_along(self.index_taint, a) for a, size in enumerate(apart))
 
 
 @rule("index _unsafe_index index_select gather masked_select embedding")
@@ -158,7 +160,7 @@ def _gather(call: TaintedCall) -> list[Taint]:
     indexing = _Indexing(call, call.inputs[0])
     if indexing.addresses_rows_by_value() or call["scale_grad_by_freq"]:
         return from_all_inputs(call)
-    source, index = bits_of(indexing.taint), indexing.spread(indexing.joined)
+    source, index = bits_of(indexing.taint), indexing.spread_index_taint()
     taken = indexing.taint[indexing.key] if source else np.int32(0)
     is_all_zeros = not source and call.inputs[0] in call.memory and not call.inputs[0].any()
     if (source & (ROWS | UNKNOWN) or is_all_zeros) and bits_of(index) & POSITION:  # a new order
@@ -177,9 +179,9 @@ def _scatter(call: TaintedCall) -> list[Taint]:
     target, name = call["self"], call.name
     indexing = _Indexing(call, target)
     given = next(call[key] for key in ("values", "source", "src", "value") if call[key] is not None)
-    values, found = call.taint(given), bits_of(indexing.joined)
+    values, found = call.taint(given), bits_of(indexing.index_taint)
     if name == "masked_scatter":
-        values = values.reshape(-1)[: indexing.joined.size]
+        values = values.reshape(-1)[: indexing.index_taint.size]
     elif name.startswith("scatter") and values.ndim:
         values = values[tuple(map(slice, call["index"].shape or (1,)))]
     adds = name.endswith("add") or call["accumulate"] or call["reduce"] in ("add", "sum")
@@ -193,7 +195,7 @@ def _scatter(call: TaintedCall) -> list[Taint]:
         total = TOTAL if bits_of(values) & (ROWS | TOTAL) else TOTAL | COUNT
         mixed = (bits_of(values, indexing.taint) & (MIXED | POSITION)) or not adds
         return call.for_each_output(MIXED if mixed else total)
-    index, taint = indexing.spread(indexing.joined), indexing.taint.copy()
+    index, taint = indexing.spread_index_taint(), indexing.taint.copy()
     if found & POSITION:  # the elements go back to their own places
         values, index = values & ~PACKED, index & ~(POSITION | PACKED)
     if not adds and not call["reduce"]:
@@ -203,14 +205,17 @@ def _scatter(call: TaintedCall) -> list[Taint]:
         np.bitwise_or.at(
             taint, indexing.key, values.reshape(values.shape[-taint[indexing.key].ndim :])
         )
-    keeps = TOTAL | COUNT if adds else 0 if call["reduce"] else STATISTIC
-    return [normalize(taint, keeps, TOTAL if adds else MIXED).reshape(target.shape)]
+    if adds:
+        taint = normalize(taint, keeps=TOTAL | COUNT, several=TOTAL)
+    else:
+        taint = normalize(taint, keeps=0 if call["reduce"] else STATISTIC)
+    return [taint.reshape(target.shape)]
 
 
 def _assigns_in_order(indexing: _Indexing, values: Taint) -> bool:
     """Whether a plain list of values goes to selected places in order, as images to their tokens.
     Which value a row gets then depends on the rows before it."""
-    call, index = indexing.call, indexing.spread(indexing.joined)
+    call, index = indexing.call, indexing.spread_index_taint()
     if call.name == "masked_scatter":  # even if this batch selects nothing
         source = call.taint(call["source"])
         is_selection = bits_of(source) & PACKED or not source.size

@@ -54,7 +54,7 @@ def _matmul(call: TaintedCall) -> list[Taint]:
     found = [bits_of(left), bits_of(right)]
     scales = not all(bits & (ROWS | STATISTIC) for bits in found)
     is_linear = scales or not (has_several_rows(terms).any() or (found[0] | found[1]) & STATISTIC)
-    product = normalize(join(factors), TOTAL * scales, TOTAL if is_linear else MIXED)
+    product = normalize(join(factors), TOTAL if scales else 0, TOTAL if is_linear else MIXED)
     product = product[..., 0] if is_vector else product
     return [normalize(join([product, *bias]), 0 if bias else TOTAL)]
 
