@@ -209,7 +209,9 @@ class ProxyTracker:
     def check_no_aliases(self) -> None:
         """The graph has no edge from a write to another tensor that has the same memory."""
         loose = {
-            n: storage_of(t) for n, t in self.weights.items() if not isinstance(t, nn.Parameter)
+            n: compat.storage_of(t)
+            for n, t in self.weights.items()
+            if not isinstance(t, nn.Parameter)
         }
         owners = Counter(loose.values())
         for node in self.calls:
@@ -221,7 +223,7 @@ class ProxyTracker:
         """The graph has no edge from an opaque call to a weight that it changes by itself."""
         module = call.origin.module
         for name in filter(None, (operand.owner.weight for operand in call.operands)):
-            keys = name, storage_of(self.weights[name])
+            keys = name, compat.storage_of(self.weights[name])
             if any(self._mutated_by.get(key, module) != module for key in keys):
                 raise Untraceable("reads a tensor that an untraced module has changed")
 

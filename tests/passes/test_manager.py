@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fxpipe import make_plan
 from fxpipe.passes.manager import PASS_NAMES, disabled, observing
 from tests.compare import assert_close, assert_same_state, check_step, split, spread
 from tests.ranks import on_ranks
@@ -78,6 +79,12 @@ def test_an_unknown_name_is_refused_with_the_choices(variable, monkeypatch):
     monkeypatch.setenv(variable, "fusion")
     with pytest.raises(ValueError, match=rf"{variable} names 'fusion'.*fusions, sliced-head"):
         checked_step()
+
+
+def test_tensor_ranks_are_refused_without_their_pass():
+    options = dict(tensor_parallel=2, tp_plan={"first": "colwise", "last": "rowwise"})
+    with disabled("tensor-parallel"), pytest.raises(ValueError, match="pass is turned off"):
+        make_plan(Classifier(), batch(), devices="4xH100", **options)
 
 
 def without_passes_on_two_replicas():
