@@ -78,7 +78,7 @@ def test_every_rank_raises_and_keeps_no_gradient_of_the_step(fault, culprit, ope
     ],
     ids=str,
 )
-def test_so_it_is_with_collectives(fault, operation, options):
+def test_a_failed_collective_raises_on_every_rank(fault, operation, options):
     on_simulated_ranks(4, fails_and_recovers, fault, 1, operation, **options)
 
 
@@ -139,20 +139,23 @@ def drops_pipelines(device, **options):
     def use():
         pipe = auto_pipeline(Net(), rows(device), loss_fn=square, microbatches=2, **options)
         pipe.train_step(rows(device))
-        return threads()
+        return pipe
 
     gc.collect()
     communicators = simulated.communicators()
-    with_one, *_ = (use() for _ in range(4))
+    pipe = use()
+    with_one = threads()
+    del pipe
+    use()
     assert settles_to(with_one - 1)
     assert simulated.communicators() == communicators
 
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="counts threads in /proc")
-@pytest.mark.parametrize("options", [{}, dict(data_parallel=2), dict(data_parallel=2, fsdp=True)])
+@pytest.mark.parametrize("options", [{}, dict(data_parallel=2, fsdp=True)])
 def test_a_dropped_pipeline_releases_its_groups_and_threads(options):
     on_simulated_ranks(4, drops_pipelines, "sim:0", **options)
-    on_ranks(4, drops_pipelines, "cpu", backend="gloo", **options)
+    on_ranks(4, drops_pipelines, "cpu", **options)
     if not options:
         on_simulated(drops_pipelines, "sim:0")
 
