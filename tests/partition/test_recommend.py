@@ -1,19 +1,23 @@
 """What the planner counts for tensor ranks and replicas, and which layout it recommends."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch import nn
 
 from fxpipe import Device, Link, Plan, make_plan, recommend
+from fxpipe.partition import planner
 from fxpipe.partition.hardware.devices import CATALOGUE
 from fxpipe.partition.hardware.resolve import resolve_cluster
 from fxpipe.partition.parallelism import Parallelism, mesh_shape
 from fxpipe.partition.schedule.named import SCHEDULES
 from fxpipe.partition.schedule.simulate import simulate, uniform_stages
 from fxpipe.partition.search.result import DoesNotFit
+from tests import transformer
 from tests.compare import square
+from tests.models import tokens
 
 WIDTH, DEPTH, TOKENS = 1024, 4, 512
 PLAN = {"*.up": "colwise", "*.down": "rowwise"}
@@ -145,3 +149,14 @@ def test_the_recommendation_respects_memory_and_given_sizes():
 def test_sizes_that_miss_the_devices_are_refused(how, options, message):
     with pytest.raises(ValueError, match=message):
         planned("6xH100", 2, how, **options)
+
+
+def test_tensor_ranks_save_only_their_share_of_the_logits():
+    def saved_by_the_loss(devices, **options):
+        options |= dict(devices=devices, microbatches=1, schedule="1f1b")
+        with patch.object(planner, "search", wraps=planner.search) as search:
+            make_plan(transformer.Transformer(depth=1), tokens(), **options)
+        return search.call_args.args[0].chain(1).saved_bytes[-1]
+
+    sharded = saved_by_the_loss("2xH100", tensor_parallel=2, tp_plan=transformer.PLAN)
+    assert sharded == pytest.approx(saved_by_the_loss("1xH100") / 2, rel=0.01)
