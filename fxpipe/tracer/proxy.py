@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from fxpipe._torch import compat
-from fxpipe._torch.compat import storage_of
 from fxpipe._torch.remote_parameters import is_plain
 from fxpipe.ir.builder import CallOrigin, add_call, add_node, add_source
 from fxpipe.ir.fake_tensors import meta_of
