@@ -12,7 +12,6 @@ import torch
 
 from fxpipe._text import parse_bytes  # noqa: F401  MOVED
 from fxpipe.partition.hardware.devices import CATALOGUE, MOST_RANKS, Cluster, Device
-from fxpipe.partition.hardware.devices import Link as Link
 from fxpipe.partition.hardware.hardware_file import load_devices
 from fxpipe.partition.hardware.local import inspect_device, local_accelerators
 
