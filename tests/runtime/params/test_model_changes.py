@@ -1,6 +1,7 @@
 """Layers that a script adds after wrapping, and the norms that it takes for itself."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -109,7 +110,9 @@ def test_changes_before_the_first_call_count_and_one_sided_ones_are_refused():
 
 
 def total_norms(device):
-    pipe, twin = spread(Net(), device, loss_fn=square)
+    # Copies are told by their shapes, so no rank of any pipeline may have just the head's.
+    gc.collect()
+    pipe, twin = spread(Net(), device, loss_fn=square, split_at="blocks.2")
     step(pipe, twin, device)
     for order in (1, 2, float("inf")):
         assert_close(get_total_norm(gradients(pipe), order), get_total_norm(gradients(twin), order))
