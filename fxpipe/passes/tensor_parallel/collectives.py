@@ -31,11 +31,11 @@ class TensorGroup:
 
     def all_reduce(self, x: Tensor, largest: bool = False) -> Tensor:
         """The sum of the ranks' tensors, or their maximum."""
-        return self.total(x, largest)  # type: ignore[attr-defined]
+        raise NotImplementedError
 
     def all_gather(self, x: Tensor) -> Tensor:
         """[...] to [rank, ...]."""
-        return self.gather(x)  # type: ignore[attr-defined]
+        raise NotImplementedError
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """[rank, ...] to this rank's part of the sum."""
