@@ -20,8 +20,8 @@ from fxpipe._torch.rng import StepSeed
 from fxpipe.adapters.chain import SegmentModule, Values, crossing_values
 from fxpipe.adapters.cutter import source_of
 from fxpipe.adapters.messages import EngineMessage, MessageFormat
-from fxpipe.ir.graph import value
-from fxpipe.ir.program import Program, has_effects
+from fxpipe.ir.graph import has_effects, value
+from fxpipe.ir.program import Program
 from fxpipe.ir.sizes import SizePoint
 from fxpipe.runtime.microbatches import Microbatches
 from fxpipe.runtime.staged_program import StagedProgram

@@ -21,8 +21,8 @@ from fxpipe.adapters.onnx_guards import OnnxGuards
 from fxpipe.codegen import segments
 from fxpipe.codegen.segments import Segment, Segments
 from fxpipe.codegen.variables import VariableNames
-from fxpipe.ir.graph import value
-from fxpipe.ir.program import Program, has_effects
+from fxpipe.ir.graph import has_effects, value
+from fxpipe.ir.program import Program
 from fxpipe.ir.pytree import format_path, leaf_paths
 from fxpipe.ir.trace import Trace
 from fxpipe.opaque.module import OpaqueModule

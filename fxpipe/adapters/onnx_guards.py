@@ -15,8 +15,7 @@ from fxpipe.adapters.chain import Values
 from fxpipe.adapters.cutter import source_of
 from fxpipe.codegen.variables import VariableNames
 from fxpipe.ir.sizes import evaluate
-from fxpipe.ir.trace import Trace
-from fxpipe.tracer.recorder import ValueGuard
+from fxpipe.ir.trace import Trace, ValueGuard
 
 _COMPARISONS = {
     "==": torch.eq,

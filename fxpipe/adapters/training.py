@@ -15,8 +15,9 @@ from fxpipe._torch.rng import StepSeed, reseeded
 from fxpipe.adapters.chained_batch import ChainedBatch, ChainedProgram
 from fxpipe.adapters.cutter import ModelCutter, source_of
 from fxpipe.adapters.messages import EngineMessage
+from fxpipe.ir.graph import has_effects
 from fxpipe.ir.inputs import Inputs
-from fxpipe.ir.program import Program, has_effects
+from fxpipe.ir.program import Program
 from fxpipe.ir.sizes import SizePoint
 from fxpipe.runtime.cached_program import CachedProgram
 from fxpipe.runtime.consistency import batch_digest

@@ -16,16 +16,18 @@ import torch
 from torch import nn
 from torch.fx import Node
 
+from fxpipe._text import parse_bytes
 from fxpipe._torch.devices import Readback
 from fxpipe._torch.rng import StepSeed
 from fxpipe.ir.inputs import Inputs
 from fxpipe.ir.program import Program
 from fxpipe.ir.sizes import SizePoint
 from fxpipe.ir.trace import Trace, Untraced
-from fxpipe.partition.hardware.resolve import Cluster, parse_bytes
+from fxpipe.partition.constraints import Constraints
+from fxpipe.partition.hardware.devices import Cluster
 from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.plan import Plan
-from fxpipe.partition.planner import Constraints, Planner
+from fxpipe.partition.planner import Planner
 from fxpipe.passes.tensor_parallel.collectives import TensorGroup
 from fxpipe.passes.tensor_parallel.tp_plan import TensorPlan
 from fxpipe.runtime.cached_program import CachedProgram, PreparedCall

@@ -14,16 +14,15 @@ from fxpipe.codegen import segments
 from fxpipe.codegen.generated import GeneratedModule
 from fxpipe.codegen.segments import Segment
 from fxpipe.codegen.variables import VariableNames
-from fxpipe.ir.graph import TensorMeta, info, value
+from fxpipe.ir.graph import AutogradFunctionCall, TensorMeta, has_effects, info, value
 from fxpipe.ir.layouts import MicrobatchInput
-from fxpipe.ir.program import Program, has_effects
+from fxpipe.ir.program import Program
 from fxpipe.ir.sizes import SizePoint, depends_on_data, evaluate
 from fxpipe.kernels.signature import StridedSpec
 from fxpipe.opaque.module import OpaqueModule
 from fxpipe.ops.generators import StageGenerators
 from fxpipe.runtime.side_effects.watchlist import EffectWatchlist
 from fxpipe.runtime.token_masks import TokenMasks
-from fxpipe.tracer.autograd_functions import AutogradFunctionCall
 
 Links = Mapping[int, Sequence[Node]]  # what a stage exchanges with each other stage
 

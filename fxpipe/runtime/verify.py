@@ -27,8 +27,7 @@ from fxpipe.runtime.params.dtensors import full_tensor
 from fxpipe.runtime.side_effects.tensor_backup import TensorBackup, is_dense
 from fxpipe.state.reachable import ReachableState, StateSnapshot
 from fxpipe.state.watcher import StateWatcher
-from fxpipe.tracer.attempt import main_tensors
-from fxpipe.tracer.request import default_loss
+from fxpipe.tracer.request import default_loss, main_tensors
 
 Errors = dict[tuple[str, str], float]  # by the module, and what of it was compared
 _HALF_DTYPES = (torch.float16, torch.bfloat16)

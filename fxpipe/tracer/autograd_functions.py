@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from fxpipe._torch import patches
-from fxpipe.ir.graph import AutogradFunctionCall  # noqa: F401  MOVED
 
 _listeners: dict[int, Listener] = {}  # by thread
 

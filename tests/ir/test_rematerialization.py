@@ -52,7 +52,7 @@ def sizes(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def packs_at_any_size(monkeypatch):
-    monkeypatch.setattr(analysis, "LEAST_WEIGHT", 1)
+    monkeypatch.setattr(analysis, "MIN_WEIGHT_ELEMENTS", 1)
     monkeypatch.setattr(ops.tokens, "_LEAST_ON_ACCELERATOR", 1)
 
 

@@ -50,7 +50,7 @@ def itself(loss):
 
 
 def test_zero_bubble_with_changing_shapes(device, monkeypatch):
-    monkeypatch.setattr(analysis, "LEAST_WEIGHT", 1)
+    monkeypatch.setattr(analysis, "MIN_WEIGHT_ELEMENTS", 1)
     deferred_grads, add_up = [], ops.compute_weight_grads
     monkeypatch.setattr(
         ops, "compute_weight_grads", lambda shares: add_up(deferred_grads.extend(shares) or shares)

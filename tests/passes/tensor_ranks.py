@@ -10,10 +10,9 @@ import torch
 
 from fxpipe._torch.rng import StepSeed
 from fxpipe.ir import graph
-from fxpipe.ir.graph import info, value
+from fxpipe.ir.graph import has_effects, info, value
 from fxpipe.ir.inputs import Inputs
 from fxpipe.ir.layouts import TensorShard
-from fxpipe.ir.program import has_effects
 from fxpipe.ir.sizes import depends_on_data, evaluate
 from fxpipe.opaque.module import OpaqueModule
 from fxpipe.passes.tensor_parallel import TensorParallelContext, shard_tensors, unshardable_weights

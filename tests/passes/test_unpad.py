@@ -24,7 +24,7 @@ LOWEST = torch.finfo(torch.float64).min
 @pytest.fixture(autouse=True)
 def token_counts(monkeypatch):
     """Packs at any size, and counts the tokens that each linear layer is given."""
-    monkeypatch.setattr(analysis, "LEAST_WEIGHT", 1)
+    monkeypatch.setattr(analysis, "MIN_WEIGHT_ELEMENTS", 1)
     monkeypatch.setattr(ops.tokens, "_TILE", 1)
     monkeypatch.setattr(ops.tokens, "_LEAST_SHARE", 0)
     monkeypatch.setattr(ops.tokens, "_LEAST_ON_ACCELERATOR", 1)

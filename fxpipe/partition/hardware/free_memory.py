@@ -12,8 +12,6 @@ from torch import nn
 from fxpipe._torch import remote_parameters
 from fxpipe.partition.hardware.devices import Cluster
 
-from fxpipe.partition.hardware.devices import with_least_free  # isort: skip  # noqa: F401  MOVED
-
 _STEPS = 100  # Free memory counts in hundredths of the whole, so that runs get the same plan.
 _LARGE = 0.05  # a share of the memory that is worth a garbage collection
 

@@ -10,7 +10,6 @@ from dataclasses import replace
 
 import torch
 
-from fxpipe._text import parse_bytes  # noqa: F401  MOVED
 from fxpipe.partition.hardware.devices import CATALOGUE, MOST_RANKS, Cluster, Device
 from fxpipe.partition.hardware.hardware_file import load_devices
 from fxpipe.partition.hardware.local import inspect_device, local_accelerators

@@ -22,7 +22,7 @@ from fxpipe.passes.unpad.chunked_masks import ChunkedMaskReader
 from fxpipe.passes.unpad.graph_liveness import GraphLiveness
 from fxpipe.passes.unpad.packing import PackingChooser
 
-LEAST_WEIGHT = 2**16  # packing for a smaller layer costs about what it saves
+MIN_WEIGHT_ELEMENTS = 2**16  # packing for a smaller layer costs about what it saves
 MAX_MEASURED_ELEMENTS = 2**25  # of a mask; beyond it, two rows stand for the batch
 
 
@@ -59,7 +59,7 @@ def _find_packing(trace: Trace) -> TokenPacking:
 def _is_large_linear(node: Node) -> bool:
     weight = layer_weight(node)
     shape = value(weight).shape if weight else ()
-    return len(shape) == 2 and shape[0] * shape[1] >= LEAST_WEIGHT
+    return len(shape) == 2 and shape[0] * shape[1] >= MIN_WEIGHT_ELEMENTS
 
 
 def _measure_live_shares(packing: TokenPacking, trace: Trace, context: PassContext) -> None:

@@ -24,12 +24,11 @@ from fxpipe.ir.graph import ancestors, descendants, info, leaves_of, where
 from fxpipe.ir.inputs import Inputs
 from fxpipe.ir.layouts import PARTIAL_MEAN, PARTIAL_SUM, BatchShard
 from fxpipe.ir.sizes import SizePoint, SymbolicSize, evaluate
-from fxpipe.ir.trace import Trace, Untraced
+from fxpipe.ir.trace import Trace, Untraced, ValueGuard
 from fxpipe.runtime.replicas.data_parallel import Replicas
 from fxpipe.runtime.replicas.lengths import rows_differ
 from fxpipe.runtime.replicas.one_row import with_one_row, with_two_rows
 from fxpipe.runtime.replicas.scopes import whole_batch_guards
-from fxpipe.tracer.recorder import ValueGuard
 from fxpipe.tracer.replay.value_guards import failed_guard
 
 Traced = tuple[Trace | Untraced, SizePoint]

@@ -24,11 +24,10 @@ from fxpipe.ir.layouts import (
     MicrobatchInput,
 )
 from fxpipe.ir.sizes import SizePoint, SymbolicSize, depends_on_data, numel, symbols_in
-from fxpipe.ir.trace import Trace
+from fxpipe.ir.trace import Trace, ValueGuard
 from fxpipe.runtime.consistency import text_digest
 from fxpipe.runtime.replicas.lengths import arithmetic
 from fxpipe.runtime.staged_program import StagedProgram, spec_at
-from fxpipe.tracer.recorder import ValueGuard
 
 _PARTIAL = PARTIAL_SUM, PARTIAL_MEAN
 

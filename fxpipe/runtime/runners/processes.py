@@ -21,8 +21,9 @@ from fxpipe._torch.devices import Readback
 from fxpipe.comm.distributed_group import MeshGroups
 from fxpipe.comm.mesh import PIPELINE, Mesh
 from fxpipe.comm.world import World
-from fxpipe.partition.hardware.free_memory import with_free_memory, with_least_free
-from fxpipe.partition.hardware.resolve import Cluster, Devices, resolve_cluster
+from fxpipe.partition.hardware.devices import Cluster, with_least_free
+from fxpipe.partition.hardware.free_memory import with_free_memory
+from fxpipe.partition.hardware.resolve import Devices, resolve_cluster
 from fxpipe.runtime import consistency
 from fxpipe.runtime.call import PipelineCall
 from fxpipe.runtime.execution.executor import execute

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable
 from typing import Any
 
-from fxpipe.ir.graph import info
-from fxpipe.ir.program import Program, has_effects
+from fxpipe.ir.graph import AutogradFunctionCall, has_effects, info
+from fxpipe.ir.program import Program
 from fxpipe.opaque.module import OpaqueModule
 from fxpipe.state.containers import StateAddress, WatchedContainer, WatchedRng
 from fxpipe.state.reachable import ReachableState, StateSnapshot
-from fxpipe.tracer.autograd_functions import AutogradFunctionCall
 
 
 class EffectWatchlist:
