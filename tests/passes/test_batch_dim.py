@@ -1,7 +1,8 @@
-"""One line in the table of axis rules gives a custom operator micro-batches, and only rightly."""
+"""The batch axis follows the axis rules, and one line gives a custom operator micro-batches."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxpipe._torch.rng import StepSeed
@@ -105,3 +106,34 @@ def test_a_custom_operator_runs_on_tensor_shards_only_if_its_rule_says_so(tensor
     plan = {"up": "colwise", "down": "rowwise"}
     moves = check_ranks(Around(lambda x: centre(x, 1)), plan, batch(), loss_fn=square)
     assert bool(moves["shard to replicate"]) != tensor_parallel
+
+
+def cross_with_one_vector(x):
+    crossed = torch.linalg.cross(x.new_ones(1, 1, 3), x[..., :3])
+    return torch.cat([crossed, x[..., 3:]], -1)
+
+
+def look_up_in_a_table_of_rows(x):
+    table = x.transpose(0, 1).flatten(1)  # [token, batch * feature]
+    ids = torch.arange(x.shape[1], device=x.device).flip(0)
+    return F.embedding(ids, table).unflatten(1, (-1, WIDTH)).transpose(0, 1)
+
+
+def solve_for_vectors(x):
+    vectors = x.transpose(0, 1)
+    matrices = torch.diag_embed(vectors.square() + 1) + 0.1
+    return torch.linalg.solve(matrices, vectors).transpose(0, 1)
+
+
+def loss_of_one_guess(output):
+    return torch.ops.aten.mse_loss(output.new_ones(1, 1, 1), output)
+
+
+@pytest.mark.parametrize(
+    "middle", [cross_with_one_vector, look_up_in_a_table_of_rows, solve_for_vectors]
+)
+def test_rows_stay_apart_on_any_axis_that_a_rule_labels(middle, device):
+    options = dict(microbatches=4, loss_fn=loss_of_one_guess, batch_axes={"x": 0})
+    pipe, twin = split(Around(middle), device, 2, **options)
+    check_step(pipe, twin, batch(device), loss_fn=loss_of_one_guess)
+    assert pipe.plan.microbatches == 4 and not any("stands for" in n for n in pipe.plan.notes)
