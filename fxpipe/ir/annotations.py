@@ -9,6 +9,7 @@ from typing import NamedTuple
 import sympy
 from torch.fx import Node
 
+from fxpipe.ir.axis_rules.table import rule_for
 from fxpipe.ir.graph import OpaqueTarget, info, where
 from fxpipe.ir.layouts import PARTIAL_MEAN, PARTIAL_SUM, BatchLayout, BatchShard
 from fxpipe.ir.sizes import TraceSizes
@@ -64,8 +65,16 @@ class Batching:
         about = info(node)
         if isinstance(node.target, OpaqueTarget) and about.op and about.op.effects:
             return f"{where(about.module, about.line)} has side effects"
-        cause = "updates its own state" if about.stores else "mixes the rows of the batch"
+        cause = "updates its own state" if about.stores else _why_rows_mix(node)
         return f"{where(about.module, about.line)} {cause}"
+
+
+def _why_rows_mix(node: Node) -> str:
+    summary = info(node).op
+    for call in (summary and summary.steps) or ():
+        if call.outputs and call.op.namespace == "aten" and rule_for(call.op) is None:
+            return f"may mix the rows of the batch, as {call.op.name()} has no axis rule"
+    return "mixes the rows of the batch"
 
 
 class PackedNode(NamedTuple):

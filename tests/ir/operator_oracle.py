@@ -321,6 +321,9 @@ def main():
     print(*faults, f"{len(faults)} faults", sep="\n")
     if crashed:
         print(f"Not checked, since a kernel crashed: {crashed}")
+    if not any(vouched.values()):
+        print("Nothing was checked: no operator of these names has both a rule and samples.")
+        return True
     return bool(faults)
 
 

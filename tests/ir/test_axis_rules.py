@@ -68,6 +68,16 @@ def test_each_aten_rule_names_an_operator():
             assert hasattr(torch.ops.aten, name) or hasattr(torch.ops.aten, f"{name}_")
 
 
+def test_each_aten_rule_names_an_argument_of_its_operator():
+    for key, rule in AXIS_RULES.entries.items():
+        namespace, name = key.split("::")
+        if namespace == "aten" and rule.argument_names:
+            packet = getattr(torch.ops.aten, name)
+            schemas = (getattr(packet, overload)._schema for overload in packet.overloads())
+            names = {argument.name for schema in schemas for argument in schema.arguments}
+            assert rule.argument_names & names, key
+
+
 def test_rules_agree_with_numbers_on_a_sample_of_torchs_operators():
     pytest.importorskip("expecttest")
     command = [sys.executable, "-m", "tests.ir.operator_oracle", "--samples=2", "--share=0.1"]

@@ -94,6 +94,18 @@ def test_a_rule_shows_where_a_custom_operator_mixes_rows():
     assert trace_of(Around(lambda x: centre(x, 0))).batching.cross_batch_nodes
 
 
+@pytest.mark.parametrize("rule", [Batched(input=1), Einsum("input: ... _ -> ... _")])
+def test_a_rule_with_a_mistyped_argument_is_refused(rule):
+    register("mylib::relu", rule)
+    with pytest.raises(ValueError, match=r"argument 'input'.*Its arguments are x, dim"):
+        trace_of(Around(lambda x: centre(x, -1)))
+
+
+def test_an_aten_operator_without_a_rule_is_named():
+    trace = trace_of(Around(lambda x: x.renorm(2, 0, 1.0)))
+    assert "aten::renorm has no axis rule" in trace.batching.obstacle(set(trace.graph.nodes))
+
+
 def test_a_declared_sum_over_the_batch_gives_a_partial_result():
     register("mylib::column_sums", Einsum("x: b ... -> ...", reduce={"b": Reduction.SUM}))
     trace = trace_of(Around(lambda x: column_sums(x.detach()) + x))

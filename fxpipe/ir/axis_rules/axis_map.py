@@ -63,6 +63,7 @@ class AxisRule:
     """
 
     copies_elements = False  # whether each element of an output is an element of the first input
+    argument_names: frozenset[str] = frozenset()  # those that the rule refers to
 
     def __init__(self, *, tensor_parallel: bool = False) -> None:
         self.tensor_parallel = tensor_parallel

@@ -48,6 +48,7 @@ class Einsum(AxisRule):
         self._formula = formula
         self._reduce = reduce or {}
         self._arguments = {name.strip(): term.split() for name, _, term in named}
+        self.argument_names = frozenset(self._arguments)
         self._results = [term.split() for term in results.split(",")]
         for term in (*self._arguments.values(), *self._results):
             if any(term.count(word) > 1 for word in term if word != _WHOLE_AXIS):

@@ -107,6 +107,7 @@ class Batched(AxisRule):
         super().__init__(tensor_parallel=tensor_parallel)
         self._results = results
         self._core = core
+        self.argument_names = frozenset(core)
 
     def leading_count(self, call: AtenCall, name: str, rank: int) -> int:
         """How many of the `rank` axes of an argument the call loops over."""

@@ -63,6 +63,8 @@ def register(names: str, rule: AxisRule) -> None:
 def rule_for(op: compat.OpOverload) -> AxisRule | None:
     """An operator's rule. ATen's `pointwise` tag stands for one, as on `max` of two tensors."""
     rule = AXIS_RULES.find(op)
+    if rule and op.namespace != "aten":  # ATen's operators share rules, which a test checks
+        _check_argument_names(op, rule)
     return _TAGGED_POINTWISE if _is_tagged_pointwise(op) and not isinstance(rule, Copy) else rule
 
 
@@ -91,6 +93,15 @@ def core_axes(call: AtenCall) -> dict[str, set[int]] | None:
             for name, rank in ranks.items()
         }
     return None
+
+
+def _check_argument_names(op: compat.OpOverload, rule: AxisRule) -> None:
+    names = [argument.name for argument in compat.schema(op).arguments]
+    if unknown := rule.argument_names.difference(names):
+        raise ValueError(
+            f"The axis rule of {op} names the argument {min(unknown)!r}, which the operator does "
+            f"not have. Its arguments are {', '.join(names)}."
+        )
 
 
 def _is_tagged_pointwise(op: compat.OpOverload) -> bool:
