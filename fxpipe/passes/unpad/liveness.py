@@ -129,7 +129,7 @@ class OperandLiveness:
         self, call: AtenCall, axis_map: AxisMap, live: LiveTokens
     ) -> list[Liveness] | None:
         """For a call that works on whole axes, all of which must come after the token axes."""
-        count, rank = live.axes[-1] + 1, len(call.inputs[0].shape)
+        count, rank = live.axes[-1] + 1, max(len(call.inputs[0].shape), 1)
         leading, shape = axis_map.outputs[0][:count], call.outputs[0].shape[:count]
         if None in leading or any(axis % rank < count for axis in call.named_axes):
             return None
