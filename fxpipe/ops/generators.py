@@ -29,18 +29,16 @@ from torch.fx import Node
 
 from fxpipe._torch import compat, patches, rng
 from fxpipe._torch.rng import CPU
-from fxpipe.ir.graph import AutogradFunctionCall, info, is_random_node
+from fxpipe.ir.graph import AutogradFunctionCall, info, is_random_node, op_of
 from fxpipe.opaque.module import OpaqueModule
 
 BACKWARD = -1  # takes the place of a random operation's serial number for a whole backward pass
 _TORCHS_OWN = ("aten", "prim", "profiler")  # namespaces whose random operations are tagged as such
 
 
-def _is_random_user_code(node: Node) -> bool:
-    """Whether a node draws random numbers in code other than torch's own operators."""
-    op = info(node).op
-    if op is None or not op.random:
-        return False
+def _runs_user_code(node: Node) -> bool:
+    """Whether a call runs code other than torch's own operators."""
+    op = op_of(node)
     if op.steps is None or isinstance(node.target, AutogradFunctionCall):
         return True
     return any(step.op.namespace not in _TORCHS_OWN for step in op.steps)
@@ -51,10 +49,11 @@ class StageGenerators:
 
     def __init__(self, nodes: Sequence[Node], device: torch.device) -> None:
         self._device = device
-        self.draws = any(map(is_random_node, nodes))
+        random = list(filter(is_random_node, nodes))  # only these have serial numbers
+        self.draws = bool(random)
         self._has_opaque = any(isinstance(node.target, OpaqueModule) for node in nodes)
-        self._user_code = {info(node).serial for node in nodes if _is_random_user_code(node)}
-        attention = (node for node in nodes if node.target is F.scaled_dot_product_attention)
+        self._user_code = {info(node).serial for node in random if _runs_user_code(node)}
+        attention = (node for node in random if node.target is F.scaled_dot_product_attention)
         self._attention = {info(node).serial for node in attention if device.type == "cpu"}
         self._watched: set[int] = set()
         self._direct: set[int] = set()  # these use the default generator where no private one can

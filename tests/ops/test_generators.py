@@ -114,6 +114,24 @@ def test_every_kind_of_recomputation_redraws_the_same_noise(noise, device):
         assert_close(outcome(checkpointed, devices, recompute=False), expected)
 
 
+def test_a_checkpoint_redraws_its_masks_in_a_stage_that_has_attention_without_dropout():
+    """Such attention has no serial number of its own, and must not claim the module's."""
+
+    def gradients(noise):
+        torch.manual_seed(0)
+        model = Net()
+        model.blocks[0] = opaque(noise)
+        model.blocks[1] = Layer(lambda _, x: attend(x.unsqueeze(-1)).squeeze(-1))
+        auto_pipeline(model, devices=["cpu"] * 2, recompute=False, **OPTIONS).train_step(rows())
+        return [p.grad for p in model.parameters() if p.grad is not None]
+
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x)
+
+    found = gradients(lambda x: checkpoint(dropout, x, use_reentrant=False))
+    assert_close(found, gradients(dropout))
+
+
 def test_a_checkpoint_on_the_default_generator_itself():
     assert_close(outcome(Replayed.apply, ["cpu"] * 2), outcome(drawn_on_the_cpu, ["cpu"] * 2))
 
