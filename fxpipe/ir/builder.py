@@ -32,7 +32,7 @@ from fxpipe.ir.graph import (
     value,
 )
 from fxpipe.ir.pytree import Leaf, leaf_paths, unflatten
-from fxpipe.ir.sizes import Dim, SymbolicSize
+from fxpipe.ir.sizes import Dim, SymbolicSize, depends_on_data
 from fxpipe.ir.trace import Trace
 
 
@@ -47,6 +47,10 @@ class CallOrigin(NamedTuple):
     def of(cls, node: Node) -> CallOrigin:
         about = info(node)
         return cls(about.module, about.line, about.context)
+
+
+class _UnknownSize(Exception):
+    """A size depends on data, as that of `x[mask]` does, so a stage has no variable for it."""
 
 
 class GraphBuilder:
@@ -89,7 +93,8 @@ class GraphBuilder:
         """Puts the calls that `emit` makes in place of `node`, and says whether that worked.
 
         They get the node's module, line and modes. The graph stays as it was if their result
-        differs from the node's in shape, strides or dtype, or if a shape would depend on data.
+        differs from the node's in shape, strides or dtype, or if they need a size that depends on
+        data.
         """
         graph = self._trace.graph
         self._added = []
@@ -97,7 +102,11 @@ class GraphBuilder:
             with graph.inserting_before(node), self.attributed_to(CallOrigin.of(node)):
                 new = emit()
             fits = self._is_same(value(new), value(node))
-        except (compat.DataDependentOutputException, compat.GuardOnDataDependentSymNode):
+        except (
+            _UnknownSize,
+            compat.DataDependentOutputException,
+            compat.GuardOnDataDependentSymNode,
+        ):
             fits = False
         if not fits:
             for added in reversed(self._added):
@@ -149,6 +158,8 @@ class GraphBuilder:
     def size(self, dim: Dim) -> int | SymbolicSize:
         """A size as an argument of `call`."""
         dim = self._fakes.symbols.resolve(dim)
+        if depends_on_data([dim]):
+            raise _UnknownSize
         return dim if isinstance(dim, int) else SymbolicSize(dim)
 
     def weight_rows(self, weight: Node, start: int, stop: int) -> Node:

@@ -109,6 +109,18 @@ def test_features_that_are_written_after_the_loss_still_get_slices(device):
     assert slices(pipe) == 2
 
 
+def test_reshaping_a_number_of_tokens_that_depends_on_data_keeps_the_head_whole(device):
+    class Selecting(Classifier):
+        def forward(self, x, labels):
+            chosen = labels % 2 == 0
+            logits = self.head(self.first(x)[chosen])
+            return F.cross_entropy(logits.view(-1, 2 * SLICE), labels[chosen])
+
+    pipe, twin = split(Selecting().double(), device, 2)
+    check_step(pipe, twin, *on(device, batch(rows=32)), loss_fn=loss)
+    assert slices(pipe) == 0
+
+
 def test_a_bias_that_is_broadcast_keeps_the_head_whole(device):
     model = Classifier()
     model.head.bias = nn.Parameter(torch.ones(1))
