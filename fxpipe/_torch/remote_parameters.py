@@ -106,12 +106,10 @@ def is_plain(tensor: Tensor) -> bool:
     return _original_class(tensor) in (Tensor, nn.Parameter) or compat.is_dtensor(tensor)
 
 
-def make_local(parameter: nn.Parameter, values: Tensor | None = None) -> None:
-    """Marks a parameter as this rank's, with new `values` if any are given."""
+def make_local(parameter: nn.Parameter) -> None:
+    """Marks a parameter as this rank's."""
     if _original_class(parameter) is nn.Parameter or is_remote(parameter):
         parameter.__class__ = _class_for(LocalParameter, _original_class(parameter))
-    if values is not None:
-        parameter.data = values
 
 
 def make_remote(parameter: nn.Parameter, location: str, device: torch.device) -> None:

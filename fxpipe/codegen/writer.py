@@ -15,7 +15,7 @@ from fxpipe.codegen import syntax
 from fxpipe.codegen.expressions import CodeTarget, ExpressionEmitter, opaque_path
 from fxpipe.codegen.segments import Segment, is_weight, node_of
 from fxpipe.codegen.variables import TOTAL_BATCH, LocalVariables, VariableNames
-from fxpipe.ir.graph import info, is_probed, is_random_node, value, writable, written
+from fxpipe.ir.graph import base_of, info, is_probed, is_random_node, value, writable, written
 from fxpipe.ir.pytree import Constant, paths
 from fxpipe.partition.blocks import block_of
 
@@ -133,7 +133,7 @@ class _BodyWriter:
         self._trace = segment.program.trace
         self._position = {node: index for index, node in enumerate(segment.nodes)}
         self._guards = {guard.node: guard.value for guard in self._trace.guards}
-        self._output_bases = {info(node).base or node for node in segment.outputs}
+        self._output_bases = set(map(base_of, segment.outputs))
         self._builders: dict[Node, str] = {}  # the functions that rematerialize values
         self._built: set[Node] = set()  # the values that the current function has from them
         self._heading: str | None = None  # the block that the last comment named

@@ -24,6 +24,7 @@ from fxpipe.ir.graph import (
     SealedPath,
     SourceLine,
     TensorMeta,
+    base_of,
     entering,
     info,
     leaves_of,
@@ -151,7 +152,7 @@ class GraphBuilder:
         node, outputs = add_call(self._trace.graph, func, arguments, operands, op, self._origin)
         self._added += dict.fromkeys([node, *outputs])
         for output, operand in op.aliases.items():
-            base = info(outputs[output]).base = info(operands[operand]).base or operands[operand]
+            base = info(outputs[output]).base = base_of(operands[operand])
             self._views[base].append(outputs[output])
         return unflatten(op.result, outputs)
 

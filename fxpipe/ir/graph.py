@@ -13,6 +13,7 @@ so the graph's edges alone say what must run before what, and a cut can fall bet
 from __future__ import annotations
 
 import enum
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from fxpipe._torch import compat
 from fxpipe._torch.remote_parameters import is_remote
 from fxpipe.ir.pytree import KeyPath, TreeSpec, follow
 from fxpipe.ir.sizes import Dim, SizePoint, SymbolicSize, evaluate, numel
@@ -82,7 +84,7 @@ class InnerTensor:
 class AtenCall(NamedTuple):
     """One ATen operation inside a call."""
 
-    op: Any
+    op: compat.OpOverload
     arguments: dict[str, Any]  # by their names in the schema, defaults included
     inputs: tuple[InnerTensor, ...]
     outputs: tuple[InnerTensor, ...]
@@ -108,7 +110,7 @@ class AtenCall(NamedTuple):
         return order
 
 
-def op_name(op: Any) -> str:
+def op_name(op: compat.OpOverload) -> str:
     """`add` for `aten.add_.Tensor`. Others keep their namespace, so that no rule mistakes them."""
     name = op.overloadpacket.__name__.strip("_")
     return name if op.namespace == "aten" else f"{op.namespace}::{name}"
@@ -220,6 +222,11 @@ def op_of(node: Node) -> CallSummary:
     return op
 
 
+def base_of(node: Node) -> Node:
+    """The tensor that owns a node's memory: the base of a view, or else the node itself."""
+    return info(node).base or node
+
+
 def has_effects(node: Node) -> bool:
     """Whether a node has to run, and just once, even if nothing reads its result."""
     about = info(node)
@@ -228,7 +235,7 @@ def has_effects(node: Node) -> bool:
 
 def is_overwritten(node: Node, before: Node | None = None) -> bool:
     """Whether the model goes on to write in place to this tensor's memory."""
-    writes = (user for user in (info(node).base or node).users if user.target is writable)
+    writes = (user for user in base_of(node).users if user.target is writable)
     return any(before is None or write < before for write in writes)
 
 
@@ -374,6 +381,13 @@ def where(module: str, line: SourceLine | None) -> str:
     """A place in the user's model, for messages."""
     name = {ROOT: "the model's own forward", LOSS: "loss_fn"}.get(module, module)
     return f"{name} ({line})" if line else name
+
+
+def bound_arguments(node: Node) -> dict[str, Any]:
+    """The arguments of a call to a function that is written in Python, by name, with defaults."""
+    call = inspect.signature(node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
+    call.apply_defaults()
+    return call.arguments
 
 
 def attention_arguments(node: Node) -> dict[str, Any]:

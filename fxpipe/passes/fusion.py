@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxpipe.ir.builder import GraphBuilder
-from fxpipe.ir.graph import info, leaves_of, map_leaves, op_of, value
+from fxpipe.ir.graph import base_of, info, leaves_of, map_leaves, op_of, value
 from fxpipe.ir.trace import Trace
 from fxpipe.passes.context import PassContext
 
@@ -61,7 +61,7 @@ def fuse_functions(trace: Trace, context: PassContext) -> Trace:
 def _fuse(builder: GraphBuilder, product: Node, kernel: _Kernel) -> None:
     """The kernel reads its operands later than the first step did, perhaps after a write."""
     operands = leaves_of((kernel.args, kernel.kwargs), Node)
-    owners = [info(info(operand).base or operand) for operand in operands]
+    owners = [info(base_of(operand)) for operand in operands]
     if any(owner.stores for owner in owners):
         return
     if builder.replace(product, partial(kernel.emit, builder, value(product).dtype)):

@@ -7,7 +7,6 @@ each micro-batch can run backward at once.
 
 from __future__ import annotations
 
-import inspect
 from functools import partial
 from typing import Any
 
@@ -17,7 +16,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxpipe.ir.builder import GraphBuilder
-from fxpipe.ir.graph import LateBound, info, is_probed, value
+from fxpipe.ir.graph import LateBound, bound_arguments, info, is_probed, value
 from fxpipe.ir.trace import Trace
 from fxpipe.passes.context import PassContext
 
@@ -54,9 +53,7 @@ class ClassificationLoss:
     def match(cls, node: Node) -> ClassificationLoss | None:
         if node.target not in (F.cross_entropy, F.nll_loss) or is_probed(node):
             return None
-        call = inspect.signature(node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
-        call.apply_defaults()
-        given = call.arguments
+        given = bound_arguments(node)
         has_legacy_reduction = given["size_average"] is not None or given["reduce"] is not None
         if has_legacy_reduction or value(given["target"]).dtype.is_floating_point:
             return None

@@ -24,13 +24,14 @@ from typing import Any
 from fxpipe.ir.printer import format_trace
 from fxpipe.ir.trace import Trace
 from fxpipe.passes.batch_dim import find_batch_axis
+from fxpipe.passes.context import PassContext
 from fxpipe.passes.cse import eliminate_common_subexpressions
 from fxpipe.passes.fusion import fuse_functions
 from fxpipe.passes.hoisting import hoist_weight_updates
 from fxpipe.passes.layer_weights import defer_weight_gradients
 from fxpipe.passes.loss_means import split_loss_means
 from fxpipe.passes.sliced_head import slice_heads
-from fxpipe.passes.tensor_parallel import shard_tensors
+from fxpipe.passes.tensor_parallel import TensorParallelContext, shard_tensors
 from fxpipe.passes.unpad import skip_tokens
 
 DISABLE_VARIABLE = "FXPIPE_DISABLE_PASSES"
@@ -74,14 +75,14 @@ _observers: list[Observer] = []
 _disabled: frozenset[str] = frozenset()
 
 
-def run_passes(when: When, trace: Trace, context: Any) -> Trace:
+def run_passes(when: When, trace: Trace, context: PassContext | TensorParallelContext) -> Trace:
     """Runs, in order, the passes of one `when` that are turned on."""
     if when is When.PER_TENSOR_RANK and not is_enabled("tensor-parallel"):
         raise ValueError(
             "The tensor-parallel pass is turned off, so no weight can be split. Turn it on, or "
             "leave tensor_parallel at 1."
         )
-    for_export = when is not When.PER_TENSOR_RANK and context.for_export
+    for_export = isinstance(context, PassContext) and context.for_export
     if when is When.RECORDED:
         _report(RECORD, trace)
     for each in PASSES:

@@ -62,8 +62,9 @@ class Engine:
         self._executables = ExecutableCache(runner.placement, runner.spans_processes)
         self._retries = RetryPolicy(runner)
         self._warnings: set[str] = set()
-        if program_cache.traces.home.type == "meta":  # The store has put other tensors on the CPU.
-            program_cache.traces.home = torch.device("cpu")
+        if program_cache.traces.original_device.type == "meta":
+            # The store has put other tensors on the CPU.
+            program_cache.traces.original_device = torch.device("cpu")
 
     def call(self, call: PipelineCall) -> Any:
         """The model's output; or for a `train_step`, the loss, having back-propagated it."""

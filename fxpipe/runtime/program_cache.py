@@ -68,7 +68,7 @@ class ProgramCache:
         device = device or torch.device(cluster.devices[0].name if cluster.present else "cpu")
         shards = self.planner.parallelism.data > 1
         self._new_traces = partial(
-            TraceCache, model, device, batch_axes, shards=shards, cuts=constraints.split_at
+            TraceCache, model, device, batch_axes, has_replicas=shards, cuts=constraints.split_at
         )
         self.traces = self._new_traces(self.planner.split_axes)
         self._programs: OrderedDict[tuple[Trace, bool], CachedProgram] = OrderedDict()
@@ -83,7 +83,7 @@ class ProgramCache:
         """
         other = copy.copy(self)
         other.traces = self._new_traces(self.planner.split_axes if split is None else split)
-        other.traces.home = self.traces.home
+        other.traces.original_device = self.traces.original_device
         other._programs = OrderedDict()
         return other
 

@@ -375,7 +375,7 @@ class TraceAttempt:
         leaves, spec = flatten((args, kwargs))
         if _has_volatile_value(spec):
             raise Untraceable("passes on a Python value that changes from step to step")
-        opaque = OpaqueModule(path, callee, spec, reason, request.names, request.home)
+        opaque = OpaqueModule(path, callee, spec, reason, request.names, request.original_device)
         arguments, operands, originals = recorder.convert(opaque, (leaves, opaque.parameters), {})
         # A stage gives an opaque module its weights, and cannot give it a graph value as one.
         latest = (recorder.track(parameter).node for parameter in opaque.parameters.values())

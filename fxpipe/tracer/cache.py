@@ -33,8 +33,8 @@ _VIEW_OR_COPY = ("contiguous", "reshape", "flatten")  # which of the two depends
 class TraceCache:
     """The tracer's entry point: finds or makes the trace for each call of one model.
 
-    `split` names the weights that tensor ranks divide, `shards` says that replicas share the batch,
-    and `cuts` names the modules that are to begin stages.
+    `split_weights` names the weights that tensor ranks divide, `has_replicas` says that replicas
+    share the batch, and `cuts` names the modules that are to begin stages.
     """
 
     def __init__(
@@ -42,16 +42,16 @@ class TraceCache:
         model: nn.Module,
         device: torch.device,
         batch_axes: Mapping[str, int | None],
-        split: Container[str] = (),
-        shards: bool = False,
+        split_weights: Container[str] = (),
+        has_replicas: bool = False,
         cuts: Collection[str] = (),
     ) -> None:
         self.model = model
         self.device = device
-        self.home = next((p.device for p in model.parameters()), device)
+        self.original_device = next((p.device for p in model.parameters()), device)
         self.made = 0  # traces so far
         self._hints = TracingHints(
-            batch_axes=batch_axes, split_weights=split, has_replicas=shards, cuts=cuts
+            batch_axes=batch_axes, split_weights=split_weights, has_replicas=has_replicas, cuts=cuts
         )
         self._entries: list[CacheEntry] = []  # the latest used first
         self._missed: TraceLookup | None = None  # a failed `find`, from which `match` goes on
@@ -247,7 +247,7 @@ class TraceCache:
             loss_fn=loss_fn,
             inputs=inputs,
             device=self.device,
-            home=self.home,
+            original_device=self.original_device,
             seed=seed,
             grad=torch.is_grad_enabled(),
             loss_only=loss_only,
@@ -259,7 +259,7 @@ class TraceCache:
         made = trace(request, hints, fixed_sizes)
         self.made += 1
         if isinstance(made, Untraced) and made.error:  # which may be the user's own mistake
-            if self.home.type == "meta":
+            if self.original_device.type == "meta":
                 raise made.error
             if all(map(has_values, self.model.parameters())):
                 request.run_for_real()

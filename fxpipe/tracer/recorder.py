@@ -398,7 +398,7 @@ class Recorder(TorchFunctionMode):
         if not self.tracker.knows(tensor):
             if isinstance(tensor, Proxy) or self._prober.made(tensor):
                 raise Untraceable(
-                    "reads a tensor that an untraced module passed out by a side door"
+                    "reads a tensor that an untraced module stored instead of returning"
                 )
             if tensor.grad_fn is not None and not self._prober.state.holds(tensor):
                 raise Untraceable("calls compiled code")

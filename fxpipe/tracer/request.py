@@ -29,7 +29,7 @@ class TraceRequest:
     loss_fn: Callable[..., Any] | None
     inputs: Inputs
     device: torch.device  # that the fake tensors claim, and that probes run on
-    home: torch.device  # that the user had the model on
+    original_device: torch.device  # that the user had the model on
     seed: StepSeed
     grad: bool  # whether the call computes gradients
     loss_only: bool  # whether the rest of the output goes unread

@@ -155,7 +155,7 @@ def test_an_export_of_an_unpadded_batch_takes_any_mask(tmp_path):
 
 
 def traced(model, shards=False, **batch):
-    traces = TraceCache(model, torch.device("cpu"), {}, shards=shards)
+    traces = TraceCache(model, torch.device("cpu"), {}, has_replicas=shards)
     return traces.get(Inputs.of(model.forward, (), batch), None, StepSeed(), loss_only=True)[0]
 
 

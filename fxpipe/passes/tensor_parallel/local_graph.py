@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from fxpipe.ir.annotations import Batching, BatchVerdict
-from fxpipe.ir.graph import CallSummary, TensorMeta, info, pick, value
+from fxpipe.ir.graph import CallSummary, TensorMeta, base_of, info, pick, value
 from fxpipe.ir.layouts import (
     PARTIAL_SUM,
     REPLICATE,
@@ -68,7 +68,7 @@ class LocalGraph:
             value=about.value and self._shapes.meta(about.value, layout),
             op=op or about.op,
             operands=tuple(operands[about.operands[index]] for index in kept),
-            base=about.base and _base_of(_viewed_operand(node, new)),
+            base=about.base and base_of(_viewed_operand(node, new)),
             group=about.group and self._node_groups.setdefault(about.group, new),
         )
         if verdict := self._model_batching.verdicts.get(node):
@@ -141,7 +141,7 @@ class LocalGraph:
             op=self._shapes.copy_op(target, value(first), result, copies),
             operands=tuple(operands),
             parameter_free=False,
-            base=None if copies else _base_of(first),
+            base=None if copies else base_of(first),
             group=self._node_groups.get(info(beside).group, new),
             stores=None,
             read_late=any(info(operand).read_late for operand in operands),
@@ -185,15 +185,11 @@ def size_argument(size: Dim) -> int | SymbolicSize:
     return SymbolicSize(size) if isinstance(size, sympy.Basic) else size
 
 
-def _base_of(node: Node) -> Node:
-    return info(node).base or node
-
-
 def _viewed_operand(view: Node, local: Node) -> Node:
     """The operand that `local` is a view of, which may be a gathered copy of the model's."""
     calls = (node.all_input_nodes[0] if node.target is pick else node for node in (view, local))
     operands, local_operands = (call.all_input_nodes for call in calls)
     for operand, local_operand in zip(operands, local_operands, strict=False):
-        if _base_of(operand) is info(view).base:
+        if base_of(operand) is info(view).base:
             return local_operand
     return local_operands[0]

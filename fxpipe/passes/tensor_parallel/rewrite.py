@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
@@ -18,6 +17,7 @@ from fxpipe.ir.axis_rules.size_comparer import SizeComparer
 from fxpipe.ir.graph import (
     CallSummary,
     TracedWeights,
+    bound_arguments,
     info,
     op_of,
     pick,
@@ -220,12 +220,12 @@ class _Rewriter:
     def _is_vocab_parallel_lookup(self, node: Node, given: list[TensorLayout]) -> bool:
         if node.target is not F.embedding or given[-1] != self._evenly_along(0):
             return False
-        options = _bound_arguments(node)
+        options = bound_arguments(node)
         return not (options["max_norm"] or options["scale_grad_by_freq"] or options["sparse"])
 
     def _add_lookup(self, node: Node) -> None:
         """In a table that is sharded by rows, each rank finds its own, and zeros for the others."""
-        local, options = self._local, _bound_arguments(node)
+        local, options = self._local, bound_arguments(node)
         ids, table, padding = map(options.pop, ("input", "weight", "padding_idx"))
         rows = value(table).shape[0]
         lookup = VocabParallelLookup(
@@ -245,7 +245,7 @@ class _Rewriter:
     def _is_vocab_parallel_loss(self, node: Node, given: list[TensorLayout]) -> bool:
         if node.target is not F.cross_entropy or given[0] != self._evenly_along(1):
             return False
-        options = _bound_arguments(node)
+        options = bound_arguments(node)
         return (
             all(options[name] is None for name in ("weight", "size_average", "reduce"))
             and not options["label_smoothing"]
@@ -255,7 +255,7 @@ class _Rewriter:
 
     def _add_cross_entropy(self, node: Node, layout: TensorLayout) -> None:
         """Logits that are sharded by class are never gathered for their loss."""
-        local, options, op = self._local, _bound_arguments(node), op_of(node)
+        local, options, op = self._local, bound_arguments(node), op_of(node)
         logits, target = options["input"], options["target"]
         loss = VocabParallelCrossEntropy(
             self._context.group, options["ignore_index"], options["reduction"], value(node).dtype
@@ -295,9 +295,3 @@ class _Rewriter:
             if is_known and quotient(shape[axis], outer * count) is not None:
                 return TensorShard(axis, outer, count)
         return REPLICATE
-
-
-def _bound_arguments(node: Node) -> dict[str, Any]:
-    call = inspect.signature(node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
-    call.apply_defaults()
-    return call.arguments
