@@ -70,16 +70,31 @@ class Engine:
         """The model's output; or for a `train_step`, the loss, having back-propagated it."""
         if is_tracing():
             raise Untraceable("calls another pipeline, whose output is better passed as a target")
-        with self.lock, self._retries.calling():
+        retries = self._retries
+        with self.lock, retries.calling():
             while True:
+                self.program_cache.traces.expect(retries.expected)
                 python, readback = PythonRun(), Readback()
-                with self._attempt(call, python, readback):
-                    prepared = self._prepare(call, python, readback)
-                    if isinstance(prepared, Untraced):
-                        return self._run_untraced(call, prepared)
-                    step = self._step(call, prepared)
-                    with step.undone_on_failure(self._retries):
-                        return step.finish(step.forward(), python)
+                # An attempt can still fail as it returns, in the commit that ends `calling`.
+                try:
+                    with (
+                        python,
+                        retries.undoing(),
+                        self.runner.calling(call.description, call, readback),
+                    ):
+                        prepared = self._prepare(call, python, readback)
+                        if isinstance(prepared, Untraced):
+                            result = self._run_untraced(call, prepared)
+                        else:
+                            step = self._step(call, prepared)
+                            with step.undone_on_failure(retries):
+                                result = step.finish(step.forward(), python)
+                        self.latest_inputs = call.inputs.detached()
+                    return result
+                except Exception as error:
+                    result = step = None  # the next attempt may need their memory
+                    if not retries.recover(error, self.program_cache.traces):
+                        raise
 
     @contextmanager
     def running(self, what: str, inputs: Inputs, seed: StepSeed) -> Iterator[None]:
@@ -127,22 +142,6 @@ class Engine:
         prepared = self._plan_and_stage(call, cached, point)
         results = PipelineStep(call, prepared, self._lower(call, prepared), self.runner).forward()
         return [(path, [results[node].detach() for node in nodes]) for path, nodes in returns]
-
-    @contextmanager
-    def _attempt(self, call: PipelineCall, python: PythonRun, readback: Readback) -> Iterator[None]:
-        """Surrounds one attempt at a call, and undoes it if it fails.
-
-        It suppresses the error if another attempt will do better.
-        """
-        retries = self._retries
-        self.program_cache.traces.expect(retries.expected)
-        try:
-            with python, retries.undoing(), self.runner.calling(call.description, call, readback):
-                yield
-                self.latest_inputs = call.inputs.detached()
-        except Exception as error:
-            if not retries.recover(error, self.program_cache.traces):
-                raise
 
     def _prepare(
         self, call: PipelineCall, python: PythonRun, readback: Readback

@@ -18,7 +18,7 @@ from fxpipe.comm import RankFailure
 from fxpipe.runtime.program_cache import ProgramCache
 from tests.compare import assert_close, check_call, check_step, split, spread, square
 from tests.models import WIDTH, Layer, Net, opaque, rows
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, rank
 
 HUGE = 1e6  # no probe's data is as large
 
@@ -379,3 +379,18 @@ def test_state_that_cannot_be_sent_is_named_and_undone(device):
 
 def test_a_late_backward_pass_is_right_the_next_time_in_every_process(device):
     on_ranks(3, rare_effect_in_the_callers_backward_pass, device)
+
+
+def rare_effect_in_the_other_replica(device):
+    model = watchful(through_numpy)
+    pipe, twin = spread(model, device, data_parallel=2, timeout=20)
+    for scale in (1, HUGE**2, 1):
+        x = rows(device)
+        x[3:] *= scale
+        with torch.no_grad():
+            assert_close(pipe(x.chunk(2)[rank()]), twin(x).chunk(2)[rank()])
+        assert model.blocks[1].state() == twin.blocks[1].state()
+
+
+def test_a_replica_that_learns_of_a_rare_effect_only_at_the_commit_tries_again(device):
+    on_ranks(2, rare_effect_in_the_other_replica, device)
