@@ -26,7 +26,7 @@ from fxpipe.runtime.lowering.mode import CallMode
 from fxpipe.runtime.microbatches import Microbatches, dense
 from fxpipe.runtime.params.fetcher import ParameterFetcher
 from fxpipe.runtime.replicas.averaging import GradientAverager
-from fxpipe.runtime.replicas.replica_batch import ReplicaBatch
+from fxpipe.runtime.replicas.replica_batch import JoinedValues, ReplicaBatch
 from fxpipe.runtime.runners.runner import Runner
 from fxpipe.runtime.side_effects.retries import RetryPolicy
 from fxpipe.runtime.side_effects.user_code import UserCodeContext
@@ -58,6 +58,7 @@ class PipelineStep:
 
         replicas, point = runner.replicas, prepared.point
         self._shard = shard = ReplicaBatch(replicas, staged, point) if replicas else None
+        self._joined: JoinedValues = {}
         first_row = shard.first_row if shard else 0
         batches = Microbatches.even(staged.program, point, prepared.plan.microbatches, first_row)
         self._total_rows = shard.batches.total if shard else batches.total
@@ -174,7 +175,9 @@ class PipelineStep:
 
     def _read(self, node: Node, values: _Values, all_rows: bool = False) -> Tensor:
         """A node's value, for code that runs on this replica's rows or on all replicas' rows."""
-        return self._shard.read(node, values[node], all_rows) if self._shard else values[node]
+        if self._shard is None:
+            return values[node]
+        return self._shard.read(node, values[node], all_rows, self._joined)
 
     def _loss_gradients(self, values: _Values) -> dict[Node, Tensor]:
         """The gradients of a linear loss with respect to the body's totals.

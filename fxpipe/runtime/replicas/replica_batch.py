@@ -19,6 +19,8 @@ from fxpipe.runtime.replicas.lengths import check_length_branches, rows_differ
 from fxpipe.runtime.replicas.scopes import JoinSpec, RowScope, join_name
 from fxpipe.runtime.staged_program import StagedProgram
 
+JoinedValues = dict[Node, tuple[Tensor, Tensor]]  # this replica's part, and the joined value
+
 
 class ReplicaBatch:
     """One replica's share of one batch. It refuses a step that the replicas cannot run exactly.
@@ -47,7 +49,6 @@ class ReplicaBatch:
         self.batches = Microbatches(program, self.point, rows)
         self.sizes = staged.sizes(self.point, sum(rows))
 
-        self._joined: dict[Node, tuple[Tensor, Tensor]] = {}  # our part, and the joined value
         self._check_lengths()
         self._check_stage_exchanges()
 
@@ -92,14 +93,18 @@ class ReplicaBatch:
         """Each part of the prologue or the tail, and whether it runs on all replicas' rows."""
         return [(part, scope is RowScope.ALL_ROWS) for part, scope in self.scopes.split(segment)]
 
-    def read(self, node: Node, tensor: Tensor, all_rows: bool) -> Tensor:
-        """A node's value, for code on all rows or on this replica's. A total covers all rows."""
+    def read(self, node: Node, tensor: Tensor, all_rows: bool, joined: JoinedValues) -> Tensor:
+        """A node's value, for code on all rows or on this replica's. A total covers all rows.
+
+        The caller keeps `joined`. The autograd graph of those values holds this object, and a
+        cycle through that graph would never be collected.
+        """
         if node in self.scopes.on_all_rows:
             return tensor if all_rows else self.own_rows(node, tensor)
         if self.scopes.is_joined(node, all_rows):
-            if node not in self._joined or self._joined[node][0] is not tensor:
-                self._joined[node] = tensor, self._join(node, tensor)
-            return self._joined[node][1]
+            if node not in joined or joined[node][0] is not tensor:
+                joined[node] = tensor, self._join(node, tensor)
+            return joined[node][1]
         return tensor
 
     def own_rows(self, node: Any, whole: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """Replicas, each with a shard, against the unsplit model on the whole batch."""
 
 import copy
+import gc
+import weakref
 from contextlib import nullcontext
 
 import pytest
@@ -11,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from fxpipe import auto_pipeline
 from fxpipe._torch.remote_parameters import is_remote
+from fxpipe.runtime.execution.step_state import StepState
 from fxpipe.runtime.params.dtensors import local_tensor
 from tests.compare import assert_close, assert_same_state, assert_same_weights, spread, square
 from tests.models import WIDTH, Language, Layer, Net, itself, rows, tokens
@@ -376,6 +379,23 @@ def test_replicas_draw_their_own_dropout_masks_and_keep_the_same_buffers():
     masks, buffers = zip(*on_ranks(4, dropout_and_batch_norm), strict=True)
     assert masks[0] == masks[2] != masks[1] == masks[3]
     assert all(found == buffers[0] for found in buffers)
+
+
+def drop_a_loss(device):
+    pipe, _ = spread(Language(), device, data_parallel=2, microbatches=2)
+    loss = pipe(*shard(pipe, tokens(device), 3))
+    (state,) = (weakref.ref(item) for item in gc.get_objects() if is_state_of(item, pipe))
+    del loss
+    gc.collect()
+    assert state() is None
+
+
+def is_state_of(item, pipe):
+    return type(item) is StepState and item.executable is pipe.instructions()
+
+
+def test_a_loss_that_is_never_back_propagated_frees_its_activations(device):
+    on_ranks(2, drop_a_loss, device)
 
 
 def from_a_mesh():
