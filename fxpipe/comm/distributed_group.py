@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -149,6 +149,7 @@ class MeshGroups:
         self._describe = describe
         self._on_backward_failure = on_backward_failure
         self._process_id = os.getpid()
+        self._connected_pairs: set[frozenset[tuple[int, int]]] = set()
 
         self.world = DistributedGroup(self, AXES, range(self.job.size))
         self.pipeline = self._group(PIPELINE)
@@ -186,12 +187,18 @@ class MeshGroups:
         """
         if not self.connections.is_open:
             self.connections = self.job.connect(self, self._options)
+            self._connected_pairs.clear()
 
-    def connect_pairs(self, pairs: Iterable[tuple[int, int]]) -> None:
-        """Makes a communicator ahead of its use, for each source and destination in `pipeline`."""
-        ranks = self.pipeline.ranks
-        with self.job.extended_timeout():
-            self.connections.connect_pairs((ranks[a], ranks[b]) for a, b in pairs)
+    def connect_pairs(self, pairs: frozenset[tuple[int, int]]) -> None:
+        """Makes a communicator for each source and destination in `pipeline`, if it has none.
+
+        A step calls it before it begins, while there is memory for them.
+        """
+        if pairs not in self._connected_pairs:
+            ranks = self.pipeline.ranks
+            with self.job.extended_timeout():
+                self.connections.connect_pairs((ranks[a], ranks[b]) for a, b in pairs)
+            self._connected_pairs.add(pairs)
 
     def synchronize(self) -> None:
         """Waits until this rank's messages have arrived or left. Raises unless all of them have."""

@@ -1,8 +1,10 @@
 """A rank raises, dies, stalls or disagrees, and the others say which."""
 
+import gc
 import os
 import signal
 import time
+import weakref
 from unittest.mock import patch
 
 import pytest
@@ -107,6 +109,25 @@ def loads_in_workers():
 
 def test_a_data_loaders_workers_do_not_hide_an_error():
     assert on_ranks(2, loads_in_workers)[0].rank == 1
+
+
+def fails_between_two_kinds_of_call():
+    pipe, twin = spread(Net(), loss_fn=square)
+    x = rows()
+    with torch.no_grad():
+        pipe(x)
+    aborted = weakref.ref(pipe._runner.groups.connections)
+    with pytest.raises((ValueError, RankFailure), match="different batches"):
+        pipe.train_step(x + rank())
+    check_step(pipe, twin, x)
+    deadline = time.monotonic() + 10  # for the threads that have handled the failure to end
+    while aborted() and time.monotonic() < deadline:
+        gc.collect()
+    assert aborted() is None
+
+
+def test_aborted_connections_are_released_with_their_buffers():
+    on_ranks(2, fails_between_two_kinds_of_call)
 
 
 def stays_in_user_code():

@@ -8,7 +8,6 @@ for the step, and sends its gradient back.
 from __future__ import annotations
 
 import os
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -28,7 +27,7 @@ from fxpipe.runtime import consistency
 from fxpipe.runtime.call import PipelineCall
 from fxpipe.runtime.execution.executor import execute
 from fxpipe.runtime.execution.step_state import StepState
-from fxpipe.runtime.lowering.instructions import Executable, Phase
+from fxpipe.runtime.lowering.instructions import Phase
 from fxpipe.runtime.params.distributed_placement import DistributedPlacement
 from fxpipe.runtime.replicas.data_parallel import Replicas
 from fxpipe.runtime.runners.rollback import TensorRollback
@@ -74,12 +73,10 @@ class ProcessRunner(Runner):
         self.placement = DistributedPlacement(model, groups, memory)
         self.replicas = Replicas(groups.data) if groups.data.size > 1 else None
         self.rounds = ControlRounds(groups, self.placement, self.rollback)
-        # The connections on which each executable's communicators were made.
-        self._connected = weakref.WeakKeyDictionary[Executable, object]()
 
     def run(self, phase: Phase, state: StepState) -> None:
         group = self.groups.pipeline
-        self._connect(state.executable)
+        self.groups.connect_pairs(state.executable.connections)
         instructions = state.executable.ranks[group.rank].get(phase, ())
         if not phase.runs_stages:
             execute(instructions, state, group)
@@ -99,12 +96,6 @@ class ProcessRunner(Runner):
     def calling(self, what: str, call: PipelineCall, readback: Readback) -> Iterator[None]:
         with self.rollback.restoring_buffers(), self.rounds.calling(what, call, readback):
             yield
-
-    def _connect(self, executable: Executable) -> None:
-        """Makes a step's communicators before it begins, while there is memory for them."""
-        if self._connected.get(executable) is not self.groups.connections:
-            self.groups.connect_pairs(executable.connections)
-            self._connected[executable] = self.groups.connections
 
     def _gather_cluster(self, model: nn.Module) -> Cluster:
         """The devices of this pipeline, each with the least free memory of its counterparts."""
