@@ -224,7 +224,7 @@ def _program_cache(
         batch_axes=dict(options.batch_axes or {}),
         parallelism=sizes,
         tp_plan=options.tp_plan,
-        team=tensor_group,
+        tensor_group=tensor_group,
         device=device,
     )
 

@@ -17,7 +17,7 @@ from fxpipe._torch.rng import StepSeed
 from fxpipe.ir.graph import info, where
 from fxpipe.ir.inputs import Inputs
 from fxpipe.ir.sizes import SizePoint
-from fxpipe.ir.trace import Trace, Untraced
+from fxpipe.ir.trace import Untraced
 from fxpipe.options import Options
 from fxpipe.partition.constraints import Constraints, cuts_matching
 from fxpipe.partition.hardware.resolve import resolve_cluster
@@ -73,26 +73,19 @@ class ModelCutter:
         )
         cluster = resolve_cluster([device] * _rank_count(chosen.constraints, stages))
         batch_axes = dict(chosen.batch_axes or {})
-        self._cache = ProgramCache(self.model, cluster, chosen.constraints, loss_fn, batch_axes)
-        self.example, _ = api.example_call(self._cache, *example)
+        self.cache = ProgramCache(self.model, cluster, chosen.constraints, loss_fn, batch_axes)
+        self.example, _ = api.example_call(self.cache, *example)
         if not for_loss:
             self.example = self.example.without_target()
         self.plan = chosen.constraints.plan or self._plan()
 
     def _plan(self) -> Plan:
         cached, point = self.trace(self.example, StepSeed())
-        return self._cache.plan(cached, point, barrier=False)
-
-    def training_inputs(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], target: Any
-    ) -> Inputs:
-        if target is None and self._cache.needs_target:
-            raise TypeError("loss_fn takes a target as well as the output: pass target=.")
-        return self._cache.inputs(args, kwargs, target)
+        return self.cache.plan(cached, point, barrier=False)
 
     def trace(self, inputs: Inputs, seed: StepSeed) -> tuple[CachedProgram, SizePoint]:
         """A program that holds for this call in the model's present mode, and the call's sizes."""
-        cache = self._cache
+        cache = self.cache
         with explaining_batch_mismatch(inputs):
             trace, point = cache.traces.get(inputs, cache.loss_fn, seed, for_export=True)
         if isinstance(trace, Untraced):
@@ -111,10 +104,6 @@ class ModelCutter:
                 "engine cannot hand back. Clone it in the model, or use auto_pipeline."
             )
         return cache.program_for(trace, self._for_loss), point
-
-    def holds_for_one_row(self, trace: Trace, inputs: Inputs) -> bool:
-        """Whether the trace of these inputs is also valid for a batch of one row."""
-        return self._cache.traces.holds_for_one_row(trace, inputs)
 
     def cuts(self, cached: CachedProgram, point: SizePoint) -> tuple[int, ...]:
         """The plan's cuts, as positions among this program's units."""

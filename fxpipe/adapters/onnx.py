@@ -93,7 +93,7 @@ class OnnxStages:
             cached, point = cutter.trace(inputs, StepSeed())
             program = cached.program
             if cached not in self._graphs or not self._graphs[cached].accepts(inputs.tensors):
-                any_batch = cutter.holds_for_one_row(program.trace, inputs)
+                any_batch = cutter.cache.traces.holds_for_one_row(program.trace, inputs)
                 cuts = cutter.cuts(cached, point)
                 self._graphs[cached] = OnnxGraphs(program, cuts, inputs.tensors, any_batch)
         return self._graphs[cached], program.trace, point

@@ -108,9 +108,8 @@ class _OnnxStage(nn.Module):
             known = link(known, sizes)
         for symbol in self.gives.keys() - known.keys():
             known[symbol] = torch.zeros(sizes[self._names.symbols[symbol]], dtype=torch.uint8)
-        results = tuple(
-            known[key].clone() for key in self.gives
-        )  # a relayed value needs a new name
+        # Copied, since a relayed value needs a new name.
+        results = tuple(known[key].clone() for key in self.gives)
         return (*results, self._guards(known, sizes)) if self._guards else results
 
     def export(self, tensors: tuple[Tensor, ...], index: int, all_dynamic: bool) -> Any:

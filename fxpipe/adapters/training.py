@@ -76,7 +76,7 @@ class TrainingAdapter:
         group: dist.ProcessGroup | None = None,
     ) -> None:
         """Makes this the batch that the stages work on, in `count` micro-batches."""
-        inputs = self._cutter.training_inputs(args, kwargs, target)
+        inputs = self._cutter.cache.training_inputs(args, kwargs, target)
         seed = StepSeed()
         self._check_dtypes()
         self._check_inputs(inputs, group)

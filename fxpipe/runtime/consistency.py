@@ -152,7 +152,7 @@ def gradient_fingerprints(grads: Sequence[Tensor | None]) -> list[Any]:
 
 
 def _project(grad: Tensor) -> Tensor:
-    """Sums a gradient into a short vector. Rephases its norm, and three fixed projections of it."""
+    """Sums a gradient into a short vector. Returns its norm, and three fixed projections of it."""
     flat = (torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad).flatten()
     end = len(flat) // _WIDTH * _WIDTH
     fold = torch.cat([flat[:end].view(-1, _WIDTH).sum(0, dtype=torch.float32), flat[end:].float()])

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -109,10 +110,7 @@ class Engine:
         if self.runner.placement.is_placed:
             return
         traceable = with_two_rows(inputs) if self.runner.replicas else inputs
-
-        def plan_for_all(make: Callable[[], Plan]) -> Plan:
-            return self.run_on_first_process("places the weights", make)
-
+        plan_for_all = partial(self.run_on_first_process, "places the weights")
         self.place(self.program_cache.place(traceable, seed, for_loss, plan_for_all))
         self.latest_inputs = inputs.detached()
 
@@ -184,13 +182,8 @@ class Engine:
     ) -> PreparedCall:
         """Finds one plan for all ranks. A program's first plan also cuts it into stages."""
         cache, rounds = self.program_cache, self.runner.rounds
-
-        def choose(known: Plan | None, make: Callable[[], Plan]) -> Plan:
-            if rounds:
-                return rounds.agree_on_plan(cached.identify(point), known, make)
-            return known or make()
-
-        plan = cache.plan(cached, point, barrier=not call.for_loss, choose=choose)
+        agree = partial(rounds.agree_on_plan, cached.identify(point)) if rounds else None
+        plan = cache.plan(cached, point, barrier=not call.for_loss, agree=agree)
         if cached.staged is None:
             cuts, devices = cache.planner.cuts(plan, cached.costs.names), self.runner.devices
             cached.staged = StagedProgram(cached.program, cuts, plan.ranks, devices, self._compile)

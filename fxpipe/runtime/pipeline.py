@@ -101,10 +101,7 @@ class Pipeline(nn.Module):
             loss_scale = 1.0
         elif isinstance(loss_scale, torch.amp.GradScaler):
             loss_scale = current_scale(loss_scale)
-        program_cache = self._engine.program_cache
-        if target is None and program_cache.needs_target:
-            raise TypeError("loss_fn takes a target as well as the output: pass target=.")
-        inputs = program_cache.inputs(args, kwargs, target)
+        inputs = self._engine.program_cache.training_inputs(args, kwargs, target)
         return self._engine.call(PipelineCall(inputs, for_loss=True, loss_scale=loss_scale))
 
     @property

@@ -40,10 +40,6 @@ from fxpipe.tracer.replay.lookup import TraceMatch
 MakePlan = Callable[[], Plan]
 
 
-def _known_or_new(known: Plan | None, make: MakePlan) -> Plan:
-    return known or make()
-
-
 class ProgramCache:
     """A model's traces, the programs made from them, and their plans. It runs nothing.
 
@@ -59,12 +55,12 @@ class ProgramCache:
         batch_axes: Mapping[str, int | None],
         parallelism: Parallelism | None = None,
         tp_plan: TensorPlan = None,
-        team: TensorGroup | None = None,
+        tensor_group: TensorGroup | None = None,
         device: torch.device | None = None,
     ) -> None:
         self.model = model
         self.loss_fn = loss_fn
-        self.planner = Planner(model, cluster, constraints, parallelism, tp_plan, team)
+        self.planner = Planner(model, cluster, constraints, parallelism, tp_plan, tensor_group)
         device = device or torch.device(cluster.devices[0].name if cluster.present else "cpu")
         shards = self.planner.parallelism.data > 1
         self._new_traces = partial(
@@ -111,6 +107,14 @@ class ProgramCache:
                 )
             return Inputs.of(self.model.forward, args, {**kwargs, "target": target}, None)
         return Inputs.of(self.model.forward, args, kwargs, target)
+
+    def training_inputs(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], target: Any
+    ) -> Inputs:
+        """As `inputs`, for a call that must compute the loss."""
+        if target is None and self.needs_target:
+            raise TypeError("loss_fn takes a target as well as the output: pass target=.")
+        return self.inputs(args, kwargs, target)
 
     def place(
         self,
@@ -205,15 +209,16 @@ class ProgramCache:
         cached: CachedProgram,
         point: SizePoint,
         barrier: bool,
-        choose: Callable[[Plan | None, MakePlan], Plan] = _known_or_new,
+        agree: Callable[[Plan | None, MakePlan], Plan] | None = None,
     ) -> Plan:
         """A program's plan for these sizes. With `barrier`, all forward actions come first.
 
-        `choose` is given the cached plan, if there is one, and a function that makes a new one.
+        `agree` chooses for all processes, from the cached plan, if any, and a maker of a new one.
         """
         backward = cached.has_gradients
         make = partial(self.planner.plan, cached.costs, point, backward, barrier and backward)
-        plan = choose(cached.known_plan(point, barrier), make)
+        known = cached.known_plan(point, barrier)
+        plan = agree(known, make) if agree else known or make()
         cached.keep_plan(point, barrier, plan)
         return plan
 

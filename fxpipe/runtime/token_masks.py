@@ -73,10 +73,8 @@ class TokenMasks:
 
     def _follows_from_own_rows(self, node: Node) -> bool:
         """Whether a node has the same value here as in the prologue, whatever replicas hold."""
-        if (
-            not info(node).parameter_free and process_count() > 1
-        ):  # a weight, which another process may hold
-            return False
+        if not info(node).parameter_free and process_count() > 1:
+            return False  # it reads a weight, which another process may hold
         batching = self._program.batching
         verdict = batching.verdicts.get(node)
         if verdict and (verdict.mixes or verdict.counts_rows or verdict.reads_row_numbers):

@@ -142,8 +142,6 @@ class Replicas:
 
     def align_buffers(self, model: nn.Module, names: Collection[str], may_resize: bool) -> None:
         """Gives every replica the first one's values, as DistributedDataParallel does."""
-        if not names:
-            return
         buffers = [buffer for name, buffer in model.named_buffers() if name in names]
         shapes = None
         if self.same_exchanges and not may_resize:
