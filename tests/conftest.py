@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -25,6 +26,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000)  # with the default, collections take a seventh of the time
     config.addinivalue_line("markers", "not_simulated(reason): left out by --simulated")
     if config.getoption("simulated") and not why_unavailable():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # torch has one accelerator at a time

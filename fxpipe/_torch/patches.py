@@ -14,7 +14,8 @@ While a step runs:
     this thread's profile hook      profile_hook, during the first call of such code
     `torch.compile`'s settings      compiler_settings, while a compiled stage runs forward
 For a moment:
-    the garbage collector           paused_garbage_collection (a replay, reading a file);
+    the garbage collector           paused_garbage_collection (one run of a model's Python under
+                                    tracing, a probe or a replay; reading a file);
                                     unfrozen_heap (looking for thread-local objects)
     torch's default thread count    set_thread_count, while a worker thread starts
     a hook on new parameters        on_parameter_registration, while building on the meta device

@@ -61,7 +61,13 @@ class CallMonitor:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with self._patches, self._state.hiding_iterators(), patches.profile_hook(self._hook):
+        """Pauses the collector, whose callbacks and finalizers would pass for the model's code."""
+        with (
+            patches.paused_garbage_collection(),
+            self._patches,
+            self._state.hiding_iterators(),
+            patches.profile_hook(self._hook),
+        ):
             yield
 
     def pause(self) -> None:

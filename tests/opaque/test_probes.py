@@ -1,10 +1,12 @@
 """Where, and at which sizes, an opaque module is probed, and what a probe may not do."""
 
 import csv
+import gc
 import pickle
 import queue
 import socket
 import sys
+import time
 from collections import Counter
 from unittest.mock import patch
 
@@ -269,6 +271,25 @@ def test_a_hook_sends_one_message_for_each_step():
             model = writing(lambda x, send=send: x.tolist() and send(b"x"))
             split(model, loss_fn=square)[0].train_step(rows())
         assert (receiver.recv(100), messages.qsize()) == (b"x", 1)
+
+
+def test_a_garbage_collectors_callback_is_not_taken_for_the_model():
+    pauses, thresholds = [], gc.get_threshold()
+
+    def time_pause(phase, info):
+        pauses.append(time.perf_counter())
+
+    model = Net()
+    model.blocks[1] = Layer(lambda _, x: x * len(x[0].tolist()))
+    pipe, twin = split(model, loss_fn=square, microbatches=2)
+    gc.callbacks.append(time_pause)
+    gc.set_threshold(20, 10**6)
+    try:
+        check_step(pipe, twin, rows())
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(time_pause)
+    assert pauses and pipe.plan.microbatches == 2
 
 
 def test_what_a_probe_prints_is_dropped_and_the_model_is_still_traced(capsys):
