@@ -61,7 +61,7 @@ class Planner:
         constraints: Constraints,
         parallelism: Parallelism | None = None,
         tp_plan: TensorPlan = None,
-        team: TensorGroup | None = None,
+        tensor_group: TensorGroup | None = None,
     ) -> None:
         constraints.check(model, cluster)
         self.model = model
@@ -71,7 +71,7 @@ class Planner:
         self._profiles = {device: DeviceProfile(device, cluster) for device in cluster.devices}
         self.parallelism = constraints.parallelism(parallelism)
         size = self.parallelism.tensor
-        self._tensor_group = team or TensorGroup(size, 0)
+        self._tensor_group = tensor_group or TensorGroup(size, 0)
         self._sharding = WeightSharding(size)
         if size > 1 and not constraints.plan:
             self._sharding = read_tp_plan(model, tp_plan, size)
@@ -84,7 +84,7 @@ class Planner:
         """The weights that tensor ranks divide. Like placement, this is decided once."""
         return self.placement.split_axes if self.placement else self._sharding.axes
 
-    def localise(self, trace: Trace | Untraced) -> Trace | Untraced:
+    def tensor_rank_trace(self, trace: Trace | Untraced) -> Trace | Untraced:
         """The trace that this tensor rank runs: with sharded weights, and collectives as nodes."""
         if self.parallelism.tensor == 1 or isinstance(trace, Untraced):
             return trace

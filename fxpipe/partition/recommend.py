@@ -207,7 +207,7 @@ def _layouts(
 def _traced(planner: Planner, tracer: Tracer) -> _Layout:
     """The layout with one replica, which gets the whole batch."""
     trace, point = tracer(frozenset(planner.split_axes))
-    trace = planner.localise(trace)
+    trace = planner.tensor_rank_trace(trace)
     if isinstance(trace, Untraced):
         raise ValueError(
             f"Layouts cannot be compared without the model's graph, and there is none because "

@@ -171,7 +171,7 @@ class Engine:
             if replicas or not python.match:
                 python.undo()
                 python.match = cache.match(batch, call.seed, call.for_loss)
-            return cache.planner.localise(python.match.trace), python.match.point
+            return cache.planner.tensor_rank_trace(python.match.trace), python.match.point
 
         if replicas:
             return trace_shard(replicas, call.inputs, call.seed, trace)

@@ -151,7 +151,7 @@ class ProgramCache:
         loss_fn = self.loss_fn if for_loss else None
         with explaining_batch_mismatch(inputs):
             trace, point = self.traces.get(inputs, loss_fn, seed, for_loss)
-        return self.planner.localise(trace), point
+        return self.planner.tensor_rank_trace(trace), point
 
     def match(self, inputs: Inputs, seed: StepSeed, for_loss: bool) -> TraceMatch:
         """As `trace`, for a call that will run: what the model's Python has written is kept."""
@@ -171,7 +171,7 @@ class ProgramCache:
 
         def prepare(candidate: Trace, point: SizePoint, speculative: bool) -> None:
             """Is called for each trace that may match, before its guards' values are known."""
-            trace = self.planner.localise(candidate)
+            trace = self.planner.tensor_rank_trace(candidate)
             candidates.pop(candidate, None)  # it was prepared for other sizes
             if not isinstance(trace, Trace) or (trace, for_loss) not in self._programs:
                 return
