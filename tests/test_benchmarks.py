@@ -56,11 +56,12 @@ EMULATE = """
 import torch
 from benchmarks.suite import emulated, team
 from fxpipe.partition.schedule.named import SCHEDULES
-from fxpipe.partition.schedule.simulate import uniform_stages
+from fxpipe.partition.schedule.simulate import StageCost
 
 torch.set_num_threads(1)
 ranks = (0, 1, 1, 0)
-layout = emulated.Layout(uniform_stages(ranks, 0.001, 0.002, 0.004), SCHEDULES["zb-v"](ranks, 4))
+stages = [StageCost(rank, 0.001, 0.002, 0.004) for rank in ranks]
+layout = emulated.Layout(stages, SCHEDULES["zb-v"](ranks, 4))
 for name in ("fxpipe", "ZB-V"):
     with team.Team(emulated.emulation(name, layout, stretch=1)) as running:
         running.step()
