@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from fxpipe._torch import compat
+from fxpipe._torch import compat, patches
 from fxpipe.ir.annotations import Batching, TokenPacking
 from fxpipe.ir.evaluator import NodeEvaluator
 from fxpipe.ir.fake_tensors import FakeTensorRunner, dense_meta
@@ -108,6 +108,7 @@ class TraceAttempt:
         self._kept: list[Node] = []
         self._returns: list[tuple[str, list[Node]]] = []
 
+    @patches.paused_garbage_collection()  # so that the run's garbage is all young, for `release`
     def run(self, is_symbolic: Callable[[int, int], bool]) -> None:
         """`is_symbolic(input, axis)` says which sizes the graph should generalise over."""
         try:

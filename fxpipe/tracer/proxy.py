@@ -133,10 +133,12 @@ class ProxyTracker:
     def release(self, stored: Container[int] | None) -> list[tuple[Proxy, TrackedTensor]]:
         """Forgets every proxy. Returns those that something else still holds, such as a cache.
 
-        Given the indices of those that are known to be `stored`, reference cycles do not count.
+        Garbage that the run has made does not count. Given the indices of the proxies that are
+        known to be `stored`, older garbage does not either, though collecting it is slow.
         """
         held = [(weakref.ref(t), x) for t, x in self._tracked.values() if isinstance(t, Proxy)]
         self._tracked.clear()
+        gc.collect(0)
         alive = [getattr(ref(), "tape_index", -1) for ref, _ in held if ref() is not None]
         if stored is not None and any(index not in stored for index in alive):
             gc.collect()
