@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRA ?= dev
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal \
+	$(if $(SLOW),,-m "not slow")
 MULTI_PROCESS := tests/comm tests/runtime tests/storage
 
 .PHONY: demo test oldest lint benchmark gpu gpu-basics
@@ -11,6 +12,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/finetune_gpt2.py
 
 # On the CPU, and then on simulated accelerators. Status 5 says that none of $(TESTS) runs there.
+# SLOW=1 adds the tests that are marked slow.
 # The tests start many interpreters, so the source is compiled once beforehand.
 test: $(VENV)/.$(EXTRA)
 	$(BIN)/python -m compileall -q fxpipe benchmarks tests

@@ -27,6 +27,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     gc.set_threshold(50_000)  # with the default, collections take a seventh of the time
+    config.addinivalue_line("markers", "slow: left out by `make test`, unless it is given SLOW=1")
     config.addinivalue_line("markers", "not_simulated(reason): left out by --simulated")
     if config.getoption("simulated") and not why_unavailable():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # torch has one accelerator at a time
@@ -86,7 +87,11 @@ def _keep_simulated(config, items):
         (kept if fits and not item.get_closest_marker("not_simulated") else dropped).append(item)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept
+    functions = set()
     for item in items:
+        if item.function in functions:  # one case of each test is enough for `make test`
+            item.add_marker(pytest.mark.slow)
+        functions.add(item.function)
         for part, reason in NOT_SIMULATED.items():
             if part in item.name:
                 item.add_marker(pytest.mark.skip(reason=reason))

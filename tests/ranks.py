@@ -9,6 +9,7 @@ device. So does such an item of a list.
 """
 
 import atexit
+import gc
 import importlib
 import multiprocessing
 import os
@@ -138,7 +139,9 @@ def _serve(pipe, settings, simulated):
     warnings.filterwarnings("ignore", "fxpipe runs one micro-batch")
     if simulated:
         simulation.install()
+    gc.freeze()  # so that the collections below are quick
     while True:
+        gc.collect()  # a dropped pipeline's gloo threads would keep waking up
         try:
             module, name, args, kwargs, cache = pipe.recv()
         except EOFError:

@@ -23,6 +23,7 @@ def run(*arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_peers_stages_give_the_unsplit_models_loss_and_gradients():
     printed = run("-m", "benchmarks.suite.check", "--sides", "1F1B", "ZB-V")
     assert printed.count("is right under") == 2 * 7

@@ -4,8 +4,15 @@ import torch
 from tests.compare import assert_close, check_call, check_step, import_package, on, split
 from tests.zoo import CASES
 
+SLOW = {
+    *("diffusers_unet2d_condition", "hf_detr", "hf_mixtral", "hf_switch", "hf_wav2vec2"),
+    *("timm_convnext", "tv_mobilenet_v3"),
+}
 
-@pytest.mark.parametrize("name", CASES)
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in CASES]
+)
 def test_matches_the_unsplit_model_and_exports(name, device, tmp_path):
     case = CASES[name]()
     count = None if case.batch_coupled else 4

@@ -34,6 +34,7 @@ def endure(steps):
 
 
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads memory from /proc")
+@pytest.mark.slow
 def test_memory_stays_flat_over_2000_random_shapes():
     for _, (memory, objects), _, (later_memory, later_objects) in on_ranks(2, endure, 2000):
         assert later_memory - memory < 8 * 2**20
