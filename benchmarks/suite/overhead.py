@@ -62,7 +62,6 @@ def measure(name: str, rounds: int) -> dict[str, Any]:
         "layers": _alone(work, schedule.laps),
         "peer": sides.peer(work, sides.Setting(name, MICROBATCHES, cuts)),
         "fxpipe": sides.fxpipe(work, **constraints),
-        "gloo": sides.fxpipe(work, backend="gloo", **constraints),
         "one process": sides.fxpipe(work, ranks=1, **constraints),
     }
     with ExitStack() as stack:

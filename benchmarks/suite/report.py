@@ -167,7 +167,7 @@ def _overhead(results: Results) -> str:
             layers, peer, ours, *_ = (median(side["seconds"]) for side in row["sides"].values())
             shares = ours / peer, (ours - layers) / (peer - layers)
             lines.append([name, *times, *(f"{share:.0%}" for share in shares)])
-    headers = ["µs per action", "Layers alone", "Peer", "fxpipe", "Over gloo", "One process"]
+    headers = ["µs per action", "Layers alone", "Peer", "fxpipe", "One process"]
     return _table([*headers, "fxpipe / peer", "Less the layers"], lines)
 
 
