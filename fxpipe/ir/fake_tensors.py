@@ -83,8 +83,9 @@ def _inner(tensor: Tensor) -> InnerTensor:
 class _StepLog(compat.TorchDispatchMode):
     """Notes the ATen operations of one call, and the storages that they write."""
 
-    def __init__(self) -> None:
+    def __init__(self, symbols: SizeSymbols) -> None:
         super().__init__()
+        self._symbols = symbols
         self.steps: list[AtenCall] = []
         self.written: set[int] = set()
         self.random = False
@@ -92,7 +93,12 @@ class _StepLog(compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        known_guards = self._symbols.guard_count
         result = op(*args, **kwargs)
+        if op is torch.ops.aten.convolution.default:
+            self._symbols.kernel_choices += (
+                g.expr for g in self._symbols.env.guards[known_guards:]
+            )
         arguments = bind_arguments(op, args, kwargs)
         outputs = leaves_of(result, Tensor)
         if not outputs and written_by(op, arguments):  # rules follow tensors by a step's results
@@ -167,7 +173,7 @@ class FakeTensorRunner:
             by_id = dict(zip(map(id, operands), fakes, strict=True))
             args, kwargs = map_leaves(lambda leaf: self._fill(leaf, by_id), arguments)
             keep = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: fakes[0])
-            with keep, _StepLog() as log:
+            with keep, _StepLog(self.symbols) as log:
                 result = func(*args, **kwargs)
 
         leaves, spec = flatten(result)

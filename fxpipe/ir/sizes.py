@@ -93,6 +93,7 @@ class SizeSymbols:
         self.axes: dict[sympy.Symbol, tuple[int, int]] = {}  # (input, axis)
         self.numbers: list[sympy.Symbol] = []
         self.hints: dict[str, int] = {}
+        self.kernel_choices: list[Dim] = []  # the guards by which torch chose a convolution kernel
         self.limited = limited  # whether `check_complexity` may raise
 
     def new(self, size: int, input_index: int, axis: int) -> torch.SymInt:
@@ -228,6 +229,7 @@ class SizeSymbols:
             resolved=resolved,
             guards=(*guards, *fixed),
             hints=self.point({}),
+            kernel_choices=frozenset(map(self.env.replace, self.kernel_choices)),
         )
 
 
@@ -241,6 +243,7 @@ class TraceSizes:
     guards: tuple[Dim, ...]  # conditions on the symbols
     hints: SizePoint  # the sizes that were traced, and a placeholder for those that depend on data
     limits: tuple[Dim, ...] = ()  # beyond these the graph holds, but what is known of rows may not
+    kernel_choices: frozenset[Dim] = frozenset()  # the guards that only chose a convolution kernel
 
     @property
     def independent(self) -> list[sympy.Symbol]:

@@ -172,6 +172,29 @@ def test_a_mean_over_tokens_weighs_microbatches_by_their_counts(device):
     assert_same_state(pipe, twin)
 
 
+def convolutional(middle):
+    layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), middle, nn.Conv2d(4, 4, 3)
+    return nn.Sequential(*layers).float()
+
+
+def test_the_batch_size_by_which_torch_chooses_a_convolution_kernel_is_no_obstacle(device):
+    """On the CPU, torch asks whether a float32 batch has at least 16 rows."""
+    x = torch.randn(16, 3, 8, 8, device=device)
+    pipe, twin = split(convolutional(nn.ReLU()), device, 2, microbatches=4)
+    assert_close(pipe(x), torch.cat([twin(part) for part in x.chunk(4)]))
+    assert_same_state(pipe, twin)
+
+
+def test_a_length_that_such_a_choice_has_made_constant_is_refused():
+    class AddsFirstRows(nn.Module):
+        def forward(self, x):
+            return x + x[:8].sum(0) / len(x[:8])
+
+    pipe, _ = split(convolutional(AddsFirstRows()), microbatches=4, batch_axes={"input": 0})
+    with pytest.raises(ValueError, match="false for a micro-batch of size 4"):
+        pipe(torch.randn(16, 3, 8, 8))
+
+
 def test_a_branch_for_a_single_row_is_refused_only_where_a_microbatch_has_one():
     model = Net(lambda net, x: net.plain(centre(net.blocks[0](x)) if len(x) > 1 else x))
     pipe, twin = split(model, microbatches=2, batch_axes={"arg0": 0})

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Container, Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 from torch.fx import Node
@@ -142,6 +143,11 @@ class MicrobatchHazards:
     def _size_conditions(self, point: SizePoint, counts: Iterable[int]) -> Iterator[str]:
         """Conditions on sizes that a micro-batch would not meet as the whole batch did."""
         sizes, symbol = self.batch.sizes, self.batch.symbol
+        # A micro-batch may take another kernel. But a guard such as `rows >= 16` also makes the
+        # length of `x[:8]` a constant, so it counts if any call does away with the batch axis.
+        if all(map(self._returns_rows, filter(self.batching.has_rows, self.mixing))):
+            others = (guard for guard in sizes.guards if guard not in sizes.kernel_choices)
+            sizes = replace(sizes, guards=tuple(others))
         total, guards = point[symbol.name], sizes.readable_guards(may_be_one=symbol)
         for rows in sorted({n for count in counts for n in (total // count, -(-total // count))}):
             part = sizes.vary(point, {symbol.name: rows})
