@@ -21,6 +21,7 @@ LAYERS = [
     "opaque",
     "passes",
     "tracer",
+    "lazy",
     "ops",
     "partition",
     "codegen",

@@ -1,0 +1,1 @@
+"""Divides a recorded graph into micro-batches, by slicing it backward from its results."""
