@@ -1,4 +1,4 @@
-"""Compares a training step on three CPU ranks with the unsplit model's, for many architectures.
+"""Compares training steps on three CPU ranks with the unsplit model's, for many architectures.
 
 Progress goes to standard error and a Markdown summary to standard output. The exit status is 1 if
 any case is wrong. Nothing is downloaded.
@@ -11,12 +11,11 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable
-from fnmatch import fnmatch
 from itertools import takewhile
 from pathlib import Path
 
 from benchmarks.sweep import results
+from benchmarks.sweep.groups import GROUPS, is_held_out, select
 from benchmarks.sweep.summary import summarise
 
 
@@ -29,11 +28,11 @@ def main() -> int:
 
     cases = {
         name: build
-        for name, build in _cases().items()
-        if any(fnmatch(name, pattern) for pattern in options.names)
+        for name, build in select(options.names).items()
+        if options.part in ("all", "held-out" if is_held_out(name) else "seen")
     }
     if not cases:
-        sys.exit(f"No case matches {options.names}. Names look like causal-lm/llama.")
+        sys.exit(f"No case in --part {options.part} matches {options.names}. See --help.")
     known = results.load(options.results)
     new = [name for name in cases if name not in known]
     again = [name for name in known if name in cases and known[name].verdict in options.rerun]
@@ -51,19 +50,21 @@ def main() -> int:
     return any(result.verdict == "wrong" for result in found)
 
 
-def _cases() -> dict[str, Callable]:
-    from benchmarks.sweep.language import TASKS, language_cases
-    from benchmarks.sweep.vision import timm_cases, torchvision_cases
-
-    groups = {task: language_cases(task) for task in TASKS}
-    groups |= {"torchvision": torchvision_cases(), "timm": timm_cases()}
-    return {f"{group}/{name}": case for group in groups for name, case in groups[group].items()}
-
-
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", default=["*"], help="patterns such as 'timm/*' or '*/bert'")
+    add(
+        "names",
+        nargs="*",
+        default=["*"],
+        help=f"groups ({', '.join(GROUPS)}), or patterns such as 'timm/res*' or '*/bert'",
+    )
+    add(
+        "--part",
+        choices=("seen", "held-out", "all"),
+        default="seen",
+        help="some groups hold out a fifth of their cases (default: %(default)s)",
+    )
     add("--jobs", type=int, default=1, help="cases to run at once, each on one thread")
     add("--results", type=Path, help="a JSON-lines file to add to; cases in it are not run again")
     add(

@@ -13,13 +13,19 @@ from torch import Tensor, nn
 from benchmarks.sweep.results import Result
 from benchmarks.sweep.workload import Workload, describe
 from fxpipe import auto_pipeline
+from fxpipe.partition.plan import Plan
 
 RANKS = 3
 # Many models compute their norms and their loss in float32, whatever their weights are.
 TOLERANCES = {torch.float32: 1e-5, torch.float64: 1e-6}
 
 _RUNS_AS_IT_IS = "The model runs as it is"
-_ROWS_MIX = ("One micro-batch", "Each micro-batch stands for")
+_STANDS_FOR_BATCH = "Each micro-batch stands for"
+_ONE_MICROBATCH = "One micro-batch"
+
+
+class _RowsMix(Exception):
+    """The micro-batches that were asked for would, or did, change the answer."""
 
 
 def judge(workload: Workload, result: Result) -> Result:
@@ -37,67 +43,100 @@ def judge(workload: Workload, result: Result) -> Result:
 
 
 def _compare(workload: Workload, dtype: torch.dtype, result: Result) -> Result:
+    """Asks for two micro-batches, unless rows mix."""
     result = replace(result, dtype=str(dtype).removeprefix("torch."))
-    reference = workload.copy(dtype)
-    expected = reference.step()
+    if _has_batch_statistics(workload):
+        found = _run(workload, dtype, None, result)
+        return replace(found, verdict="batchnorm") if found.verdict == "serial" else found
     try:
-        split, pipe, seconds = _plan(workload, dtype)
-        loss = pipe.train_step(*split.images, target=split.target, **split.inputs)
-    except Exception as error:
-        traceback.print_exc()
-        return replace(result, verdict="refused", reason=describe(error))
+        return _run(workload, dtype, 2, result)
+    except _RowsMix:
+        return _run(workload, dtype, None, result)
 
-    plan = pipe.plan
-    errors = _errors(loss, split.model, expected, reference.model)
-    worst = max(errors, key=errors.__getitem__)
-    result = replace(
-        result,
-        error=errors[worst],
-        microbatches=plan.microbatches,
-        notes=list(plan.notes),
-        plan_seconds=round(seconds, 1),
+
+def _run(
+    workload: Workload, dtype: torch.dtype, microbatches: int | None, result: Result
+) -> Result:
+    """A step for each batch. A wrong or refused one ends the run."""
+    reference, split = workload.copy(dtype), workload.copy(dtype)
+    pipe = auto_pipeline(
+        split.model,
+        devices=["cpu"] * RANKS,
+        loss_fn=split.loss_fn,
+        microbatches=microbatches,
+        copy_at_cuts=True,
     )
-    if errors[worst] > TOLERANCES[dtype]:
-        reason = f"{worst} differs by {errors[worst]:.1e} in {result.dtype}"
-        return replace(result, verdict="wrong", reason=reason)
-    if note := next((note for note in plan.notes if note.startswith(_RUNS_AS_IT_IS)), None):
-        reason = note.partition("because ")[2].partition(". Times count")[0]
-        return replace(result, verdict="unsplit", reason=reason or note)
-    if len({stage.rank for stage in plan.stages if stage.parameters}) < RANKS:
-        return replace(result, verdict="unsplit", reason="a rank holds no parameter")
-    return replace(result, verdict="right", reason="")
-
-
-def _plan(workload: Workload, dtype: torch.dtype) -> tuple[Workload, nn.Module, float]:
-    """Two micro-batches, unless rows mix. The likelier setting comes first, to trace only once."""
-    has_statistics = any(hasattr(m, "running_mean") for m in workload.model.modules())
-    for microbatches in (None, 2) if has_statistics else (2, None):
-        split, start = workload.copy(dtype), time.process_time()
+    result = replace(result, verdict="right", reason="")
+    for same_batch, batch in zip(reference.batches, split.batches, strict=True):
+        expected = reference.step(same_batch)
+        split.reset()
+        start = time.process_time()
         try:
-            pipe = auto_pipeline(
-                split.model,
-                split.images,
-                {**split.inputs, "target": split.target},
-                devices=["cpu"] * RANKS,
-                loss_fn=split.loss_fn,
-                microbatches=microbatches,
-                copy_at_cuts=True,
-            )
-        except ValueError as error:
-            if microbatches and not has_statistics and "micro-batch" in str(error):
-                continue
-            raise
-        mixes = any(note.startswith(_ROWS_MIX) for note in pipe.plan.notes)
-        untraced = any(note.startswith(_RUNS_AS_IT_IS) for note in pipe.plan.notes)
-        if untraced or mixes == (microbatches is None):
-            break
-    return split, pipe, time.process_time() - start
+            loss = pipe.train_step(*batch.args, target=batch.target, **batch.kwargs)
+        except Exception as error:
+            traceback.print_exc()
+            if microbatches and isinstance(error, ValueError) and "micro-batch" in str(error):
+                raise _RowsMix from error
+            return replace(result, verdict="refused", reason=describe(error))
+        seconds = round(time.process_time() - start, 1)
+        if microbatches and _note(pipe.plan, _STANDS_FOR_BATCH):
+            raise _RowsMix
+
+        errors = _errors(loss, split.model, expected, reference.model)
+        worst = max(errors, key=errors.__getitem__)
+        result = replace(
+            result,
+            error=max(errors[worst], result.error or 0.0),
+            microbatches=[*result.microbatches, pipe.plan.microbatches],
+            seconds=[*result.seconds, seconds],
+            traces=[*result.traces, pipe.traces],
+            notes=list(dict.fromkeys([*result.notes, *pipe.plan.notes])),
+        )
+        if errors[worst] > TOLERANCES[dtype]:
+            reason = f"{worst} differs by {errors[worst]:.1e} in {result.dtype}"
+            return replace(result, verdict="wrong", reason=reason)
+        if result.verdict == "right":
+            verdict, reason = _assess(pipe.plan)
+            result = replace(result, verdict=verdict, reason=reason)
+    return result
+
+
+def _assess(plan: Plan) -> tuple[str, str]:
+    """The verdict on a step that gave the right answer, and the reason for it."""
+    if note := _note(plan, _RUNS_AS_IT_IS):
+        return "unsplit", note.partition("because ")[2].partition(". Times count")[0] or note
+    if len({stage.rank for stage in plan.stages if stage.parameters}) < RANKS:
+        return "unsplit", "a rank holds no parameter"
+    if plan.microbatches == 1:
+        return "serial", _note(plan, _ONE_MICROBATCH) or "the planner chose one micro-batch"
+    return "right", ""
+
+
+def _note(plan: Plan, start: str) -> str | None:
+    return next((note for note in plan.notes if note.startswith(start)), None)
+
+
+def _has_batch_statistics(workload: Workload) -> bool:
+    """Whether a batch norm runs in training mode. A frozen or unused one updates no mean."""
+    means = {n: b for n, b in workload.model.named_buffers() if n.endswith("running_mean")}
+    if not means:
+        return False
+    trial = workload.copy()
+    trial.step(trial.batches[0])
+    return any(not torch.equal(trial.model.get_buffer(name), mean) for name, mean in means.items())
 
 
 def _is_random(workload: Workload) -> bool:
+    """Whether it draws from torch's generator, whose numbers depend on how a batch is divided."""
     first, second = workload.copy(), workload.copy()
-    errors = _errors(first.step(), first.model, second.step(), second.model)
+    second.model.register_forward_pre_hook(_reseed)
+    losses = [twin.step(twin.batches[0]) for twin in (first, second)]
+    errors = _errors(losses[0], first.model, losses[1], second.model)
     return max(errors.values()) > TOLERANCES[torch.float32]
+
+
+def _reseed(*_: object) -> None:
+    torch.manual_seed(1)
 
 
 def _errors(loss: Tensor, model: nn.Module, expected: Tensor, reference: nn.Module) -> dict:

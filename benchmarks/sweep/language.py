@@ -13,6 +13,7 @@ from transformers.models.auto import modeling_auto as auto
 from benchmarks.sweep.configs import RECIPES, VOCABULARY, Recipe, shrink
 from benchmarks.sweep.workload import (
     ROWS,
+    Batch,
     Unbuildable,
     Workload,
     count_weights,
@@ -54,7 +55,7 @@ def _workload(task: str, kind: str, recipe: Recipe) -> Workload:
     inputs = _tokens(12, getattr(model.config.get_text_config(), "pad_token_id", None) or 0)
     if getattr(model.config, "is_encoder_decoder", False):
         inputs["labels"] = _tokens(10, 0)["labels"]
-    return Workload(f"{type(model).__name__} ({recipe.name})", model, inputs)
+    return Workload(f"{type(model).__name__} ({recipe.name})", model, [Batch(inputs)])
 
 
 def _tokens(length: int, pad: int) -> dict[str, Tensor]:

@@ -7,7 +7,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 VERDICTS = {
-    "right": "equal to the unsplit model, traced, and with parameters on every rank",
+    "right": "equal to the unsplit model, really split, and several micro-batches at every step",
+    "serial": "equal and really split, but a step has one micro-batch, so stages do not overlap",
+    "batchnorm": "equal and really split, but batch norm in training needs the whole batch",
     "unsplit": "equal, but not really split",
     "refused": "fxpipe raised an error",
     "wrong": "no error, and a different loss, gradient or buffer",
@@ -24,9 +26,10 @@ class Result:
     model: str = ""
     dtype: str = ""  # that decided the verdict
     error: float | None = None  # the largest relative difference
-    microbatches: int | None = None
+    microbatches: list[int] = field(default_factory=list)  # of each step
+    seconds: list[float] = field(default_factory=list)  # of processor time, for each step
+    traces: list[int] = field(default_factory=list)  # made by the end of each step
     notes: list[str] = field(default_factory=list)
-    plan_seconds: float | None = None  # of processor time, to trace and plan
 
     @property
     def group(self) -> str:

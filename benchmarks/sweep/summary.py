@@ -8,21 +8,29 @@ from collections.abc import Sequence
 
 from tabulate import tabulate
 
+from benchmarks.sweep.groups import is_held_out
 from benchmarks.sweep.results import VERDICTS, Result
 
 _FOLDERS = re.compile(r"(?<![\w.:/])(?:/[\w.@+-]+)+/(?=[\w.-])")
 
 
 def summarise(results: Sequence[Result]) -> str:
+    seen = [result for result in results if not is_held_out(result.name)]
+    held_out = [result for result in results if is_held_out(result.name)]
+    parts = {"Seen": seen, "Held out": held_out}
+    return "\n\n".join(f"## {title}\n\n{_section(part)}" for title, part in parts.items() if part)
+
+
+def _section(results: Sequence[Result]) -> str:
     groups = dict.fromkeys(result.group for result in results)
     rows = [_totals(group, [r for r in results if r.group == group]) for group in groups]
-    headers = ["Group", "Tried", *map(str.capitalize, VERDICTS), "Share right", "Micro-batched"]
+    headers = ["Group", "Right and overlaps", "Tried", *map(str.capitalize, VERDICTS), "Retraced"]
     parts = [
         tabulate([*rows, _totals("all", results)], headers, tablefmt="github"),
-        "Skipped cases do not count as tried. Micro-batched cases are those that are right with "
-        "more than one micro-batch.",
+        "Skipped cases do not count as tried, and the share leaves out batch norm in training. "
+        "Retraced cases were traced again for a later batch.",
     ]
-    for verdict in ("wrong", "refused", "timeout", "unsplit", "skipped"):
+    for verdict in ("wrong", "refused", "timeout", "unsplit", "serial", "batchnorm", "skipped"):
         if lines := [_line(result) for result in results if result.verdict == verdict]:
             parts += [f"### {verdict.capitalize()}: {VERDICTS[verdict]}", "\n".join(lines)]
     return "\n\n".join(parts)
@@ -31,9 +39,10 @@ def summarise(results: Sequence[Result]) -> str:
 def _totals(group: str, results: Sequence[Result]) -> list[object]:
     counts = Counter(result.verdict for result in results)
     tried = len(results) - counts["skipped"]
-    share = f"{counts['right'] / tried:.1%}" if tried else ""
-    overlapped = sum(r.verdict == "right" and r.microbatches != 1 for r in results)
-    return [group, tried, *(counts[verdict] for verdict in VERDICTS), share, overlapped]
+    counted = tried - counts["batchnorm"]
+    share = f"{counts['right'] / counted:.1%}" if counted else ""
+    retraced = sum(len(set(result.traces)) > 1 for result in results)
+    return [group, share, tried, *(counts[verdict] for verdict in VERDICTS), retraced]
 
 
 def _line(result: Result) -> str:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from benchmarks.sweep.workload import (
     ROWS,
+    Batch,
     Unbuildable,
     Workload,
     count_weights,
@@ -60,7 +61,7 @@ def _smallest(create: Callable[..., nn.Module], names: Iterable[str]) -> Workloa
 
 def _workload(name: str, model: nn.Module, side: int) -> Workload:
     images, target = torch.randn(ROWS, 3, side, side), torch.randint(CLASSES, (ROWS,))
-    return Workload(f"{name} at {side} px", model, {}, (images,), target, _loss)
+    return Workload(f"{name} at {side} px", model, [Batch({}, (images,), target)], _loss)
 
 
 def _loss(output: Any, target: Tensor) -> Tensor:

@@ -1,16 +1,19 @@
-"""A model with one batch, made repeatable so that two runs of it can be compared."""
+"""A model with its batches, made repeatable so that two runs of it can be compared."""
 
 from __future__ import annotations
 
 import copy
+import random
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils._pytree import tree_map_only
 
 ROWS = 3  # two micro-batches are then uneven, and one has a single row
 NOISE = re.compile("drop|jitter|noise|stochastic", re.IGNORECASE)
@@ -21,28 +24,46 @@ class Unbuildable(Exception):
 
 
 @dataclass
+class Batch:
+    kwargs: dict[str, Any]
+    args: tuple[Any, ...] = ()
+    target: Any = None  # for the workload's `loss_fn`
+
+    def to(self, dtype: torch.dtype) -> Batch:
+        def cast(tensor: Tensor) -> Tensor:
+            return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+        return Batch(*tree_map_only(Tensor, cast, (self.kwargs, self.args, self.target)))
+
+
+@dataclass
 class Workload:
     description: str
     model: nn.Module
-    inputs: dict[str, Tensor] = field(default_factory=dict)
-    images: tuple[Tensor, ...] = ()
-    target: Tensor | None = None
+    batches: list[Batch]  # one for each step
     loss_fn: Callable[..., Tensor] | None = None
 
-    def step(self) -> Tensor:
+    def step(self, batch: Batch) -> Tensor:
         """One forward and backward pass of the unsplit model."""
-        output = self.model(*self.images, **self.inputs)
-        loss = self.loss_fn(output, self.target) if self.loss_fn else output["loss"]
+        self.reset()
+        output = self.model(*batch.args, **batch.kwargs)
+        loss = self.loss_fn(output, batch.target) if self.loss_fn else output["loss"]
         loss.backward()
         return loss.detach()
+
+    def reset(self) -> None:
+        """Clears the gradients, and seeds the generators that a model's Python may draw from."""
+        self.model.zero_grad()
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(0)
 
     def copy(self, dtype: torch.dtype = torch.float32) -> Workload:
         """Shares nothing, since some models write to their inputs."""
         twin = copy.deepcopy(self)
         if dtype is torch.float32:
             return twin
-        images = tuple(image.to(dtype) for image in twin.images)
-        return replace(twin, model=twin.model.to(dtype), images=images)
+        batches = [batch.to(dtype) for batch in twin.batches]
+        return replace(twin, model=twin.model.to(dtype), batches=batches)
 
 
 def first_that_trains(builders: Iterable[Callable[[], Workload]]) -> Workload:
@@ -53,10 +74,11 @@ def first_that_trains(builders: Iterable[Callable[[], Workload]]) -> Workload:
             torch.manual_seed(0)
             workload = build()
             trial = workload.copy()
-            loss = trial.step()
-            gradients = [p.grad for p in trial.model.parameters() if p.grad is not None]
-            if not all(tensor.isfinite().all() for tensor in (loss, *gradients)):
-                raise Unbuildable("the loss or its gradient is not finite")
+            for batch in trial.batches:
+                loss = trial.step(batch)
+                gradients = [p.grad for p in trial.model.parameters() if p.grad is not None]
+                if not all(tensor.isfinite().all() for tensor in (loss, *gradients)):
+                    raise Unbuildable("the loss or its gradient is not finite")
         except Exception as error:
             failures.append(error)
         else:
