@@ -23,6 +23,7 @@ from torch.fx import Node
 
 from fxpipe.ir.graph import (
     LOSS,
+    AtenCall,
     CallSummary,
     OpaqueTarget,
     ancestors,
@@ -296,9 +297,14 @@ def _is_linear(op: CallSummary, variable: Sequence[bool]) -> bool:
     for step in op.steps:
         flags = [tensor.id in ids for tensor in step.inputs]
         if any(flags):
-            scales = step.name == "mul" and sum(flags) == 1
-            divides = step.name == "div" and flags[0] and sum(flags) == 1
-            if not (scales or divides or step.name in _LINEAR):
+            if not is_affine(step, flags):
                 return False
             ids.update(tensor.id for tensor in step.outputs)
     return True
+
+
+def is_affine(call: AtenCall, variable: Sequence[bool]) -> bool:
+    """Whether an ATen call is affine in the inputs that are marked as `variable`."""
+    scales = call.name == "mul" and sum(variable) == 1
+    divides = call.name == "div" and variable[0] and sum(variable) == 1
+    return scales or divides or call.name in _LINEAR

@@ -87,6 +87,10 @@ def _union_along_axis(first: Positions, second: Positions) -> Positions:
     return positions_of(np.concatenate([as_array(first), as_array(second)]))
 
 
+def contains(outer: Region, inner: Region) -> bool:
+    return union(outer, inner) == outer
+
+
 def overlap(first: Region, second: Region) -> bool:
     """Whether two regions have an element in common."""
     return all(map(_overlap_along_axis, first, second))

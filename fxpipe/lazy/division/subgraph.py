@@ -1,0 +1,45 @@
+"""The calls that some results depend on, and which of those are layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fxpipe.lazy.graph import Call, Value, calls_for
+
+
+class Subgraph:
+    """A *layer* applies a weight matrix to data. It and all before it belong in the stages."""
+
+    def __init__(self, results: Sequence[Value]) -> None:
+        self.results = [value for value in dict.fromkeys(results) if value.call]
+        self.calls = calls_for(self.results)
+        # Each call's outputs, with None for those that nothing reads.
+        self.outputs: dict[Call, list[Value | None]] = {
+            call: [None] * len(call.signature.outputs) for call in self.calls
+        }
+        for value in (*self.results, *(value for call in self.calls for value in call.inputs)):
+            if value.call:
+                self.outputs[value.call][value.index] = value
+
+        self.on_weights: set[Call] = set()  # they make a weight from others, as weight norm does
+        self.layers: list[Call] = []
+        for call in self.calls:
+            self._classify(call)
+        self.before_layers: set[Call] = set(self.layers)
+        for call in reversed(self.calls):
+            if call in self.before_layers:
+                self.before_layers.update(value.call for value in call.inputs if value.call)
+
+    def is_weight(self, value: Value) -> bool:
+        return value.weight is not None or value.call in self.on_weights
+
+    def _classify(self, call: Call) -> None:
+        weights = [value.meta.shape for value in call.inputs if self.is_weight(value)]
+        if not weights:
+            return
+        data = (value for value in call.inputs if not self.is_weight(value))
+        # A constant with a weight's shape is taken for a mask on it.
+        if all(v.constant is not None and v.meta.shape in ((), *weights) for v in data):
+            self.on_weights.add(call)
+        elif any(len(shape) > 1 for shape in weights):
+            self.layers.append(call)
