@@ -33,6 +33,10 @@ GROUPS = {
     "seq2seq": Group("language", "language_cases", ("seq2seq",), holds_out=False),
     "torchvision": Group("vision", "torchvision_cases", holds_out=False),
     "timm": Group("vision", "timm_cases", holds_out=False),
+    "packed": Group("packed", "packed_cases"),
+    "diffusion": Group("diffusion.cases", "diffusion_cases"),
+    "speech": Group("speech", "speech_cases"),
+    "detection": Group("detection", "detection_cases"),
 }
 
 
