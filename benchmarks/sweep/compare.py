@@ -49,9 +49,11 @@ def _compare(workload: Workload, dtype: torch.dtype, result: Result) -> Result:
         found = _run(workload, dtype, None, result)
         return replace(found, verdict="batchnorm") if found.verdict == "serial" else found
     try:
-        return _run(workload, dtype, 2, result)
+        found = _run(workload, dtype, 2, result)
     except _RowsMix:
-        return _run(workload, dtype, None, result)
+        found = _run(workload, dtype, None, result)
+    is_excused = workload.mixes and found.verdict in ("serial", "unsplit")
+    return replace(found, verdict="mixing") if is_excused else found
 
 
 def _run(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -56,6 +57,13 @@ class Recipe:
     grouped_heads: bool = True  # whether there may be fewer key heads than query heads
     fills: bool = False  # whether sizes that default to None get a value
     caches: bool = True
+    # Values that come before the rules, or functions of the old value. A key names a field at any
+    # depth, or one inside a part, as in "vision_config.depth".
+    sets: Mapping[str, Any] = field(default_factory=dict)
+
+    def within(self, part: str) -> Recipe:
+        own = {key.removeprefix(f"{part}."): self.sets[key] for key in self.sets if "." in key}
+        return replace(self, sets={**self.sets, **own})
 
 
 RECIPES = (
@@ -78,7 +86,10 @@ def shrink(config: PreTrainedConfig, recipe: Recipe, **extra: Any) -> PreTrained
     changed = {}
     for name, item in fields.items():
         if isinstance(item, PreTrainedConfig):
-            changed[name] = shrink(item, recipe)
+            changed[name] = shrink(item, recipe.within(name))
+        elif name in recipe.sets:
+            new = recipe.sets[name]
+            changed[name] = new(item) if callable(new) else like(item, new)
         elif (small := _shrink_field(name, item, recipe, depths)) != item:
             changed[name] = small
     if getattr(config, "is_encoder_decoder", False) and "decoder_start_token_id" not in fields:
@@ -86,6 +97,15 @@ def shrink(config: PreTrainedConfig, recipe: Recipe, **extra: Any) -> PreTrained
     if not recipe.caches:
         changed["use_cache"] = False
     return type(config)(**changed | extra)
+
+
+def like(old: Any, new: Any) -> Any:
+    """One number stands for each of several, as for a height and a width."""
+    if type(new) is int and isinstance(old, dict):
+        return dict.fromkeys(old, new)
+    if type(new) is int and isinstance(old, (list, tuple)):
+        return type(old)(new for _ in old)
+    return new
 
 
 def _is_cut_depth(name: str, item: Any, recipe: Recipe) -> bool:

@@ -37,6 +37,7 @@ GROUPS = {
     "diffusion": Group("diffusion.cases", "diffusion_cases"),
     "speech": Group("speech", "speech_cases"),
     "detection": Group("detection", "detection_cases"),
+    "vision-language": Group("vision_language.cases", "vision_language_cases"),
 }
 
 

@@ -10,6 +10,7 @@ VERDICTS = {
     "right": "equal to the unsplit model, really split, and several micro-batches at every step",
     "serial": "equal and really split, but a step has one micro-batch, so stages do not overlap",
     "batchnorm": "equal and really split, but batch norm in training needs the whole batch",
+    "mixing": "equal, but the unsplit model lets one row or document change another",
     "unsplit": "equal, but not really split",
     "refused": "fxpipe raised an error",
     "wrong": "no error, and a different loss, gradient or buffer",

@@ -42,6 +42,7 @@ class Workload:
     model: nn.Module
     batches: list[Batch]  # one for each step
     loss_fn: Callable[..., Tensor] | None = None
+    mixes: bool = False  # whether, unsplit, one row or document changes another's results
 
     def step(self, batch: Batch) -> Tensor:
         """One forward and backward pass of the unsplit model."""
