@@ -40,7 +40,7 @@ from benchmarks.sweep.workload import (
 )
 
 # The images in each row. The first batch has as many images as rows, but not one in each.
-COUNTS = ((1, 0, 2, 1), (0, 0, 2))
+COUNTS = ((1, 0, 2, 1), (2, 0, 0))
 SIZES = ((16, 16), (32, 16), (16, 24), (24, 32), (16, 32))  # taken in turn
 _TOKEN_FIELD = re.compile(
     r"(?!pad|bos|eos|decoder_start)([a-z]\w*?)(_token_(id|index)|(?<!layer)_id)"
@@ -110,7 +110,7 @@ def _collate(
     sizes: Iterator[tuple[int, int]],
 ) -> Batch:
     """Rows are padded, and only their words are scored."""
-    counts = [n if n in architecture.counts else architecture.counts[0] for n in counts]
+    counts = [n if n in architecture.counts else 1 for n in counts]
     mark = getattr(processor, "image_token", "") if architecture.mark is None else architecture.mark
     text = [
         f"{random_words(2)} {f'{mark} {random_words(1)} ' * n}{random_words(len(counts) + row % 3)}"

@@ -44,4 +44,6 @@ def _image_processor(kind: str, architecture: Architecture) -> BaseImageProcesso
         settings["size"] = AREAS
     if "image_seq_length" in defaults:
         settings["image_seq_length"] = architecture.image_tokens
-    return cls(**settings | architecture.images)
+    return cls(
+        **settings | {n: like(defaults.get(n), new) for n, new in architecture.images.items()}
+    )

@@ -38,7 +38,7 @@ class Architecture:
     images_class: str = ""
     image_tokens: int = PATCHES  # for each image or tile, where the processor must be told
     mark: str | None = None  # an image's place in a prompt, if that is not the image token
-    counts: range = range(3)  # the numbers of images that a row can have
+    counts: tuple[int, ...] = (0, 1, 2)  # the numbers of images that a row can have
     arguments: Callable[[Prompts, Images], Settings] = _nested  # of the processor, for a batch
     finish: Callable[[Settings], Settings] = dict  # completes what the processor returns
     loss_fn: Callable[..., Any] | None = None  # for a model that computes no loss
