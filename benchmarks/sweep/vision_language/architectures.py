@@ -289,7 +289,8 @@ ARCHITECTURES = {
     "muse_glimmer": _MUSE,
     "muse_spark": _MUSE,
     "nemotron_h_omni": Architecture(
-        config={"video_temporal_patch_size": 2, "max_img_size": 2 * SIDE}
+        config={"video_temporal_patch_size": 2, "max_img_size": 2 * SIDE},
+        images={"min_num_patches": 4, "max_num_patches": 48},
     ),
     "ovis2": Architecture(
         tokens={
