@@ -16,7 +16,7 @@ CPU rank the first call runs like that, and is watched to see whether later ones
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import FrameType
@@ -45,19 +45,40 @@ def _runs_user_code(node: Node) -> bool:
 
 
 class StageGenerators:
-    """Seeds one stage's random operations, and remembers how its user code draws."""
+    """Seeds one stage's random operations, and remembers how its user code draws.
 
-    def __init__(self, nodes: Sequence[Node], device: torch.device) -> None:
+    `user_code` and `attention` have the serial numbers of the random calls of those kinds.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        draws: bool,
+        has_opaque: bool,
+        user_code: Collection[int],
+        attention: Collection[int],
+    ) -> None:
         self._device = device
-        random = list(filter(is_random_node, nodes))  # only these have serial numbers
-        self.draws = bool(random)
-        self._has_opaque = any(isinstance(node.target, OpaqueModule) for node in nodes)
-        self._user_code = {info(node).serial for node in random if _runs_user_code(node)}
-        attention = (node for node in random if node.target is F.scaled_dot_product_attention)
-        self._attention = {info(node).serial for node in attention if device.type == "cpu"}
+        self.draws = draws
+        self._has_opaque = has_opaque
+        self._user_code = user_code
+        self._attention = attention if device.type == "cpu" else ()
         self._watched: set[int] = set()
         self._direct: set[int] = set()  # these use the default generator where no private one can
         self._saves_state = False
+
+    @classmethod
+    def of(cls, nodes: Sequence[Node], device: torch.device) -> StageGenerators:
+        """For a stage of a traced program."""
+        random = list(filter(is_random_node, nodes))  # only these have serial numbers
+        attention = (node for node in random if node.target is F.scaled_dot_product_attention)
+        return cls(
+            device,
+            draws=bool(random),
+            has_opaque=any(isinstance(node.target, OpaqueModule) for node in nodes),
+            user_code={info(node).serial for node in random if _runs_user_code(node)},
+            attention={info(node).serial for node in attention},
+        )
 
     def seeds_backward(self, threads_draw: bool) -> bool:
         """Whether the backward pass needs a seed. `threads_draw`: some stage draws in this step.

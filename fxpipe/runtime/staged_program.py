@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -21,10 +21,10 @@ from fxpipe.ir.sizes import SizePoint, depends_on_data, evaluate
 from fxpipe.kernels.signature import StridedSpec
 from fxpipe.opaque.module import OpaqueModule
 from fxpipe.ops.generators import StageGenerators
+from fxpipe.runtime.lowering.outline import Outline, StageOutline
+from fxpipe.runtime.lowering.ports import Links, Ports
 from fxpipe.runtime.side_effects.watchlist import EffectWatchlist
 from fxpipe.runtime.token_masks import TokenMasks
-
-Links = Mapping[int, Sequence[Node]]  # what a stage exchanges with each other stage
 
 
 @dataclass(eq=False)
@@ -46,17 +46,22 @@ class ProgramStage:
         return self.generate()
 
     @cached_property
-    def sends_gradients(self) -> Links:
-        return _needing_gradients(self.receives)
+    def ports(self) -> Ports:
+        inputs, outputs = self.segment.inputs, self.segment.outputs
+        trained = set(filter(_needs_gradient, (*inputs, *outputs)))
+        return Ports(inputs, outputs, self.receives, self.sends, self.joined, trained)
 
     @cached_property
-    def receives_gradients(self) -> Links:
-        return _needing_gradients(self.sends)
-
-    @cached_property
-    def differentiated(self) -> list[Node | MicrobatchInput]:
-        """Its inputs that need gradients."""
-        return list(filter(_needs_gradient, self.segment.inputs))
+    def outline(self) -> StageOutline:
+        return StageOutline(
+            self.index,
+            self.rank,
+            self.device,
+            self.segment.weights,
+            self.runs_user_code,
+            self.segment.stores,
+            broadcasts_results=bool(self.joined),
+        )
 
     @cached_property
     def runs_user_code(self) -> bool:
@@ -83,7 +88,7 @@ class ProgramStage:
 
     @cached_property
     def generators(self) -> StageGenerators:
-        return StageGenerators(self.segment.nodes, self.device)
+        return StageGenerators.of(self.segment.nodes, self.device)
 
 
 class StagedProgram:
@@ -122,7 +127,7 @@ class StagedProgram:
         self.links = {
             (stage.index, other): nodes
             for stage in self.stages
-            for other, nodes in (*stage.sends.items(), *stage.sends_gradients.items())
+            for other, nodes in (*stage.sends.items(), *stage.ports.sends_gradients.items())
         }
 
     def _connect(
@@ -177,46 +182,28 @@ class StagedProgram:
         return EffectWatchlist(self.program, self.stores)
 
     @cached_property
-    def has_effects(self) -> bool:
-        """Whether a step that fails within its stages may have changed anything."""
-        return self.program.stateful or any(map(has_effects, self.prologue.nodes))
-
-    @cached_property
-    def feeds_need_gradients(self) -> bool:
-        return any(_needs_gradient(feed) for feeds in self.feeds.values() for feed in feeds)
-
-    @cached_property
-    def stage_reads(self) -> list[str]:
-        """The weights that the stages read, in the order of their first use."""
-        return list(dict.fromkeys(name for stage in self.stages for name in stage.segment.weights))
-
-    @cached_property
-    def outside_reads(self) -> set[str]:
-        """The weights that the prologue or the tail reads, or that the model returns."""
-        returned = (str(node.target) for node in self.program.results if node.op == "get_attr")
-        return {*self.prologue.weights, *self.tail.weights, *returned}
-
-    @cached_property
-    def whole_outside_reads(self) -> set[str]:
-        """The same, with the name of the whole weight in place of each slice's."""
-        return set(map(self.program.trace.weights.whole, self.outside_reads))
-
-    @cached_property
-    def whole_reads(self) -> set[str]:
-        """All the weights that a step reads, whole or in part."""
-        return self.whole_outside_reads.union(
-            map(self.program.trace.weights.whole, self.stage_reads)
+    def outline(self) -> Outline:
+        program = self.program
+        returned = (str(node.target) for node in program.results if node.op == "get_attr")
+        return Outline(
+            stages=[stage.outline for stage in self.stages],
+            links=list(self.links),
+            weights=self.weights,
+            feeds_need_gradients=any(
+                _needs_gradient(feed) for feeds in self.feeds.values() for feed in feeds
+            ),
+            parts=program.trace.weights.parts,
+            outside_reads={*self.prologue.weights, *self.tail.weights, *returned},
+            stores=self.stores,
+            tail_stores=self.tail.stores,
+            has_effects=program.stateful or any(map(has_effects, self.prologue.nodes)),
+            opaque_writes={
+                name: stage.rank
+                for stage in self.stages
+                for call in stage.effectful_calls
+                for name in call.buffers
+            },
         )
-
-    @cached_property
-    def buffers_written_by_opaque_modules(self) -> dict[str, int]:
-        """The buffers that they may write, each with the rank on which that happens."""
-        return {
-            name: stage.rank
-            for stage in self.stages
-            for call in stage.effectful_calls
-            for name in call.buffers
-        }
 
 
 def spec_at(meta: TensorMeta, point: SizePoint) -> StridedSpec | None:
@@ -237,8 +224,3 @@ def _is_user_code(node: Node) -> bool:
 
 def _needs_gradient(key: Node | MicrobatchInput) -> bool:
     return value(key.node if isinstance(key, MicrobatchInput) else key).requires_grad
-
-
-def _needing_gradients(links: Links) -> Links:
-    trained = {stage: list(filter(_needs_gradient, nodes)) for stage, nodes in links.items()}
-    return {stage: nodes for stage, nodes in trained.items() if nodes}

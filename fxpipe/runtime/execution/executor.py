@@ -43,16 +43,21 @@ def execute(
                         else:
                             stage.backward(instruction, mailbox, state.retain_graph)
                 case ins.Send(route=route):
-                    group.send(instruction.peer, mailbox.pop(route), state.message_spec(route))
+                    if spec := state.message_spec(route):
+                        group.send(instruction.peer, mailbox.pop(route), spec)
                 case ins.PostRecv(route=route):
-                    posted[route] = group.recv(instruction.peer, state.message_spec(route))
+                    if spec := state.message_spec(route):
+                        posted[route] = group.recv(instruction.peer, spec)
                 case ins.WaitRecv(route=route):
-                    mailbox[route] = posted.pop(route)()
+                    if route in posted:
+                        mailbox[route] = posted.pop(route)()
                 case ins.WaitSends():
                     group.flush()
 
                 case ins.FetchParams():
                     parameters.fetch(instruction.routes, group)
+                case ins.FetchFeeds():
+                    state.fetch_feeds(group)
                 case ins.ReturnGrads():
                     parameters.return_gradients(instruction.routes, group)
                 case ins.SyncWeights():
@@ -60,7 +65,7 @@ def execute(
                 case ins.SyncBuffers():
                     placement.share_buffers(instruction.sources)
                 case ins.BroadcastResults():
-                    state.broadcast_results(instruction.results, group)
+                    state.broadcast_results(group)
                 case ins.BroadcastInputGrads():
                     state.broadcast_feed_grads(group)
                 case ins.RecvPythonState():
@@ -85,7 +90,8 @@ def execute(
                     assert_never(instruction)
         except Exception as error:
             if (served := _stage_served_by(instruction)) is not None:
-                error.add_note(f"While stage {served} ran on {state.staged.devices[served]}.")
+                device = state.executable.outline.stages[served].device
+                error.add_note(f"While stage {served} ran on {device}.")
             raise
 
 

@@ -17,10 +17,10 @@ from fxpipe.ir.graph import value
 from fxpipe.ir.sizes import evaluate
 from fxpipe.runtime.cached_program import PreparedCall
 from fxpipe.runtime.call import PipelineCall, explaining_batch_mismatch
-from fxpipe.runtime.execution.body import PipelinedBody
 from fxpipe.runtime.execution.loss import back_propagate_loss, scale_loss
 from fxpipe.runtime.execution.python_run import PythonRun
-from fxpipe.runtime.execution.step_state import StepState
+from fxpipe.runtime.execution.traced_body import TracedBody
+from fxpipe.runtime.execution.traced_state import TracedStepState
 from fxpipe.runtime.lowering.instructions import Executable, Phase
 from fxpipe.runtime.lowering.mode import CallMode
 from fxpipe.runtime.microbatches import Microbatches, dense
@@ -29,7 +29,7 @@ from fxpipe.runtime.replicas.averaging import GradientAverager
 from fxpipe.runtime.replicas.replica_batch import JoinedValues, ReplicaBatch
 from fxpipe.runtime.runners.runner import Runner
 from fxpipe.runtime.side_effects.retries import RetryPolicy
-from fxpipe.runtime.side_effects.user_code import UserCodeContext
+from fxpipe.runtime.side_effects.user_code import TracedUserCode
 
 _Values = dict[Node, Any]  # for this replica's whole batch
 
@@ -65,7 +65,7 @@ class PipelineStep:
         self._own_seed = call.seed.for_replica(shard.index) if shard else call.seed
 
         self._parameters = ParameterFetcher(
-            staged,
+            staged.program.trace.weights,
             executable,
             runner.placement,
             group=runner.pipeline_group,
@@ -74,7 +74,8 @@ class PipelineStep:
         averager = None
         if replicas:
             averager = GradientAverager(replicas, self._parameters, prepared.is_self_contained)
-        self._state = StepState(
+        self._state = TracedStepState(
+            staged,
             executable,
             runner.ranks,
             batches,
@@ -83,8 +84,8 @@ class PipelineStep:
             shard=shard,
             averager=averager,
         )
-        self._user_code = UserCodeContext(staged, executable, runner)
-        self._body = PipelinedBody(self._state, runner, self._user_code, prepared.is_self_contained)
+        self._user_code = TracedUserCode(staged, executable, runner)
+        self._body = TracedBody(self._state, runner, self._user_code, prepared.is_self_contained)
 
     @contextmanager
     def undone_on_failure(self, retries: RetryPolicy) -> Iterator[None]:
@@ -96,7 +97,7 @@ class PipelineStep:
             ):
                 yield
         except BaseException:
-            self._state.stages.clear()  # another attempt may need their activations' memory
+            self._state.release()  # another attempt may need their activations' memory
             raise
 
     def forward(self) -> dict[Node, Tensor]:
@@ -215,7 +216,7 @@ class PipelineStep:
 
         Autograd gives the tail's weights their gradients before the stages have committed theirs.
         """
-        weights, outside = self._parameters.traced, self._staged.whole_outside_reads
+        weights, outside = self._parameters.traced, self._staged.outline.whole_outside_reads
         early = (weight for name, weight in weights.items() if name in outside and weight.is_leaf)
         before = {w: None if w.grad is None else w.grad.clone() for w in early}
         try:

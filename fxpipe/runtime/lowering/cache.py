@@ -9,6 +9,7 @@ from fxpipe.partition.plan import Plan
 from fxpipe.runtime.lowering.instructions import Executable
 from fxpipe.runtime.lowering.lower import Deployment, lower
 from fxpipe.runtime.lowering.mode import CallMode
+from fxpipe.runtime.lowering.outline import Outline
 from fxpipe.runtime.params.placement import ParameterPlacement
 from fxpipe.runtime.staged_program import StagedProgram
 
@@ -23,27 +24,49 @@ class ExecutableCache:
         self._processes = processes
         self._owners = placement.owners
         self._programs = weakref.WeakKeyDictionary[StagedProgram, dict[Hashable, Executable]]()
+        self._lazy: dict[Hashable, Executable] = {}
 
     def get(
         self, staged: StagedProgram, plan: Plan, mode: CallMode, replicated: bool
     ) -> Executable:
+        """For a traced program, whose executables last as long as it does."""
+        self._check_owners()
+        known = self._programs.setdefault(staged, {})
+        return self._lowered(known, staged.outline, plan, mode, replicated)
+
+    def for_outline(self, outline: Outline, plan: Plan, mode: CallMode) -> Executable:
+        """For stages that are made anew in each call, and mostly look like earlier ones."""
+        self._check_owners()
+        return self._lowered(self._lazy, outline, plan, mode, replicated=False)
+
+    def _check_owners(self) -> None:
         if self._owners is not self._placement.owners:
             self._owners = self._placement.owners
             self._programs.clear()
-        known = self._programs.setdefault(staged, {})
-        key = id(plan), mode, replicated  # the executable keeps its plan alive
+            self._lazy.clear()
+
+    def _lowered(
+        self,
+        known: dict[Hashable, Executable],
+        outline: Outline,
+        plan: Plan,
+        mode: CallMode,
+        replicated: bool,
+    ) -> Executable:
+        # The executable keeps its plan alive.
+        key = id(plan), mode, replicated, len(outline.weights), len(outline.links)
         executable = known.pop(key, None)
-        if executable is None:
-            executable = lower(staged, plan, mode, self._deployment(staged, replicated))
+        if not (executable and (executable.outline is outline or executable.outline == outline)):
+            executable = lower(outline, plan, mode, self._deployment(outline, replicated))
         known[key] = executable  # as the most recent
         if len(known) > _CAPACITY:
             del known[next(iter(known))]
         return executable
 
-    def _deployment(self, staged: StagedProgram, replicated: bool) -> Deployment:
-        placement, traced = self._placement, staged.program.trace.weights
+    def _deployment(self, outline: Outline, replicated: bool) -> Deployment:
+        placement = self._placement
         return Deployment(
-            holders={name: placement.holders(traced.whole(name)) for name in staged.weights},
+            holders={name: placement.holders(outline.whole(name)) for name in outline.weights},
             processes=self._processes,
             replicated=replicated,
             sharded=placement.sharding is not None,

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from torch.fx import Node
-
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.schedule.actions import Action, ActionKind
 from fxpipe.runtime.lowering.mode import CallMode
+from fxpipe.runtime.lowering.outline import Outline
 
 _LISTED = 3  # names that a printed instruction shows
 
@@ -64,14 +63,6 @@ class WeightRoute(NamedTuple):
     def __str__(self) -> str:
         others = ", ".join(str(rank) for rank in self.destinations if rank != self.source)
         return f"{self.name} (rank {self.source} -> {others})"
-
-
-class StageResult(NamedTuple):
-    """One micro-batch's value of a node that the tail or the caller reads."""
-
-    stage: int
-    node: Node
-    microbatch: int
 
 
 class Keep(Enum):
@@ -190,6 +181,14 @@ class FetchParams:
 
 
 @dataclass(frozen=True, slots=True)
+class FetchFeeds:
+    """Sends and receives what the stages read of results that earlier steps left on one rank."""
+
+    def __str__(self) -> str:
+        return "FETCH_FEEDS"
+
+
+@dataclass(frozen=True, slots=True)
 class SyncWeights:
     """Sends the weights that traced code has written in a stage to all ranks that hold them."""
 
@@ -224,16 +223,16 @@ class AlignBuffers:
 class BroadcastResults:
     """Gives every rank the stages' results, since each process runs the tail."""
 
-    results: tuple[StageResult, ...]
+    stages: tuple[int, ...]
 
     def __str__(self) -> str:
-        stages = dict.fromkeys(f"stage {result.stage}" for result in self.results)
+        stages = (f"stage {stage}" for stage in self.stages)
         return f"BROADCAST_RESULTS of {_abridged(stages)}"
 
 
 @dataclass(frozen=True, slots=True)
 class BroadcastInputGrads:
-    """Gives every rank the gradients of the prologue's values, since each process runs it."""
+    """Gives the feeds' gradients to the ranks that hold them. All hold the prologue's values."""
 
     def __str__(self) -> str:
         return "BROADCAST_INPUT_GRADS"
@@ -270,6 +269,7 @@ Instruction = (
     | Unshard
     | Reshard
     | FetchParams
+    | FetchFeeds
     | SyncWeights
     | SyncBuffers
     | AlignBuffers
@@ -284,10 +284,10 @@ Instruction = (
 class Executable:
     """A plan, lowered for one mode of call. Printed, it is each rank's list of instructions."""
 
+    outline: Outline
     plan: Plan
     mode: CallMode
     ranks: tuple[Mapping[Phase, tuple[Instruction, ...]], ...]  # without the empty phases
-    results: tuple[StageResult, ...]  # in the order in which autograd sees them
     holders: Mapping[str, Sequence[int]]  # the ranks that have each weight without a fetch
     connections: frozenset[tuple[int, int]]  # each source rank, with each rank that it sends to
     recomputing_stages: frozenset[int]

@@ -20,6 +20,7 @@ from fxpipe.runtime.lowering.instructions import (
     BroadcastResults,
     Compute,
     Executable,
+    FetchFeeds,
     FetchParams,
     Instruction,
     Keep,
@@ -30,7 +31,6 @@ from fxpipe.runtime.lowering.instructions import (
     ReturnGrads,
     Send,
     SendPythonState,
-    StageResult,
     SyncBuffers,
     SyncWeights,
     Unshard,
@@ -39,7 +39,7 @@ from fxpipe.runtime.lowering.instructions import (
 )
 from fxpipe.runtime.lowering.message_order import MessageOrder
 from fxpipe.runtime.lowering.mode import CallMode
-from fxpipe.runtime.staged_program import StagedProgram
+from fxpipe.runtime.lowering.outline import Outline
 
 
 @dataclass(frozen=True)
@@ -52,22 +52,22 @@ class Deployment:
     sharded: bool = False  # FSDP
 
 
-def lower(staged: StagedProgram, plan: Plan, mode: CallMode, deployment: Deployment) -> Executable:
+def lower(outline: Outline, plan: Plan, mode: CallMode, deployment: Deployment) -> Executable:
     """Every rank's instructions for one call. All processes of a pipeline get the same result."""
-    lists = _Lists(staged, plan, mode, deployment)
+    lists = _Lists(outline, plan, mode, deployment)
     for add_instructions in PASSES:
         add_instructions(lists)
     actions = (action for rank in plan.actions for action in rank)
     return Executable(
+        outline=outline,
         plan=plan,
         mode=mode,
         ranks=tuple(
             {phase: tuple(items) for phase, items in phases.items() if items}
             for phases in lists.ranks
         ),
-        results=lists.results,
         holders=deployment.holders,
-        connections=weight_routes.connections(staged, deployment.holders, len(plan.actions)),
+        connections=weight_routes.connections(outline, deployment.holders, len(plan.actions)),
         recomputing_stages=recomputing_stages(plan.actions),
         deferring_stages=frozenset(a.stage for a in actions if a.kind is ActionKind.WEIGHT_GRAD),
     )
@@ -77,20 +77,14 @@ class _Lists:
     """The lists that the passes are building, and what they are built from."""
 
     def __init__(
-        self, staged: StagedProgram, plan: Plan, mode: CallMode, deployment: Deployment
+        self, outline: Outline, plan: Plan, mode: CallMode, deployment: Deployment
     ) -> None:
-        self.staged = staged
+        self.outline = outline
         self.plan = plan
         self.mode = mode
         self.deployment = deployment
         self.crosses_processes = deployment.processes and len(plan.actions) > 1
         self.schedules = _schedules_by_phase(plan.actions, mode)
-        self.results = tuple(
-            StageResult(stage.index, node, microbatch)
-            for stage in staged.stages
-            for microbatch in range(plan.microbatches)
-            for node in stage.joined
-        )
         self.ranks: list[dict[Phase, list[Instruction]]] = [
             {phase: [] for phase in Phase} for _ in plan.actions
         ]
@@ -140,7 +134,7 @@ def add_messages(lists: _Lists) -> None:
     plan = lists.plan
     seconds = [stage.seconds for stage in plan.stages]
     for phase, schedule in lists.schedules.items():
-        order = MessageOrder(schedule, plan.ranks, lists.staged.links, seconds)
+        order = MessageOrder(schedule, plan.ranks, lists.outline.links, seconds)
         for rank, phases in enumerate(lists.ranks):
             phases[phase] = order.insert(rank, phases[phase])
         # A process goes on, and waits for its sends at its next transfer or at the commit.
@@ -150,14 +144,14 @@ def add_messages(lists: _Lists) -> None:
 
 def add_python_state_sync(lists: _Lists) -> None:
     """Side effects of opaque modules go from stage to stage, unless the stages overlap."""
-    staged = lists.staged
-    if not (lists.crosses_processes and staged.has_effects and lists.plan.microbatches == 1):
+    outline = lists.outline
+    if not (lists.crosses_processes and outline.has_effects and lists.plan.microbatches == 1):
         return
     kinds = ActionKind.FORWARD, ActionKind.BACKWARD, ActionKind.INPUT_GRAD
     for items in lists.schedule_lists():
         for index, compute in reversed(_computes(items)):
             action = compute.action
-            if action.kind in kinds and staged.stages[action.stage].runs_user_code:
+            if action.kind in kinds and outline.stages[action.stage].runs_user_code:
                 items.insert(_after_sends(items, index), SendPythonState(action))
                 items.insert(index, RecvPythonState(action))
 
@@ -166,24 +160,30 @@ def add_parameter_fetch(lists: _Lists) -> None:
     """Weights go to the other processes that read them, and their gradients come back."""
     if not lists.crosses_processes:
         return
-    staged, holders = lists.staged, lists.deployment.holders
-    fetches = weight_routes.fetches(staged, holders)
+    outline, holders = lists.outline, lists.deployment.holders
+    fetches = weight_routes.fetches(outline, holders)
     lists.append_transfers(Phase.BEFORE_SCHEDULE, FetchParams, fetches)
     if lists.mode.has_backward:
-        returns = weight_routes.gradient_returns(staged, holders)
+        returns = weight_routes.gradient_returns(outline, holders)
         lists.append_transfers(Phase.AFTER_BACKWARD, ReturnGrads, returns)
+
+
+def add_feed_fetch(lists: _Lists) -> None:
+    """What an earlier evaluation of a lazy call has left on one rank goes to those that read it."""
+    if lists.crosses_processes and lists.outline.has_remote_feeds:
+        lists.append(Phase.BEFORE_SCHEDULE, FetchFeeds())
 
 
 def add_buffer_sync(lists: _Lists) -> None:
     """What the stages have written reaches the other processes and replicas."""
-    staged = lists.staged
-    by_opaque_modules = staged.buffers_written_by_opaque_modules
+    outline = lists.outline
+    by_opaque_modules = outline.opaque_writes
     if lists.crosses_processes:
-        writes = weight_routes.write_backs(staged, lists.deployment.holders)
+        writes = weight_routes.write_backs(outline, lists.deployment.holders)
         lists.append_transfers(Phase.AFTER_SCHEDULE, SyncWeights, writes)
         if by_opaque_modules:
             lists.append(Phase.AFTER_SCHEDULE, SyncBuffers(by_opaque_modules))
-    written = frozenset(by_opaque_modules).union(*(s.segment.stores for s in staged.stages))
+    written = frozenset(by_opaque_modules).union(*(s.stores for s in outline.stages))
     if lists.deployment.replicated and written:
         may_resize = bool(by_opaque_modules)
         lists.append(Phase.AFTER_SCHEDULE, AlignBuffers(written, may_resize))
@@ -193,9 +193,9 @@ def add_broadcasts(lists: _Lists) -> None:
     """Every process runs the prologue and the tail, and so needs what the stages give them."""
     if not lists.crosses_processes:
         return
-    if lists.results:
-        lists.append(Phase.AFTER_SCHEDULE, BroadcastResults(lists.results))
-    if lists.mode.has_backward and lists.staged.feeds_need_gradients:
+    if stages := tuple(stage.index for stage in lists.outline.stages if stage.broadcasts_results):
+        lists.append(Phase.AFTER_SCHEDULE, BroadcastResults(stages))
+    if lists.mode.has_backward and lists.outline.feeds_need_gradients:
         lists.append(Phase.AFTER_BACKWARD, BroadcastInputGrads())
 
 
@@ -230,6 +230,7 @@ PASSES = (
     add_messages,
     add_python_state_sync,
     add_parameter_fetch,
+    add_feed_fetch,
     add_buffer_sync,
     add_broadcasts,
     add_gradient_reduction,

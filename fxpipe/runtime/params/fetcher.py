@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from fxpipe import ops
 from fxpipe._torch.devices import move
 from fxpipe.comm.group import Group
+from fxpipe.ir.graph import TracedWeights
 from fxpipe.kernels.signature import StridedSpec
 from fxpipe.runtime.lowering.instructions import Executable, WeightRoute
+from fxpipe.runtime.lowering.outline import StageOutline
 from fxpipe.runtime.params.fsdp import GradientUsage
 from fxpipe.runtime.params.gradients import ALL_ROWS, GradientAccumulator
 from fxpipe.runtime.params.placement import ParameterPlacement
 from fxpipe.runtime.params.transfers import Transfer, exchange
-from fxpipe.runtime.staged_program import ProgramStage, StagedProgram
 
 
 class ParameterFetcher:
@@ -31,15 +32,15 @@ class ParameterFetcher:
 
     def __init__(
         self,
-        staged: StagedProgram,
+        weights: TracedWeights,
         executable: Executable,
         placement: ParameterPlacement,
         group: Group | None,
         accumulate_in_place: bool,
     ) -> None:
-        self.staged = staged
+        self.outline = executable.outline
         self.placement = placement
-        self.traced = staged.program.trace.weights  # the model's own tensors
+        self.traced = weights  # the model's own tensors
         self.gradients: dict[str, GradientAccumulator] = {}  # of weights held here, by whole name
         self.usage: GradientUsage | None = None  # under FSDP
         self._holders = executable.holders
@@ -49,7 +50,7 @@ class ParameterFetcher:
         self._weights = self.traced  # `unshard` replaces them by gathered ones
         self._fetched: dict[str, Tensor] = {}
         self._fetched_gradients: dict[str, GradientAccumulator] = {}
-        self._written: dict[ProgramStage, Mapping[str, Tensor]] = {}  # with the stage's weights
+        self._written: dict[str, Tensor] = {}  # the stages' copies of the weights that they write
 
     # Reading weights
 
@@ -59,7 +60,7 @@ class ParameterFetcher:
         if again:
             sharding.reopen()
         else:
-            self._weights, self.usage = sharding.open(self._weights, self.staged.stores)
+            self._weights, self.usage = sharding.open(self._weights, self.outline.stores)
 
     def reshard(self) -> None:
         assert self.placement.sharding
@@ -70,20 +71,19 @@ class ParameterFetcher:
         transfers = [self._weight_transfer(route) for route in routes]
         self._fetched = exchange(group, "weights", transfers, wait=False)
 
-    def for_stage(self, stage: ProgramStage, context: ops.StageContext) -> dict[str, Tensor]:
+    def for_stage(self, stage: StageOutline, context: ops.StageContext) -> dict[str, Tensor]:
         """The tensors that one stage uses as its weights. Call it in the order of the stages."""
-        staged, found = self.staged, {}
-        for name in stage.segment.weights:
+        outline, found = self.outline, {}
+        for name in stage.weights:
             source = self._fetched[name] if name in self._fetched else self._weights[name]
             # A stage may read its weights again for the backward pass, after the tail has written.
-            weight = move(source.detach(), stage.device, copy=name in staged.tail.stores)
-            if self._has_backward and staged.weights[name].requires_grad:
+            weight = move(source.detach(), stage.device, copy=name in outline.tail_stores)
+            if self._has_backward and outline.weights[name].requires_grad:
                 weight = nn.Parameter(weight)
                 accumulator, rows = self._accumulator(name)
                 accumulator.add_reader(context, weight, rows)
             found[name] = weight
-        if stage.segment.stores:
-            self._written[stage] = found
+        self._written.update((name, found[name]) for name in stage.stores)
         return found
 
     def for_all_ranks(self, names: Collection[str]) -> dict[str, Tensor]:
@@ -95,7 +95,9 @@ class ParameterFetcher:
             routes = [WeightRoute(name, holders[name][0], everyone) for name in held_once]
             transfers = [self._weight_transfer(route) for route in routes]
             for name, tensor in exchange(self._group, "weights", transfers).items():
-                found[name] = tensor.clone().requires_grad_(self.staged.weights[name].requires_grad)
+                found[name] = tensor.clone().requires_grad_(
+                    self.outline.weights[name].requires_grad
+                )
         sharding = self.placement.sharding
         for name in names:
             if name not in found:
@@ -108,10 +110,10 @@ class ParameterFetcher:
 
     def written_buffers(self) -> Iterator[Tensor]:
         """The model's tensors, other than parameters, that this step may write."""
-        for name in self.staged.stores:
+        for name in self.outline.stores:
             if not isinstance(self.traced[name], nn.Parameter):
                 yield self.traced[name]
-        for name in self.staged.buffers_written_by_opaque_modules:
+        for name in self.outline.opaque_writes:
             yield self.placement.model.get_buffer(name)
 
     def keep_writes(self, names: Iterable[str], copies: Mapping[str, Tensor]) -> None:
@@ -121,12 +123,11 @@ class ParameterFetcher:
                 self._weights[name].detach().copy_(copies[name].detach())
 
     def keep_stage_writes(self) -> None:
-        for stage, weights in self._written.items():
-            self.keep_writes(stage.segment.stores, weights)
+        self.keep_writes(self._written, self._written)
 
     def sync_written(self, routes: Iterable[WeightRoute], group: Group) -> None:
         """Sends what this process's stages have written to the other holders, and takes theirs."""
-        own = {n: w[n] for stage, w in self._written.items() for n in stage.segment.stores}
+        own = self._written
         transfers = [self._transfer(route.name, route, own.get(route.name)) for route in routes]
         received = exchange(group, "buffers", transfers)
         self.keep_writes(received, received)
@@ -178,7 +179,7 @@ class ParameterFetcher:
         """The sharded weights that got no gradient. None if code outside the stages reads one."""
         assert self.placement.sharding
         names = self.placement.sharding.trained()
-        if not self.staged.whole_outside_reads.isdisjoint(names):
+        if not self.outline.whole_outside_reads.isdisjoint(names):
             return None
         used = {name for name, each in self.gradients.items() if each.total is not None}
         return frozenset(names - used)
@@ -187,9 +188,9 @@ class ParameterFetcher:
         """One for each trained weight held here, even if only other processes' stages read it."""
         if not self._has_backward:
             return
-        for name in self.staged.stage_reads:
+        for name in self.outline.stage_reads:
             whole = self._weights.whole(name)
-            is_trained_here = self.staged.weights[name].requires_grad and self._is_held(name)
+            is_trained_here = self.outline.weights[name].requires_grad and self._is_held(name)
             if is_trained_here and whole not in self.gradients:
                 self.gradients[whole] = GradientAccumulator(self._weights[whole])
 
@@ -213,6 +214,6 @@ class ParameterFetcher:
         return self._transfer(route.name, route, weight)
 
     def _transfer(self, key: Hashable, route: WeightRoute, tensor: Tensor | None) -> Transfer:
-        meta = self.staged.weights[route.name]
+        meta = self.outline.weights[route.name]
         spec = StridedSpec(meta.shape, meta.stride, meta.dtype)  # type: ignore[arg-type]
         return Transfer(key, route.source, route.destinations, spec, tensor)

@@ -58,7 +58,7 @@ def find_buckets(
         weight = traced[name]
         if placement.owners.get(name) != rank or not weight.requires_grad:
             return False
-        if name in staged.whole_outside_reads or (sharding and name in sharding.names):
+        if name in staged.outline.whole_outside_reads or (sharding and name in sharding.names):
             return False
         # To catch up on earlier steps, the mean replaces `.grad`, which a hook would not see.
         return not replicas.unsynced or (weight.is_leaf and not compat.has_gradient_hooks(weight))
@@ -132,7 +132,7 @@ class GradientAverager:
             return False
         if not self._self_contained:
             return True
-        read, late = self._parameters.staged.whole_reads, self._late_weights()
+        read, late = self._parameters.outline.whole_reads, self._late_weights()
         return any(name in read or weight.grad is not None for name, weight in late.items())
 
     def average_late(self) -> Irregular | None:

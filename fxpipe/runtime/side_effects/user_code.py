@@ -28,21 +28,62 @@ from fxpipe.runtime.staged_program import StagedProgram
 
 
 class UserCodeContext:
-    """The contexts around one step, its backward pass, and each pass through its schedule."""
+    """The context around each pass through one step's schedule."""
 
-    def __init__(self, staged: StagedProgram, executable: Executable, runner: Runner) -> None:
-        self._staged = staged
+    def __init__(self, executable: Executable, runner: Runner) -> None:
+        stages = executable.outline.stages
         self._runner = runner
-        self._microbatches = executable.plan.microbatches
-        self._has_user_code = any(stage.runs_user_code for stage in staged.stages)
+        self._has_user_code = any(stage.runs_user_code for stage in stages)
         self._recomputes = any(
-            staged.stages[index].rank in runner.ranks for index in executable.recomputing_stages
+            stages[index].rank in runner.ranks for index in executable.recomputing_stages
         )
         self._attention_backends = compat.attention_backends()
         self._journal: EffectJournal | None = None
-        self._retries: RetryPolicy | None = None
         # As the forward pass found it, for recomputation, which may come much later.
         self._original_caller: CallerContext | None = None
+
+    @contextmanager
+    def schedule_pass(self, state: StepState, phase: Phase) -> Iterator[None]:
+        """Surrounds one pass through the schedule."""
+        with ExitStack() as stack:
+            # Recomputation must draw the same masks, and threads may undo each other's choices.
+            if self._recomputes or self._has_user_code:
+                stack.enter_context(sdpa_kernel(self._attention_backends))
+            if self._has_user_code:
+                self._watch(stack, state, phase)
+                stack.enter_context(self._passing_caller_context(state))
+            yield
+
+    def _watch(self, stack: ExitStack, state: StepState, phase: Phase) -> None:
+        """Adds what observes the stages' side effects, if they can have any."""
+
+    @contextmanager
+    def _passing_caller_context(self, state: StepState) -> Iterator[None]:
+        caller = CallerContext()
+        if self._recomputes and self._original_caller is None:
+            self._original_caller = CallerContext(frozen=True)
+        scopes = CallScopes(
+            forward=partial(_scope, caller),
+            recompute=partial(_scope, self._original_caller or caller),
+            backward=partial(_scope, caller, self._journal),
+        )
+        for stage in state.stages.values():
+            if stage.definition.outline.runs_user_code:
+                stage.scopes = scopes
+        try:
+            yield
+        finally:
+            caller.deliver()
+
+
+class TracedUserCode(UserCodeContext):
+    """Adds the contexts around a traced step and its backward pass, for its side effects."""
+
+    def __init__(self, staged: StagedProgram, executable: Executable, runner: Runner) -> None:
+        super().__init__(executable, runner)
+        self._staged = staged
+        self._microbatches = executable.plan.microbatches
+        self._retries: RetryPolicy | None = None
 
     @contextmanager
     def journaled(
@@ -67,7 +108,7 @@ class UserCodeContext:
             adds_to_earlier_gradients = accumulates_in_place and any(
                 weight.is_leaf and weight.grad is not None for weight in trace.weights.values()
             )
-            can_undo = self._journal is not None or not staged.has_effects
+            can_undo = self._journal is not None or not staged.outline.has_effects
             retries.begin_step(self._journal, can_undo and not adds_to_earlier_gradients)
             yield
 
@@ -85,23 +126,10 @@ class UserCodeContext:
                 stack.enter_context(self._retries.after_the_call(self._journal))
             yield
 
-    @contextmanager
-    def schedule_pass(self, state: StepState, phase: Phase) -> Iterator[None]:
-        """Surrounds one pass through the schedule."""
-        with ExitStack() as stack:
-            # Recomputation must draw the same masks, and threads may undo each other's choices.
-            if self._recomputes or self._has_user_code:
-                stack.enter_context(sdpa_kernel(self._attention_backends))
-            if self._has_user_code:
-                if self._journal:
-                    self._watch(stack, self._journal, state, phase)
-                stack.enter_context(self._passing_caller_context(state))
-            yield
-
-    def _watch(
-        self, stack: ExitStack, journal: EffectJournal, state: StepState, phase: Phase
-    ) -> None:
+    def _watch(self, stack: ExitStack, state: StepState, phase: Phase) -> None:
         """Records what the stages write, and at the end of the pass, checks it and shares it."""
+        if not (journal := self._journal):
+            return
         group = self._runner.pipeline_group
         stack.enter_context(journal.recording())
         if group is not None and group.size > 1 and journal.watchlist.stages_have_effects:
@@ -129,24 +157,6 @@ class UserCodeContext:
         finally:
             state.python_state = None
         sync.exchange()
-
-    @contextmanager
-    def _passing_caller_context(self, state: StepState) -> Iterator[None]:
-        caller = CallerContext()
-        if self._recomputes and self._original_caller is None:
-            self._original_caller = CallerContext(frozen=True)
-        scopes = CallScopes(
-            forward=partial(_scope, caller),
-            recompute=partial(_scope, self._original_caller or caller),
-            backward=partial(_scope, caller, self._journal),
-        )
-        for stage in state.stages.values():
-            if stage.definition.runs_user_code:
-                stage.scopes = scopes
-        try:
-            yield
-        finally:
-            caller.deliver()
 
 
 @contextmanager

@@ -38,13 +38,13 @@ def tied_language_model(schedule, recompute=False):
 
 
 def in_threads(staged, plan, mode):
-    return lower(staged, plan, mode, Deployment(dict.fromkeys(staged.weights, (0, 1))))
+    return lower(staged.outline, plan, mode, Deployment(dict.fromkeys(staged.weights, (0, 1))))
 
 
 def in_processes(staged, plan, mode, **flags):
     owners = {name: (stage.rank,) for stage in plan.stages for name in stage.parameters}
     holders = {name: owners.get(name, (0, 1)) for name in staged.weights}
-    return lower(staged, plan, mode, Deployment(holders, processes=True, **flags))
+    return lower(staged.outline, plan, mode, Deployment(holders, processes=True, **flags))
 
 
 def only(kind, instructions):

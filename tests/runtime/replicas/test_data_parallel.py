@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from fxpipe import auto_pipeline
 from fxpipe._torch.remote_parameters import is_remote
-from fxpipe.runtime.execution.step_state import StepState
+from fxpipe.runtime.execution.traced_state import TracedStepState
 from fxpipe.runtime.params.dtensors import local_tensor
 from tests.compare import assert_close, assert_same_state, assert_same_weights, spread, square
 from tests.models import WIDTH, Language, Layer, Net, itself, rows, tokens
@@ -391,7 +391,7 @@ def drop_a_loss(device):
 
 
 def is_state_of(item, pipe):
-    return type(item) is StepState and item.executable is pipe.instructions()
+    return type(item) is TracedStepState and item.executable is pipe.instructions()
 
 
 def test_a_loss_that_is_never_back_propagated_frees_its_activations(device):
