@@ -10,7 +10,8 @@ from __future__ import annotations
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
 from types import CellType, FrameType
@@ -250,6 +251,82 @@ def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     if not (weight.is_contiguous() or weight.t().is_contiguous()):
         weight = weight.contiguous()
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+# Recording calls below autograd, where composite operators are still whole
+
+_Key = _C.DispatchKey
+_AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU"}
+
+below_autograd = _C._AutoDispatchBelowADInplaceOrView
+# Inside it, views share their base's version counter, and writes advance it.
+tracking_views = partial(_C._SetExcludeDispatchKeyGuard, _Key.ADInplaceOrView, False)
+without_subclass_functions = _C.DisableTorchFunctionSubclass
+disabled_torch_function = _C._disabled_torch_function_impl
+push_dispatch_mode, pop_dispatch_mode = (
+    _C._push_on_torch_dispatch_stack,
+    _C._pop_torch_dispatch_stack,
+)
+make_wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass
+refuse_data_pointer = _C._set_throw_on_mutable_data_ptr
+has_storage: Callable[[Tensor], bool] = _C._has_storage
+
+
+def aten(name: str) -> OpOverload:
+    """The operator named as in `add.Tensor` or `_to_copy`. Kernels' names are private too."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor whose autograd history a view shares, or else the tensor itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether an operator is written in terms of others."""
+    return _C._dispatch_has_kernel_for_dispatch_key(op.name(), _Key.CompositeImplicitAutograd)
+
+
+def decompose(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Runs a composite operator's own kernel. `op.decompose` prefers the compiler's version."""
+    return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def has_autocast_kernel(op: OpOverload, device_type: str) -> bool:
+    key = _AUTOCAST_KEYS.get(device_type, "AutocastPrivateUse1")
+    return _C._dispatch_has_kernel_for_dispatch_key(op.name(), getattr(_Key, key))
+
+
+def set_geometry(wrapper: Tensor, shape: Any, stride: Any, offset: int) -> None:
+    """Changes the sizes and strides of a tensor that has no data."""
+    with without_dispatch_modes(), _C._IncludeDispatchKeyGuard(_Key.Meta):
+        wrapper.as_strided_(shape, stride, offset)
+
+
+class DispatchState:
+    """This thread's modes, dispatch keys and saved-tensor hooks, as they are now."""
+
+    def __init__(self) -> None:
+        self._keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+        self._inference = torch.is_inference_mode_enabled()
+        self._depths = dispatch_depth(), _C._len_torch_function_stack()
+        self._hooks = saved_tensor_hooks()
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Suspends whatever has been turned on since."""
+        autograd = _C._autograd
+        with ExitStack() as stack:
+            while dispatch_depth() > self._depths[0]:
+                stack.callback(push_dispatch_mode, pop_dispatch_mode(None))
+            while _C._len_torch_function_stack() > self._depths[1]:
+                stack.callback(_C._push_on_torch_function_stack, _C._pop_torch_function_stack())
+            while (hooks := saved_tensor_hooks()) not in (None, self._hooks):
+                autograd._pop_saved_tensors_default_hooks()
+                stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+            with torch.inference_mode(self._inference), _C._ForceDispatchKeyGuard(*self._keys):
+                yield
 
 
 # Autograd

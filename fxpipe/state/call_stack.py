@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator
+from functools import cache
 from types import CodeType, FrameType, TracebackType
 
 from fxpipe.ir.graph import SourceLine
@@ -14,6 +15,14 @@ _MODEL_ENTRY = "call_model"  # the tracer's function above which lies the caller
 
 def current_line() -> SourceLine | None:
     """The innermost running line of the model's own code."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:  # lazy execution asks at every call, so the usual case reads little of a frame
+        code = frame.f_code
+        if _is_model_file(code.co_filename):
+            return SourceLine(code.co_filename, frame.f_lineno, code.co_name)
+        if code.co_name == _MODEL_ENTRY:
+            break
+        frame = frame.f_back
     return _model_line(_stack())
 
 
@@ -78,8 +87,13 @@ def _model_line(lines: Iterable[tuple[CodeType, int]]) -> SourceLine | None:
         if file.startswith(FXPIPE_FOLDER):
             if code.co_name == _MODEL_ENTRY:
                 break
-        elif not file.startswith((TORCH_FOLDER, "<")) and not is_stdlib_code(file):
+        elif _is_model_file(file):
             return SourceLine(file, number, code.co_name)
         elif fallback is None and code.co_name == "forward":
             fallback = SourceLine(file, number, code.co_name)
     return fallback
+
+
+@cache
+def _is_model_file(file: str) -> bool:
+    return not file.startswith((FXPIPE_FOLDER, TORCH_FOLDER, "<")) and not is_stdlib_code(file)

@@ -1,0 +1,233 @@
+"""The torch functions that look at a tensor without a call to an operator, as `tolist` does."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fxpipe._torch import compat
+from fxpipe._torch.remote_parameters import RemoteParameter
+from fxpipe.lazy.graph import Value, calls_for
+from fxpipe.lazy.recording.aliasing import TensorState
+from fxpipe.lazy.recording.dispatch import RecordingMode
+from fxpipe.lazy.recording.signatures import describe
+from fxpipe.lazy.recording.tensor import LazyTensor
+from fxpipe.lazy.recording.tracker import ValueTracker
+
+Handler = Callable[..., Any]  # takes the tracker, the function, and the function's arguments
+_HANDLERS: dict[Any, Handler] = {}
+
+
+class PythonCallMode(TorchFunctionMode):
+    """Answers those functions, and lets all others through to the `RecordingMode`."""
+
+    def __init__(self, tracker: ValueTracker, below: RecordingMode) -> None:
+        super().__init__()
+        self._tracker = tracker
+        self._below = below
+        self._device_type = tracker.builder.device.type
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (handler := _HANDLERS.get(func)) is not None:
+            func = partial(handler, self._tracker, func)
+        self._below.autocasts = torch.is_autocast_enabled(self._device_type)
+        for kind in types:
+            if issubclass(kind, RemoteParameter):  # which refuses to be used, but is only named
+                with compat.without_subclass_functions():
+                    return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+
+def _handles(*functions: Any) -> Callable[[Handler], Handler]:
+    def add(handler: Handler) -> Handler:
+        _HANDLERS.update(dict.fromkeys(functions, handler))
+        return handler
+
+    return add
+
+
+def _getters(*names: str) -> list[Any]:
+    return [getattr(Tensor, name).__get__ for name in names]
+
+
+# Values
+
+
+@_handles(
+    Tensor.tolist, Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__bool__,
+    Tensor.item, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.__complex__,
+)  # fmt: skip
+def _read(tracker: ValueTracker, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if tracker.is_lazy(tensor):
+        (tensor,) = tracker.read([tensor])
+    elif not compat.is_functorch_wrapper(tensor) and type(tensor) is Tensor:
+        with compat.without_dispatch_modes():
+            return func(tensor, *args, **kwargs)
+    with tracker.builder.paused():
+        return func(tensor, *args, **kwargs)
+
+
+@_handles(Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+def _share(tracker: ValueTracker, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Whoever gets the memory may write to it unseen."""
+    is_lazy = tracker.is_lazy(tensor)
+    if is_lazy:
+        (tensor,) = tracker.read([tensor])
+    else:
+        tracker.real.release(tensor)
+    with tracker.builder.paused():
+        return func(tensor.clone() if is_lazy else tensor, *args, **kwargs)
+
+
+@_handles(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+def _from_data(tracker: ValueTracker, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """The tensors in a list are read as numbers, out of the dispatcher's sight."""
+    if func is Tensor.new_tensor:
+        kwargs.setdefault("device", tracker.device_of(args[0]))
+    arguments = [tracker.with_real_tensors(a) if type(a) in (list, tuple) else a for a in args]
+    return func(*arguments, **kwargs)
+
+
+@_handles(Tensor.data_ptr, Tensor.untyped_storage)
+def _address(tracker: ValueTracker, func: Any, tensor: Tensor) -> Any:
+    caller = sys._getframe(2).f_globals.get("__name__", "")
+    if caller.startswith("fxpipe.") or not tracker.is_lazy(tensor):
+        return func(tensor)
+    if caller.startswith("triton."):
+        raise tracker.builder.refusal("launches a Triton kernel outside an autograd function")
+    if id(tensor) in tracker.real.weights:
+        return func(tensor)  # only to be compared, as recurrent layers do
+    raise tracker.builder.refusal("reads a tensor's memory")
+
+
+@_handles(Tensor.__deepcopy__)
+def _deepcopy(tracker: ValueTracker, func: Any, tensor: Tensor, memo: dict[int, Any]) -> Any:
+    if tracker.is_lazy(tensor):
+        return _requires_grad_(
+            tracker, func, tensor.detach().clone(), _requires_grad(tracker, func, tensor)
+        )
+    with tracker.builder.paused():
+        return func(tensor, memo)
+
+
+@_handles(Tensor.data.__set__)  # type: ignore[attr-defined]
+def _set_data(tracker: ValueTracker, func: Any, tensor: Tensor, data: Tensor) -> None:
+    if not tracker.is_lazy(tensor) and not tracker.is_lazy(data):
+        tracker.real.release(tensor)
+        return func(tensor, data)
+    if tracker.is_lazy(tensor) and tracker.is_lazy(data):
+        (own, place), (other, other_place) = (tracker.state_of(t).shared() for t in (tensor, data))
+        if own.memory is other.memory and place == other_place:
+            return None  # the end of `weight.data *= mask`
+    if (tensor.shape, tensor.dtype) != (data.shape, data.dtype):
+        raise tracker.builder.refusal("gives a tensor .data of another shape or type")
+    copy = tracker.value_of(data.detach().clone())
+    value = tracker.states.with_history(tracker.value_of(tensor), copy)
+    if type(tensor) is LazyTensor:
+        compat.set_geometry(tensor, value.meta.shape, value.meta.stride, 0)
+        tensor.lazy_state = TensorState(value)
+    else:
+        tracker.real.rebind(tensor, value)
+    return None
+
+
+# Devices
+
+
+@_handles(*_getters("device", "is_cuda", "is_cpu", "is_meta", "is_xpu"), Tensor.get_device)
+def _device(tracker: ValueTracker, func: Any, tensor: Tensor) -> Any:
+    if id(tensor) in tracker.real.weights:
+        tensor = tracker.stand_in
+    return func(tensor)
+
+
+# Autograd
+
+
+@_handles(*_getters("requires_grad"))
+def _requires_grad(tracker: ValueTracker, func: Any, tensor: Tensor) -> bool:
+    """A write to another view of its memory may have given a tensor a history."""
+    if tensor.requires_grad or id(tensor) in tracker.real.weights or not tracker.is_lazy(tensor):
+        return tensor.requires_grad
+    return tracker.value_of(tensor).meta.requires_grad
+
+
+@_handles(Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+def _requires_grad_(
+    tracker: ValueTracker, func: Any, tensor: Tensor, requires_grad: bool = True
+) -> Any:
+    if _requires_grad(tracker, func, tensor) == requires_grad:
+        return tensor
+    if type(tensor) is not LazyTensor:
+        if tracker.real.is_in_use(tensor):
+            raise tracker.builder.refusal("freezes or thaws a tensor that it has already used")
+        return tensor.requires_grad_(requires_grad)
+    tensor.requires_grad = requires_grad
+    value = tracker.states.detached(tracker.value_of(tensor))
+    if requires_grad:  # a call's output requires a gradient only if one of its inputs does
+        with tracker.builder.paused():
+            zero = torch.full((), -0.0, dtype=tensor.dtype, device=tensor.device).requires_grad_()
+        value = tracker.builder.call(
+            torch.ops.aten.add.Tensor, value, Value(describe(zero), tensor=zero)
+        )
+    tensor.lazy_state = TensorState(value)
+    return tensor
+
+
+class _RecordedBackward:
+    """The `grad_fn` of a lazy tensor. It only shows that there is one."""
+
+    def __init__(self, tracker: ValueTracker) -> None:
+        self._tracker = tracker
+
+    def __getattr__(self, name: str) -> Any:
+        raise self._tracker.builder.refusal("reads a tensor's autograd history")
+
+
+@_handles(*_getters("grad_fn"))
+def _grad_fn(tracker: ValueTracker, func: Any, tensor: Tensor) -> Any:
+    if tensor.grad_fn is not None or _is_leaf(tracker, func, tensor):
+        return tensor.grad_fn
+    return _RecordedBackward(tracker)
+
+
+@_handles(*_getters("is_leaf"))
+def _is_leaf(tracker: ValueTracker, func: Any, tensor: Tensor) -> bool:
+    if type(tensor) is not LazyTensor and tensor.requires_grad:
+        return tensor.is_leaf
+    return not _requires_grad(tracker, func, tensor)
+
+
+@_handles(Tensor.register_hook, Tensor.retain_grad)
+def _hook(tracker: ValueTracker, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The tensor is computed, so that the gradients of its later uses meet in a real one."""
+    if type(tensor) is not LazyTensor and (tensor.requires_grad or not tracker.is_lazy(tensor)):
+        return func(tensor, *args, **kwargs)
+    value = tracker.value_of(tensor)
+    others = [each for each in tracker.needed_later() if each is not value]
+    if value.call is None or any(value in call.inputs for call in calls_for(others)):
+        raise tracker.builder.refusal("hooks the gradient of a tensor that it has already used")
+    (real,) = tracker.read([tensor])
+    value.tensor, value.rank = real, None
+    if func is Tensor.register_hook:
+        return real.register_hook(*args, **kwargs)
+    real.register_hook(partial(_retain, weakref.ref(tensor), []))
+    return None
+
+
+def _retain(holder: weakref.ref[Tensor], grads: list[Tensor], grad: Tensor) -> None:
+    grads[:] = [sum(grads, start=grad.clone())]
+    if (tensor := holder()) is not None:
+        tensor.grad = grads[0]
+
+
+@_handles(Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+def _backward(tracker: ValueTracker, func: Any, *args: Any, **kwargs: Any) -> Any:
+    raise tracker.builder.refusal("runs a backward pass inside the forward pass")

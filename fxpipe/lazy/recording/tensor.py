@@ -1,0 +1,46 @@
+"""The tensors that the model's Python holds in place of those that are not computed yet."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxpipe._torch import compat
+from fxpipe.ir.graph import TensorMeta
+from fxpipe.lazy.recording.aliasing import TensorState
+
+
+class LazyTensor(Tensor):
+    """It has a shape, strides, a type and a device, but no data. It is no fake tensor, so libraries
+    take their ordinary paths."""
+
+    lazy_state: TensorState
+    __torch_function__ = compat.disabled_torch_function
+
+    @staticmethod
+    def of(state: TensorState, meta: TensorMeta, device: torch.device) -> LazyTensor:
+        start = 0 if state.geometry is None else state.geometry.start
+        tensor = compat.make_wrapper_subclass(
+            LazyTensor, meta.shape, meta.stride, start, None, meta.dtype, torch.strided, device,
+            False, meta.requires_grad,
+        )  # fmt: skip
+        compat.refuse_data_pointer(tensor)  # or a C++ extension would write to address 0
+        tensor.lazy_state = state
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        raise RuntimeError(
+            f"{op} got a tensor that the pipeline has not computed yet. During a call, only the "
+            "thread that runs the model's forward can use the model's tensors."
+        )
+
+    def become(self, tensor: Tensor) -> None:
+        """Turns into an ordinary tensor, for whatever holds it."""
+        compat.swap_contents(
+            self, tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
+        )
+        del self.lazy_state
+        self.__class__ = Tensor  # type: ignore[assignment]

@@ -1,0 +1,146 @@
+"""Maps the model's tensors, lazy or real, to the values of the graph, and back."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fxpipe._torch import compat
+from fxpipe.ir.graph import leaves_of, map_leaves
+from fxpipe.lazy.graph import Evaluator, Value
+from fxpipe.lazy.recording.aliasing import Functionalizer, TensorState
+from fxpipe.lazy.recording.builder import CallBuilder
+from fxpipe.lazy.recording.real_tensors import RealTensors
+from fxpipe.lazy.recording.tensor import LazyTensor
+
+
+class DeferredCheck(NamedTuple):
+    """A call such as `_assert_async`, which is made once its values are known."""
+
+    op: compat.OpOverload
+    arguments: Any  # (args, kwargs), with a `Value` for each tensor
+    place: str
+
+
+class ValueTracker:
+    """Knows which values Python can still reach, and has them computed when it needs one."""
+
+    def __init__(self, model: nn.Module, builder: CallBuilder, evaluator: Evaluator) -> None:
+        self.builder = builder
+        self.states = Functionalizer(builder)
+        self.real = RealTensors(model, builder, self.states)
+        self.checks: list[DeferredCheck] = []
+        self.reads: list[str] = []  # the places that have made the evaluator compute
+        self.before_read = lambda: None
+        self.stand_in = torch.empty(0, device=builder.device)  # says where the weights are
+        self._evaluator = evaluator
+        self._tensors: list[weakref.ref[LazyTensor]] = []
+
+    def is_lazy(self, tensor: Tensor) -> bool:
+        return type(tensor) is LazyTensor or self.real.is_lazy(tensor)
+
+    def value_of(self, tensor: Tensor) -> Value:
+        if type(tensor) is LazyTensor:
+            return self.states.read(tensor.lazy_state)
+        return self.real.value_of(tensor)
+
+    def state_of(self, tensor: Tensor) -> TensorState:
+        return tensor.lazy_state if type(tensor) is LazyTensor else self.real.state_of(tensor)
+
+    def device_of(self, tensor: Tensor) -> torch.device:
+        """Where Python believes a tensor to be. Weights are all on the recording's device."""
+        is_elsewhere = tensor.is_meta or id(tensor) in self.real.weights
+        return self.builder.device if is_elsewhere else tensor.device
+
+    def new_tensor(self, state: TensorState, device: torch.device) -> LazyTensor:
+        tensor = LazyTensor.of(state, self.states.read(state).meta, device)
+        self._tensors.append(weakref.ref(tensor))
+        return tensor
+
+    def write(self, tensor: Tensor, new: Value, grad: bool) -> None:
+        """Gives a tensor the values of `new`, which is of its shape and type and is no other's."""
+        self.states.write(self.state_of(tensor), new, grad)
+        torch.clear_autocast_cache()  # which takes a lazy tensor for a weight that cannot change
+        if grad and type(tensor) is LazyTensor:
+            tensor.requires_grad = new.meta.requires_grad
+
+    def lazy_tensors(self) -> list[LazyTensor]:
+        """Those that Python still holds, oldest first."""
+        torch.clear_autocast_cache()
+        gc.collect(0)  # the collector is paused while recording, so all its garbage is young
+        tensors = [tensor for ref in self._tensors if type(tensor := ref()) is LazyTensor]
+        self._tensors = [*map(weakref.ref, tensors)]
+        return tensors
+
+    def values_of_checks(self) -> list[Value]:
+        return leaves_of([check.arguments for check in self.checks], Value)
+
+    # Values that Python needs
+
+    def needed_later(self) -> list[Value]:
+        """What is not computed yet, of all that the rest of the model's Python could read."""
+        states = [tensor.lazy_state for tensor in self.lazy_tensors()]
+        states += self.real.written_states()
+        values = (value for state in states for value in state.needed_later())
+        return not_computed([*values, *self.values_of_checks()])
+
+    def compute(self, values: list[Value]) -> None:
+        if values:
+            with self.builder.paused():
+                self._evaluator.compute(values)
+
+    def read(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """Real tensors with the values and the histories of these."""
+        self.before_read()
+        tensors = list(tensors)
+        values = [self.value_of(tensor) for tensor in tensors]
+        if pending := not_computed(values):
+            self.reads.append(self.builder.place)
+            self.compute(not_computed([*self.needed_later(), *pending]))
+            self.run_checks()
+        devices = map(self.device_of, tensors)
+        return [self.fetch(value, device) for value, device in zip(values, devices, strict=True)]
+
+    def with_real_tensors(self, arguments: Any) -> Any:
+        """`arguments`, with each lazy tensor read."""
+        lazy = [tensor for tensor in leaves_of(arguments, Tensor) if self.is_lazy(tensor)]
+        real = dict(zip(map(id, lazy), self.read(lazy), strict=True)) if lazy else {}
+        return map_leaves(lambda leaf: real.get(id(leaf), leaf), arguments) if real else arguments
+
+    def fetch(self, source: Value, device: torch.device) -> Tensor:
+        """A source's tensor. One that needs no gradient is a constant from now on."""
+        with self.builder.paused():
+            tensor = source.constant
+            if tensor is None:
+                tensor = self._evaluator.fetch(source)
+                if source.weight is None and not source.meta.requires_grad:
+                    source.tensor, source.rank = tensor, None
+            return tensor.to(device)
+
+    def run_checks(self) -> None:
+        checks, self.checks = self.checks, []
+        device = self.builder.device
+
+        def fetched(leaf: Any) -> Any:
+            return self.fetch(leaf, device) if isinstance(leaf, Value) else leaf
+
+        for op, arguments, place in checks:
+            args, kwargs = map_leaves(fetched, arguments)
+            try:
+                with self.builder.paused():
+                    op(*args, **kwargs)
+            except Exception as error:
+                error.add_note(f"The check was made by {place}.")
+                raise
+
+
+def not_computed(values: Iterable[Value | None]) -> list[Value]:
+    """The distinct values that are no sources."""
+    return [
+        value for value in dict.fromkeys(values) if value is not None and value.call is not None
+    ]
