@@ -7,9 +7,9 @@ To add an operator, add a line at the end of this file. That gives it micro-batc
     register("mylib::inverse", Batched(x=2))             # works on the last two axes of `x`
     register("mylib::project", Einsum("x: ... k, weight: n k -> ... n"))
 
-A name without a namespace is ATen's. Composite operators such as `linear` need no rule, since the
-tracer sees the operators that they call. A rule is trusted, for the backward pass too: a wrong one
-gives wrong results. `tests/ir/operator_oracle.py` checks the ATen rules against numbers.
+A name without a namespace is ATen's. Most composite operators need no rule, since the tracer sees
+the operators that they call. A rule is trusted, for the backward pass too: a wrong one gives wrong
+results. `tests/ir/operator_oracle.py` checks the ATen rules against numbers.
 """
 
 from __future__ import annotations
@@ -322,5 +322,51 @@ POINTWISE_LOSSES = (
 register(POINTWISE_LOSSES, ByArguments(_pointwise_loss))
 register("nll_loss_forward nll_loss2d_forward", ByArguments(_nll_loss))
 register("multi_margin_loss", Batched(self=_unless_reduced(1), target=_unless_reduced(0)))
+
+# Composite operators, which lazy execution records whole
+
+
+def _matmul(given: Arguments) -> AxisRule:
+    left, right = (len(given[name].shape) > 1 for name in ("self", "other"))
+    if left and right:
+        return _product("self: ... m k, other: ... k n -> ... m n")
+    if right:
+        return _product("self: k, other: ... k n -> ... n")
+    return _product("self: ... k, other: k -> ...")
+
+
+def _linear(given: Arguments) -> AxisRule:
+    is_plain = len(given["weight"].shape) == 2 and len(getattr(given["bias"], "shape", ())) < 2
+    return Batched(input=1) if is_plain else Whole()
+
+
+def _cross_entropy(given: Arguments) -> AxisRule:
+    """The mean for class indices is divided by a count that depends on them."""
+    has_probabilities = given["target"].dtype.is_floating_point
+    if len(given["self"].shape) < 2 or (given["reduction"] == _MEAN and not has_probabilities):
+        return Whole()
+    target = "n _ ..." if has_probabilities else "n ..."
+    if given["reduction"] == _NO_REDUCTION:
+        return Einsum(f"self: n _ ..., target: {target} -> n ...")
+    reduction = Reduction.MEAN if given["reduction"] == _MEAN else Reduction.SUM
+    reduced = dict.fromkeys(["n", "..."], reduction)
+    return Einsum(f"self: n _ ..., target: {target} ->", reduce=reduced)
+
+
+def _recurrent(given: Arguments) -> AxisRule:
+    if "batch_sizes" in given:  # a packed sequence
+        return Whole()
+    sequence = "n _ _" if given["batch_first"] else "_ n _"
+    states = ", _ n _" * (len(given["hx"]) if isinstance(given["hx"], list | tuple) else 1)
+    return Einsum(f"input: {sequence}, hx: _ n _ -> {sequence}{states}")
+
+
+register("matmul", ByArguments(_matmul))
+register("linear", ByArguments(_linear))
+register("dropout", Pointwise())
+register("layer_norm rms_norm", Batched(input=lambda given: len(given["normalized_shape"])))
+register("group_norm", Batched(input=ALL_BUT_FIRST))
+register("cross_entropy_loss", ByArguments(_cross_entropy))
+register("lstm gru rnn_tanh rnn_relu", ByArguments(_recurrent))
 
 # Operators of other libraries
