@@ -105,7 +105,7 @@ class PipelineStep:
         staged, runner = self._staged, self._runner
         runner.run(Phase.BEFORE_PROLOGUE, self._state)
         runner.rollback.save_buffers(self._parameters.written_buffers())
-        with explaining_batch_mismatch(self._call.inputs), _without_autocast(staged.devices):
+        with explaining_batch_mismatch(self._call.inputs), without_autocast(staged.devices):
             values = self._run_prologue()
             feeds = {f.node: self._read(f.node, values) for s in staged.feeds.values() for f in s}
             is_fused = self._state.executable.mode is CallMode.FUSED
@@ -229,7 +229,7 @@ class PipelineStep:
             raise
 
 
-def _without_autocast(devices: Iterable[torch.device]) -> ExitStack:
+def without_autocast(devices: Iterable[torch.device]) -> ExitStack:
     """Turns autocast off. Generated code turns it on just where it was on during tracing."""
     stack = ExitStack()
     for kind in {device.type for device in devices}:
