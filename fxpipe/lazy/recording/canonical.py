@@ -137,6 +137,12 @@ def _dropout(tracker: ValueTracker, tensor: Tensor, p: float, train: bool) -> An
     return NotImplemented if train and p else tensor
 
 
+@_form_of("all")
+def _all(tracker: ValueTracker, tensor: Tensor) -> Any:
+    """The micro-batches' answers to `any` add up."""
+    return ~(~tensor).any() if tensor.dtype == torch.bool else NotImplemented
+
+
 @_form_of("copy_")
 def _copy(tracker: ValueTracker, tensor: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     source = source if source.shape == tensor.shape else source.expand(tensor.shape)

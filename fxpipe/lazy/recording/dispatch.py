@@ -14,6 +14,7 @@ from fxpipe.ir.axis_rules.table import rule_for
 from fxpipe.ir.graph import ExecutionContext, InnerTensor, entering, leaves_of, map_leaves
 from fxpipe.lazy.recording.aliasing import TensorState
 from fxpipe.lazy.recording.canonical import CANONICAL_FORMS
+from fxpipe.lazy.recording.checks import DeferredCheck
 from fxpipe.lazy.recording.operators import (
     OperatorTraits,
     WritingToCopies,
@@ -25,7 +26,7 @@ from fxpipe.lazy.recording.operators import (
 from fxpipe.lazy.recording.signatures import InferredCall
 from fxpipe.lazy.recording.strided import Geometry, cast
 from fxpipe.lazy.recording.tensor import LazyTensor
-from fxpipe.lazy.recording.tracker import DeferredCheck, ValueTracker
+from fxpipe.lazy.recording.tracker import ValueTracker
 
 aten = torch.ops.aten
 _LIFT_FRESH, _DETACH = aten.lift_fresh.default, aten.detach.default

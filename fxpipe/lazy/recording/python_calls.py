@@ -66,6 +66,9 @@ def _getters(*names: str) -> list[Any]:
 )  # fmt: skip
 def _read(tracker: ValueTracker, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     if tracker.is_lazy(tensor):
+        is_flag = func is Tensor.__bool__ or (func is Tensor.item and tensor.dtype == torch.bool)
+        if is_flag and (answer := tracker.predict(tensor)) is not None:
+            return answer
         (tensor,) = tracker.read([tensor])
     elif not compat.is_functorch_wrapper(tensor) and type(tensor) is Tensor:
         with compat.without_dispatch_modes():

@@ -34,13 +34,21 @@ class LazyRecorder:
     recorder.finish()  # has the evaluator compute what `output` holds
     """
 
-    def __init__(self, model: nn.Module, device: torch.device, evaluator: Evaluator) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        device: torch.device,
+        evaluator: Evaluator,
+        expects_finite: bool = False,
+    ) -> None:
+        """`expects_finite`: tests for overflow are passed at once, and may raise `NotFinite` later."""
         self.device = torch.device(device)
         self._paths = {module: path for path, module in model.named_modules()}
         self._builder = CallBuilder(self.device)
         self._tracker = ValueTracker(model, self._builder, evaluator)
         self._foreign = _UnrecordedCalls(self)
         self._tracker.before_read = self._foreign.before_read
+        self._tracker.expects_finite = expects_finite
         self._thread: int | None = None  # that is recording
         self._survivors: list[tuple[LazyTensor, Value]] = []
         self._write_backs: list[WriteBack] | None = None

@@ -5,26 +5,18 @@ from __future__ import annotations
 import gc
 import weakref
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fxpipe._torch import compat
 from fxpipe.ir.graph import leaves_of, map_leaves
 from fxpipe.lazy.graph import Evaluator, Value
 from fxpipe.lazy.recording.aliasing import Functionalizer, TensorState
 from fxpipe.lazy.recording.builder import CallBuilder
+from fxpipe.lazy.recording.checks import DeferredCheck, confirm, if_finite
 from fxpipe.lazy.recording.real_tensors import RealTensors
 from fxpipe.lazy.recording.tensor import LazyTensor
-
-
-class DeferredCheck(NamedTuple):
-    """A call such as `_assert_async`, which is made once its values are known."""
-
-    op: compat.OpOverload
-    arguments: Any  # (args, kwargs), with a `Value` for each tensor
-    place: str
 
 
 class ValueTracker:
@@ -36,6 +28,7 @@ class ValueTracker:
         self.real = RealTensors(model, builder, self.states)
         self.checks: list[DeferredCheck] = []
         self.reads: list[str] = []  # the places that have made the evaluator compute
+        self.expects_finite = False
         self.before_read = lambda: None
         self.stand_in = torch.empty(0, device=builder.device)  # says where the weights are
         self._evaluator = evaluator
@@ -106,6 +99,18 @@ class ValueTracker:
         devices = map(self.device_of, tensors)
         return [self.fetch(value, device) for value, device in zip(values, devices, strict=True)]
 
+    def predict(self, flag: Tensor) -> bool | None:
+        """The truth of a test for overflow, which is checked later. None for any other flag."""
+        if not self.expects_finite or flag.numel() != 1:
+            return None
+        value = self.value_of(flag)
+        with self.builder.paused():
+            if (expected := if_finite(value, torch.device("cpu"))) is None:
+                return None
+            answer = bool(expected)
+        self.checks.append(DeferredCheck(confirm, ((value, answer), {}), self.builder.place))
+        return answer
+
     def with_real_tensors(self, arguments: Any) -> Any:
         """`arguments`, with each lazy tensor read."""
         lazy = [tensor for tensor in leaves_of(arguments, Tensor) if self.is_lazy(tensor)]
@@ -129,11 +134,11 @@ class ValueTracker:
         def fetched(leaf: Any) -> Any:
             return self.fetch(leaf, device) if isinstance(leaf, Value) else leaf
 
-        for op, arguments, place in checks:
+        for function, arguments, place in checks:
             args, kwargs = map_leaves(fetched, arguments)
             try:
                 with self.builder.paused():
-                    op(*args, **kwargs)
+                    function(*args, **kwargs)
             except Exception as error:
                 error.add_note(f"The check was made by {place}.")
                 raise
