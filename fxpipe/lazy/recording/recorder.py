@@ -41,7 +41,7 @@ class LazyRecorder:
         evaluator: Evaluator,
         expects_finite: bool = False,
     ) -> None:
-        """`expects_finite`: tests for overflow are passed at once, and may raise `NotFinite` later."""
+        """`expects_finite`: tests for overflow pass at once, and may raise `NotFinite` later."""
         self.device = torch.device(device)
         self._paths = {module: path for path, module in model.named_modules()}
         self._builder = CallBuilder(self.device)

@@ -24,6 +24,7 @@ from fxpipe.ir.graph import (
     map_leaves,
 )
 from fxpipe.lazy.graph import Signature, Value
+from fxpipe.lazy.recording.operators import WritingToCopies
 
 _CAPACITY = 1 << 14
 _META = torch.device("meta")
@@ -31,6 +32,15 @@ _META = torch.device("meta")
 _VIEWS_AS_RESHAPE = {compat.aten(name) for name in ("view", "_unsafe_view", "_reshape_alias")}
 # The strides of their results depend on the kernel that the device picks.
 _NEEDS_DEVICE = {compat.aten("scaled_dot_product_attention"), compat.aten("convolution")}
+
+
+def _like_ctc_loss(log_probs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    arguments = bind_arguments(compat.aten("ctc_loss.Tensor"), (log_probs, *args), kwargs)
+    return log_probs.sum() if arguments["reduction"] else log_probs.sum((0, -1))
+
+
+# Stand-ins for operators that read values which their results' shapes do not depend on.
+_SAME_SHAPES = {compat.aten(f"ctc_loss.{name}"): _like_ctc_loss for name in ("Tensor", "IntList")}
 
 # Equal descriptions are mostly one object, so that a call's key can hold their ids.
 interned_meta = lru_cache(maxsize=_CAPACITY)(TensorMeta)
@@ -109,7 +119,7 @@ def infer(
         entering(context, device) if device != _META else torch.set_grad_enabled(context.grad),
     ):
         example_args, example_kwargs = map_leaves(example, (args, kwargs))
-        result = target(*example_args, **example_kwargs)
+        result = _SAME_SHAPES.get(target, target)(*example_args, **example_kwargs)
     return inferred_from(target, args, kwargs, result, context.grad)
 
 
@@ -124,9 +134,8 @@ def inferred_from(target: Any, args: Any, kwargs: Any, result: Any, grad: bool) 
     if target in _VIEWS_AS_RESHAPE:
         target, args = torch.ops.aten.reshape.default, (args[0], list(outputs[0].shape))
     args, kwargs = _numbered((tuple(args), kwargs), Value, inputs)
-    random = isinstance(op := getattr(target, "op", target), compat.OpOverload) and is_random_op(
-        op, bind_arguments(op, args, kwargs)
-    )
+    op = target.op if isinstance(target, WritingToCopies) else target
+    random = is_random_op(op, bind_arguments(op, args, kwargs))
     offsets = tuple(int(t.storage_offset()) * t.element_size() for t in tensors)
     signature = Signature(target, args, kwargs, inputs, outputs, random)
     return InferredCall(signature, _numbered(result, Tensor, outputs), offsets)
