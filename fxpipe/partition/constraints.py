@@ -14,7 +14,7 @@ from fxpipe.partition.cost.chain import Chain
 from fxpipe.partition.hardware.devices import Cluster
 from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.plan import Plan
-from fxpipe.partition.schedule.actions import forwards_first
+from fxpipe.partition.schedule.actions import forwards_first, placement_and_microbatches
 from fxpipe.partition.schedule.named import canonical_name
 from fxpipe.partition.search.request import ScheduleSpec, SearchOptions, SearchRequest
 
@@ -27,6 +27,15 @@ class Constraints(SearchOptions):
     plan: Plan | None = None  # its decisions hold, except where another option is set
     layers: tuple[tuple[str, ...], ...] = ()  # of each stage, from `partition=` on a layer list
     rowless: tuple[str, ...] = ()  # inputs that every micro-batch may be given whole
+
+    @property
+    def count(self) -> int | None:
+        """The number of micro-batches, if an option or the saved plan has fixed it."""
+        if self.microbatches or not (self.plan or self.actions):
+            return self.microbatches
+        if self.plan:
+            return self.plan.microbatches
+        return placement_and_microbatches(self.actions or ())[1]
 
     def check(self, model: nn.Module, cluster: Cluster) -> None:
         """Refuses at once whatever is wrong for any batch."""
@@ -134,7 +143,7 @@ class Constraints(SearchOptions):
 def cuts_matching(placement: Plan, chain: Chain) -> tuple[int, ...]:
     """Cuts of another graph of the same model that keep each unit with its weights."""
     starts = {stage.start: index for index, stage in enumerate(placement.stages)}
-    owners = {name: i for i, stage in enumerate(placement.stages) for name in stage.parameters}
+    owners = placement.weight_stages
     earliest = [starts.get(name, 0) for name in chain.names]  # stage, for each unit
     for weight in chain.weights:
         if weight.name in owners and weight.read:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from fxpipe.ir.program import Program
 from fxpipe.ir.sizes import SizePoint
+from fxpipe.lazy.division.result import Division
 from fxpipe.partition.constraints import Constraints
 from fxpipe.passes.batch_dim.hazards import MicrobatchHazards
 
@@ -42,7 +43,7 @@ def microbatch_notes(program: Program, point: SizePoint, constraints: Constraint
     """Notes for the plan: why it has fewer micro-batches than expected, or what they mean."""
     count = min(most_microbatches(program, point, constraints), constraints.microbatches or 1)
     if shortfall := constraints.microbatch_shortfall(count, program.obstacle):
-        yield f"{shortfall[0].upper()}{shortfall[1:]}."
+        yield _sentence(shortfall)
     elif program.obstacle and constraints.microbatches is None:
         note = f"One micro-batch, so stages do not overlap: {program.obstacle}."
         if _allows_any_count(program.for_microbatches(), point, constraints):
@@ -50,6 +51,20 @@ def microbatch_notes(program: Program, point: SizePoint, constraints: Constraint
         yield note
     if program.per_microbatch:
         yield f"Each micro-batch stands for the whole batch where {program.obstacle}."
+
+
+def division_notes(division: Division, constraints: Constraints) -> Iterator[str]:
+    """As `microbatch_notes`, for a recorded graph."""
+    if shortfall := constraints.microbatch_shortfall(len(division.microbatches), division.obstacle):
+        yield _sentence(shortfall)
+    elif division.obstacle and constraints.microbatches is None:
+        yield f"One micro-batch, so stages do not overlap: {division.obstacle}."
+    if division.repeated >= 0.01:
+        yield f"Micro-batches share some values, so {division.repeated:.0%} of the work is repeated."
+
+
+def _sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
 
 
 def _allows_any_count(program: Program, point: SizePoint, constraints: Constraints) -> bool:

@@ -107,6 +107,11 @@ class Plan:
         return tuple(stage.rank for stage in self.stages)
 
     @property
+    def weight_stages(self) -> dict[str, int]:
+        """The stage of each parameter."""
+        return {name: i for i, stage in enumerate(self.stages) for name in stage.parameters}
+
+    @property
     def data_parallel(self) -> int:
         return self.parallelism.data
 

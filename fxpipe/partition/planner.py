@@ -9,17 +9,23 @@ from dataclasses import replace
 from functools import cache, partial
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 
+from fxpipe._text import parse_bytes
 from fxpipe.ir.graph import info
 from fxpipe.ir.program import Program
 from fxpipe.ir.sizes import SizePoint
 from fxpipe.ir.trace import Trace, Untraced
+from fxpipe.lazy.division.result import Division
+from fxpipe.lazy.graph import Value
 from fxpipe.opaque.module import OpaqueModule
 from fxpipe.partition.blocks import merge_runs
 from fxpipe.partition.constraints import Constraints, cuts_matching
 from fxpipe.partition.cost.chain import Chain
 from fxpipe.partition.cost.chain_weights import chain_of_modules
+from fxpipe.partition.cost.lazy_calls import CallCosts, Corrections
+from fxpipe.partition.cost.lazy_costs import LazyCosts
 from fxpipe.partition.cost.profile import DeviceProfile
 from fxpipe.partition.cost.program_costs import ProgramCosts
 from fxpipe.partition.hardware.devices import Cluster
@@ -69,6 +75,7 @@ class Planner:
         self.constraints = constraints
         self.placement = constraints.plan  # the plan whose stages hold the weights
         self._profiles = {device: DeviceProfile(device, cluster) for device in cluster.devices}
+        self._corrections: Corrections = {}  # for recorded graphs
         self.parallelism = constraints.parallelism(parallelism)
         size = self.parallelism.tensor
         self._tensor_group = tensor_group or TensorGroup(size, 0)
@@ -130,16 +137,12 @@ class Planner:
         chain = cache(partial(costs.chain, point))
         rows = most_microbatches(program, point, self.constraints)
         request = self._request(self.constraints, chain, rows, backward)
-        loss_mixes_rows = backward and not barrier and not program.linear
-        if program.stateful:  # Running a stage again would repeat its side effects.
-            request = replace(request, recompute=False)
-            barrier = barrier or loss_mixes_rows
         notes = (
             *microbatch_notes(program, point, self.constraints),
             *_opaque_notes(program),
             *self._sharding.notes(),
         )
-        return replace(request, loss_mixes_rows=loss_mixes_rows, barrier=barrier, notes=notes)
+        return _for_call(request, program.linear, barrier, program.stateful, notes)
 
     def solve(self, request: SearchRequest, costs: ProgramCosts, point: SizePoint) -> Plan:
         """The second half of `plan`: reuses the saved plan, or else profiles and searches."""
@@ -147,12 +150,52 @@ class Planner:
             return saved
         if self.measures:
             costs.measure(point, request.representative_counts())
-        if self.cluster.present:
-            if any(profile.measured for profile in self._profiles.values()):
-                request = replace(request, tolerance=_TOLERANCE)
-            else:  # Such times cannot show what a smaller peak costs, so seek only the reserve.
-                request = replace(request, tolerance=_ROUGH_TOLERANCE, small_peak=1 - _RESERVES[0])
-        return self._search(request, [{info(n).module for n in unit} for unit in costs.units])
+        unit_modules = [{info(node).module for node in unit} for unit in costs.units]
+        return self._search(self._with_tolerance(request), unit_modules)
+
+    def lazy_costs(
+        self, results: Sequence[Value], divide: Callable[[int], Division], device: torch.device
+    ) -> LazyCosts:
+        """The cost model of a graph that was recorded on `device`, and that `divide` divides."""
+        call_costs = CallCosts(device, self.cluster.has_absent_accelerators)
+        return LazyCosts(
+            results,
+            divide,
+            self.model,
+            self.cluster,
+            self._profiles,
+            self._corrections,
+            call_costs,
+            self.placement.weight_stages if self.placement else {},
+        )
+
+    def plan_lazy(
+        self,
+        costs: LazyCosts,
+        *,
+        most: int,
+        count: int | None,
+        backward: bool,
+        linear: bool,
+        barrier: bool,
+        stateful: bool,
+        notes: tuple[str, ...],
+    ) -> Plan:
+        """Plans a recorded graph for `count` micro-batches, or else for up to `most`."""
+        request = self._request(self.constraints, cache(costs.chain), most, backward)
+        request = _for_call(request, linear, barrier and backward, stateful, notes)
+        request = replace(request, microbatches=count)
+        if saved := self.constraints.reusable_plan(request, costs.names):
+            return saved
+        if self.measures:
+            costs.measure()
+        return self._search(self._with_tolerance(request), costs.unit_modules)
+
+    def is_memory_tight(self, plan: Plan) -> bool:
+        """Whether a second copy of the gradients, at most half of a peak, might not fit."""
+        limit = self.constraints.memory_limit
+        limits = (parse_bytes(limit) if limit else d.available for d in self.cluster.devices)
+        return any(1.5 * peak > room for peak, room in zip(plan.peak_bytes, limits, strict=True))
 
     def plan_untraced(self, model: Untraced) -> Plan:
         """Spreads the weights of a model that has no graph over the ranks, module by module."""
@@ -186,6 +229,15 @@ class Planner:
         request = constraints.request(chain, rows, self.cluster, backward)
         return replace(request, parallelism=self.parallelism)
 
+    def _with_tolerance(self, request: SearchRequest) -> SearchRequest:
+        """On real hardware, a gain counts only if the times are exact enough to show it."""
+        if not self.cluster.present:
+            return request
+        if any(profile.measured for profile in self._profiles.values()):
+            return replace(request, tolerance=_TOLERANCE)
+        # Such times cannot show what a smaller peak costs, so seek only the reserve.
+        return replace(request, tolerance=_ROUGH_TOLERANCE, small_peak=1 - _RESERVES[0])
+
     def _search(self, request: SearchRequest, unit_modules: Sequence[Collection[str]]) -> Plan:
         """Searches with the user's cuts or, once the weights are placed, with those that suit."""
         if (placement := self.placement) is None:
@@ -208,6 +260,17 @@ class Planner:
                 with suppress(DoesNotFit):
                     return search(replace(request, reserve=reserve, suggests_limit=False))
         return search(request)
+
+
+def _for_call(
+    request: SearchRequest, linear: bool, barrier: bool, stateful: bool, notes: tuple[str, ...]
+) -> SearchRequest:
+    """Adds what a call's loss and its side effects mean for the schedule."""
+    loss_mixes_rows = request.backward and not barrier and not linear
+    if stateful:  # Running a stage again would repeat its side effects.
+        request = replace(request, recompute=False)
+        barrier = barrier or loss_mixes_rows
+    return replace(request, loss_mixes_rows=loss_mixes_rows, barrier=barrier, notes=notes)
 
 
 def _opaque_notes(program: Program) -> Iterator[str]:

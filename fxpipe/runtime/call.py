@@ -4,13 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from torch import Tensor
 
 from fxpipe._torch.export_support import GuardError
 from fxpipe._torch.rng import StepSeed
 from fxpipe.ir.inputs import Inputs
+
+
+class WeightedBatch(NamedTuple):
+    """One batch of `train_steps`, and the factor of its loss."""
+
+    inputs: Inputs
+    weight: float | Tensor
 
 
 @dataclass(frozen=True)
@@ -21,10 +29,21 @@ class PipelineCall:
     seed: StepSeed = field(default_factory=StepSeed)
     for_loss: bool = False  # it returns the loss, having back-propagated `loss * loss_scale`
     loss_scale: float | Tensor = 1.0
+    batches: tuple[WeightedBatch, ...] = ()  # of `train_steps`, whose `inputs` hold them all
+
+    def copied(self) -> PipelineCall:
+        """The same call on copies of its tensors, for a run that may write to them."""
+        if not self.batches:
+            return replace(self, inputs=self.inputs.copied())
+        return replace(
+            self, batches=tuple(b._replace(inputs=b.inputs.copied()) for b in self.batches)
+        )
 
     @property
     def description(self) -> str:
         """What a rank does in this call, for messages such as "Rank 0 calls train_step"."""
+        if self.batches:
+            return "calls train_steps"
         return "calls train_step" if self.for_loss else "calls the pipeline"
 
     @property

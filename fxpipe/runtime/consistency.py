@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fxpipe._torch import rng
 from fxpipe._torch.devices import Readback
 from fxpipe._torch.remote_parameters import has_values, is_remote
 from fxpipe.comm import MessageSpec
@@ -130,12 +131,21 @@ def program_digest(program: Program) -> int:
 
 def check_programs(programs: Sequence[Any], ranks: Sequence[int]) -> None:
     """Raises unless the ranks have traced the same program, given a digest from each."""
-    if found := _first_difference([[program] for program in programs], ranks, None):
-        raise Disagreement(
-            f"The model computes something else on rank {found[0]} than on rank {ranks[0]}. Every "
-            "rank needs the same model, attributes, hooks and loss_fn, and must call train(), "
-            "eval(), no_grad() and autocast() alike."
-        )
+    for rank, program in zip(ranks, programs, strict=True):
+        if program != programs[0]:
+            raise Disagreement(
+                f"The model computes something else on rank {rank} than on rank {ranks[0]}. Every "
+                "rank needs the same model, attributes, hooks and loss_fn, must call train(), "
+                "eval(), no_grad() and autocast() alike, and must seed any generator of its own."
+            )
+
+
+def generators_digest(device: torch.device) -> int:
+    """A checksum of the global random generators: Python's, NumPy's and torch's."""
+    state = rng.get_state([device])
+    tensors = state["torch"], *(saved for _, saved in state["devices"])
+    numbers = hash(state["python"][1]), hash(tuple(state["numpy"][1])), state["numpy"][2:]
+    return text_digest((numbers, state["python"][2], [zlib.crc32(t.numpy().data) for t in tensors]))
 
 
 @lru_cache(64)

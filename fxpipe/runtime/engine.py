@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from typing import Any, TypeVar
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,11 +22,13 @@ from fxpipe.ir.sizes import SizePoint
 from fxpipe.ir.trace import Trace, Untraced
 from fxpipe.partition.plan import Plan
 from fxpipe.runtime.cached_program import CachedProgram, PreparedCall
-from fxpipe.runtime.call import PipelineCall, explaining_batch_mismatch
+from fxpipe.runtime.call import PipelineCall, WeightedBatch, explaining_batch_mismatch
 from fxpipe.runtime.execution.loss import check_loss
 from fxpipe.runtime.execution.python_run import PythonRun
 from fxpipe.runtime.execution.step import PipelineStep
 from fxpipe.runtime.execution.untraced import run_untraced
+from fxpipe.runtime.lazy_calls.python_state import FailureRollback
+from fxpipe.runtime.lazy_calls.step import LazyStep
 from fxpipe.runtime.lowering.cache import ExecutableCache
 from fxpipe.runtime.lowering.instructions import Executable
 from fxpipe.runtime.lowering.mode import CallMode
@@ -40,6 +42,14 @@ from fxpipe.storage.weight_store import WeightStore
 from fxpipe.tracer.autograd_functions import is_tracing
 
 T = TypeVar("T")
+
+_NOT_COMPILED = "compile=True does not apply to a recorded call, whose shapes differ at each step."
+
+
+class _Lazily(NamedTuple):
+    """Takes the place of a prepared call for one that is to be recorded."""
+
+    reason: str
 
 
 class Engine:
@@ -63,6 +73,10 @@ class Engine:
         self._executables = ExecutableCache(runner.placement, runner.spans_processes)
         self._retries = RetryPolicy(runner)
         self._warnings: set[str] = set()
+        if compile:
+            program_cache.lazy_plans.notes = (_NOT_COMPILED,)
+        if runner.rounds:
+            program_cache.choice.gather = runner.rounds.gather
         if program_cache.traces.original_device.type == "meta":
             # The store has put other tensors on the CPU.
             program_cache.traces.original_device = torch.device("cpu")
@@ -83,19 +97,42 @@ class Engine:
                         retries.undoing(),
                         self.runner.calling(call.description, call, readback),
                     ):
-                        prepared = self._prepare(call, python, readback)
-                        if isinstance(prepared, Untraced):
-                            result = self._run_untraced(call, prepared)
-                        else:
-                            step = self._step(call, prepared)
-                            with step.undone_on_failure(retries):
-                                result = step.finish(step.forward(), python)
-                        self.latest_inputs = call.inputs.detached()
+                        result = self._attempt(call, python, readback)
+                        latest = call.batches[-1].inputs if call.batches else call.inputs
+                        self.latest_inputs = latest.detached()
                     return result
                 except Exception as error:
-                    result = step = None  # the next attempt may need their memory
+                    result = None  # the next attempt may need its memory
                     if not retries.recover(error, self.program_cache.traces):
                         raise
+
+    def call_batches(self, call: PipelineCall) -> Tensor:
+        """The weighted loss of a `train_steps`: under one schedule, or else batch by batch."""
+        with self.lock:
+            if self.program_cache.choice.demand(call) and (loss := self.call(call)) is not None:
+                return loss
+            losses = []
+            for inputs, weight in call.batches:
+                own = PipelineCall(inputs, for_loss=True, loss_scale=call.loss_scale * weight)
+                losses.append(self.call(own).sum() * weight)
+            return sum(losses[1:], start=losses[0])
+
+    def _attempt(self, call: PipelineCall, python: PythonRun, readback: Readback) -> Any:
+        """Runs the call in the best way that the model allows. Several batches that cannot be
+        recorded are not run, and give None."""
+        prepared = self._prepare(call, python, readback)
+        if isinstance(prepared, _Lazily):
+            try:
+                return self._run_lazily(call, prepared.reason)
+            except Untraceable:  # at a line that its rehearsal did not reach
+                self.program_cache.choice.refuse(call)
+            prepared = self._prepare_anew(call, python)
+        if isinstance(prepared, Untraced):
+            return None if call.batches else self._run_untraced(call, prepared)
+        assert isinstance(prepared, PreparedCall)
+        step = self._step(call, prepared)
+        with step.undone_on_failure(self._retries):
+            return step.finish(step.forward(), python)
 
     @contextmanager
     def running(self, what: str, inputs: Inputs, seed: StepSeed) -> Iterator[None]:
@@ -105,14 +142,20 @@ class Engine:
                 self.runner.rounds.open(None, self.runner.replicas)
             yield
 
-    def ensure_placed(self, inputs: Inputs, seed: StepSeed, for_loss: bool) -> None:
+    def ensure_placed(
+        self,
+        inputs: Inputs,
+        seed: StepSeed,
+        for_loss: bool,
+        batches: tuple[WeightedBatch, ...] = (),
+    ) -> None:
         """The first time, plans for this batch, and moves each weight to its stage's device."""
         if self.runner.placement.is_placed:
             return
         traceable = with_two_rows(inputs) if self.runner.replicas else inputs
         plan_for_all = partial(self.run_on_first_process, "places the weights")
-        self.place(self.program_cache.place(traceable, seed, for_loss, plan_for_all))
-        self.latest_inputs = inputs.detached()
+        self.place(self.program_cache.place(traceable, seed, for_loss, plan_for_all, batches))
+        self.latest_inputs = (batches[0].inputs if batches else inputs).detached()
 
     def place(self, plan: Plan) -> None:
         """Moves each weight to its stage's device, and loads it if it has no values yet."""
@@ -129,7 +172,7 @@ class Engine:
         return self.runner.world.run_on_first(what, work)
 
     def module_outputs(self, inputs: Inputs, seed: StepSeed) -> list[tuple[str, list[Tensor]]]:
-        """What each module call returns inside the pipeline, joined over the micro-batches."""
+        """What each module call of a traced model returns, joined over the micro-batches."""
         trace, point = self.program_cache.trace(inputs, seed, for_loss=False)
         if isinstance(trace, Untraced):
             return []
@@ -143,25 +186,56 @@ class Engine:
 
     def _prepare(
         self, call: PipelineCall, python: PythonRun, readback: Readback
-    ) -> PreparedCall | Untraced:
+    ) -> PreparedCall | _Lazily | Untraced:
         """The call's program and plan: an earlier call's, if they serve on every rank."""
-        rounds, replicas = self.runner.rounds, self.runner.replicas
-        python.match, known = self.program_cache.find(call, readback, is_shard=bool(replicas))
-        all_ranks_agree = rounds is None or rounds.open(known, replicas)
-        if known and all_ranks_agree:
-            return known
+        cache, rounds, replicas = self.program_cache, self.runner.rounds, self.runner.replicas
+        known = None
+        lazily = bool(cache.choice.reason(call) or cache.choice.demand(call))
+        if not lazily:
+            python.match, known = cache.find(call, readback, is_shard=bool(replicas))
+            if cache.choice.is_due(python.match):
+                known = None
+        all_ranks_agree = rounds is None or rounds.open(known, replicas, lazily)
+        return known if known and all_ranks_agree else self._prepare_anew(call, python)
 
-        self.ensure_placed(call.inputs, call.seed, call.for_loss)
+    def _prepare_anew(
+        self, call: PipelineCall, python: PythonRun
+    ) -> PreparedCall | _Lazily | Untraced:
+        """Places, chooses, traces and plans, as far as that has yet to be done."""
+        self.ensure_placed(call.inputs, call.seed, call.for_loss, call.batches)
+        choice = self.program_cache.choice
+        if not choice.reason(call) and (demand := choice.demand(call)):
+            choice.decide(call, demand)
+        if reason := choice.reason(call):
+            python.undo()
+            return _Lazily(reason)
+        if call.batches:
+            return Untraced("it cannot be recorded")
+
+        static, point = self._program(call, python)
+        program = static if isinstance(static, Untraced) else static.program
+        if shortfall := choice.shortfall(call, program, point):
+            python.undo()
+            choice.decide(call, shortfall, program, point)
+            if reason := choice.reason(call):
+                return _Lazily(reason)
+            static, point = self._program(call, python)
+        if isinstance(static, Untraced):
+            return static
+        prepared = self._plan_and_stage(call, static, point)
+        if self.runner.rounds and self.runner.replicas:
+            self.runner.rounds.compare_shards(prepared, self.runner.replicas)
+        return prepared
+
+    def _program(
+        self, call: PipelineCall, python: PythonRun
+    ) -> tuple[CachedProgram | Untraced, SizePoint]:
         trace, point = self._trace(call, python)
         if isinstance(trace, Untraced):
-            return trace
+            return trace, point
         if call.for_loss:
             check_loss(trace.loss and value(trace.loss), self.program_cache.loss_fn is not None)
-        cached = self.program_cache.program_for(trace, call.for_loss)
-        prepared = self._plan_and_stage(call, cached, point)
-        if rounds and replicas:
-            rounds.compare_shards(prepared, replicas)
-        return prepared
+        return self.program_cache.program_for(trace, call.for_loss), point
 
     def _trace(self, call: PipelineCall, python: PythonRun) -> tuple[Trace | Untraced, SizePoint]:
         """The call's trace, as this rank runs it, and its sizes."""
@@ -201,6 +275,23 @@ class Engine:
         obstacle = prepared.staged.program.obstacle if plan.microbatches == 1 else None
         self._publish(plan, executable, obstacle)
         return step
+
+    def _run_lazily(self, call: PipelineCall, reason: str) -> Any:
+        def announce(plan: Plan) -> None:
+            self.plan = plan
+
+        if self.runner.rounds:
+            self.runner.rounds.align_generators()
+        step = LazyStep(call, reason, self.program_cache, self.runner, self._executables, announce)
+        with self._python_rollback.undoing_failure(call):
+            result = step.run()
+        plan, obstacle = step.summary()
+        self._publish(plan, step.ranks.executable, obstacle)
+        return result
+
+    @cached_property
+    def _python_rollback(self) -> FailureRollback:
+        return FailureRollback(self.program_cache.choice.model)
 
     def _run_untraced(self, call: PipelineCall, untraced: Untraced) -> Any:
         cache, runner = self.program_cache, self.runner

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial, update_wrapper
 from pathlib import Path
@@ -23,6 +23,7 @@ from fxpipe.runtime.call import PipelineCall
 from fxpipe.runtime.engine import Engine
 from fxpipe.runtime.export import export_stages
 from fxpipe.runtime.generate import generate
+from fxpipe.runtime.lazy_calls.batches import call_of_batches
 from fxpipe.runtime.lowering.instructions import Executable
 from fxpipe.runtime.params.scaler import current_scale
 from fxpipe.runtime.runners.runner import Runner
@@ -47,6 +48,21 @@ class Unplanned:
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"The plan has no {name!r}. {self!r}")
+
+
+def _check_grad_mode(method: str) -> None:
+    if not torch.is_grad_enabled():
+        raise RuntimeError(
+            f"{method} computes gradients, which are disabled here. Call it outside "
+            "torch.no_grad(), or call the pipeline itself to evaluate."
+        )
+
+
+def _factor(loss_scale: Any) -> float | Tensor:
+    """The number that a `loss_scale` argument stands for."""
+    if loss_scale is None:  # as in `scaler if amp else None`
+        return 1.0
+    return current_scale(loss_scale) if isinstance(loss_scale, torch.amp.GradScaler) else loss_scale
 
 
 class Pipeline(nn.Module):
@@ -92,17 +108,24 @@ class Pipeline(nn.Module):
         self, /, *args: Any, target: Any = None, loss_scale: Any = 1.0, **kwargs: Any
     ) -> Tensor:
         """Adds the gradient of `loss * loss_scale` to each `.grad`, and returns the loss."""
-        if not torch.is_grad_enabled():
-            raise RuntimeError(
-                "train_step computes gradients, which are disabled here. Call it outside "
-                "torch.no_grad(), or call the pipeline itself to evaluate."
-            )
-        if loss_scale is None:  # as in `scaler if amp else None`
-            loss_scale = 1.0
-        elif isinstance(loss_scale, torch.amp.GradScaler):
-            loss_scale = current_scale(loss_scale)
+        _check_grad_mode("train_step")
         inputs = self._engine.program_cache.training_inputs(args, kwargs, target)
-        return self._engine.call(PipelineCall(inputs, for_loss=True, loss_scale=loss_scale))
+        return self._engine.call(
+            PipelineCall(inputs, for_loss=True, loss_scale=_factor(loss_scale))
+        )
+
+    def train_steps(
+        self, batches: Iterable[Any], weights: Iterable[Any] | None = None, *, loss_scale: Any = 1.0
+    ) -> Tensor:
+        """One `train_step` on the weighted sum of several batches' losses, by default their mean.
+
+        The batches may differ in shape, and all their micro-batches share one schedule. Each is a
+        mapping of `train_step`'s keyword arguments, a tuple of its positional ones, or a pair of
+        such a tuple and such a mapping.
+        """
+        _check_grad_mode("train_steps")
+        call = call_of_batches(self._engine.program_cache, batches, weights, _factor(loss_scale))
+        return self._engine.call_batches(call)
 
     @property
     def plan(self) -> Plan:

@@ -16,7 +16,6 @@ import torch
 from torch import nn
 from torch.fx import Node
 
-from fxpipe._text import parse_bytes
 from fxpipe._torch.devices import Readback
 from fxpipe._torch.rng import StepSeed
 from fxpipe.ir.inputs import Inputs
@@ -31,7 +30,11 @@ from fxpipe.partition.planner import Planner
 from fxpipe.passes.tensor_parallel.collectives import TensorGroup
 from fxpipe.passes.tensor_parallel.tp_plan import TensorPlan
 from fxpipe.runtime.cached_program import CachedProgram, PreparedCall
-from fxpipe.runtime.call import PipelineCall, explaining_batch_mismatch
+from fxpipe.runtime.call import PipelineCall, WeightedBatch, explaining_batch_mismatch
+from fxpipe.runtime.lazy_calls.choice import LazyChoice
+from fxpipe.runtime.lazy_calls.plans import LazyPlans, Purpose
+from fxpipe.runtime.lazy_calls.recording import LazyModel
+from fxpipe.runtime.lazy_calls.rehearsal import Rehearsal
 from fxpipe.runtime.microbatches import dense
 from fxpipe.runtime.replicas.one_row import with_one_row, with_two_rows
 from fxpipe.tracer.cache import CAPACITY, TraceCache
@@ -67,6 +70,8 @@ class ProgramCache:
             TraceCache, model, device, batch_axes, has_replicas=shards, cuts=constraints.split_at
         )
         self.traces = self._new_traces(self.planner.split_axes)
+        self.choice = LazyChoice(LazyModel(model, loss_fn, batch_axes, device), self.planner)
+        self.lazy_plans = LazyPlans(self.planner, device)
         self._programs: OrderedDict[tuple[Trace, bool], CachedProgram] = OrderedDict()
         self._untraced_plans: weakref.WeakKeyDictionary[Untraced, Plan] = (
             weakref.WeakKeyDictionary()
@@ -122,6 +127,7 @@ class ProgramCache:
         seed: StepSeed,
         for_loss: bool,
         run_planner: Callable[[MakePlan], Plan] = operator.call,
+        batches: tuple[WeightedBatch, ...] = (),
     ) -> Plan:
         """Makes the first plan, which decides for good which stage holds each weight.
 
@@ -131,18 +137,56 @@ class ProgramCache:
         trains = any(parameter.requires_grad for parameter in self.model.parameters())
         grad = trains or torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(grad):
-            self.planner.placement = run_planner(self._first_plan(inputs, seed, for_loss))
+            call = PipelineCall(inputs, seed, for_loss, batches=batches)
+            self.planner.placement = run_planner(self._first_plan(call))
         return self.planner.placement
 
-    def _first_plan(self, inputs: Inputs, seed: StepSeed, for_loss: bool) -> MakePlan:
-        trace, point = self.trace(inputs, seed, for_loss)
-        if isinstance(trace, Trace):
-            cached = self.program_for(trace, trace.loss is not None and for_loss)
-            if len(cached.program.units) >= len(self.planner.cluster) or not trace.opaque:
-                return partial(self.plan, cached, point, barrier=False)
-            trace = Untraced("too much of it runs inside opaque calls")
-            self.traces.replace_latest(trace)
-        return partial(self.plan_untraced, trace)
+    def _first_plan(self, call: PipelineCall) -> MakePlan:
+        """Traces or rehearses the call, and returns what plans from that."""
+        choice = self.choice
+        if (demand := choice.demand(call)) and (
+            make := self._first_lazy_plan(call, choice.decide(call, demand))
+        ):
+            return make
+        if call.batches:
+            call = replace(call, inputs=call.batches[0].inputs, batches=())
+        static, point = self._first_program(call)
+        program = static if isinstance(static, Untraced) else static.program
+        if shortfall := choice.shortfall(call, program, point):
+            rehearsal = choice.decide(call, shortfall, program, point)
+            if make := self._first_lazy_plan(call, rehearsal):
+                return make
+        if isinstance(static, CachedProgram):
+            return partial(self.plan, static, point, barrier=False)
+        if static.error and self.traces.original_device.type == "meta":
+            raise static.error
+        return partial(self.plan_untraced, static)
+
+    def _first_program(self, call: PipelineCall) -> tuple[CachedProgram | Untraced, SizePoint]:
+        try:
+            trace, point = self.trace(call.inputs, call.seed, call.for_loss)
+        except Exception as error:
+            if self.traces.original_device.type != "meta":
+                raise
+            # With no weights to run it on, the error may be the user's or only the tracer's.
+            return Untraced(f"it does not run on fake tensors ({type(error).__name__})", error), {}
+        if isinstance(trace, Untraced):
+            return trace, point
+        cached = self.program_for(trace, trace.loss is not None and call.for_loss)
+        if len(cached.program.units) >= len(self.planner.cluster) or not trace.opaque:
+            return cached, point
+        untraced = Untraced("too much of it runs inside opaque calls")
+        self.traces.replace_latest(untraced)
+        return untraced, point
+
+    def _first_lazy_plan(self, call: PipelineCall, rehearsal: Rehearsal | None) -> MakePlan | None:
+        """What plans for the call, if it is to run lazily."""
+        if (reason := self.choice.reason(call)) is None:
+            return None
+        if rehearsal is None:
+            return partial(self.plan_untraced, Untraced(reason))
+        purpose = Purpose(reason, barrier=False, stateful=rehearsal.writes_weights)
+        return partial(self.lazy_plans.first, rehearsal.graph, purpose)
 
     def trace(
         self, inputs: Inputs, seed: StepSeed, for_loss: bool
@@ -235,12 +279,7 @@ class ProgramCache:
         return unlimited.plan(cached.costs, point, cached.has_gradients, barrier=False)
 
     def is_memory_tight(self, plan: Plan) -> bool:
-        """Whether a second copy of the gradients, at most half of a peak, might not fit."""
-        limit = self.planner.constraints.memory_limit
-        limits = (
-            parse_bytes(limit) if limit else d.available for d in self.planner.cluster.devices
-        )
-        return any(1.5 * peak > room for peak, room in zip(plan.peak_bytes, limits, strict=True))
+        return self.planner.is_memory_tight(plan)
 
 
 def _takes_target(forward: Callable[..., Any]) -> bool:

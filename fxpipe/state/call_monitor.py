@@ -24,6 +24,7 @@ from fxpipe.state.watcher import StateWatcher
 ShadowedBuiltin = tuple[dict[str, Any], str]  # a Python module's globals, and a builtin's name
 
 OPENS_A_FILE = "opens a file"
+WRITES_TO_A_FILE = "writes to a file"
 _EXTERNAL_EFFECTS: dict[object, str] = {
     print: "prints",
     open: OPENS_A_FILE,
@@ -91,7 +92,7 @@ class CallMonitor:
                 raise Untraceable("swaps two tensors")
         elif event == "c_call":
             writes = callee.__name__ == "write" and isinstance(callee.__self__, io.IOBase)
-            effect = "writes to a file" if writes else _EXTERNAL_EFFECTS.get(callee)
+            effect = WRITES_TO_A_FILE if writes else _EXTERNAL_EFFECTS.get(callee)
             if callee.__name__ == "manual_seed" and callee.__self__ is torch.default_generator:
                 self._on_effect("seeds torch's generator")
             elif callee is torch.overrides.has_torch_function and _would_drop_padding(frame):

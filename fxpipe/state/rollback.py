@@ -52,7 +52,9 @@ class StateRollback:
         self._known = {id(item) for held in state.initial.values() for item in held.values()}
 
     @contextmanager
-    def saved(self, arguments: Iterable[Any]) -> Iterator[Callable[[], None]]:
+    def saved(
+        self, arguments: Iterable[Any], hides_iterators: bool = True
+    ) -> Iterator[Callable[[], None]]:
         """Saves the state and the call's `arguments`, and yields a function that restores them.
 
         It is called if the block raises. Inside, sentinels replace iterators and volatile values.
@@ -78,8 +80,9 @@ class StateRollback:
                 if self._volatile:
                     state.hide_volatile(self._volatile)
                     stack.callback(state.reveal_volatile, {key for key, _ in self._volatile})
-                stack.enter_context(state.hiding_iterators())
-                stack.enter_context(attached.hiding_iterators())
+                if hides_iterators:
+                    stack.enter_context(state.hiding_iterators())
+                    stack.enter_context(attached.hiding_iterators())
                 yield undo
         except BaseException:
             undo()

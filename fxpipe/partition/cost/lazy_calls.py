@@ -184,7 +184,9 @@ class CallCosts:
         signature = call.signature
         if signature.aten:
             with suppress(Exception, Untraceable), entering(call.context, self._fakes.device):
-                return self._fakes.observe(signature.target, arguments, operands, signature.inputs)[0]
+                return self._fakes.observe(signature.target, arguments, operands, signature.inputs)[
+                    0
+                ]
         return CallSummary(flatten(None)[1], signature.outputs, random=signature.random)
 
 

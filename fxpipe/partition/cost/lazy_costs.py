@@ -193,7 +193,9 @@ class LazyCosts:
                 inputs[cost.aliases[index]] if index in cost.aliases else _Storage(nbytes)
                 for index, nbytes in enumerate(piece.output_bytes)
             ]
-            for index, (meta, storage) in enumerate(zip(call.signature.outputs, outputs, strict=True)):
+            for index, (meta, storage) in enumerate(
+                zip(call.signature.outputs, outputs, strict=True)
+            ):
                 storages[call, index] = storage
                 if readers := self._later_readers.get((call, index)):
                     edge = ChainEdge(unit, readers, piece.output_bytes[index], meta.requires_grad)

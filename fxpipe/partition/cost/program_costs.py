@@ -90,7 +90,8 @@ class ProgramCosts:
             slices=slices,
             batch=memory.whole_batch(batch),
             python_seconds=tuple(timing.python.sum(axis=0).tolist()),
-            serial_seconds=timing.serial_seconds(first, batch) + self._bookkeeping_seconds(weights),
+            serial_seconds=timing.serial_seconds(first, batch)
+            + bookkeeping_seconds(self._cluster, weights, self.program.trace.context.grad),
             exchanged_bytes=timing.exchanged_bytes(first.device, point) if self._sharded else None,
         )
         return chain if self._cluster.threaded else for_processes(chain, self.program, batch)
@@ -102,13 +103,6 @@ class ProgramCosts:
             return batch
         rows = batching.symbol.name
         return batching.sizes.vary(batch, {rows: -(-batch[rows] // count)})
-
-    def _bookkeeping_seconds(self, weights: Iterable[ChainWeight]) -> float:
-        ranks = len(self._cluster)
-        trains = self.program.trace.context.grad
-        trained = sum(weight.trainable for weight in weights) if trains else 0
-        seconds = _PER_RANK * ranks + _PER_WEIGHT * trained
-        return seconds if self._cluster.threaded else seconds / ranks
 
     @cached_property
     def _unit_of(self) -> dict[Node, int]:
@@ -128,11 +122,8 @@ class ProgramCosts:
 
     @cached_property
     def _memory(self) -> MemoryModel:
-        cluster = self._cluster  # A trace for hardware that is absent was made on a CPU.
-        fused_attention = not cluster.present and all(
-            device.asynchronous for device in cluster.devices
-        )
-        return MemoryModel(self.program, self._unit_of, fused_attention)
+        # A trace for hardware that is absent was made on a CPU, whose attention may not be fused.
+        return MemoryModel(self.program, self._unit_of, self._cluster.has_absent_accelerators)
 
     @cached_property
     def _readers(self) -> dict[str, list[int]]:
@@ -166,6 +157,13 @@ class ProgramCosts:
             for w in list_weights(self._model, readers, self._modules)
         )
         return tuple(held), tuple(slices)
+
+
+def bookkeeping_seconds(cluster: Cluster, weights: Iterable[ChainWeight], trains: bool) -> float:
+    """Python's seconds in every step, whatever the graph."""
+    trained = sum(weight.trainable for weight in weights) if trains else 0
+    seconds = _PER_RANK * len(cluster) + _PER_WEIGHT * trained
+    return seconds if cluster.threaded else seconds / len(cluster)
 
 
 def _naming_priority(node: Node) -> tuple[bool, bool]:

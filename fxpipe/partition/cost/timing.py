@@ -74,11 +74,7 @@ class TimeModel:
             ring = self._parallelism.tensor_ring(profile.device)
             busy += self._by_unit(partial(_collective_cost, point=point, cost=ring.seconds))
         busy[:, 1] += 3 * self._summed_gradients.nbytes(point) / profile.device.bandwidth
-        if not profile.device.asynchronous:
-            return busy + self.python
-        # Python runs ahead of an accelerator, and shows only by as much as it is the slower.
-        python = np.maximum(self.python.sum(axis=0), 1e-12)
-        return busy + self.python * np.maximum(1 - busy.sum(axis=0) / python, 0)
+        return with_python(busy, self.python, profile.device)
 
     def exchanged_bytes(self, device: Device, point: SizePoint) -> np.ndarray:
         """The bytes sent to tensor peers for one micro-batch, as [unit, (forward, backward)]."""
@@ -103,6 +99,15 @@ class TimeModel:
         total = np.zeros((self._units, 3))
         np.add.at(total, self._unit_of_call, table[self._index_of_call] * shares)
         return total
+
+
+def with_python(busy: np.ndarray, python: np.ndarray, device: Device) -> np.ndarray:
+    """The seconds that pass, from the device's and the interpreter's. All are [unit, pass]."""
+    if not device.asynchronous:
+        return busy + python
+    # Python runs ahead of an accelerator, and shows only by as much as it is the slower.
+    total = np.maximum(python.sum(axis=0), 1e-12)
+    return busy + python * np.maximum(1 - busy.sum(axis=0) / total, 0)
 
 
 def _collective_cost(node: Node, point: SizePoint, cost: Callable[[float], float]) -> np.ndarray:

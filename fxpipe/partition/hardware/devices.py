@@ -97,6 +97,10 @@ class Cluster:
         return len(self.devices)
 
     @property
+    def has_absent_accelerators(self) -> bool:
+        return not self.present and all(device.asynchronous for device in self.devices)
+
+    @property
     def threaded(self) -> bool:
         """Whether the ranks are threads, which share one address space and one interpreter."""
         return self.present and self.one_process

@@ -19,7 +19,7 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
-from fxpipe._torch import compat
+from fxpipe._torch import compat, rng
 from fxpipe._torch.devices import Readback
 from fxpipe._torch.rng import StepSeed
 from fxpipe.comm.distributed_group import MeshGroups
@@ -48,6 +48,7 @@ class _Opening(NamedTuple):
     model_changed: bool  # it may have weights that the ranks have not compared
     step: Hashable  # digests of its graph, sizes and plan; None if it has yet to trace or to plan
     shard: ShardSummary | None
+    generators: int | None  # a digest of the random generators, if the model's Python will draw
 
 
 class _Vote(NamedTuple):
@@ -68,6 +69,7 @@ class _OpenCall:
     digests: consistency.TensorDigests  # of its inputs
     own_seed: int
     model_changed: bool
+    generators_agree: bool = False
     is_committed: bool = False
 
 
@@ -116,7 +118,9 @@ class ControlRounds:
             finally:
                 self._current = outer
 
-    def open(self, prepared: PreparedCall | None, replicas: Replicas | None) -> bool:
+    def open(
+        self, prepared: PreparedCall | None, replicas: Replicas | None, lazily: bool = False
+    ) -> bool:
         """The opening round. It checks the batch, and gives all ranks one seed.
 
         Returns whether every rank can go on with what it has prepared, and need not trace or plan.
@@ -133,6 +137,7 @@ class ControlRounds:
             model_changed=current.model_changed,
             step=prepared and (prepared.identity, consistency.plan_digest(prepared.plan)),
             shard=self._summarize(prepared, replicas) if prepared and replicas else None,
+            generators=consistency.generators_digest(groups.device) if lazily else None,
         )
         openings = groups.world.all_gather_object(current.what, own)
         in_replica = [openings[rank] for rank in groups.replica.ranks]
@@ -140,6 +145,7 @@ class ControlRounds:
             consistency.explain_batches(groups.replica, inputs, contents)
         common_seed = openings[groups.mesh.grid.flat[0]].seed
         seed.adopt(common_seed)
+        current.generators_agree = lazily and len({o.generators for o in openings}) == 1
         groups.connect()
         if any(opening.has_stale_buffers for opening in in_replica):
             placement.refresh_buffers()
@@ -170,9 +176,21 @@ class ControlRounds:
         total = sum(replica[0].shard.rows for replica in by_replica if replica[0].shard)
         return all(opening.shard and total in opening.shard.totals for opening in openings)
 
+    def align_generators(self) -> None:
+        """Gives all ranks the first one's random state, unless they opened with the same.
+
+        They then draw the same masks in the model's Python, and so stay alike from call to call.
+        """
+        if not (self._current and self._current.generators_agree):
+            rng.align(self.gather, self.groups.device)
+
+    def gather(self, what: str, item: T) -> list[T]:
+        """An item from each process, once all have done what this one has just done."""
+        return self._gather_after_work(self.groups.world, what, item)
+
     def wait_for_all(self, what: str) -> None:
         """Waits until the other processes have done what this one has just done."""
-        self._gather_after_work(self.groups.world, what, None)
+        self.gather(what, None)
 
     def agree_on_plan(
         self, program: Hashable, known: Plan | None, make: Callable[[], Plan]

@@ -1,0 +1,241 @@
+"""Decides which calls run lazily. A model that traces well never does.
+
+Where the static trace falls short, the call is rehearsed, and runs lazily if its division does
+better. That then holds for all calls of its kind, which no longer look for a trace.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+
+from fxpipe._text import counted
+from fxpipe.ir.graph import LOSS, Untraceable, info, value, where
+from fxpipe.ir.program import Program
+from fxpipe.ir.pytree import leaf_paths
+from fxpipe.ir.sizes import SizePoint
+from fxpipe.ir.trace import Trace, Untraced
+from fxpipe.partition.microbatching import most_microbatches
+from fxpipe.partition.planner import Planner
+from fxpipe.runtime.call import PipelineCall
+from fxpipe.runtime.lazy.switch import ALWAYS, NEVER, VARIABLE, lazy_setting
+from fxpipe.runtime.lazy_calls.python_state import Irreversible
+from fxpipe.runtime.lazy_calls.recording import LazyModel
+from fxpipe.runtime.lazy_calls.rehearsal import Rehearsal, rehearse
+from fxpipe.tracer.replay.lookup import TraceMatch
+
+# A kind of call that needs this many traces within this many calls will go on needing new ones.
+_MANY_TRACES, _FEW_CALLS = 4, 12
+# If reads of values leave no larger share of the calls together, the stages take turns.
+_SHORT_STRETCH = 1 / 3
+
+Gather = Callable[[str, Any], Sequence[Any]]  # an item from each process
+
+
+class Shortfall(NamedTuple):
+    """Why the static trace leaves something to be desired, and what lazy execution has to beat."""
+
+    reason: str
+    microbatches: int = 0  # that the division must have at least; 0 if any recording is better
+    exact: bool = False  # it must repeat no work, since rows that mix have a meaning already
+    tail_weights: frozenset[str] = frozenset()  # that it must keep out of its tail
+
+
+class _Verdict(NamedTuple):
+    reason: str | None  # for running lazily
+    may_change: bool = False  # with another batch
+
+
+@dataclass
+class _Kind:
+    """What is known about one kind of call."""
+
+    reason: str | None = None  # for running lazily
+    is_refused: bool = False  # by the recorder
+    traced_at: deque[int] = field(default_factory=lambda: deque(maxlen=_MANY_TRACES))
+
+
+@dataclass
+class _Backoff:
+    """Counts down the calls until a trace is compared with a rehearsal again."""
+
+    interval: float = 0
+    left: float = 0
+
+
+class LazyChoice:
+    """Chooses between the static trace and lazy execution, for each kind of call of one model."""
+
+    def __init__(self, model: LazyModel, planner: Planner) -> None:
+        self.model = model
+        self.gather: Gather = lambda what, item: [item]
+        self.writes_weights = False  # some call does, so no stage may run a forward pass again
+        self._planner = planner
+        self._calls = 0  # that have looked for a trace
+        self._is_in_use = False  # whether any kind runs lazily
+        self._kinds: dict[Hashable, _Kind] = {}
+        # For each trace that has been seen, and each number of rows at which it fell short.
+        self._trials: WeakKeyDictionary[Trace | Untraced, dict[int, _Backoff]] = WeakKeyDictionary()
+
+    @property
+    def is_possible(self) -> bool:
+        """Replicas and tensor ranks need a static trace."""
+        return self._planner.parallelism.copies == 1 and lazy_setting() != NEVER
+
+    def reason(self, call: PipelineCall) -> str | None:
+        """Why calls of this kind run lazily, if that has been decided."""
+        return self._kind(call).reason if self._is_in_use and self.is_possible else None
+
+    def demand(self, call: PipelineCall) -> Shortfall | None:
+        """What speaks for running this call lazily, whatever its trace would be."""
+        is_forced = call.batches or lazy_setting() == ALWAYS
+        if not is_forced or not self.is_possible or self._kind(call).is_refused:
+            return None
+        return Shortfall(
+            "several batches make one step" if call.batches else f"{VARIABLE}={ALWAYS}"
+        )
+
+    def is_due(self, match: TraceMatch | None) -> bool:
+        """Counts a call, given its trace if it has found one. Says whether to rehearse it."""
+        self._calls += 1
+        if match is None:
+            return False
+        if not (backoff := self._trials.get(match.trace, {}).get(_rows(match.trace, match.point))):
+            return False
+        backoff.left -= 1
+        return backoff.left <= 0
+
+    def shortfall(
+        self, call: PipelineCall, static: Program | Untraced, point: SizePoint
+    ) -> Shortfall | None:
+        """What speaks against a call's static program, unless that has been weighed lately."""
+        if not self.is_possible or (kind := self._kind(call)).is_refused or self.demand(call):
+            return None
+        trace = _trace_of(static)
+        if is_new := trace not in self._trials:
+            kind.traced_at.append(self._calls)
+        backoff = self._trials.setdefault(trace, {}).get(_rows(trace, point))
+        if backoff and backoff.left > 0:
+            found = None
+        elif isinstance(static, Untraced):
+            found = Shortfall(static.reason)
+        else:
+            lately = [at for at in kind.traced_at if self._calls - at < _FEW_CALLS]
+            found = self._of_program(static, point, is_new and len(lately) == _MANY_TRACES)
+        return next(filter(None, self.gather("has traced", found)), None)
+
+    def decide(
+        self,
+        call: PipelineCall,
+        shortfall: Shortfall,
+        static: Program | Untraced | None = None,
+        point: SizePoint | None = None,
+    ) -> Rehearsal | None:
+        """Rehearses the call, and sets its `reason` if that does better than `static`.
+
+        All processes follow the first. Returns the rehearsal, if there has been one.
+        """
+        rehearsal = None
+        try:
+            rehearsal = rehearse(self.model, call)
+        except Irreversible:  # Only the call itself can tell.
+            verdict = _Verdict(None if shortfall.microbatches else shortfall.reason)
+        except Untraceable:
+            verdict = _Verdict(None)
+        except Exception:  # The other ways of running the model raise it too, if it is the user's.
+            if lazy_setting() == ALWAYS:
+                raise
+            verdict = _Verdict(None, may_change=True)
+        else:
+            self.writes_weights |= rehearsal.writes_weights
+            verdict = self._judge(call, shortfall, rehearsal)
+        verdict = self.gather("has rehearsed", verdict)[0]
+        self._kind(call).reason = verdict.reason
+        self._is_in_use |= verdict.reason is not None
+        if static is None:
+            self._kind(call).is_refused = not (verdict.reason or verdict.may_change)
+        else:
+            trace = _trace_of(static)
+            trials = self._trials.setdefault(trace, {})
+            backoff = trials.setdefault(_rows(trace, point or {}), _Backoff())
+            backoff.interval = 2 * backoff.interval + 1 if verdict.may_change else math.inf
+            backoff.left = backoff.interval
+        return rehearsal
+
+    def refuse(self, call: PipelineCall) -> None:
+        """The recorder has refused a call that was to run lazily, so no more of its kind will."""
+        kind = self._kind(call)
+        kind.reason, kind.is_refused = None, True
+
+    @property
+    def _wanted(self) -> int:
+        """The number of micro-batches that the user has asked for, or that fills the ranks."""
+        ranks = len(self._planner.cluster)
+        return self._planner.constraints.count or (1 if ranks == 1 else max(ranks, 3))
+
+    def _of_program(self, program: Program, point: SizePoint, retraces: bool) -> Shortfall | None:
+        wanted = self._wanted
+        try:
+            count = min(most_microbatches(program, point, self._planner.constraints), wanted)
+        except ValueError:  # a refusal of the micro-batches that the user has asked for
+            return Shortfall(f"in its trace, {program.obstacle}", min(wanted, 2))
+        exact = program.per_microbatch
+        if retraces:
+            return Shortfall("new shapes or values keep ending its traces", count, exact)
+        if wanted == 1:
+            return None
+        if program.obstacle:
+            return Shortfall(f"in its trace, {program.obstacle}", max(count, 2), exact)
+        if count < wanted:
+            reason = f"its trace allows only {counted(count, 'micro-batch', 'es')}"
+            return Shortfall(reason, count + 1)
+        return _layer_in_tail(program, count)
+
+    def _judge(self, call: PipelineCall, shortfall: Shortfall, rehearsal: Rehearsal) -> _Verdict:
+        if not shortfall.microbatches:
+            return _Verdict(shortfall.reason)
+        if rehearsal.longest_stretch < _SHORT_STRETCH:
+            return _Verdict(None)
+        division = rehearsal.graph.divide(max(self._wanted, 2))
+        in_tail = {value.weight for each in division.tail for value in each.inputs}
+        mixes = division.obstacle is not None or division.repeated > 0
+        if (shortfall.exact and mixes) or not shortfall.tail_weights.isdisjoint(in_tail):
+            return _Verdict(None)
+        if len(division.microbatches) >= shortfall.microbatches:
+            return _Verdict(shortfall.reason)
+        # Another batch may have more documents, which it takes integers or a mask to mark.
+        has_marks = any(not t.is_floating_point() for t in call.inputs.tensors)
+        return _Verdict(None, may_change=division.obstacle is None and has_marks)
+
+    def _kind(self, call: PipelineCall) -> _Kind:
+        """Calls are of one kind if they give tensors for the same arguments, in the same mode."""
+        arguments = frozenset(path[:2] for path in leaf_paths(call.inputs.spec))
+        key = arguments, call.for_loss, self.model.module.training, torch.is_grad_enabled()
+        return self._kinds.get(key) or self._kinds.setdefault(key, _Kind())
+
+
+def _trace_of(static: Program | Untraced) -> Trace | Untraced:
+    return static if isinstance(static, Untraced) else static.trace
+
+
+def _rows(trace: Trace | Untraced, point: SizePoint) -> int:
+    symbol = None if isinstance(trace, Untraced) else trace.batching.symbol
+    return 1 if symbol is None else point[symbol.name]
+
+
+def _layer_in_tail(program: Program, count: int) -> Shortfall | None:
+    """A call such as a fused loss, which applies a weight to the whole batch while stages wait."""
+    for node in program.tail:
+        about = info(node)
+        weights = [n for n in about.operands if n.op == "get_attr" and len(value(n).shape) > 1]
+        if weights and about.module != LOSS and program.batching.has_rows(node):
+            reason = f"in its trace, {where(about.module, about.line)} needs the whole batch"
+            names = frozenset(program.trace.weights.whole(str(n.target)) for n in weights)
+            return Shortfall(reason, count, tail_weights=names)
+    return None

@@ -1,0 +1,136 @@
+"""Runs the Python of a call on lazy tensors, and keeps track of which batch each value is from."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fxpipe._torch import patches
+from fxpipe.ir.graph import LOSS
+from fxpipe.ir.inputs import Inputs
+from fxpipe.lazy.division.divide import divide, divide_each
+from fxpipe.lazy.division.result import Division
+from fxpipe.lazy.graph import Evaluator, Value
+from fxpipe.lazy.recording.recorder import LazyRecorder
+from fxpipe.passes.batch_dim.candidates import check_batch_axes
+from fxpipe.runtime.call import PipelineCall, explaining_batch_mismatch
+from fxpipe.runtime.execution.loss import check_loss
+from fxpipe.tracer.request import default_loss
+
+_MOST_BATCH_SIZES = 3  # to try
+
+
+class LazyModel(NamedTuple):
+    """What is recorded, and the device on which the code that needs no weight runs."""
+
+    module: nn.Module
+    loss_fn: Callable[..., Any] | None
+    batch_axes: Mapping[str, int | None]
+    device: torch.device
+
+
+@dataclass
+class RecordedGraph:
+    """Values that are to be computed together. `batches` has each batch's, and its likely sizes."""
+
+    results: Sequence[Value]
+    batches: Sequence[tuple[Sequence[Value], Sequence[int]]]
+    loss: Value | None = None  # one of the results, if its backward pass follows at once
+    _divisions: dict[int, Division] = field(default_factory=dict)
+
+    def divide(self, count: int) -> Division:
+        """Up to `count` micro-batches of one batch, or at least that many of several."""
+        if count not in self._divisions:
+            division = self._divisions[count] = self._divide(count)
+            if division.obstacle is None:
+                self._divisions.setdefault(len(division.microbatches), division)
+        return self._divisions[count]
+
+    def _divide(self, count: int) -> Division:
+        if len(self.batches) < 2:
+            return divide(self.results, count, self.batches[0][1] if self.batches else ())
+        each = -(-count // len(self.batches))
+        while True:  # Some batches may have too few rows for their share.
+            batches = [(own, each, rows) for own, rows in self.batches]
+            division = divide_each(batches, self.results)
+            found = len(division.microbatches)
+            if found >= min(count, division.most) or each >= count:
+                return division
+            each += 1
+
+
+class CallRecording:
+    """One run of the model's Python, for one call. `evaluator` serves its reads of values."""
+
+    def __init__(self, model: LazyModel, evaluator: Evaluator) -> None:
+        self.recorder = LazyRecorder(model.module, model.device, evaluator)
+        self._model = model
+        self._finished: list[tuple[set[Value], Sequence[int]]] = []
+        self._rows: Sequence[int] | None = None  # the likely sizes of the batch under way
+
+    def run(self, call: PipelineCall, needs_loss: bool = True) -> Any:
+        """The model's output; or for a `train_step` only its loss, so that the rest is dropped.
+
+        Without `needs_loss`, a model that turns out to have no loss gives its output.
+        """
+        # What is alive decides what is computed, so it must not depend on a collector's timing.
+        with patches.paused_garbage_collection(), self.recorder.recording():
+            if not call.batches:
+                return self._run_batch(call.inputs, call.for_loss, needs_loss)
+            losses = [self._run_batch(inputs, True, True) for inputs, _ in call.batches]
+            terms = [
+                loss.sum() * batch.weight for loss, batch in zip(losses, call.batches, strict=True)
+            ]
+            self._losses = losses  # each batch is divided by its own
+            return sum(terms[1:], start=terms[0])
+
+    def graph(self, results: Sequence[Value], loss: Value | None = None) -> RecordedGraph:
+        """These values of the recording so far, sorted by their batches."""
+        batches = [([v for v in results if v in own], rows) for own, rows in self._finished]
+        if self._rows is not None:
+            batches.append((self._unclaimed(results), self._rows))
+        return RecordedGraph(results, [batch for batch in batches if batch[0]], loss)
+
+    def _run_batch(self, inputs: Inputs, for_loss: bool, needs_loss: bool) -> Any:
+        check_batch_axes(inputs, self._model.batch_axes)
+        self._rows = rows = likely_batch_sizes(inputs, self._model.batch_axes)
+        with explaining_batch_mismatch(inputs):
+            result = self._call_model(inputs, for_loss, needs_loss)
+        self._finished.append((set(self._unclaimed(self.recorder.alive())), rows))
+        self._rows = None
+        return result
+
+    def _call_model(self, inputs: Inputs, for_loss: bool, needs_loss: bool) -> Any:
+        args, kwargs, target = inputs.call()
+        output, loss_fn = self._model.module(*args, **kwargs), self._model.loss_fn
+        if not for_loss:
+            return output
+        with self.recorder.inside(LOSS):
+            loss = loss_fn(output, *target) if loss_fn else default_loss(output)
+        if needs_loss:
+            check_loss(loss, loss_fn is not None)
+        return loss if isinstance(loss, Tensor) else output
+
+    def _unclaimed(self, values: Sequence[Value]) -> list[Value]:
+        return [v for v in values if not any(v in own for own, _ in self._finished)]
+
+
+def likely_batch_sizes(inputs: Inputs, batch_axes: Mapping[str, int | None]) -> list[int]:
+    """The size that the user has named; or else the inputs' first sizes, the commonest first."""
+    shapes = dict(zip(inputs.names, inputs.shapes, strict=True))
+    for name, axis in batch_axes.items():
+        if axis is not None and name in shapes:
+            return [shapes[name][axis]]
+    shapes = {n: shape for n, shape in shapes.items() if shape and n not in batch_axes}
+    # A list with a tensor for each row, such as each picture's boxes, must not outvote the rest.
+    outer = [shape for name, shape in shapes.items() if not name.split(".")[-1].isdigit()]
+    votes = Counter(shape[0] for shape in outer if len(shape) > 1)
+    sizes = [size for size, _ in votes.most_common()] + [shape[0] for shape in outer]
+    if outer and len(outer[0]) > 1 and outer[0][0] > 1:
+        sizes.insert(len(votes), outer[0][1])  # as in [length, batch, features]
+    return list(dict.fromkeys(sizes))[:_MOST_BATCH_SIZES]

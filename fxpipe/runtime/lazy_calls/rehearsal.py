@@ -1,0 +1,94 @@
+"""A dry run of a call: records its whole graph, runs no stage, and leaves the model as it was."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fxpipe._torch.remote_parameters import has_values
+from fxpipe.lazy.graph import Call, Value, calls_for
+from fxpipe.lazy.recording.local import LocalEvaluator
+from fxpipe.runtime.call import PipelineCall
+from fxpipe.runtime.lazy_calls.python_state import without_effects
+from fxpipe.runtime.lazy_calls.recording import CallRecording, LazyModel, RecordedGraph
+
+_MOST_GUESSES = 5_000  # reads that get zeros, with which a loop may never end
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """What a dry run has found."""
+
+    graph: RecordedGraph  # as if no read had interrupted it
+    longest_stretch: float  # the largest share of its calls that no read interrupts
+    writes_weights: bool
+
+
+def rehearse(model: LazyModel, call: PipelineCall) -> Rehearsal:
+    """Raises what the model or the recorder raises, or `Irreversible`."""
+    evaluator = _StandIn(model.device)
+    recording = CallRecording(model, evaluator)
+    recorder, copy = recording.recorder, call.copied()
+    with without_effects(model, call):
+        try:
+            result = recording.run(copy, needs_loss=False)
+            results = list(recorder.alive())
+            is_loss = call.for_loss and isinstance(result, Tensor) and recorder.is_lazy(result)
+            loss = recorder.value_of(result) if is_loss else None
+            recorder.abandon()
+        except Exception:
+            if not evaluator.guesses:
+                raise
+            results, loss = [], None  # Zeros have led it astray, so what it has read must do.
+    stretches = [*evaluator.stretches, len(calls_for(results))]
+    known_loss = loss if loss in results else None
+    results = list(dict.fromkeys([*evaluator.latest, *results]))
+    evaluator.reconnect()
+    longest = max(stretches) / max(sum(stretches), 1)
+    return Rehearsal(recording.graph(results, known_loss), longest, recorder.writes_weights)
+
+
+class _StandIn:
+    """Serves a rehearsal's reads in this thread: from the weights if they are here, or with zeros."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.stretches: list[int] = []  # the number of calls in each evaluation
+        self.latest: list[Value] = []  # the values of the latest evaluation
+        self.guesses = 0
+        self._device = device
+        self._origins: dict[Value, Call | None] = {}
+
+    def compute(self, values: Sequence[Value]) -> None:
+        calls = calls_for(values)
+        self.stretches.append(len(calls))
+        self.latest = list(values)
+        self._origins.update((value, value.call) for value in values)
+        sources = (value.tensor for call in calls for value in call.inputs)
+        if all(tensor is None or has_values(tensor) for tensor in sources):
+            with suppress(torch.OutOfMemoryError), torch.no_grad():
+                return LocalEvaluator(self._device).compute(values)
+        for value in values:
+            value.tensor, value.call = self._guess(value), None
+        self.guesses += 1
+        if self.guesses > _MOST_GUESSES:
+            raise RuntimeError("The model goes on reading values that are not known.")
+
+    def fetch(self, source: Value) -> Tensor:
+        if source.tensor is not None and has_values(source.tensor):
+            return source.tensor
+        self.guesses += 1
+        return self._guess(source)
+
+    def reconnect(self) -> None:
+        """Gives the computed values their calls back, which makes one graph of all evaluations."""
+        for value, call in self._origins.items():
+            if call is not None:
+                value.call, value.tensor = call, None
+
+    def _guess(self, value: Value) -> Tensor:
+        """Zeros that take no memory."""
+        return torch.zeros((), dtype=value.meta.dtype, device=self._device).expand(value.meta.shape)

@@ -1,0 +1,115 @@
+"""Carries out one lazy call: records the model, and has the ranks compute what it needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fxpipe._text import counted
+from fxpipe.ir.pytree import flatten, unflatten
+from fxpipe.lazy.division.result import Division
+from fxpipe.lazy.graph import Value
+from fxpipe.partition.plan import Plan
+from fxpipe.runtime.call import PipelineCall
+from fxpipe.runtime.execution.loss import back_propagate_loss
+from fxpipe.runtime.lazy.run import LazyRun
+from fxpipe.runtime.lazy_calls.digest import DivisionDigest
+from fxpipe.runtime.lazy_calls.plans import Purpose, in_turn
+from fxpipe.runtime.lazy_calls.recording import CallRecording
+from fxpipe.runtime.lowering.cache import ExecutableCache
+from fxpipe.runtime.program_cache import ProgramCache
+from fxpipe.runtime.runners.runner import Runner
+
+
+class LazyStep:
+    """One call, and the `Evaluator` of its recording.
+
+    `announce` is given each plan before it runs.
+    """
+
+    def __init__(
+        self,
+        call: PipelineCall,
+        reason: str,
+        cache: ProgramCache,
+        runner: Runner,
+        executables: ExecutableCache,
+        announce: Callable[[Plan], None],
+    ) -> None:
+        self._call = call
+        self._reason = reason
+        self._cache = cache
+        self._rounds = runner.rounds
+        self._announce = announce
+        self._recording = CallRecording(cache.choice.model, self)
+        self._evaluations: list[tuple[Plan, str | None]] = []  # each with its obstacle
+        tensors = call.inputs.tensors
+        self._device = tensors[0].device if tensors else runner.devices[0]
+        self.ranks = LazyRun(runner, call, executables, self._device)
+
+    def run(self) -> Any:
+        """The model's output; or for a `train_step`, the loss, having back-propagated it."""
+        call, recorder = self._call, self._recording.recorder
+        with self.ranks:
+            with call.seed.unmanaged():
+                result = self._recording.run(call)
+            try:
+                loss = recorder.value_of(result) if call.for_loss else None
+                values = recorder.alive()
+                self._evaluate(values, loss if loss in values else None)
+                if loss is None:
+                    recorder.finish()
+                    return self._on_callers_device(result)
+                result = self.fetch(loss)
+                recorder.finish(detach=True)
+                return back_propagate_loss(result, call.loss_scale).to(self._device)
+            except BaseException:
+                recorder.abandon()
+                raise
+
+    def compute(self, values: Sequence[Value]) -> None:
+        self._evaluate(values, loss=None)
+
+    def fetch(self, source: Value) -> Tensor:
+        return self.ranks.fetch(source)
+
+    def summary(self) -> tuple[Plan, str | None]:
+        """The plan that describes the whole call, and why it has one micro-batch, if it has."""
+        placement = self._cache.planner.placement
+        assert placement
+        if len(self._evaluations) < 2:
+            return self._evaluations[0] if self._evaluations else (placement, None)
+        plans, obstacles = zip(*self._evaluations, strict=True)
+        reads = self._recording.recorder.reads
+        cause = f"{reads[0]} reads a value in Python, and has to wait for it"
+        note = f"The stages run in {counted(len(plans), 'turn')}, because {cause}."
+        plan = in_turn(plans, placement, note)
+        return plan, next(filter(None, obstacles), cause) if plan.microbatches == 1 else None
+
+    def _evaluate(self, values: Sequence[Value], loss: Value | None) -> None:
+        if not values:
+            return
+        cache, for_loss = self._cache, self._call.for_loss
+        cache.choice.writes_weights |= self._recording.recorder.writes_weights
+        purpose = Purpose(self._reason, not for_loss, cache.choice.writes_weights)
+        graph = self._recording.graph(values, loss)
+        division, plan = cache.lazy_plans.find(graph, purpose, self._agree)
+        in_place = False
+        if plan:
+            self._evaluations.append((plan, division.obstacle))
+            self._announce(plan)
+            in_place = loss is not None and cache.is_memory_tight(plan)
+        self.ranks.evaluate(division, values, plan, loss, accumulate_in_place=in_place)
+
+    def _agree(self, division: Division, known: Plan | None, make: Callable[[], Plan]) -> Plan:
+        if self._rounds is None:
+            return known or make()
+        return self._rounds.agree_on_plan(DivisionDigest.of(division), known, make)
+
+    def _on_callers_device(self, output: Any) -> Any:
+        tensors, spec = flatten(output)
+        if all(tensor.device == self._device for tensor in tensors):
+            return output
+        return unflatten(spec, [tensor.to(self._device) for tensor in tensors])
