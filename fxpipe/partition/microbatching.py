@@ -60,7 +60,7 @@ def division_notes(division: Division, constraints: Constraints) -> Iterator[str
     elif division.obstacle and constraints.microbatches is None:
         yield f"One micro-batch, so stages do not overlap: {division.obstacle}."
     if division.repeated >= 0.01:
-        yield f"Micro-batches share some values, so {division.repeated:.0%} of the work is repeated."
+        yield f"Micro-batches share values, so {division.repeated:.0%} of the work is repeated."
 
 
 def _sentence(text: str) -> str:

@@ -123,7 +123,7 @@ class Engine:
         prepared = self._prepare(call, python, readback)
         if isinstance(prepared, _Lazily):
             try:
-                return self._run_lazily(call, prepared.reason)
+                return self._run_recorded(call, prepared.reason)
             except Untraceable:  # at a line that its rehearsal did not reach
                 self.program_cache.choice.refuse(call)
             prepared = self._prepare_anew(call, python)
@@ -183,6 +183,10 @@ class Engine:
         prepared = self._plan_and_stage(call, cached, point)
         results = PipelineStep(call, prepared, self._lower(call, prepared), self.runner).forward()
         return [(path, [results[node].detach() for node in nodes]) for path, nodes in returns]
+
+    def run_lazily(self, call: PipelineCall, reason: str) -> Any:
+        """Records a call as a part of a larger operation, and leaves the pipeline's plan alone."""
+        return self._lazy_step(call, reason, announce=lambda plan: None).run()
 
     def _prepare(
         self, call: PipelineCall, python: PythonRun, readback: Readback
@@ -276,18 +280,20 @@ class Engine:
         self._publish(plan, executable, obstacle)
         return step
 
-    def _run_lazily(self, call: PipelineCall, reason: str) -> Any:
-        def announce(plan: Plan) -> None:
-            self.plan = plan
-
-        if self.runner.rounds:
-            self.runner.rounds.align_generators()
-        step = LazyStep(call, reason, self.program_cache, self.runner, self._executables, announce)
+    def _run_recorded(self, call: PipelineCall, reason: str) -> Any:
+        step = self._lazy_step(call, reason, announce=partial(setattr, self, "plan"))
         with self._python_rollback.undoing_failure(call):
             result = step.run()
         plan, obstacle = step.summary()
         self._publish(plan, step.ranks.executable, obstacle)
         return result
+
+    def _lazy_step(
+        self, call: PipelineCall, reason: str, announce: Callable[[Plan], None]
+    ) -> LazyStep:
+        if self.runner.rounds:
+            self.runner.rounds.align_generators()
+        return LazyStep(call, reason, self.program_cache, self.runner, self._executables, announce)
 
     @cached_property
     def _python_rollback(self) -> FailureRollback:

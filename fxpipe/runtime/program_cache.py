@@ -24,6 +24,7 @@ from fxpipe.ir.sizes import SizePoint
 from fxpipe.ir.trace import Trace, Untraced
 from fxpipe.partition.constraints import Constraints
 from fxpipe.partition.hardware.devices import Cluster
+from fxpipe.partition.microbatching import most_microbatches
 from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.planner import Planner
@@ -275,6 +276,10 @@ class ProgramCache:
         """Where a program's nodes fall, for code that runs it on the whole batch at once."""
         unlimited = copy.copy(self.planner)
         unlimited.constraints = replace(self.planner.constraints, memory_limit=2**62)
+        try:
+            most_microbatches(cached.program, point, unlimited.constraints)
+        except ValueError:  # only a recorded call can have them
+            unlimited.constraints = replace(unlimited.constraints, microbatches=None)
         unlimited.measures = self.planner.placement is None  # or else the cuts are fixed already
         return unlimited.plan(cached.costs, point, cached.has_gradients, barrier=False)
 

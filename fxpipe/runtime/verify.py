@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxpipe._torch import rng
 from fxpipe._torch.colocate import colocate_model_calls
 from fxpipe._torch.functional_call import swapped_weights
 from fxpipe._torch.remote_parameters import is_remote
@@ -30,6 +31,7 @@ from fxpipe.state.watcher import StateWatcher
 from fxpipe.tracer.request import default_loss, main_tensors
 
 Errors = dict[tuple[str, str], float]  # by the module, and what of it was compared
+Returns = list[tuple[str, list[Tensor]]]  # each module call's, in the order of their ends
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 _LEEWAY = 4  # the pipeline's error may be this many times the unsplit model's own rounding error
 
@@ -77,7 +79,7 @@ class _Outcome:
     results: list[Tensor]
     gradients: Mapping[str, Tensor | None]
     buffers: dict[str, Tensor]
-    returns: list[tuple[str, list[Tensor]]]  # each module call's, in the order of their ends
+    returns: Returns
 
     @classmethod
     def of(cls, model: nn.Module, has_loss: bool, result: Any, returns: list[Any]) -> _Outcome:
@@ -104,8 +106,15 @@ def verify(engine: Engine, inputs: Inputs) -> VerifyReport:
 
     Each replica is compared by itself, on its own shard, and each process judges its own gradients.
     """
-    with engine.runner.without_replicas():
-        return _compare(engine, inputs)
+    runner = engine.runner
+    generators = rng.get_state(runner.devices)
+    try:
+        if runner.rounds:  # The model's Python may draw masks, which a pipeline's ranks share.
+            runner.rounds.align_generators()
+        with runner.without_replicas():
+            return _compare(engine, inputs)
+    finally:
+        rng.set_state(generators, runner.devices)
 
 
 def _compare(engine: Engine, inputs: Inputs) -> VerifyReport:
@@ -122,15 +131,41 @@ def _compare(engine: Engine, inputs: Inputs) -> VerifyReport:
         rounding = _rounding_errors(model, loss_fn, inputs, device, expected) if in_half else {}
     with _restoring_state(model, loss_fn):
         if expected.has_loss:
-            result = engine.call(PipelineCall(inputs.copied(), _ConstantRngSeed(), for_loss=True))
+            call = PipelineCall(inputs.copied(), _ConstantRngSeed(), for_loss=True)
+            result = engine.call(call)
         else:
-            result = engine.call(PipelineCall(inputs.without_target().copied(), _ConstantRngSeed()))
+            call = PipelineCall(inputs.without_target().copied(), _ConstantRngSeed())
+            result = engine.call(call)
             _back_propagate(result)
         found = _Outcome.of(model, expected.has_loss, result, [])
+        lazy_reason = cache.choice.reason(call)
     with _restoring_state(model, loss_fn):
-        found.returns = engine.module_outputs(inputs.without_target().copied(), _ConstantRngSeed())
+        found.returns = _module_outputs(engine, inputs.without_target().copied(), lazy_reason)
 
     return _judge(expected, found, precision**0.5, rounding)
+
+
+def _module_outputs(engine: Engine, inputs: Inputs, lazy_reason: str | None) -> Returns:
+    """What each module call returns inside the pipeline."""
+    if lazy_reason is None:
+        return engine.module_outputs(inputs, _ConstantRngSeed())
+    with _keeping_returns(engine.program_cache.model) as returns:
+        engine.run_lazily(PipelineCall(inputs, _ConstantRngSeed()), lazy_reason)
+    return returns
+
+
+@contextmanager
+def _keeping_returns(model: nn.Module) -> Iterator[Returns]:
+    """Yields a list that gets a copy of what each module call returns."""
+    returns: Returns = []
+
+    def keep(path: str, module: nn.Module, args: Any, result: Any) -> None:
+        returns.append((path, [tensor.detach().clone() for tensor in main_tensors(result)]))
+
+    with ExitStack() as hooks:
+        for path, module in model.named_modules():
+            hooks.enter_context(module.register_forward_hook(partial(keep, path)))
+        yield returns
 
 
 def _judge(expected: _Outcome, found: _Outcome, tolerance: float, rounding: Errors) -> VerifyReport:
@@ -173,16 +208,9 @@ def _rounding_errors(
 
 def _run_unsplit(model: nn.Module, loss_fn: Any, inputs: Inputs, device: torch.device) -> _Outcome:
     """Runs the model's own forward and backward passes, and records what each module returns."""
-    returns: list[Any] = []
-
-    def record_output(path: str, module: nn.Module, args: Any, result: Any) -> None:
-        returns.append((path, [tensor.detach().clone() for tensor in main_tensors(result)]))
-
     args, kwargs, target = inputs.call()
     with colocate_model_calls(device), ConstantRngMode():
-        with ExitStack() as hooks:
-            for path, module in model.named_modules():
-                hooks.enter_context(module.register_forward_hook(partial(record_output, path)))
+        with _keeping_returns(model) as returns:
             output = model(*args, **kwargs)
         loss = loss_fn(output, *target) if loss_fn else default_loss(output)
         if isinstance(loss, Tensor) and loss.requires_grad:

@@ -22,7 +22,7 @@ from fxpipe.runtime.lazy_calls.recording import RecordedGraph
 _CAPACITY = 256  # plans
 _GROWTH = 1.25  # of a graph's work, beyond which it is planned again, unless memory is short
 
-# Chooses for all processes, given their division, the plan that they know, and a maker of a new one.
+# Chooses for all processes, given a division, its known plan, and a maker of a new one.
 Agree = Callable[[Division, Plan | None, Callable[[], Plan]], Plan]
 
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxpipe._torch import patches
 from fxpipe.ir.graph import LOSS
 from fxpipe.ir.inputs import Inputs
 from fxpipe.lazy.division.divide import divide, divide_each
@@ -70,48 +69,46 @@ class CallRecording:
     def __init__(self, model: LazyModel, evaluator: Evaluator) -> None:
         self.recorder = LazyRecorder(model.module, model.device, evaluator)
         self._model = model
+        self._rows: Sequence[int] = ()  # the likely sizes of the latest batch
+        # The rest is for several batches. Each is divided from its own loss.
+        self._losses: list[Tensor] = []
         self._finished: list[tuple[set[Value], Sequence[int]]] = []
-        self._rows: Sequence[int] | None = None  # the likely sizes of the batch under way
+        self._is_complete = False
 
     def run(self, call: PipelineCall, needs_loss: bool = True) -> Any:
         """The model's output; or for a `train_step` only its loss, so that the rest is dropped.
 
         Without `needs_loss`, a model that turns out to have no loss gives its output.
         """
-        # What is alive decides what is computed, so it must not depend on a collector's timing.
-        with patches.paused_garbage_collection(), self.recorder.recording():
+        with self.recorder.recording():
             if not call.batches:
                 return self._run_batch(call.inputs, call.for_loss, needs_loss)
-            losses = [self._run_batch(inputs, True, True) for inputs, _ in call.batches]
-            terms = [
-                loss.sum() * batch.weight for loss, batch in zip(losses, call.batches, strict=True)
-            ]
-            self._losses = losses  # each batch is divided by its own
+            for inputs, _ in call.batches:
+                self._losses.append(self._run_batch(inputs, for_loss=True, needs_loss=True))
+                self._finished.append((set(self._unclaimed(self.recorder.alive())), self._rows))
+            self._is_complete = True
+            pairs = zip(self._losses, call.batches, strict=True)
+            terms = [loss.sum() * batch.weight for loss, batch in pairs]
             return sum(terms[1:], start=terms[0])
 
     def graph(self, results: Sequence[Value], loss: Value | None = None) -> RecordedGraph:
         """These values of the recording so far, sorted by their batches."""
         batches = [([v for v in results if v in own], rows) for own, rows in self._finished]
-        if self._rows is not None:
+        if not self._is_complete:
             batches.append((self._unclaimed(results), self._rows))
         return RecordedGraph(results, [batch for batch in batches if batch[0]], loss)
 
     def _run_batch(self, inputs: Inputs, for_loss: bool, needs_loss: bool) -> Any:
-        check_batch_axes(inputs, self._model.batch_axes)
-        self._rows = rows = likely_batch_sizes(inputs, self._model.batch_axes)
-        with explaining_batch_mismatch(inputs):
-            result = self._call_model(inputs, for_loss, needs_loss)
-        self._finished.append((set(self._unclaimed(self.recorder.alive())), rows))
-        self._rows = None
-        return result
-
-    def _call_model(self, inputs: Inputs, for_loss: bool, needs_loss: bool) -> Any:
+        module, loss_fn, batch_axes, _ = self._model
+        check_batch_axes(inputs, batch_axes)
+        self._rows = likely_batch_sizes(inputs, batch_axes)
         args, kwargs, target = inputs.call()
-        output, loss_fn = self._model.module(*args, **kwargs), self._model.loss_fn
-        if not for_loss:
-            return output
-        with self.recorder.inside(LOSS):
-            loss = loss_fn(output, *target) if loss_fn else default_loss(output)
+        with explaining_batch_mismatch(inputs):
+            output = module(*args, **kwargs)
+            if not for_loss:
+                return output
+            with self.recorder.inside(LOSS):
+                loss = loss_fn(output, *target) if loss_fn else default_loss(output)
         if needs_loss:
             check_loss(loss, loss_fn is not None)
         return loss if isinstance(loss, Tensor) else output

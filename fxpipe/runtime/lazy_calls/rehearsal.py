@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fxpipe._torch.remote_parameters import has_values
 from fxpipe.lazy.graph import Call, Value, calls_for
-from fxpipe.lazy.recording.local import LocalEvaluator
+from fxpipe.lazy.recording.local import run_calls
 from fxpipe.runtime.call import PipelineCall
 from fxpipe.runtime.lazy_calls.python_state import without_effects
 from fxpipe.runtime.lazy_calls.recording import CallRecording, LazyModel, RecordedGraph
@@ -53,7 +53,7 @@ def rehearse(model: LazyModel, call: PipelineCall) -> Rehearsal:
 
 
 class _StandIn:
-    """Serves a rehearsal's reads in this thread: from the weights if they are here, or with zeros."""
+    """Serves a rehearsal's reads in this thread, or with zeros if the weights are not here."""
 
     def __init__(self, device: torch.device) -> None:
         self.stretches: list[int] = []  # the number of calls in each evaluation
@@ -68,20 +68,17 @@ class _StandIn:
         self.latest = list(values)
         self._origins.update((value, value.call) for value in values)
         sources = (value.tensor for call in calls for value in call.inputs)
+        tensors = None
         if all(tensor is None or has_values(tensor) for tensor in sources):
-            with suppress(torch.OutOfMemoryError), torch.no_grad():
-                return LocalEvaluator(self._device).compute(values)
-        for value in values:
-            value.tensor, value.call = self._guess(value), None
-        self.guesses += 1
-        if self.guesses > _MOST_GUESSES:
-            raise RuntimeError("The model goes on reading values that are not known.")
+            with suppress(torch.OutOfMemoryError):
+                tensors = run_calls(values, self.fetch, self._device)
+        for value, tensor in zip(values, tensors or self._guess(values), strict=True):
+            value.tensor, value.call = tensor, None
 
     def fetch(self, source: Value) -> Tensor:
         if source.tensor is not None and has_values(source.tensor):
-            return source.tensor
-        self.guesses += 1
-        return self._guess(source)
+            return source.tensor.detach()
+        return self._guess([source])[0]
 
     def reconnect(self) -> None:
         """Gives the computed values their calls back, which makes one graph of all evaluations."""
@@ -89,6 +86,10 @@ class _StandIn:
             if call is not None:
                 value.call, value.tensor = call, None
 
-    def _guess(self, value: Value) -> Tensor:
+    def _guess(self, values: Sequence[Value]) -> list[Tensor]:
         """Zeros that take no memory."""
-        return torch.zeros((), dtype=value.meta.dtype, device=self._device).expand(value.meta.shape)
+        self.guesses += 1
+        if self.guesses > _MOST_GUESSES:
+            raise RuntimeError("The model goes on reading values that are not known.")
+        metas = (value.meta for value in values)
+        return [torch.zeros((), dtype=m.dtype, device=self._device).expand(m.shape) for m in metas]

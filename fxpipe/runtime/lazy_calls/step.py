@@ -44,6 +44,7 @@ class LazyStep:
         self._rounds = runner.rounds
         self._announce = announce
         self._recording = CallRecording(cache.choice.model, self)
+        self._reads = self._recording.recorder.reads
         self._evaluations: list[tuple[Plan, str | None]] = []  # each with its obstacle
         tensors = call.inputs.tensors
         self._device = tensors[0].device if tensors else runner.devices[0]
@@ -51,23 +52,16 @@ class LazyStep:
 
     def run(self) -> Any:
         """The model's output; or for a `train_step`, the loss, having back-propagated it."""
-        call, recorder = self._call, self._recording.recorder
-        with self.ranks:
-            with call.seed.unmanaged():
-                result = self._recording.run(call)
-            try:
-                loss = recorder.value_of(result) if call.for_loss else None
-                values = recorder.alive()
-                self._evaluate(values, loss if loss in values else None)
-                if loss is None:
-                    recorder.finish()
-                    return self._on_callers_device(result)
-                result = self.fetch(loss)
-                recorder.finish(detach=True)
-                return back_propagate_loss(result, call.loss_scale).to(self._device)
-            except BaseException:
-                recorder.abandon()
-                raise
+        try:
+            with self.ranks:
+                with self._call.seed.unmanaged():
+                    result = self._recording.run(self._call)
+                return self._train(result) if self._call.for_loss else self._return(result)
+        except BaseException:
+            self._recording.recorder.abandon()
+            raise
+        finally:
+            del self._recording  # which refers to this object, and would keep its tensors
 
     def compute(self, values: Sequence[Value]) -> None:
         self._evaluate(values, loss=None)
@@ -82,11 +76,30 @@ class LazyStep:
         if len(self._evaluations) < 2:
             return self._evaluations[0] if self._evaluations else (placement, None)
         plans, obstacles = zip(*self._evaluations, strict=True)
-        reads = self._recording.recorder.reads
-        cause = f"{reads[0]} reads a value in Python, and has to wait for it"
+        cause = f"{self._reads[0]} reads a value in Python, and has to wait for it"
         note = f"The stages run in {counted(len(plans), 'turn')}, because {cause}."
         plan = in_turn(plans, placement, note)
         return plan, next(filter(None, obstacles), cause) if plan.microbatches == 1 else None
+
+    def _train(self, lazy_loss: Tensor) -> Tensor:
+        recorder = self._recording.recorder
+        source, values = recorder.value_of(lazy_loss), recorder.alive()
+        self._evaluate(values, loss=source if source in values else None)
+        loss = self.fetch(source)
+        recorder.finish(detach=True)
+        return back_propagate_loss(loss, self._call.loss_scale).to(self._device)
+
+    def _return(self, output: Any) -> Any:
+        """The output with its values, on the inputs' device."""
+        recorder = self._recording.recorder
+        values = recorder.alive()
+        self._evaluate(values, loss=None)
+        self.ranks.fetch_all(values)  # in one exchange
+        recorder.finish()
+        tensors, spec = flatten(output)
+        if all(tensor.device == self._device for tensor in tensors):
+            return output
+        return unflatten(spec, [tensor.to(self._device) for tensor in tensors])
 
     def _evaluate(self, values: Sequence[Value], loss: Value | None) -> None:
         if not values:
@@ -107,9 +120,3 @@ class LazyStep:
         if self._rounds is None:
             return known or make()
         return self._rounds.agree_on_plan(DivisionDigest.of(division), known, make)
-
-    def _on_callers_device(self, output: Any) -> Any:
-        tensors, spec = flatten(output)
-        if all(tensor.device == self._device for tensor in tensors):
-            return output
-        return unflatten(spec, [tensor.to(self._device) for tensor in tensors])
