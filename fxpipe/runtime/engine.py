@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -27,8 +27,7 @@ from fxpipe.runtime.execution.loss import check_loss
 from fxpipe.runtime.execution.python_run import PythonRun
 from fxpipe.runtime.execution.step import PipelineStep
 from fxpipe.runtime.execution.untraced import run_untraced
-from fxpipe.runtime.lazy_calls.python_state import FailureRollback
-from fxpipe.runtime.lazy_calls.step import LazyStep
+from fxpipe.runtime.lazy_calls.driver import LazyDriver
 from fxpipe.runtime.lowering.cache import ExecutableCache
 from fxpipe.runtime.lowering.instructions import Executable
 from fxpipe.runtime.lowering.mode import CallMode
@@ -71,6 +70,7 @@ class Engine:
         self.latest_inputs: Inputs | None = None  # for export, which traces them again
         self._compile = compile
         self._executables = ExecutableCache(runner.placement, runner.spans_processes)
+        self.lazy = LazyDriver(program_cache, runner, self._executables)
         self._retries = RetryPolicy(runner)
         self._warnings: set[str] = set()
         if compile:
@@ -123,7 +123,7 @@ class Engine:
         prepared = self._prepare(call, python, readback)
         if isinstance(prepared, _Lazily):
             try:
-                return self._run_recorded(call, prepared.reason)
+                return self._run_lazily(call, prepared.reason)
             except Untraceable:  # at a line that its rehearsal did not reach
                 self.program_cache.choice.refuse(call)
             prepared = self._prepare_anew(call, python)
@@ -183,10 +183,6 @@ class Engine:
         prepared = self._plan_and_stage(call, cached, point)
         results = PipelineStep(call, prepared, self._lower(call, prepared), self.runner).forward()
         return [(path, [results[node].detach() for node in nodes]) for path, nodes in returns]
-
-    def run_lazily(self, call: PipelineCall, reason: str) -> Any:
-        """Records a call as a part of a larger operation, and leaves the pipeline's plan alone."""
-        return self._lazy_step(call, reason, announce=lambda plan: None).run()
 
     def _prepare(
         self, call: PipelineCall, python: PythonRun, readback: Readback
@@ -280,24 +276,10 @@ class Engine:
         self._publish(plan, executable, obstacle)
         return step
 
-    def _run_recorded(self, call: PipelineCall, reason: str) -> Any:
-        step = self._lazy_step(call, reason, announce=partial(setattr, self, "plan"))
-        with self._python_rollback.undoing_failure(call):
-            result = step.run()
-        plan, obstacle = step.summary()
-        self._publish(plan, step.ranks.executable, obstacle)
-        return result
-
-    def _lazy_step(
-        self, call: PipelineCall, reason: str, announce: Callable[[Plan], None]
-    ) -> LazyStep:
-        if self.runner.rounds:
-            self.runner.rounds.align_generators()
-        return LazyStep(call, reason, self.program_cache, self.runner, self._executables, announce)
-
-    @cached_property
-    def _python_rollback(self) -> FailureRollback:
-        return FailureRollback(self.program_cache.choice.model)
+    def _run_lazily(self, call: PipelineCall, reason: str) -> Any:
+        outcome = self.lazy.run(call, reason, announce=partial(setattr, self, "plan"))
+        self._publish(outcome.plan, outcome.executable, outcome.obstacle)
+        return outcome.result
 
     def _run_untraced(self, call: PipelineCall, untraced: Untraced) -> Any:
         cache, runner = self.program_cache, self.runner

@@ -150,7 +150,7 @@ def _module_outputs(engine: Engine, inputs: Inputs, lazy_reason: str | None) -> 
     if lazy_reason is None:
         return engine.module_outputs(inputs, _ConstantRngSeed())
     with _keeping_returns(engine.program_cache.model) as returns:
-        engine.run_lazily(PipelineCall(inputs, _ConstantRngSeed()), lazy_reason)
+        engine.lazy.run(PipelineCall(inputs, _ConstantRngSeed()), lazy_reason)
     return returns
 
 

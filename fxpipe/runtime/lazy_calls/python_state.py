@@ -1,4 +1,4 @@
-"""Undoes what a lazy run of the model's Python has done to Python state."""
+"""Lets the model's Python run without a trace of it remaining."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from fxpipe._torch import patches, rng
 from fxpipe.runtime.call import PipelineCall
 from fxpipe.runtime.lazy_calls.recording import LazyModel
 from fxpipe.state.call_monitor import OPENS_A_FILE, WRITES_TO_A_FILE, CallMonitor
-from fxpipe.state.rollback import StateRollback
 from fxpipe.state.watcher import StateWatcher
 
 
@@ -33,16 +32,3 @@ def without_effects(model: LazyModel, call: PipelineCall) -> Iterator[None]:
     finally:
         state.restore(state.initial)
         rng.set_state(generators, [model.device])
-
-
-class FailureRollback:
-    """Restores the model's state, and the call's arguments, if a call fails."""
-
-    def __init__(self, model: LazyModel) -> None:
-        state = StateWatcher.around(model.module, model.loss_fn)
-        self._rollback = StateRollback(state, written=(), volatile=())
-
-    @contextmanager
-    def undoing_failure(self, call: PipelineCall) -> Iterator[None]:
-        with self._rollback.saved([call.inputs.call()], hides_iterators=False):
-            yield

@@ -64,10 +64,15 @@ class RecordedGraph:
 
 
 class CallRecording:
-    """One run of the model's Python, for one call. `evaluator` serves its reads of values."""
+    """One run of the model's Python, for one call. `evaluator` serves its reads of values.
 
-    def __init__(self, model: LazyModel, evaluator: Evaluator) -> None:
-        self.recorder = LazyRecorder(model.module, model.device, evaluator)
+    With `expects_finite`, the model's tests for overflow are no reads, but may raise `NotFinite`.
+    """
+
+    def __init__(self, model: LazyModel, evaluator: Evaluator, expects_finite: bool) -> None:
+        self.recorder = LazyRecorder(
+            model.module, model.device, evaluator, expects_finite=expects_finite
+        )
         self._model = model
         self._rows: Sequence[int] = ()  # the likely sizes of the latest batch
         # The rest is for several batches. Each is divided from its own loss.

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fxpipe._torch.remote_parameters import has_values
 from fxpipe.lazy.graph import Call, Value, calls_for
+from fxpipe.lazy.recording.checks import NotFinite
 from fxpipe.lazy.recording.local import run_calls
 from fxpipe.runtime.call import PipelineCall
 from fxpipe.runtime.lazy_calls.python_state import without_effects
@@ -30,8 +31,14 @@ class Rehearsal:
 
 def rehearse(model: LazyModel, call: PipelineCall) -> Rehearsal:
     """Raises what the model or the recorder raises, or `Irreversible`."""
+    with suppress(NotFinite):
+        return _rehearse(model, call, expects_finite=True)
+    return _rehearse(model, call, expects_finite=False)
+
+
+def _rehearse(model: LazyModel, call: PipelineCall, expects_finite: bool) -> Rehearsal:
     evaluator = _StandIn(model.device)
-    recording = CallRecording(model, evaluator)
+    recording = CallRecording(model, evaluator, expects_finite)
     recorder, copy = recording.recorder, call.copied()
     with without_effects(model, call):
         try:
@@ -40,7 +47,7 @@ def rehearse(model: LazyModel, call: PipelineCall) -> Rehearsal:
             is_loss = call.for_loss and isinstance(result, Tensor) and recorder.is_lazy(result)
             loss = recorder.value_of(result) if is_loss else None
             recorder.abandon()
-        except Exception:
+        except (Exception, NotFinite):
             if not evaluator.guesses:
                 raise
             results, loss = [], None  # Zeros have led it astray, so what it has read must do.

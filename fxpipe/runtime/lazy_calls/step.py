@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -19,8 +19,18 @@ from fxpipe.runtime.lazy_calls.digest import DivisionDigest
 from fxpipe.runtime.lazy_calls.plans import Purpose, in_turn
 from fxpipe.runtime.lazy_calls.recording import CallRecording
 from fxpipe.runtime.lowering.cache import ExecutableCache
+from fxpipe.runtime.lowering.instructions import Executable
 from fxpipe.runtime.program_cache import ProgramCache
 from fxpipe.runtime.runners.runner import Runner
+
+
+class LazyOutcome(NamedTuple):
+    """What a lazy call returns, and how it has run."""
+
+    result: Any  # the model's output; or for a `train_step`, the loss
+    plan: Plan
+    executable: Executable | None  # of its last evaluation
+    obstacle: str | None  # why it had only one micro-batch
 
 
 class LazyStep:
@@ -37,26 +47,28 @@ class LazyStep:
         runner: Runner,
         executables: ExecutableCache,
         announce: Callable[[Plan], None],
+        expects_finite: bool,
     ) -> None:
         self._call = call
         self._reason = reason
         self._cache = cache
         self._rounds = runner.rounds
         self._announce = announce
-        self._recording = CallRecording(cache.choice.model, self)
-        self._reads = self._recording.recorder.reads
+        self._recording = CallRecording(cache.choice.model, self, expects_finite)
+        self.has_added_in_place = False  # to `.grad`, which cannot be undone
         self._evaluations: list[tuple[Plan, str | None]] = []  # each with its obstacle
         tensors = call.inputs.tensors
         self._device = tensors[0].device if tensors else runner.devices[0]
-        self.ranks = LazyRun(runner, call, executables, self._device)
+        self._ranks = LazyRun(runner, call, executables, self._device)
 
-    def run(self) -> Any:
-        """The model's output; or for a `train_step`, the loss, having back-propagated it."""
+    def run(self) -> LazyOutcome:
         try:
-            with self.ranks:
+            with self._ranks:
                 with self._call.seed.unmanaged():
                     result = self._recording.run(self._call)
-                return self._train(result) if self._call.for_loss else self._return(result)
+                result = self._train(result) if self._call.for_loss else self._return(result)
+            plan, obstacle = self._summary()
+            return LazyOutcome(result, plan, self._ranks.executable, obstacle)
         except BaseException:
             self._recording.recorder.abandon()
             raise
@@ -67,16 +79,18 @@ class LazyStep:
         self._evaluate(values, loss=None)
 
     def fetch(self, source: Value) -> Tensor:
-        return self.ranks.fetch(source)
+        return self._ranks.fetch(source)
 
-    def summary(self) -> tuple[Plan, str | None]:
+    def _summary(self) -> tuple[Plan, str | None]:
         """The plan that describes the whole call, and why it has one micro-batch, if it has."""
         placement = self._cache.planner.placement
         assert placement
         if len(self._evaluations) < 2:
             return self._evaluations[0] if self._evaluations else (placement, None)
         plans, obstacles = zip(*self._evaluations, strict=True)
-        cause = f"{self._reads[0]} reads a value in Python, and has to wait for it"
+        cause = (
+            f"{self._recording.recorder.reads[0]} reads a value in Python, and has to wait for it"
+        )
         note = f"The stages run in {counted(len(plans), 'turn')}, because {cause}."
         plan = in_turn(plans, placement, note)
         return plan, next(filter(None, obstacles), cause) if plan.microbatches == 1 else None
@@ -94,7 +108,7 @@ class LazyStep:
         recorder = self._recording.recorder
         values = recorder.alive()
         self._evaluate(values, loss=None)
-        self.ranks.fetch_all(values)  # in one exchange
+        self._ranks.fetch_all(values)  # in one exchange
         recorder.finish()
         tensors, spec = flatten(output)
         if all(tensor.device == self._device for tensor in tensors):
@@ -109,12 +123,11 @@ class LazyStep:
         purpose = Purpose(self._reason, not for_loss, cache.choice.writes_weights)
         graph = self._recording.graph(values, loss)
         division, plan = cache.lazy_plans.find(graph, purpose, self._agree)
-        in_place = False
         if plan:
             self._evaluations.append((plan, division.obstacle))
             self._announce(plan)
-            in_place = loss is not None and cache.is_memory_tight(plan)
-        self.ranks.evaluate(division, values, plan, loss, accumulate_in_place=in_place)
+            self.has_added_in_place = loss is not None and cache.is_memory_tight(plan)
+        self._ranks.evaluate(division, values, plan, loss, self.has_added_in_place)
 
     def _agree(self, division: Division, known: Plan | None, make: Callable[[], Plan]) -> Plan:
         if self._rounds is None:
