@@ -19,11 +19,13 @@ from fxpipe.lazy.division.result import Division, LazyMicrobatch, SlicedStep
 from fxpipe.lazy.division.subgraph import Subgraph
 from fxpipe.lazy.graph import Call, Value
 from fxpipe.lazy.regions import whole
+from fxpipe.lazy.slicing.constants import reading_once
 
 # A batch's results, the micro-batches that it should have, and its likely numbers of rows.
 BatchResults = tuple[Sequence[Value], int, Sequence[int]]
 
 
+@reading_once()
 def divide(results: Sequence[Value], count: int, rows: Sequence[int]) -> Division:
     """Up to `count` micro-batches. `rows` has the batch's likely sizes, the likeliest first."""
     graph, propagator = Subgraph(results), Propagator()
@@ -32,6 +34,7 @@ def divide(results: Sequence[Value], count: int, rows: Sequence[int]) -> Divisio
     return _divide(graph, find_owners(graph, count, rows, propagator), propagator)
 
 
+@reading_once()
 def divide_each(batches: Sequence[BatchResults], results: Sequence[Value]) -> Division:
     """Divides several batches, each by itself, for `results` that may depend on all of them."""
     graph, propagator = Subgraph(results), Propagator()
