@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from fxpipe.api import auto_pipeline, make_plan, recommend
     from fxpipe.comm import RankFailure
     from fxpipe.layer_list import LayerSpec, TiedLayerSpec
+    from fxpipe.opaque.declared.registry import declare_rows
     from fxpipe.options import Options
     from fxpipe.partition.hardware.devices import Cluster, Device, Link
     from fxpipe.partition.plan import Plan
@@ -29,6 +30,7 @@ __all__ = [
     "TiedLayerSpec",
     "Weights",
     "auto_pipeline",
+    "declare_rows",
     "make_plan",
     "recommend",
 ]
@@ -36,6 +38,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("auto_pipeline", "make_plan", "recommend"), "api"),
     **dict.fromkeys(("Cluster", "Device", "Link"), "partition.hardware.devices"),
+    "declare_rows": "opaque.declared.registry",
     "Options": "options",
     "RankFailure": "comm",
     **dict.fromkeys(("LayerSpec", "TiedLayerSpec"), "layer_list"),

@@ -212,6 +212,13 @@ dispatch_depth: Callable[[], int] = _C._len_torch_dispatch_stack
 is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
 
 
+def operator_of(item: Any) -> Any:
+    """The operator that a custom operator's definition or packet stands for; or else the item."""
+    if isinstance(item, torch.library.CustomOpDef):
+        return item._opoverload
+    return getattr(item, "default", item) if isinstance(item, OpOverloadPacket) else item
+
+
 def schema(op: OpOverload) -> Any:
     return op._schema
 

@@ -68,10 +68,12 @@ class OpaqueModule(OpaqueTarget):
         reason: str,
         names: Mapping[int, str],
         original_device: torch.device,
+        takes_buffers: bool = False,
     ) -> None:
         """`arguments` rebuilds `(args, kwargs)` from their tensors, `reason` says why the module
         is not traced, and `names` has the model's weights by their ids. `original_device` is where
-        the user had the model, and so where its tensors other than weights still are."""
+        the user had the model, and so where its tensors other than weights still are. With
+        `takes_buffers`, its buffers are passed to each call among the parameters."""
         self.path = path
         self.callee = callee
         self.reason = reason
@@ -89,10 +91,11 @@ class OpaqueModule(OpaqueTarget):
         for module in modules:
             parameters, buffers = compat.weight_tables(module)
             self.buffers += [names[id(b)] for b in buffers.values() if id(b) in names]
-            for key, parameter in parameters.items():
-                if id(parameter) in names:
-                    self.parameters[names[id(parameter)]] = parameter
-                    self._slots.append((parameters, key, names[id(parameter)]))
+            for table in (parameters, buffers) if takes_buffers else (parameters,):
+                for key, weight in table.items():
+                    if id(weight) in names:
+                        self.parameters[names[id(weight)]] = weight
+                        self._slots.append((table, key, names[id(weight)]))
 
     def has_fast_path(self) -> bool:
         """Whether it has an `nn.TransformerEncoder` in inference, which zeroes its padding only

@@ -112,6 +112,10 @@ class OpInference:
             known[key] = inferred
         return inferred
 
+    def rerun(self, seed: int) -> ProbeRun:
+        """After `run`: makes the call again at the smallest sizes, on the data that a seed gives."""
+        return self._probe_on(self._device, self._runs[0].point, seed)
+
     # Running
 
     def _first_run(self) -> ProbeRun:

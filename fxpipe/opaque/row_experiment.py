@@ -59,6 +59,8 @@ class RowExperiment:
         nodes = sorted(
             reachable(wanted, lambda node: () if is_known(node) else node.all_input_nodes)
         )
+        if any(node.op == "placeholder" and not is_known(node) for node in nodes):
+            return {}  # of a lazy call, whose activations have yet to be computed
         if sum(value(n).nbytes(point) for n in nodes if info(n).value) > _MAX_UPSTREAM_BYTES:
             return {}
         known: Any = {node: self.prober.real(node) for node in filter(is_known, nodes)}

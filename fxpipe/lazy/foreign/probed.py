@@ -1,0 +1,255 @@
+"""Calls that are known from probes: custom functions and operators, and opaque modules."""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxpipe._torch import compat
+from fxpipe._torch.devices import device_guard
+from fxpipe.ir.graph import (
+    AutogradFunctionCall,
+    TensorMeta,
+    Untraceable,
+    current_context,
+    entering,
+    leaves_of,
+)
+from fxpipe.ir.pytree import Constant, TreeSpec, flatten, paths, unflatten
+from fxpipe.lazy.foreign.probing import Findings, ProbeRequest, SharedProbes, probe
+from fxpipe.lazy.foreign.size_patterns import guess_pattern
+from fxpipe.lazy.foreign.target import ForeignTarget, laid_out_as
+from fxpipe.lazy.graph import Call, Value
+from fxpipe.lazy.slicing.foreign import IndependentAxesSlicer
+from fxpipe.lazy.slicing.slicer import Slicer
+from fxpipe.opaque.module import OpaqueModule
+from fxpipe.opaque.periodic_weights import PeriodicWeights
+from fxpipe.opaque.probe import Prober
+from fxpipe.state.guard import StateGuard
+from fxpipe.state.watcher import StateWatcher
+
+_KEPT = 8  # outcomes for one kind of call, and targets for one outcome
+_KINDS = 4096
+
+_restoring = threading.RLock()
+
+
+class ProbedState:
+    """The Python state that a callee can reach, as it was when the callee was probed."""
+
+    def __init__(self, state: StateWatcher, callee: Any) -> None:
+        modules = callee.modules() if isinstance(callee, nn.Module) else ()
+        tables = (table for module in modules for table in compat.weight_tables(module))
+        self._state = state
+        self._guard = StateGuard(state, state.containers, {(id(table), None) for table in tables})
+        self._snapshot = state.snapshot()
+        self.may_change = False  # between a call's being recorded and its running
+
+    def holds(self) -> bool:
+        return self._guard.holds()
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Puts it back for a while, as when a model has switched its adapters after the call."""
+        with _restoring:
+            changed = {key for (key, _), _ in self._guard.changes()}
+            present = {key: self._state.containers[key].read() for key in changed}
+            self._state.restore(self._snapshot, changed)
+            try:
+                yield
+            finally:
+                self._state.restore(present, changed)
+
+
+@dataclass(eq=False)
+class _Outcome:
+    """One round of probes. It has no findings if the call cannot be a `Call`."""
+
+    state: ProbedState
+    findings: Findings | None
+    targets: dict[Hashable, ProbedTarget] = field(default_factory=dict)
+
+
+class ProbedTarget(ForeignTarget):
+    """Runs a function or a module as it is, and checks that it does as its probes did."""
+
+    def __init__(
+        self,
+        callee: Any,
+        invoke: Callable[[Sequence[Tensor]], Any],
+        inputs: Sequence[Value],
+        sizes: Sequence[int],
+        outcome: _Outcome,
+    ) -> None:
+        findings = outcome.findings
+        assert findings
+        metas = [value.meta for value in inputs]
+        super().__init__(callee, metas, findings.outputs(sizes), findings.op.random)
+        self.is_module = isinstance(callee, nn.Module)
+        self.summary = findings.op
+        self.carrier = findings.carrier
+        self.divides = bool(findings.independent)
+        self.state = outcome.state
+        self._result = findings.op.result
+        self._invoke = invoke
+        self._outcome = outcome
+        self._is_weight = [value.weight is not None for value in inputs]
+        self._slicer = IndependentAxesSlicer(self.signature, *findings.axes(sizes))
+
+    def run(
+        self,
+        tensors: Sequence[Any],
+        shapes: Sequence[tuple[int, ...] | None],
+        changes: Mapping[str, Any],
+    ) -> list[Tensor]:
+        given = zip(tensors, self.signature.inputs, self._is_weight, strict=True)
+        pieces = [t if is_weight else laid_out_as(t, meta) for t, meta, is_weight in given]
+        with self.state.restored() if self.state.may_change else nullcontext():
+            results = flatten(self._invoke(pieces))[0]
+        found = [tuple(result.shape) for result in results]
+        pairs = zip(shapes, found, strict=False)
+        if len(found) != len(shapes) or any(want not in (None, have) for want, have in pairs):
+            self._outcome.findings = None
+            raise RuntimeError(
+                f"{self.name} returned the shapes {found}, and not {list(shapes)} as its probes "
+                "did, so they depend on its data. Make this call again: it will not be divided."
+            )
+        return results
+
+    def result(self, tensors: Sequence[Tensor]) -> Any:
+        return unflatten(self._result, tensors)
+
+    def slicer(self, call: Call) -> Slicer:
+        return self._slicer
+
+
+class ProbedCalls:
+    """Probes the foreign calls of one model, and remembers what it finds."""
+
+    def __init__(self) -> None:
+        self._outcomes: dict[Hashable, deque[_Outcome]] = defaultdict(partial(deque, maxlen=_KEPT))
+        self._shared = SharedProbes()
+        self._periodic_weights = PeriodicWeights()
+
+    def function_target(
+        self, function: Any, arguments: TreeSpec, inputs: Sequence[Value], device: torch.device
+    ) -> ProbedTarget | None:
+        """For an autograd function's class or an operator. None if it has to run at once."""
+        call = AutogradFunctionCall(function) if isinstance(function, type) else function
+
+        def invoke(tensors: Sequence[Tensor]) -> Any:
+            args, kwargs = unflatten(arguments, tensors)
+            return call(*args, **kwargs)
+
+        place = partial(unflatten, arguments)
+        if len(leaves_of(place(inputs), Value)) != len(inputs):  # some are inside other objects
+            return None
+        request = _request(call, place, inputs, len(inputs), device)
+        return self._target(function, arguments, request, invoke, device)
+
+    def module_target(
+        self, opaque: OpaqueModule, inputs: Sequence[Value], device: torch.device
+    ) -> ProbedTarget | None:
+        """`inputs` ends with the module's weights. None unless it keeps some axis independent."""
+        names = list(opaque.parameters)
+        first = len(inputs) - len(names)
+
+        def split(items: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+            return list(items[:first]), dict(zip(names, items[first:], strict=True))
+
+        def invoke(tensors: Sequence[Tensor]) -> Any:
+            leaves, weights = split(tensors)
+            return opaque.invoke(weights, *unflatten(opaque.arguments, leaves), nullcontext())
+
+        request = _request(opaque, lambda nodes: (split(nodes), {}), inputs, first, device)
+        target = self._target(opaque.callee, opaque.arguments, request, invoke, device)
+        return target if target and target.divides else None
+
+    def _target(
+        self,
+        callee: Any,
+        arguments: TreeSpec,
+        request: ProbeRequest,
+        invoke: Callable[[Sequence[Tensor]], Any],
+        device: torch.device,
+    ) -> ProbedTarget | None:
+        inputs, (shapes, sizes) = request.inputs, request.pattern
+        kinds = [(v.meta.dtype, v.meta.requires_grad, v.constant is None) for v in inputs]
+        if len(self._outcomes) > _KINDS:  # as when a number among the arguments keeps changing
+            self._outcomes.clear()
+        outcomes = self._outcomes[callee, arguments, shapes, tuple(kinds), request.context]
+        for outcome in outcomes:
+            if (
+                outcome.findings is None or outcome.findings.holds(sizes)
+            ) and outcome.state.holds():
+                break
+        else:
+            if len(outcomes) == _KEPT and not any(each.findings for each in outcomes):
+                return None
+            outcome = _in_own_thread(partial(self._probe, callee, arguments, request, device))
+            outcomes.appendleft(outcome)
+        if outcome.findings is None:
+            return None
+        metas: tuple[TensorMeta, ...] = tuple(value.meta for value in inputs)
+        if metas not in outcome.targets:
+            if len(outcome.targets) == _KEPT:
+                del outcome.targets[next(iter(outcome.targets))]
+            outcome.targets[metas] = ProbedTarget(callee, invoke, inputs, sizes, outcome)
+        return outcome.targets[metas]
+
+    def _probe(
+        self, callee: Any, arguments: TreeSpec, request: ProbeRequest, device: torch.device
+    ) -> _Outcome:
+        passed = (leaf.value for _, leaf in paths(arguments) if isinstance(leaf, Constant))
+        state = StateWatcher.around(callee, *passed)
+        prober = Prober(state, device, self._periodic_weights)
+        is_module = isinstance(request.callee, OpaqueModule)
+        kind = (request.callee.kind(), arguments, request.context) if is_module else None  # type: ignore[attr-defined]
+        try:
+            with device_guard(device), entering(request.context, device):
+                findings = probe(request, prober, self._shared, kind)
+        except (Exception, Untraceable):  # The real call will raise it, if it is the user's error.
+            findings = None
+        if findings and _may_select(findings, request):
+            findings = None
+        return _Outcome(ProbedState(state, callee), findings)
+
+
+def _request(
+    callee: Callable[..., Any],
+    arguments: Callable[[Any], Any],
+    inputs: Sequence[Value],
+    weights: int,
+    device: torch.device,
+) -> ProbeRequest:
+    data = [index for index, value in enumerate(inputs[:weights]) if value.weight is None]
+    main = max(
+        data, key=lambda i: (inputs[i].constant is None, len(inputs[i].meta.shape)), default=None
+    )
+    pattern = guess_pattern([value.meta for value in inputs], data, main)
+    return ProbeRequest(callee, arguments, inputs, weights, pattern, current_context(device))
+
+
+def _may_select(findings: Findings, request: ProbeRequest) -> bool:
+    """Whether the shapes that it returns may follow from the values of a mask or of offsets, which
+    its probes did not vary."""
+    given = (v for v in request.inputs[: request.weights] if v.constant is not None)
+    has_indices = any(not value.meta.dtype.is_floating_point for value in given)
+    has_shape = any(meta.shape for meta in findings.op.outputs)
+    return has_indices and has_shape and not findings.independent and findings.carrier is None
+
+
+def _in_own_thread(work: Callable[[], _Outcome]) -> _Outcome:
+    """A new thread has none of the recorder's modes, nor the model's saved-tensor hooks."""
+    with ThreadPoolExecutor(1, "fxpipe-probe") as thread:
+        return thread.submit(contextvars.copy_context().run, work).result()
