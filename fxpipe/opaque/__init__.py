@@ -12,6 +12,8 @@ and undoes its effects. Custom autograd functions and operators without a rule a
       periodic_weights  replaces large weights by ones that take no memory
       constant_rng      makes random operations constant, for comparisons
       autograd_use      detects uses of autograd history from outside the call
+    declared/         functions whose rows the user has declared, which are never probed
+    backward_checks   whether a custom backward pass is linear in the gradient that it is given
     op_inference      from several probes: a call's results, effects and aliasing
     shape_inference   from probes at several sizes: its shapes, as symbolic expressions
     row_independence  whether a call keeps the rows of the batch independent. It uses:

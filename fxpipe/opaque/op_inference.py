@@ -20,6 +20,7 @@ from fxpipe.ir.graph import CallSummary, InnerTensor, Untraceable, current_conte
 from fxpipe.ir.pytree import Constant, flatten, paths
 from fxpipe.ir.sizes import Dim, SizePoint, SizeSymbols
 from fxpipe.opaque.argument_check import InconsistentArguments
+from fxpipe.opaque.declared.traced import declared_summary
 from fxpipe.opaque.module import OpaqueModule
 from fxpipe.opaque.probe import Arguments, Prober, ProbeRun, probe_sizes
 from fxpipe.opaque.shape_inference import InferredShapes, ResultForm, ShapeInference
@@ -78,6 +79,9 @@ class OpInference:
         Calls of one `kind` whose first runs agree to the bit share a result, which is cached in
         `known`. So the blocks of a deep model are probed once, and tested for mixing rows once.
         """
+        if declared := declared_summary(self._call, self._arguments, self._operands, self._sizes):
+            shapes = InferredShapes([meta.shape for meta in declared.outputs])
+            return InferredOp(declared, shapes, set(), set(), keeps_graph=False)
         with self._prober.state.sandbox():
             first = self._first_run()
             is_shareable = kind is not None and not (first.state_writes or first.has_effects)
@@ -113,7 +117,7 @@ class OpInference:
         return inferred
 
     def rerun(self, seed: int) -> ProbeRun:
-        """After `run`: makes the call again at the smallest sizes, on the data that a seed gives."""
+        """After `run`: makes the call again at the smallest sizes, on a seed's data."""
         return self._probe_on(self._device, self._runs[0].point, seed)
 
     # Running

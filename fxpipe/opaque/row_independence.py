@@ -18,6 +18,7 @@ from torch.fx import Node
 
 from fxpipe.ir.graph import Untraceable, info, is_probed, is_random_node
 from fxpipe.ir.layouts import BatchLayout, BatchShard, BatchSize, unflatten_rows
+from fxpipe.opaque.declared.traced import declared_independence
 from fxpipe.opaque.probe import Prober, ProbeRun, probe_sizes
 from fxpipe.opaque.row_experiment import RowExperiment, finite_norm, is_close
 from fxpipe.opaque.taint.dependence import RowDependence, find_dependence
@@ -45,6 +46,8 @@ def independent_outputs(
     op = info(node).op
     assert op
     layouts = dict(zip(info(node).operands, operands, strict=True))
+    if (declared := declared_independence(node, layouts, outputs)) is not None:
+        return RowDependence([True] * len(outputs)) if declared else None
     if op.outputs and all(0 in meta.shape for meta in op.outputs):
         return None  # there is nothing to compare, as when a call only saves its inputs
     sizes, name = batch.sizes, batch.symbol.name

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from fxpipe._torch import patches
+from fxpipe.opaque.declared.declaration import Declaration
+from fxpipe.opaque.declared.registry import intercepting_declared
 
 _listeners: dict[int, Listener] = {}  # by thread
 
@@ -49,12 +51,19 @@ def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return patches.original_function_apply(function, *args, **kwargs)
 
 
+def _apply_declared(declaration: Declaration, /, *args: Any, **kwargs: Any) -> Any:
+    """A Python function that has a declaration becomes one node, as an autograd function does."""
+    if (recorder := listener()) is not None:
+        return recorder.apply(declaration, *args, **kwargs)
+    return declaration.apply(*args, **kwargs)
+
+
 @contextmanager
 def listening(recorder: Listener) -> Iterator[None]:
     """Makes `recorder` this thread's listener."""
     _listeners[threading.get_ident()] = recorder
     try:
-        with patches.intercept_function_apply(_apply):
+        with patches.intercept_function_apply(_apply), intercepting_declared(_apply_declared):
             yield
     finally:
         del _listeners[threading.get_ident()]

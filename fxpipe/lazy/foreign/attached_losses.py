@@ -93,7 +93,7 @@ class _Tied(ForeignTarget):
 
 
 class _Trigger(ForeignTarget):
-    """A scalar whose backward pass is that of the moved call, on a stand-in for the hidden state."""
+    """A scalar with the backward pass of the moved call, which gets zeros for the hidden state."""
 
     def __init__(self, moved: ProbedTarget, carrier: int) -> None:
         inputs = list(moved.signature.inputs)

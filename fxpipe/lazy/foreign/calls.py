@@ -112,7 +112,8 @@ class ForeignCalls:
             )
         if target is None:
             self.before_read()
-            return self._host.run_now(function, args, kwargs)
+            call = function.apply if isinstance(function, type) else function
+            return self._host.run_now(call, args, kwargs)
         return self._record(target, inputs)
 
     def call_module(

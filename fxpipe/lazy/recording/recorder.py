@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from fxpipe._torch import compat, patches
 from fxpipe.ir.graph import current_context, entering, leaves_of
+from fxpipe.lazy.foreign.calls import ForeignCalls
 from fxpipe.lazy.graph import Evaluator, Signature, Value
 from fxpipe.lazy.recording.aliasing import TensorState
 from fxpipe.lazy.recording.builder import CallBuilder
@@ -46,7 +47,7 @@ class LazyRecorder:
         self._paths = {module: path for path, module in model.named_modules()}
         self._builder = CallBuilder(self.device)
         self._tracker = ValueTracker(model, self._builder, evaluator)
-        self._foreign = _UnrecordedCalls(self)
+        self._foreign = ForeignCalls(self, model)
         self._tracker.before_read = self._foreign.before_read
         self._tracker.expects_finite = expects_finite
         self._thread: int | None = None  # that is recording
@@ -217,18 +218,3 @@ def _without_autocast_cache() -> Iterator[None]:
     finally:
         torch.set_autocast_cache_enabled(was_enabled)
         torch.clear_autocast_cache()
-
-
-class _UnrecordedCalls:
-    """Makes each call that is not ATen's at once, on computed arguments."""
-
-    intercepting = staticmethod(nullcontext)
-
-    def __init__(self, recorder: LazyRecorder) -> None:
-        self.call = recorder.run_now
-
-    def call_module(self, module: nn.Module, path: str, run: Any, args: Any, kwargs: Any) -> Any:
-        return run()
-
-    def before_read(self) -> None:
-        pass

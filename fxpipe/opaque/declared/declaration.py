@@ -40,6 +40,9 @@ class Declaration:
     def __name__(self) -> str:
         return str(getattr(self.function, "__name__", self.function))
 
+    def __post_init__(self) -> None:
+        self.__qualname__ = getattr(self.function, "__qualname__", self.__name__)
+
     @cached_property
     def parameters(self) -> inspect.Signature:
         if isinstance(self.function, FunctionType):

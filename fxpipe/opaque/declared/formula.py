@@ -86,8 +86,8 @@ class Formula:
             lacks = self.rows - has - set(self.offsets.values())
             if not term.reduction and (lacks or (self.rows and not has)):
                 raise ValueError(
-                    f"a result lacks the rows' axis {min(lacks or self.rows)!r}. Give it that axis, "
-                    "call it a 'sum' or a 'mean', or name other axes with rows="
+                    f"a result lacks the rows' axis {min(lacks or self.rows)!r}. Give it that "
+                    "axis, call it a 'sum' or a 'mean', or name other axes with rows="
                 )
 
     def apply(

@@ -55,8 +55,8 @@ def declare_rows(
         random: Whether it may draw random numbers. False spares each call the seeding.
 
     `weights` is a function of those arguments that it names. `formula`, `rows` and `random` may be
-    such functions too, and see each tensor as an object with only a `shape` and a `dtype`. A formula
-    of None leaves that call undeclared.
+    such functions too, and see each tensor as an object with only a `shape` and a `dtype`. A
+    formula of None leaves that call undeclared.
     """
     if not (isinstance(formula, str) or callable(formula)):
         raise TypeError(f"formula must be a string or a function, and not {formula!r}.")
@@ -96,7 +96,7 @@ def _callee(function: Any) -> Any:
     is_custom = isinstance(function, type) and issubclass(function, torch.autograd.Function)
     if not (is_custom or isinstance(function, (FunctionType, compat.OpOverload))):
         raise TypeError(
-            "declare_rows takes a Python function, a subclass of torch.autograd.Function or a custom "
-            f"operator, and not {function!r}. Wrap it in a function that is passed all its tensors."
+            "declare_rows takes a Python function, a subclass of torch.autograd.Function or a "
+            f"custom operator, and not {function!r}. Wrap it in a function that takes its tensors."
         )
     return function
