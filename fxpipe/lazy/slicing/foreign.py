@@ -23,6 +23,7 @@ from fxpipe.lazy.regions import (
     union,
     whole,
 )
+from fxpipe.lazy.slicing.pieces import PartSlicer
 from fxpipe.lazy.slicing.slicer import Documents, Regions, SlicedCall, Slicer
 
 # An axis as a product of sizes, outermost first, such as rows and their tokens. The positions of a
@@ -44,8 +45,11 @@ class RunsPieces(Protocol):
         """Makes the call, with `changes` to its arguments. Its results must have these shapes."""
 
 
-class IndependentAxesSlicer(Slicer):
-    """Runs the call on any positions of its labelled axes."""
+class IndependentAxesSlicer(PartSlicer):
+    """Runs the call on any positions of its labels.
+
+    Unlike an operator, it may have rows and tokens on one axis, and outputs that mix them.
+    """
 
     def __init__(
         self, signature: Signature, inputs: Sequence[TensorAxes], outputs: Sequence[TensorAxes]
@@ -55,13 +59,13 @@ class IndependentAxesSlicer(Slicer):
         self.outputs = outputs
         self.target: RunsPieces = signature.target  # type: ignore[assignment]
 
-    def slice(self, wanted: Regions) -> SlicedCall:
+    def slice_nonempty(self, wanted: Regions) -> SlicedCall:
         needs = [
             _projections(region, axes)
             for region, axes in zip(wanted, self.outputs, strict=True)
             if region is not None and size_of(region)
         ]
-        labels = set.intersection(*map(set, needs)) if needs else set()
+        labels = set.intersection(*map(set, needs))
         return self._sliced({label: _union([cuts[label] for cuts in needs]) for label in labels})
 
     def image(self, owned: Regions) -> Regions | None:
