@@ -95,7 +95,9 @@ def test_a_module_with_effects_is_left_to_ordinary_reads():
 
     model, twin = twins(Stack(lambda: Block(Counting())))
     for _ in range(2):
-        assert not [n for each in check(model, twin, *tokens(4, 3)) for n in foreign_names(each.body)]
+        assert not [
+            n for each in check(model, twin, *tokens(4, 3)) for n in foreign_names(each.body)
+        ]
     assert [block.experts.calls for block in model.blocks] == [2, 2]
 
 
@@ -108,4 +110,6 @@ def test_the_forms_of_transformers_on_a_packed_row(form):
     positions = torch.cat([torch.arange(length) for length in (5, 3, 6, 4, 2)])[None]
     ids = torch.randint(32, positions.shape)
     batch = dict(input_ids=ids, labels=ids, position_ids=positions, use_cache=False)
-    assert_overlaps(check(model, twin, **batch, output_router_logits=True, loss_of=lambda o: o.loss))
+    assert_overlaps(
+        check(model, twin, **batch, output_router_logits=True, loss_of=lambda o: o.loss)
+    )
