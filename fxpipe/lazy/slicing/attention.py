@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ from fxpipe.ir.axis_rules.axis_map import AxisMap, right_aligned
 from fxpipe.lazy.graph import Signature
 from fxpipe.lazy.regions import Positions, Region, as_array, contains, size_of, union
 from fxpipe.lazy.slicing.labelled import Chosen, LabelledSlicer
-from fxpipe.lazy.slicing.pieces import Run, aten_of, replaced, with_arguments
+from fxpipe.lazy.slicing.pieces import Run, aten_of, changing, replaced, with_arguments
 from fxpipe.lazy.slicing.slicer import Documents, Regions, SlicedCall
 from fxpipe.lazy.slicing.visibility import Visibility
 
@@ -145,13 +144,7 @@ class AttentionSlicer(VisibleKeysSlicer):
         mask, signature = self._mask, self.signature
         if not mask or mask.dtype == torch.bool or inputs[mask.id][-1:] == _last(mask.shape):
             return signature.run
-
-        def run(pieces: Sequence[Any], device: torch.device) -> Sequence[Tensor]:
-            pieces = list(pieces)
-            pieces[mask.id] = pieces[mask.id].clone()  # GPU kernels need it aligned in memory
-            return signature.run(pieces, device)
-
-        return run
+        return changing(signature.run, mask.id, Tensor.clone)  # GPU kernels need it aligned
 
     def _sees_all_of(self, keys: Positions, chosen: Chosen) -> bool:
         assert self.visible is not None

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fxpipe.ir.axis_rules.axis_map import AxisMap, Label, Labels, right_aligned
 from fxpipe.ir.axis_rules.operator_table import OperatorTable
@@ -19,7 +20,7 @@ from fxpipe.ir.graph import InnerTensor
 from fxpipe.lazy.graph import Signature
 from fxpipe.lazy.slicing.labelled import Chosen, LabelledSlicer
 from fxpipe.lazy.slicing.lookups import GatherSlicer, MovedTensor, ScatterSlicer
-from fxpipe.lazy.slicing.pieces import aten_of
+from fxpipe.lazy.slicing.pieces import aten_of, changing
 from fxpipe.lazy.slicing.slicer import SlicedCall, Slicer
 
 Indices = Mapping[
@@ -228,18 +229,13 @@ class AdvancedIndexSlicer(LabelledSlicer):
 
     def restricted(self, chosen: Chosen) -> SlicedCall:
         inputs, outputs, run = super().restricted(chosen)
-        if not self._counting:
-            return SlicedCall(inputs, outputs, run)
+        for index in self._counting:
+            run = changing(run, index, _counted)
+        return SlicedCall(inputs, outputs, run)
 
-        def renumbered(pieces: Sequence[Any], device: torch.device) -> Any:
-            pieces = list(pieces)
-            for index in self._counting:
-                pieces[index] = torch.arange(pieces[index].numel(), device=device).view_as(
-                    pieces[index]
-                )
-            return run(pieces, device)
 
-        return SlicedCall(inputs, outputs, renumbered)
+def _counted(like: Tensor) -> Tensor:
+    return torch.arange(like.numel(), device=like.device).view_as(like)
 
 
 def advanced_index_slicer(signature: Signature, indices: Indices) -> Slicer:

@@ -19,6 +19,7 @@ from fxpipe.lazy.slicing.pieces import (
     PartSlicer,
     Run,
     aten_of,
+    changing,
     filled,
     no_part,
     with_arguments,
@@ -167,7 +168,7 @@ class SizedSlicer(LabelledSlicer):
         call, shape = aten_of(self.signature), shape_of(outputs[0])
         if "N" in call.arguments:
             sized = with_arguments(self.signature, N=shape[0])
-            return lambda pieces, device: sized.run([p.contiguous() for p in pieces], device)
+            return changing(sized.run, 0, Tensor.contiguous)
         if "theta" in call.arguments:  # the size is that of the images which the grid is for
             shape = (shape[0], *call.arguments["size"][1:])
         return with_arguments(self.signature, size=list(shape)).run

@@ -1,4 +1,4 @@
-"""Slices the losses whose targets are constant class indices, and so skips the ignored ones."""
+"""Slices the losses whose rules need the values of their targets, or of their lengths."""
 
 from __future__ import annotations
 
@@ -10,11 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxpipe.ir.axis_rules.axis_map import AxisMap
+from fxpipe.ir.axis_rules.axis_map import AxisMap, Labels, Reduction
 from fxpipe.lazy.graph import Signature
 from fxpipe.lazy.regions import Region, as_array, embed, positions_of, size_of, whole
 from fxpipe.lazy.slicing.labelled import LabelledSlicer
-from fxpipe.lazy.slicing.pieces import aten_of, filled, on_device, only, with_arguments
+from fxpipe.lazy.slicing.pieces import (
+    Run,
+    aten_of,
+    changing,
+    compact,
+    filled,
+    on_device,
+    only,
+    pick,
+    with_arguments,
+)
 from fxpipe.lazy.slicing.slicer import Regions, SlicedCall
 
 _NO_REDUCTION, _MEAN, _SUM = range(3)  # the values of ATen's `reduction` argument
@@ -106,6 +116,40 @@ class ClassLossSlicer(LabelledSlicer):
         """The classes of the scored targets in a region, and how often each occurs."""
         index = np.ix_(*map(as_array, region))
         return np.unique(self._classes[index][self._is_scored[index]], return_counts=True)
+
+
+class CtcLossSlicer(LabelledSlicer):
+    """For `ctc_loss`, whose targets may be joined in one vector, and whose lengths may be lists."""
+
+    def __init__(self, signature: Signature, target_lengths: np.ndarray) -> None:
+        self._given = given = aten_of(signature).arguments
+        self._lengths = np.broadcast_to(target_lengths, given["log_probs"].shape[1:2])
+        labels: dict[int, Labels] = {
+            given["log_probs"].id: (None, "row", None),
+            given["targets"].id: ("row", None)[-len(given["targets"].shape) :],
+        }
+        inputs = tuple(labels.get(index, ("row",)) for index in range(len(signature.inputs)))
+        if given["reduction"] == _NO_REDUCTION:
+            axis_map = AxisMap(inputs, (("row",),))
+        else:
+            reduction = Reduction.MEAN if given["reduction"] == _MEAN else Reduction.SUM
+            axis_map = AxisMap(inputs, ((),), {"row": reduction})
+        super().__init__(signature, axis_map)
+
+    def run_for(self, inputs: Sequence[Region], outputs: Sequence[Region]) -> Run:
+        given, targets = self._given, self._given["targets"]
+        rows = as_array(inputs[given["log_probs"].id][1])
+        lists = {
+            name: [given[name][row] for row in rows]
+            for name in ("input_lengths", "target_lengths")
+            if isinstance(given[name], list | tuple)
+        }
+        losses = with_arguments(self.signature, **lists).run
+        if len(targets.shape) == 2:
+            return losses
+        row_of_target = np.repeat(np.arange(len(self._lengths)), self._lengths)
+        own = compact(np.flatnonzero(np.isin(row_of_target, rows)))
+        return changing(losses, targets.id, lambda piece: pick(piece, 0, own))
 
 
 def _total_weight(counts: tuple[np.ndarray, np.ndarray], weight: Tensor | None) -> Tensor | int:

@@ -23,7 +23,6 @@ from fxpipe.lazy.regions import (
     size_of,
     take,
     union,
-    whole,
 )
 from fxpipe.lazy.slicing.pieces import (
     Index,
@@ -89,18 +88,17 @@ class SelectionSlicer(PartSlicer):
     def image(self, owned: Regions) -> Regions | None:
         if owned[0] is None or 0 in self._shape:
             return None
-        outputs = []
+        outputs: list[Region | None] = []
         for sources, meta in zip(self._sources, self.signature.outputs, strict=True):
             region = (range(1),) * self._added + owned[0]
             for axis, index in sources.items():
                 region = replaced(region, axis, _readers(index, region[axis], self._shape[axis]))
             if not size_of(region):
-                if not meta.shape:
-                    return None
-                region = whole(0 for _ in meta.shape)
-            elif self._dropped is not None:
-                region = region[: self._dropped] + region[self._dropped :][1:]
-            outputs.append(region)
+                outputs += no_part([meta.shape])
+            elif self._dropped is None:
+                outputs.append(region)
+            else:
+                outputs.append(region[: self._dropped] + region[self._dropped + 1 :])
         return tuple(outputs)
 
     def _is_plain(self, wanted: Regions, held: Region | None) -> bool:

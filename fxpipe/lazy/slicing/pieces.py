@@ -61,6 +61,13 @@ def with_arguments(signature: Signature, **changes: Any) -> Signature:
     return replace(signature, args=args, kwargs=signature.kwargs | changes)
 
 
+def changing(run: Run, index: int, change: Callable[[Tensor], Tensor]) -> Run:
+    """`run`, with the piece of one input changed first."""
+    return lambda pieces, device: run(
+        [*pieces[:index], change(pieces[index]), *pieces[index + 1 :]], device
+    )
+
+
 def only(count: int, regions: dict[int, Region | None]) -> Regions:
     """Regions for `count` tensors, of which just these have one."""
     return tuple(map(regions.get, range(count)))
@@ -71,9 +78,9 @@ def replaced(region: Region, axis: int, positions: Positions) -> Region:
     return (*region[:axis], positions, *region[axis + 1 :])
 
 
-def no_part(shapes: Sequence[Sequence[int]]) -> Regions | None:
-    """The image of nothing. No region can say that of a scalar."""
-    return tuple(whole(0 for _ in shape) for shape in shapes) if all(shapes) else None
+def no_part(shapes: Sequence[Sequence[int]]) -> Regions:
+    """The image of nothing. A scalar has no empty region."""
+    return tuple(whole(0 for _ in shape) if shape else None for shape in shapes)
 
 
 def shifted(positions: Positions, window: range) -> Positions:

@@ -6,12 +6,18 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from fxpipe.ir.axis_rules.axis_map import AxisMap
+from fxpipe.lazy.graph import Signature
 from fxpipe.lazy.regions import Region, shape_of, size_of, whole
+from fxpipe.lazy.slicing.labelled import LabelledSlicer
 from fxpipe.lazy.slicing.pieces import (
     Index,
     PartSlicer,
+    Run,
+    changing,
     closure,
     flat_positions,
     index_of,
@@ -36,6 +42,23 @@ class ReshapeSlicer(PartSlicer):
             return no_part([result.shape])
         found = None if region is None else same_elements(region, source.shape, result.shape)
         return None if found is None else (found,)
+
+
+class ReinterpretSlicer(LabelledSlicer):
+    """For the views that read the last axis as elements of another dtype."""
+
+    def __init__(self, signature: Signature) -> None:
+        ranks = len(signature.inputs[0].shape), len(signature.outputs[0].shape)
+        shared = min(ranks) if ranks[0] != ranks[1] else ranks[0] - 1
+        source, result = (tuple(a if a < shared else None for a in range(rank)) for rank in ranks)
+        super().__init__(signature, AxisMap((source,), (result,)))
+
+    def run_for(self, inputs: Sequence[Region], outputs: Sequence[Region]) -> Run:
+        signature = self.signature
+        if signature.outputs[0].dtype.itemsize < signature.inputs[0].dtype.itemsize:
+            return changing(signature.run, 0, Tensor.contiguous)
+        # A copy is aligned for the wider elements too.
+        return changing(signature.run, 0, lambda x: x.clone(memory_format=torch.contiguous_format))
 
 
 def reshaping(

@@ -6,8 +6,11 @@ from collections.abc import Callable, Hashable
 from functools import lru_cache
 from weakref import WeakValueDictionary
 
+import numpy as np
+import torch
+
 from fxpipe.ir.axis_rules.axis_map import AxisMap, Reduction
-from fxpipe.ir.axis_rules.kinds import AdvancedIndex, Fill
+from fxpipe.ir.axis_rules.kinds import AdvancedIndex, Along, Fill
 from fxpipe.ir.axis_rules.reshape import Reshape
 from fxpipe.ir.axis_rules.table import rule_for
 from fxpipe.ir.graph import AtenCall, InnerTensor, leaves_of
@@ -16,10 +19,10 @@ from fxpipe.lazy.slicing.attention import AttentionSlicer, RowSlicer, VisibleKey
 from fxpipe.lazy.slicing.constants import HostArray, read
 from fxpipe.lazy.slicing.indexing import INDEX_ARGUMENTS, LOOKUPS, advanced_index_slicer
 from fxpipe.lazy.slicing.labelled import LabelledSlicer, SizedSlicer, TemplateSlicer, axis_map_of
-from fxpipe.lazy.slicing.losses import ClassLossSlicer
+from fxpipe.lazy.slicing.losses import ClassLossSlicer, CtcLossSlicer
 from fxpipe.lazy.slicing.moves import MOVES
 from fxpipe.lazy.slicing.pieces import aten_of
-from fxpipe.lazy.slicing.reshapes import ReshapeSlicer
+from fxpipe.lazy.slicing.reshapes import ReinterpretSlicer, ReshapeSlicer
 from fxpipe.lazy.slicing.slicer import Slicer
 from fxpipe.lazy.slicing.visibility import (
     Visibility,
@@ -33,10 +36,15 @@ from fxpipe.lazy.slicing.visibility import (
 _CLASS_LOSSES = {"cross_entropy_loss", "nll_loss_forward", "nll_loss2d_forward"}
 _SIZED = {"expand", "native_group_norm", "affine_grid_generator"}
 _TEMPLATED = {
-    *("copy", "fill", "zero", "empty_like", "zeros_like", "ones_like", "full_like", "rand_like"),
+    *("fill", "zero", "empty_like", "zeros_like", "ones_like", "full_like", "rand_like"),
     *("randn_like", "new_empty", "new_zeros", "new_ones", "new_full"),
 }
-_NOT_SLICED = {"cudnn_affine_grid_generator", "view_as_complex"}
+_NOT_SLICED = {"cudnn_affine_grid_generator"}
+_COUNTS = {
+    "any",
+    "count_nonzero",
+    "nansum",
+}  # they add up as sums do, where a sum of booleans is "or"
 
 # A slicer that has read constants lives only as long as its users keep it.
 _in_use: WeakValueDictionary[Hashable, Slicer] = WeakValueDictionary()
@@ -81,6 +89,12 @@ def _by_values(call: Call, aten: AtenCall, weights: tuple[int, ...]) -> Slicer |
         ):
             return None
         return _shared(_class_loss, signature, read(target)) if target.dim() else None
+    if name == "ctc_loss" and len(first.meta.shape) == 3:
+        lengths = aten.arguments["target_lengths"]
+        if not isinstance(lengths, InnerTensor):
+            return _shared(_ctc_loss, signature, HostArray(np.array(lengths)))
+        constant = call.inputs[lengths.id].constant
+        return None if constant is None else _shared(_ctc_loss, signature, read(constant))
     if LOOKUPS.find(aten.op) and first.meta.shape and all(all(t.shape) for t in aten.inputs):
         tensors = leaves_of([aten.arguments.get(key) for key in INDEX_ARGUMENTS], InnerTensor)
         constants = {tensor.id: call.inputs[tensor.id].constant for tensor in tensors}
@@ -108,6 +122,10 @@ def _class_loss(signature: Signature, target: HostArray) -> Slicer:
     return ClassLossSlicer(signature, target.array)
 
 
+def _ctc_loss(signature: Signature, target_lengths: HostArray) -> Slicer:
+    return CtcLossSlicer(signature, target_lengths.array)
+
+
 def _lookup(
     signature: Signature, known: tuple[tuple[int, HostArray], ...], is_complete: bool
 ) -> Slicer:
@@ -129,11 +147,12 @@ def _by_signature(signature: Signature, weights: tuple[int, ...] = ()) -> Slicer
     move = MOVES.find(call.op) if call.inputs[0].shape or call.name == "stack" else None
     if move and (slicer := move(signature)):
         return slicer
-    match rule := rule_for(call.op):
+    is_count = call.name in _COUNTS and call.outputs[0].dtype != torch.uint8
+    match rule := Along(Reduction.SUM) if is_count else rule_for(call.op):
         case None:
             return Slicer(signature)
         case Reshape():
-            return Slicer(signature) if rule.reinterprets(call) else ReshapeSlicer(signature)
+            return (ReinterpretSlicer if rule.reinterprets(call) else ReshapeSlicer)(signature)
         case AdvancedIndex():
             return advanced_index_slicer(signature, {})
         case Fill():

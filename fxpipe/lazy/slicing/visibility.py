@@ -1,6 +1,7 @@
 """Which keys each query of an attention sees, as far as constant masks decide it.
 
-Scores, biases and weights are taken to be finite, and far smaller than a mask's penalty.
+A finite penalty hides a key only if no score can outweigh it. Products of queries and keys cannot.
+But a learnt bias may be -inf for all other keys, so beside one only a penalty of -inf counts.
 """
 
 from __future__ import annotations
@@ -124,9 +125,7 @@ def visibility_of_scores(value: Value) -> Visibility | None:
     if call is not None and call.name == "sub" and _is_maximum_of(inputs[-1], inputs[0]):
         return visibility_of_scores(inputs[0])
     mask = _mask_in(value, _DEEPEST)
-    if mask is None or isinstance(mask, _Scores):
-        return None
-    return once(_visibility, mask, shape, value.meta.dtype)
+    return None if isinstance(mask, _Scores) else once(_visibility, mask, shape, value.meta.dtype)
 
 
 def visibility_of_weights(value: Value) -> Visibility | None:
@@ -205,9 +204,13 @@ def _is_along_rows(call: AtenCall) -> bool:
 # The mask among some scores is what the same calls would give if all scores were zero.
 
 
-class _Scores(NamedTuple):
+@dataclass(frozen=True)
+class _Scores:
+    """A value in which no mask is known. Unless it is `bounded`, it may have one all the same."""
+
     rank: int
     dtype: torch.dtype
+    bounded: bool
 
 
 class _Applied(NamedTuple):
@@ -218,48 +221,47 @@ class _Applied(NamedTuple):
 _Mask = SameMemory | _Scores | _Applied
 
 
-def _mask_in(value: Value, depth: int) -> _Mask | None:
-    """None if the value may have large entries that no constant explains."""
-    scores = _Scores(len(value.meta.shape), value.meta.dtype)
+def _mask_in(value: Value, depth: int) -> _Mask:
     if value.constant is not None:
         return SameMemory(value.constant)
-    if not value.meta.dtype.is_floating_point:
-        return None
+    unknown = _Scores(len(value.meta.shape), value.meta.dtype, bounded=False)
     call, inputs = _origin(value)
-    if value.weight is not None or (call is not None and call.name in _SCORES):
-        return scores
-    if value.call is None or call is None or not depth:
-        return None
-    if call.name == "baddbmm":
-        if call.arguments["beta"] == 0:
-            return scores
-        same_rank = len(inputs[0].meta.shape) == scores.rank
-        return _mask_in(inputs[0], depth - 1) if call.arguments["beta"] == 1 and same_rank else None
+    if value.call is None or call is None or not value.meta.dtype.is_floating_point or not depth:
+        return unknown
+    if call.name in _SCORES or (call.name == "baddbmm" and call.arguments["beta"] == 0):
+        return replace(unknown, bounded=True)
+    if call.name == "baddbmm" and call.arguments["beta"] == 1:
+        return _mask_in(inputs[0], depth - 1) if len(inputs[0].meta.shape) == 3 else unknown
     if call.name not in _POINTWISE and call.name not in _VIEWS and call.name not in _MOVES:
-        return None
+        return unknown
     is_move = call.name in _MOVES
     data = [each for each in value.call.inputs if each.meta.dtype.is_floating_point or not is_move]
     masks = [_mask_in(each, depth - 1) for each in data]
-    if None in masks or (call.name == "div" and isinstance(masks[-1], _Scores) and masks[1:]):
-        return None
-    if all(isinstance(mask, _Scores) for mask in masks):
-        numbers = leaves_of(call.arguments, float)
-        return scores if all(abs(number) < _LARGE for number in numbers) else None
+    scores = [mask for mask in masks if isinstance(mask, _Scores)]
+    if any(not mask.dtype.is_floating_point for mask in scores):  # as a condition is
+        return unknown
+    if call.name == "div" and len(masks) > 1 and not isinstance(masks[1], SameMemory):
+        return unknown
+    if len(scores) == len(masks):
+        is_small = all(abs(number) < _LARGE for number in leaves_of(call.arguments, float))
+        return replace(unknown, bounded=is_small and all(mask.bounded for mask in scores))
     is_product = call.name == "mul" and not any(isinstance(mask, SameMemory) for mask in masks)
     if is_move or (is_product and len(masks) > 1):
-        return None
+        return unknown
     return _Applied(value.call.signature, tuple(masks))
 
 
 def _visibility(mask: _Mask, shape: tuple[int, ...], dtype: torch.dtype) -> Visibility | None:
     constants = [key.tensor for key in leaves_of(mask, SameMemory)]
+    is_bounded = all(scores.bounded for scores in leaves_of(mask, _Scores))
+    gap = hiding_gap(dtype) if is_bounded else math.inf
     tensor = _evaluate(mask, max(constants, key=Tensor.numel).device)
     if tensor is None or tensor.shape[-1] == 1:
         return None
     tensor = unexpanded(tensor)
     rows = tensor.expand(*tensor.shape[:-1], shape[-1]).flatten(0, -2)
     chunks = rows.split(max(_CHUNK // shape[-1], 1))
-    table = torch.cat([_summary(chunk, dtype) for chunk in chunks], dim=1).cpu().numpy()
+    table = torch.cat([_summary(chunk, gap) for chunk in chunks], dim=1).cpu().numpy()
     table = table.reshape(4, *tensor.shape[:-1])
     own_key = np.arange(table.shape[-1]).clip(max=shape[-1] - 1)
     table[:2] = np.where(table[1] > table[0], table[:2], own_key)  # an empty span in its document
@@ -288,13 +290,13 @@ def _evaluate(mask: _Mask, device: torch.device) -> Tensor | None:
     return unexpanded(mask.signature.run(known, device)[0])
 
 
-def _summary(rows: Tensor, dtype: torch.dtype) -> Tensor:
+def _summary(rows: Tensor, gap: float) -> Tensor:
     """The table of a `Visibility`, for a matrix that has each query's mask."""
     if rows.dtype == torch.bool:
         visible = untouched = rows
         is_blind = ~rows.any(1)
     else:
-        rows, gap = rows.to(torch.promote_types(dtype, torch.float32)), hiding_gap(dtype)
+        rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
         highest = rows.amax(1, keepdim=True)
         visible = ~((rows == -math.inf) | (highest - rows >= gap))
         untouched, is_blind = rows == 0, highest[:, 0] <= -gap

@@ -140,6 +140,7 @@ FORMS = {
     ],
     "two masks": [add(additive(SAME)), add(additive(torch.ones(8, 8).tril().bool())), softmax],
     "merged heads": [add(additive(CAUSAL)), reshape(4, 8, 8), softmax, reshape(2, 2, 8, 8)],
+    "any bias": [add(unknown(torch.randn(8, 8))), add(additive(CAUSAL, -math.inf)), softmax],
     "sinks": [add(additive(CAUSAL)), with_sinks],
 }
 WITHOUT_DOCUMENTS = {
@@ -149,6 +150,7 @@ WITHOUT_DOCUMENTS = {
     "clamped mask": [add(additive(CAUSAL)), lambda s: record(aten.clamp.default, s, -1.0), softmax],
     "masks that hide each other's keys": [add(additive(CAUSAL)), add(additive(~CAUSAL)), softmax],
     "unknown mask": [add(additive(CAUSAL)), lambda s: add(unknown(additive(~CAUSAL)))(s), softmax],
+    "bias that masks": [add(unknown(additive(~CAUSAL, -math.inf))), add(additive(CAUSAL)), softmax],
     "smoothed": [add(additive(CAUSAL)), softmax, add(0.1)],
     "transposed": [add(additive(CAUSAL)), softmax, lambda p: record(aten.transpose.int, p, 2, 3)],
 }

@@ -52,7 +52,10 @@ CALLS = {
     "expand": lambda: record(aten.expand.default, x(4, 1, 3), [2, -1, 5, 3]),
     "permute": lambda: record(aten.permute.default, x(4, 5, 3), [2, 0, 1]),
     "new_full": lambda: record(aten.new_full.default, x(4, 5), [4, 3, 2], 7.0),
-    "copy": lambda: record(aten.copy.default, x(4, 5), x(5)),
+    "fill": lambda: record(aten.fill.Tensor, x(4, 5), x()),
+    "as complex": lambda: record(aten.view_as_complex.default, x(4, 3, 2)),
+    "as real": lambda: record(aten.view_as_real.default, x(4, 3, dtype=torch.complex128)),
+    "as bytes": lambda: record(aten.view.dtype, unknown(torch.randn(4, 3)), torch.uint8),
     "affine_grid": lambda: record(
         aten.affine_grid_generator.default, x(4, 2, 3), [4, 1, 3, 2], True
     ),
@@ -103,6 +106,7 @@ def test_a_product_of_all_pairs_of_rows_has_no_image():
     [
         lambda: record(aten.sum.default, x(4, 5)),
         lambda: record(aten.mean.default, x(4, 5)),
+        lambda: record(aten.any.default, unknown(torch.arange(20).view(4, 5) == 7)),
         lambda: record(aten.mean.dim, x(4, 5), [0]),
         lambda: record(aten.mse_loss.default, x(4, 5), torch.randn(4, 5).double()),
         lambda: record(aten.smooth_l1_loss.default, x(4, 5), x(4, 5), 2),

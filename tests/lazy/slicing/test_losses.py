@@ -73,3 +73,19 @@ def test_a_term_in_half_precision_does_not_overflow():
     call = record(cross_entropy, unknown(logits), target).call
     term = slicer_for(call).partial(((range(1000), range(2)), None))
     assert run_sliced(call, term, [logits, target]) == [50]
+
+
+@pytest.mark.parametrize("reduction", [NO_REDUCTION, MEAN, SUM])
+@pytest.mark.parametrize("shape", [(4, 3), (6,)])
+@pytest.mark.parametrize("kind", [list, torch.tensor])
+def test_ctc_loss(reduction, shape, kind):
+    op = aten.ctc_loss.IntList if kind is list else aten.ctc_loss.Tensor
+    log_probs = record(aten._log_softmax.default, activation(7, 4, 5), -1, False)
+    lengths = kind([7, 5, 6, 7]), kind([2, 0, 3, 1])
+    loss = record(op, log_probs, torch.randint(1, 5, shape), *lengths, 0, reduction)
+    check(loss, rounds=3)
+    parts = [(range(7), rows, range(5)) for rows in (range(1), range(1, 2), range(2, 4))]
+    assert check_partition(loss.call, 0, parts) == (
+        reduction == NO_REDUCTION,
+        reduction != NO_REDUCTION,
+    )
