@@ -248,6 +248,13 @@ def inside_functorch() -> bool:
     return _C._functorch.maybe_current_level() is not None
 
 
+def inside_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+grouped_mm = torch._grouped_mm  # what `F.grouped_mm` calls, and so what a function mode sees
+
+
 def attention_backends() -> list[Any]:
     """The attention backends that are enabled, as `sdpa_kernel` takes them."""
     return torch.nn.attention._cur_sdpa_kernel_backends()

@@ -25,6 +25,7 @@ from fxpipe.codegen.variables import VariableNames
 from fxpipe.codegen.writer import write_segment
 from fxpipe.ir.graph import SourceLine, info, where
 from fxpipe.opaque.module import OpaqueModule
+from fxpipe.ops.opaque_layers import DeferringProducts
 
 _serials = itertools.count()
 # Surrounds each opaque call. It is given the module, its parameters and its arguments.
@@ -65,9 +66,11 @@ class GeneratedModule:
         self.module = self._namespace[segment.name](device)
 
         self._slots = {name: self._find_slot(name) for name in segment.weights}
+        deferring = {node.target for node in segment.nodes if info(node).defers_weight_grad}
         for path, opaque in segment.opaque.items():
             holder = export_support.group_at(self.module, opaque_path(path))
-            vars(holder)[compat.CALL_OVERRIDE] = partial(_call_opaque, opaque, self._slots)
+            defers = live and segment.divided and opaque in deferring
+            vars(holder)[compat.CALL_OVERRIDE] = partial(_call_opaque, opaque, self._slots, defers)
         self._forward = self._compile() if compiled else self.module.forward
 
     def bind(self, weights: Mapping[str, Tensor | None]) -> None:
@@ -127,13 +130,14 @@ def _read_weight(slots: Mapping[str, WeightSlot], name: str) -> Tensor:
 
 
 def _call_opaque(
-    opaque: OpaqueModule, slots: Mapping[str, WeightSlot], /, *args: Any, **kwargs: Any
+    opaque: OpaqueModule, slots: Mapping[str, WeightSlot], defers: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Runs one of the model's own modules on the weights that are bound to the stage."""
     parameters = {name: _read_weight(slots, name) for name in opaque.parameters}
     addresses = {name: bound.data_ptr() for name, bound in parameters.items()}
     observer = opaque_call_observer.get()(opaque, parameters, (args, kwargs))
-    result = opaque.invoke(parameters, args, kwargs, observer)
+    with DeferringProducts(parameters.values()) if defers else nullcontext():
+        result = opaque.invoke(parameters, args, kwargs, observer)
     for name, bound in parameters.items():
         if bound.data_ptr() != addresses[name]:  # the module assigned to `weight.data`
             opaque.parameters[name].data = bound.data.to(opaque.parameters[name].device)

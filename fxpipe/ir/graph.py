@@ -116,6 +116,27 @@ def op_name(op: compat.OpOverload) -> str:
     return name if op.namespace == "aten" else f"{op.namespace}::{name}"
 
 
+@dataclass
+class Work:
+    """What the forward pass of a call did, as counted while it ran. The bytes leave out weights."""
+
+    flops: float = 0
+    layer_flops: float = 0  # of those, in products with a weight
+    deferred_flops: float = 0  # of those, with a weight whose gradient can be deferred
+    product_bytes: float = 0  # that the products read and wrote
+    other_bytes: float = 0  # that all other kernels did
+    deferred_bytes: float = 0  # kept until the deferred gradients are computed
+    launches: int = 0
+    layers: int = 0  # products with a weight
+    repeats: float = 1  # times as many of both, for data that reaches all of a loop's experts
+    # FLOPs and bytes are taken to grow with the tensor of this shape, which had so many elements.
+    shape: tuple[Dim, ...] = ()
+    elements: int = 1
+
+    def scale(self, point: SizePoint) -> float:
+        return numel(self.shape, point) / self.elements
+
+
 @dataclass(eq=False)
 class CallSummary:
     """What a call does to tensors of given shapes. Calls that look alike share one."""
@@ -130,6 +151,7 @@ class CallSummary:
     operand_ids: tuple[int, ...] = ()  # by which the steps know the operands
     output_ids: tuple[int, ...] = ()
     saved: tuple[InnerTensor, ...] = ()  # for the backward pass; one for each storage
+    work: Work | None = None  # in place of `steps`
     random: bool = False
     effects: bool = False  # does something besides computing its result
     only_tensor_effects: bool = False  # it has `effects`, but none on Python state or outside

@@ -16,14 +16,20 @@ from fxpipe._torch.remote_parameters import has_values, is_plain
 from fxpipe.ir.fake_tensors import bind_arguments, is_random_op, written_by
 from fxpipe.ir.graph import leaves_of
 from fxpipe.opaque.periodic_weights import PeriodicWeights
+from fxpipe.opaque.work.tally import WorkTally
 from fxpipe.state.call_monitor import ProfileHookPaused
 
 
 class DispatchLog(compat.TorchDispatchMode):
     """Notes the operations, random draws, allocations and writes of one probe."""
 
-    def __init__(self, made: set[StorageWeakRef], periodic_weights: PeriodicWeights) -> None:
-        """The storages that the probe allocates are added to `made`."""
+    def __init__(
+        self,
+        made: set[StorageWeakRef],
+        periodic_weights: PeriodicWeights,
+        tally: WorkTally | None = None,
+    ) -> None:
+        """The storages that the probe allocates are added to `made`, and its work to `tally`."""
         super().__init__()
         self.calls: list[Any] = []  # each operator, with its scalar arguments
         self.random = False
@@ -31,6 +37,7 @@ class DispatchLog(compat.TorchDispatchMode):
         self.written: dict[int, Tensor] = {}  # the tensors that existed before, by their ids
         self.rebound: list[tuple[Tensor, Tensor]] = []  # each with a view of its former memory
         self._made = made
+        self._tally = tally
         self._periodic_weights = periodic_weights
         self._allocated: dict[StorageWeakRef, int] = {}  # with their sizes in bytes
         self._originals: dict[Hashable, tuple[Tensor, Tensor]] = {}  # views, and their old values
@@ -98,6 +105,8 @@ class DispatchLog(compat.TorchDispatchMode):
                     self._save_original(tensor)
                     stack.enter_context(self.may_rebind(tensor))  # as `set_` and `resize_` do
             result = self._periodic_weights.call(op, args, kwargs)
+        if self._tally:
+            self._tally.count(op, arguments, result)
         if is_random_op(op, arguments):
             self.random = True
             if drawn := leaves_of(result, Tensor):

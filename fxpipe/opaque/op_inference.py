@@ -7,7 +7,7 @@ import hashlib
 import re
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, product
 from typing import Any
@@ -16,7 +16,7 @@ import torch
 from torch.fx import Node
 
 from fxpipe.ir.fake_tensors import dense_meta
-from fxpipe.ir.graph import CallSummary, InnerTensor, Untraceable, current_context, value
+from fxpipe.ir.graph import CallSummary, InnerTensor, Untraceable, Work, current_context, value
 from fxpipe.ir.pytree import Constant, flatten, paths
 from fxpipe.ir.sizes import Dim, SizePoint, SizeSymbols
 from fxpipe.opaque.argument_check import InconsistentArguments
@@ -104,6 +104,7 @@ class OpInference:
         op.needs_accelerator = self._device.type != "cpu"
         op.shares = tuple(self._possible_aliases(op))
         op.saved = _saved_tensors(op, [run for run in self._runs if run.device == self._device])
+        op.work = _work(op, self._runs)
         stored = flatten([*second.state_writes.values()])[0] if op.effects else ()
         inferred = InferredOp(
             op,
@@ -283,6 +284,16 @@ def _saved_tensors(op: CallSummary, runs: list[ProbeRun]) -> tuple[InnerTensor, 
     if per_element <= 0:
         return ()
     return (InnerTensor(-1, (*op.outputs[0].shape, per_element), torch.uint8),)
+
+
+def _work(op: CallSummary, runs: list[ProbeRun]) -> Work | None:
+    """The work of the largest run, if it was seen to multiply by a weight."""
+    run = max(runs, key=lambda each: each.work.flops)
+    data = [(value(n).shape, t.numel()) for n, t in run.inputs.items() if n.op != "get_attr"]
+    data += [(meta.shape, t.numel()) for meta, t in zip(op.outputs, run.outputs, strict=False)]
+    shape, elements = max(data, key=lambda each: each[1], default=((), 0))
+    is_known = run.work.layer_flops and elements
+    return replace(run.work, shape=shape, elements=elements) if is_known else None
 
 
 def _is_weight_list(item: Any) -> bool:

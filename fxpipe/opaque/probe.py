@@ -19,7 +19,7 @@ from fxpipe._torch.devices import device_guard
 from fxpipe._torch.patches import suppress_output
 from fxpipe._torch.remote_parameters import has_values
 from fxpipe._torch.rng import reseeded
-from fxpipe.ir.graph import Untraceable, concrete_arguments, value
+from fxpipe.ir.graph import Untraceable, Work, concrete_arguments, value
 from fxpipe.ir.pytree import flatten
 from fxpipe.ir.sizes import SizePoint, SizeSymbols, depends_on_data, evaluate, numel
 from fxpipe.opaque.argument_check import ArgumentCheck, InconsistentArguments
@@ -28,6 +28,7 @@ from fxpipe.opaque.dispatch_log import DispatchLog
 from fxpipe.opaque.hidden_writes import HiddenWriteMode
 from fxpipe.opaque.periodic_weights import PeriodicWeights
 from fxpipe.opaque.probe_monitor import ProbeMonitor
+from fxpipe.opaque.work.tally import WorkTally
 from fxpipe.state.containers import StateAddress
 from fxpipe.state.watcher import StateWatcher
 
@@ -55,6 +56,7 @@ class ProbeRun:
     aliases: set[tuple[int, Node]] = field(default_factory=set)  # outputs that are views of inputs
     aten_calls: tuple[Any, ...] = ()  # each operator, with its scalar arguments
     kept_bytes: int = 0  # for the backward pass
+    work: Work = field(default_factory=Work)
 
     @property
     def outputs(self) -> list[Tensor]:
@@ -154,7 +156,9 @@ class Prober:
         weight_names = {storage_of(t): n.target for n, t in tensors.items() if n.op == "get_attr"}
         args, kwargs = concrete_arguments(arguments, tensors.__getitem__, run.point, run.device)
         before = self.state.snapshot()
-        log = DispatchLog(self._made, self.periodic_weights)
+        tally = WorkTally([t for n, t in tensors.items() if n.op == "get_attr"])
+        run.work = tally.work
+        log = DispatchLog(self._made, self.periodic_weights, tally)
         hidden_writes = HiddenWriteMode(log, call, tensors.values())
         monitor = ProbeMonitor(self.state, fault, on_extension=hidden_writes.before_extension)
         try:
@@ -165,6 +169,7 @@ class Prober:
                 reseeded(self.device, 0),
                 log,
                 hidden_writes,
+                tally,
                 ConstantRngMode() if constant_rng else nullcontext(),
                 monitor.installed(),
             ):

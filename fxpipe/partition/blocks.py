@@ -86,12 +86,21 @@ def block_of(path: str) -> str | None:
 
 
 def merge_runs(names: Sequence[str]) -> list[str]:
-    """Writes h.0, h.1, h.2 as h.0-2."""
+    """Writes h.0, h.1, h.2 as h.0-2, and likewise h.0.mlp, h.1.mlp as h.0-1.mlp."""
 
     def run(item: tuple[int, str]) -> object:
         index, name = item
-        parent, _, number = name.rpartition(".")
-        return (parent, int(number) - index) if block_of(name) == name else index
+        block = block_of(name)
+        if block is None or " " in name:
+            return index
+        parent, _, number = block.rpartition(".")
+        return parent, int(number) - index, name.removeprefix(block)
 
-    runs = [[name for _, name in items] for _, items in groupby(enumerate(names), run)]
-    return [r[0] if len(r) == 1 else f"{r[0]}-{r[-1].rpartition('.')[2]}" for r in runs]
+    def merged(first: str, last: str) -> str:
+        block = block_of(last)
+        if first == last or block is None:
+            return first
+        return f"{block_of(first)}-{block.rpartition('.')[2]}{last.removeprefix(block)}"
+
+    runs = ([name for _, name in items] for _, items in groupby(enumerate(names), run))
+    return [merged(each[0], each[-1]) for each in runs]

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from fxpipe.ir.graph import info, value
+from fxpipe.ir.graph import OpaqueTarget, info, op_of, value
 from fxpipe.ir.trace import Trace
 from fxpipe.passes.context import PassContext
 
@@ -24,10 +24,13 @@ _WEIGHT_POSITION: dict[object, int] = {
 
 
 def defer_weight_gradients(trace: Trace, context: PassContext) -> Trace:
-    """Sets `defers_weight_grad` on each linear, convolution and embedding layer that is trained."""
+    """Sets `defers_weight_grad` on each linear, convolution and embedding layer that is trained,
+    and on each opaque module that has such products inside."""
     for node in trace.graph.nodes:
         if weight := layer_weight(node) or _embedding_table(node):
             info(node).defers_weight_grad = info(node).context.grad and value(weight).requires_grad
+        elif isinstance(node.target, OpaqueTarget) and (work := op_of(node).work):
+            info(node).defers_weight_grad = work.deferred_flops > 0 and not op_of(node).effects
     return trace
 
 

@@ -129,7 +129,7 @@ class MemoryModel:
                     self._saved_by[owner] = unit
                     yield unit, value(owner)
 
-    def _deferred(self) -> Iterator[tuple[int, TensorMeta]]:
+    def _deferred(self) -> Iterator[tuple[int, Shaped]]:
         """A weight gradient that is deferred keeps its layer's input and its output's gradient."""
         seen: set[Node] = set()
         for node in filter(deferrable_weight, self._calls):
@@ -138,6 +138,10 @@ class MemoryModel:
                     if tensor is not node:
                         seen.add(tensor)
                     yield self._unit_of[node], value(tensor)
+        for node in self._calls:
+            if info(node).defers_weight_grad and (work := op_of(node).work):
+                shape = *work.shape, round(work.deferred_bytes / work.elements)
+                yield self._unit_of[node], InnerTensor(0, shape, torch.uint8)
 
     def _whole_batch_tensors(self) -> Iterator[tuple[Shaped | None, set[int]]]:
         """Each tensor that is held all step, with the units that need it.

@@ -15,27 +15,26 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from fxpipe.ir.flops import LOOKUPS, attention_flops, flops, is_kernel
 from fxpipe.ir.graph import (
-    AtenCall,
     InnerTensor,
     TensorMeta,
+    Work,
     attention_arguments,
     info,
     op_of,
     value,
 )
-from fxpipe.ir.sizes import SizePoint, evaluate, numel
+from fxpipe.ir.sizes import SizePoint, numel
 from fxpipe.partition.hardware.devices import Device
 from fxpipe.passes.layer_weights import deferrable_weight, embedding_weight
 
-_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv")
-_NO_KERNEL = ("unsafe_view", "empty", "empty_like")
-_LOOKUPS = ("embedding", "index", "gather", "nll_loss_forward")  # read only what they return
 _NO_ARITHMETIC = ("add", "sub", "clone", "cat", "stack")  # hand their gradient on as it is
 
 # Seconds in the interpreter, by pass.
 _PYTHON_CALL = np.array([5e-6, 6e-6, 0.0])
 _PYTHON_LAYER = np.array([30e-6, 55e-6, 25e-6])  # one whose backward pass is written in Python
+_PYTHON_OBSERVED = np.array([25e-6, 6e-6, 0.0])  # a call in an opaque module, which modes watch
 _PYTHON_RESEEDING = np.array([25e-6, 0.0, 0.0])
 
 
@@ -53,6 +52,13 @@ class _Kernel(NamedTuple):
 
 def estimate(node: Node, point: SizePoint, device: Device) -> np.ndarray:
     """The device's seconds for each pass."""
+    if work := op_of(node).work:
+        weights, dtype = _weights(node), info(node).context.autocast
+        dtype = dtype or max(weights, key=lambda meta: meta.nbytes(point)).dtype
+        passes = counted_seconds(work, work.scale(point), total_bytes(weights, point), dtype, device)
+        if not info(node).defers_weight_grad:
+            passes = np.array([passes[0], passes[1] + passes[2], 0.0])
+        return passes * [1, has_backward(node), has_backward(node)]
     fused = device.asynchronous and is_attention(node)
     kernels = [_attention(node, point)] if fused else list(_forward_kernels(node, point))
     forward = sum(kernel.seconds(device) for kernel in kernels)
@@ -74,16 +80,34 @@ def estimate(node: Node, point: SizePoint, device: Device) -> np.ndarray:
     return np.array([forward, max(forward * times, device.launch_overhead), deferred])
 
 
+def counted_seconds(
+    work: Work, scale: float, weight_bytes: int, dtype: torch.dtype, device: Device
+) -> np.ndarray:
+    """The seconds of each pass, for `scale` times the work that a run has counted."""
+    count = work.flops * scale
+    # Each multiplication reads at most one element, so little data reaches only a few experts.
+    read = min(weight_bytes, count / 2 * dtype.itemsize)
+    products = _Kernel(count, work.product_bytes * scale + read, dtype).seconds(device)
+    others = _Kernel(0, work.other_bytes * scale, dtype).seconds(device)
+    others += device.launch_overhead * work.launches * work.repeats
+    layers, deferred = (n / max(work.flops, 1) for n in (work.layer_flops, work.deferred_flops))
+    adding = _Kernel(count, work.product_bytes * scale + 3 * read, dtype).seconds(device)
+    # A product that is no layer has two operands that need a gradient.
+    return np.array([products + others, products * (2 - layers) + 1.5 * others, adding * deferred])
+
+
 def python_seconds(node: Node) -> np.ndarray:
     """The interpreter's seconds for each pass, whatever the sizes and the device."""
     op = op_of(node)
-    defers = deferrable_weight(node) is not None
-    if op.steps is None:  # An opaque module: about a layer for each of its weights.
+    defers = info(node).defers_weight_grad and not embedding_weight(node)
+    if work := op.work:
+        seconds = (_PYTHON_OBSERVED * work.launches + _PYTHON_LAYER * work.layers) * work.repeats
+    elif op.steps is None:  # An opaque module: about a layer for each of its weights.
         seconds = _PYTHON_LAYER * max(len(_weights(node)), 1)
     elif defers or embedding_weight(node):
         seconds = _PYTHON_LAYER
     else:
-        seconds = _PYTHON_CALL * max(sum(map(_is_kernel, op.steps)), 1)
+        seconds = _PYTHON_CALL * max(sum(map(is_kernel, op.steps)), 1)
     if op.random:
         seconds = seconds + _PYTHON_RESEEDING
     return np.where([True, has_backward(node), defers], seconds, 0.0)
@@ -117,14 +141,10 @@ def _forward_kernels(node: Node, point: SizePoint) -> Iterator[_Kernel]:
     if steps is None:
         yield from _guessed_kernels(node, point)
         return
-    for step in filter(_is_kernel, steps):
-        read = step.outputs if step.name in _LOOKUPS else step.inputs
+    for step in filter(is_kernel, steps):
+        read = step.outputs if step.name in LOOKUPS else step.inputs
         moved = total_bytes((*read, *step.outputs), point)
-        yield _Kernel(_flops(step, point), moved, step.outputs[0].dtype)
-
-
-def _is_kernel(step: AtenCall) -> bool:
-    return not step.op.is_view and step.name not in _NO_KERNEL
+        yield _Kernel(flops(step, point), moved, step.outputs[0].dtype)
 
 
 def _guessed_kernels(node: Node, point: SizePoint) -> Iterator[_Kernel]:
@@ -149,32 +169,8 @@ def _guessed_kernels(node: Node, point: SizePoint) -> Iterator[_Kernel]:
 
 def _attention(node: Node, point: SizePoint) -> _Kernel:
     given, result = attention_arguments(node), value(node)
-    flops = _attention_flops(result, value(given["key"]), given.get("is_causal"), point)
-    return _Kernel(flops, total_bytes(data_of(node), point), result.dtype)
-
-
-def _attention_flops(
-    result: TensorMeta | InnerTensor,
-    key: TensorMeta | InnerTensor,
-    causal: object,
-    point: SizePoint,
-) -> int:
-    return (2 if causal else 4) * numel(result.shape, point) * evaluate(key.shape[-2], point)
-
-
-def _flops(step: AtenCall, point: SizePoint) -> float:
-    """The FLOPs of an ATen call. Only matrix products count: the rest is bound by memory."""
-    given = step.arguments
-    produced = numel(step.outputs[0].shape, point)
-    if step.name in (*_PRODUCTS, "grouped_mm"):
-        left = step.inputs[-2 if step.name in _PRODUCTS else 0]
-        return 2 * produced * evaluate(left.shape[-1], point)
-    if step.name == "convolution":
-        positions = numel(given["input"].shape, point) if given["transposed"] else produced
-        return 2 * positions * numel(given["weight"].shape[1:], point)
-    if step.name.startswith("scaled_dot_product"):
-        return _attention_flops(step.outputs[0], given["key"], given.get("is_causal"), point)
-    return 0
+    count = attention_flops(result, value(given["key"]), given.get("is_causal"), point)
+    return _Kernel(count, total_bytes(data_of(node), point), result.dtype)
 
 
 def _plain_backward(node: Node, point: SizePoint, device: Device, forward: float) -> float:

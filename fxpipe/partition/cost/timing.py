@@ -17,7 +17,6 @@ from fxpipe.partition.cost.profile import DeviceProfile
 from fxpipe.partition.cost.roofline import has_backward, python_seconds, total_bytes
 from fxpipe.partition.hardware.devices import Device
 from fxpipe.partition.parallelism import Parallelism
-from fxpipe.passes.layer_weights import deferrable_weight, embedding_weight
 from fxpipe.passes.tensor_parallel.collectives import Redistribute, TensorCollective
 
 
@@ -122,7 +121,7 @@ def _collective_cost(node: Node, point: SizePoint, cost: Callable[[float], float
 def _cost_key(node: Node) -> object:
     """Equal for calls that cost the same."""
     context = info(node).context
-    is_layer = (deferrable_weight(node) or embedding_weight(node)) is not None
+    is_layer = info(node).defers_weight_grad
     return info(node).op, context.grad, context.autocast, _is_checkpointed(node), is_layer
 
 
