@@ -5,6 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 from pathlib import Path
 
+from fxpipe._torch.patches import paused_garbage_collection
 from fxpipe.cli.formats import PlanReport
 from fxpipe.cli.job import CommandJob
 from fxpipe.cli.summary import heading, notes_say, verdict
@@ -14,9 +15,11 @@ from fxpipe.partition.plan import Plan
 
 def plan(options: Namespace, progress: Progress) -> str:
     """Plans the model, without its weights or the hardware."""
-    job = CommandJob(options, progress, runs=False, trains=not options.inference)
-    with job.working("Tracing and planning"):
-        best, *others = job.recommend() if options.recommend else [job.plan()]
+    # A large graph is millions of objects that last, and walking them took a third of the time.
+    with paused_garbage_collection():
+        job = CommandJob(options, progress, runs=False, trains=not options.inference)
+        with job.working("Tracing and planning"):
+            best, *others = job.recommend() if options.recommend else [job.plan()]
     return _deliver(PlanReport(best, heading(job), verdict(job, best, others)), options)
 
 

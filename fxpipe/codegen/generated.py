@@ -130,7 +130,12 @@ def _read_weight(slots: Mapping[str, WeightSlot], name: str) -> Tensor:
 
 
 def _call_opaque(
-    opaque: OpaqueModule, slots: Mapping[str, WeightSlot], defers: bool, /, *args: Any, **kwargs: Any
+    opaque: OpaqueModule,
+    slots: Mapping[str, WeightSlot],
+    defers: bool,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """Runs one of the model's own modules on the weights that are bound to the stage."""
     parameters = {name: _read_weight(slots, name) for name in opaque.parameters}

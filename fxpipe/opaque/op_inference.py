@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fxpipe._torch import compat
 from fxpipe.ir.fake_tensors import dense_meta
 from fxpipe.ir.graph import CallSummary, InnerTensor, Untraceable, Work, current_context, value
 from fxpipe.ir.pytree import Constant, flatten, paths
@@ -101,6 +102,9 @@ class OpInference:
                 typical = self._probe_on(self._prober.device, base, seed=0)
         op = self._describe_results([typical, first, second], shapes.shapes)
         self._describe_effects(op, first, second, backward)
+        has_backward = any(meta.requires_grad for meta in op.outputs)
+        if op.effects and has_backward and compat.checkpoint_region() is not None:
+            raise Untraceable("has side effects inside a checkpoint")
         op.needs_accelerator = self._device.type != "cpu"
         op.shares = tuple(self._possible_aliases(op))
         op.saved = _saved_tensors(op, [run for run in self._runs if run.device == self._device])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -166,6 +166,7 @@ class Prober:
                 torch.autograd.set_multithreading_enabled(False),  # or backward passes go unseen
                 device_guard(run.device),
                 suppress_output(),
+                _outside_checkpoint(),
                 reseeded(self.device, 0),
                 log,
                 hidden_writes,
@@ -196,6 +197,13 @@ class Prober:
     ) -> ProbeRun:
         """As `run`, for a function that has its tensors already, such as a backward pass."""
         return self.run(work, ((), {}), ProbeRun({}, {}, device), constant_rng)
+
+
+def _outside_checkpoint() -> AbstractContextManager[Any]:
+    """A checkpoint around the traced call would run the model again in a probe's backward pass."""
+    if compat.checkpoint_region() is None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
 def _copy_from_log(

@@ -10,6 +10,7 @@ from fxpipe.ops.dropout import seeded_dropout
 from fxpipe.ops.embedding import embedding_lookup
 from fxpipe.ops.embedding_grad import add_gradients, to_dense
 from fxpipe.ops.linear_layer import addmm, linear
+from fxpipe.ops.opaque_layers import stack_call
 from fxpipe.ops.plugin import cpu_plugin_enabled
 from fxpipe.ops.tokens import Tokens
 from fxpipe.ops.weight_grad import DeferredWeightGrad, compute_weight_grads, reserve_grad_buffer
@@ -29,6 +30,7 @@ __all__ = [
     "reserve_grad_buffer",
     "seeded",
     "seeded_dropout",
+    "stack_call",
     "to_dense",
     "use_context",
 ]

@@ -18,8 +18,15 @@ from fxpipe.ops.dropout import seeded_dropout
 from fxpipe.ops.embedding import embedding_lookup
 from fxpipe.ops.linear_layer import addmm, linear
 from fxpipe.ops.matmul import TORCH_KERNELS, MatmulKernels
+from fxpipe.ops.opaque_layers import stack_call
 from fxpipe.ops.plugin import kernels_for
-from fxpipe.passes.layer_weights import deferrable_weight, embedding_weight, layer_weight
+from fxpipe.passes.layer_weights import (
+    deferrable_stack,
+    deferrable_weight,
+    embedding_weight,
+    layer_weight,
+    leads_to_deferrable_stack,
+)
 
 _LINEAR: dict[Any, Callable[..., Any]] = {F.linear: linear, torch.addmm: addmm}
 # How the names of the ATen operators that multiply matrices begin.
@@ -58,6 +65,9 @@ def substitute(node: Node, device: torch.device, shared: bool = False) -> Substi
     if weight or (kernels is not TORCH_KERNELS and layer_weight(node)):
         layer = _LINEAR.get(node.target, convolution)
         return Substitute(layer, deferred_weight=weight, kernels=kernels)
+    if deferrable_stack(node) or leads_to_deferrable_stack(node):
+        weights = [i for i, arg in enumerate(node.args) if getattr(arg, "op", "") == "get_attr"]
+        return Substitute(stack_call, (node.target, tuple(weights)), kernels=kernels)
     if on_cpu and about.op.random and node.target is F.dropout and dtype.is_floating_point:
         return Substitute(seeded_dropout, ((about.serial, shared),), seeds_itself=True)
     multiplies = any(step.name.startswith(_PRODUCTS) for step in about.op.steps)

@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from fxpipe._torch import compat
 from fxpipe.ir.graph import OpaqueTarget, info, op_of, value
 from fxpipe.ir.trace import Trace
+from fxpipe.opaque.work.products import MATMULS, TRANSPOSES
 from fxpipe.passes.context import PassContext
 
 # The position of the weight among each function's arguments.
@@ -27,7 +29,7 @@ def defer_weight_gradients(trace: Trace, context: PassContext) -> Trace:
     """Sets `defers_weight_grad` on each linear, convolution and embedding layer that is trained,
     and on each opaque module that has such products inside."""
     for node in trace.graph.nodes:
-        if weight := layer_weight(node) or _embedding_table(node):
+        if weight := layer_weight(node) or _embedding_table(node) or _stack_part(node):
             info(node).defers_weight_grad = info(node).context.grad and value(weight).requires_grad
         elif isinstance(node.target, OpaqueTarget) and (work := op_of(node).work):
             info(node).defers_weight_grad = work.deferred_flops > 0 and not op_of(node).effects
@@ -42,6 +44,18 @@ def deferrable_weight(node: Node) -> Node | None:
 def embedding_weight(node: Node) -> Node | None:
     """The table of an embedding layer, if its gradient is deferred."""
     return _embedding_table(node) if info(node).defers_weight_grad else None
+
+
+def deferrable_stack(node: Node) -> Node | None:
+    """The matrices from a stack of experts that a product reads, if their gradient is deferred."""
+    return _stack_part(node) if info(node).defers_weight_grad else None
+
+
+def leads_to_deferrable_stack(node: Node) -> bool:
+    """Whether a call takes or transposes the matrices that such a product reads."""
+    return _is_from_stack(node) and any(
+        deferrable_stack(user) is node or leads_to_deferrable_stack(user) for user in node.users
+    )
 
 
 def layer_weight(node: Node) -> Node | None:
@@ -67,3 +81,18 @@ def _embedding_table(node: Node) -> Node | None:
     assert isinstance(weight, Node)
     special = any(node.kwargs.get(key) for key in ("max_norm", "scale_grad_by_freq", "sparse"))
     return weight if weight.op == "get_attr" and not special else None
+
+
+def _stack_part(node: Node) -> Node | None:
+    if node.target not in (*MATMULS, compat.grouped_mm):
+        return None
+    return next(filter(_is_from_stack, reversed(node.args[:2])), None)  # type: ignore[arg-type]
+
+
+def _is_from_stack(node: object) -> bool:
+    """Whether it is a weight with three axes, or that indexed once, perhaps transposed."""
+    while isinstance(node, Node) and node.target in TRANSPOSES and node.args:
+        node = node.args[0]
+    if isinstance(node, Node) and node.target is torch.Tensor.__getitem__:
+        node = node.args[0] if isinstance(node.args[1], (int, Node)) else None
+    return isinstance(node, Node) and node.op == "get_attr" and len(value(node).shape) == 3

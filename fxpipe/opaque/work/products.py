@@ -9,16 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fxpipe._torch import compat
 from fxpipe._torch.remote_parameters import is_plain
 
-_MATMULS = {
+# On a tensor that was taken from a weight: its `WeightPart`, and its version at that time.
+_PART = "fxpipe_weight_part"
+MATMULS = {
     *(torch.matmul, torch.mm, torch.bmm),
     *(Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm),
 }
-_TRANSPOSES = {
+TRANSPOSES = {
     *(torch.t, torch.transpose, Tensor.t, Tensor.transpose),
     *(Tensor.T.__get__, Tensor.mT.__get__),  # type: ignore[attr-defined]
 }
@@ -63,9 +64,11 @@ class WeightProductMode(TorchFunctionMode):
             for weight in weights
             if is_plain(weight) and weight.layout == torch.strided and weight.is_floating_point()
         }
-        # For tensors that were taken from a weight: the part, and their version at that time.
-        self._parts = WeakIdKeyDictionary()
+        self._hooks: Any = None
+
+    def __enter__(self) -> Any:
         self._hooks = compat.saved_tensor_hooks()
+        return super().__enter__()
 
     def multiply(self, product: WeightProduct, call: Callable[[], Tensor]) -> Tensor:
         """The product's result. `call` computes it as the code has asked."""
@@ -79,13 +82,13 @@ class WeightProductMode(TorchFunctionMode):
             return self.multiply(product, lambda: func(*args, **kwargs))
         result = func(*args, **kwargs)
         if (part := self._taken_part(func, args, result)) and not result.is_inference():
-            self._parts[result] = part, compat.version(result)
+            setattr(result, _PART, (part, compat.version(result)))
         return result
 
     def _part(self, tensor: Any) -> WeightPart | None:
         if id(tensor) in self._weights:
             return WeightPart(tensor)
-        if isinstance(tensor, Tensor) and (found := self._parts.get(tensor)):
+        if found := getattr(tensor, _PART, None):
             part, version = found
             is_intact = compat.version(tensor) == version
             return part if is_intact and tensor.requires_grad == part.weight.requires_grad else None
@@ -99,7 +102,7 @@ class WeightProductMode(TorchFunctionMode):
                 return WeightPart(weight, index)
             if isinstance(index, Tensor) and index.dtype == torch.int64 and index.dim() < 2:
                 return WeightPart(weight, index.clone())  # the code may go on to write to it
-        elif func in _TRANSPOSES and args and (part := self._part(args[0])) and result.dim() > 1:
+        elif func in TRANSPOSES and args and (part := self._part(args[0])) and result.dim() > 1:
             source = args[0]
             is_swapped = (result.mT.shape, result.mT.stride()) == (source.shape, source.stride())
             return part.swapped() if is_swapped and result.stride() != source.stride() else None
@@ -113,7 +116,7 @@ class WeightProductMode(TorchFunctionMode):
         elif func is torch.addmm and len(args) == 3 and not kwargs:
             if part := self._part(args[2]):
                 return WeightProduct(args[1], args[2], part, args[0])
-        elif func in _MATMULS and len(args) == 2 and not kwargs:
+        elif func in MATMULS and len(args) == 2 and not kwargs:
             left, right = args
             if (part := self._part(right)) and _are_aligned(left, right):
                 return WeightProduct(left, right, part)

@@ -66,7 +66,9 @@ class WorkTally(WeightProductMode):
 
 
 def _dense_tensors(item: Any) -> Any:
-    return tuple(t for t in leaves_of(item, Tensor) if t.layout == torch.strided and not t.is_nested)
+    return tuple(
+        t for t in leaves_of(item, Tensor) if t.layout == torch.strided and not t.is_nested
+    )
 
 
 def _nbytes(tensors: Collection[Tensor]) -> int:

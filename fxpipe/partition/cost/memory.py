@@ -23,7 +23,7 @@ from fxpipe.ir.sizes import SizePoint
 from fxpipe.opaque.module import OpaqueModule
 from fxpipe.partition.cost.chain import ChainEdge, ChainWeight
 from fxpipe.partition.cost.roofline import data_of, has_backward, is_attention, total_bytes
-from fxpipe.passes.layer_weights import deferrable_weight
+from fxpipe.passes.layer_weights import deferrable_stack, deferrable_weight
 
 Shaped = TensorMeta | InnerTensor
 
@@ -132,13 +132,14 @@ class MemoryModel:
     def _deferred(self) -> Iterator[tuple[int, Shaped]]:
         """A weight gradient that is deferred keeps its layer's input and its output's gradient."""
         seen: set[Node] = set()
-        for node in filter(deferrable_weight, self._calls):
-            for tensor in map(_storage_of, (node, *info(node).operands)):
+        for node in self._calls:
+            weight = deferrable_weight(node) or deferrable_stack(node)
+            data = (operand for operand in info(node).operands if operand is not weight)
+            for tensor in map(_storage_of, (node, *data) if weight else ()):
                 if tensor in self._unit_of and (tensor is node or tensor not in seen):
                     if tensor is not node:
                         seen.add(tensor)
                     yield self._unit_of[node], value(tensor)
-        for node in self._calls:
             if info(node).defers_weight_grad and (work := op_of(node).work):
                 shape = *work.shape, round(work.deferred_bytes / work.elements)
                 yield self._unit_of[node], InnerTensor(0, shape, torch.uint8)

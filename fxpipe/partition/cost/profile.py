@@ -144,7 +144,10 @@ def _measure(
             corrections = np.ones(3)
             # A call may refuse made-up values, or find no memory: then its estimate stands.
             with suppress(Exception):
-                np.divide(seconds(node, point), expected, out=corrections, where=expected > 0)
+                measured = seconds(node, point)
+                if expected[2] and not measured[2]:  # Timed alone, it had no weight to defer.
+                    measured[1:] = measured[1] * expected[1:] / expected[1:].sum()
+                np.divide(measured, expected, out=corrections, where=expected > 0)
             forward, inputs, weights = np.maximum(corrections, 0.01).round(4).tolist()
             yield key, (round(_log_size(node, point), 4), forward, inputs, weights)
 

@@ -27,7 +27,7 @@ from fxpipe.ir.graph import (
 )
 from fxpipe.ir.sizes import SizePoint, numel
 from fxpipe.partition.hardware.devices import Device
-from fxpipe.passes.layer_weights import deferrable_weight, embedding_weight
+from fxpipe.passes.layer_weights import deferrable_stack, deferrable_weight, embedding_weight
 
 _NO_ARITHMETIC = ("add", "sub", "clone", "cat", "stack")  # hand their gradient on as it is
 
@@ -55,7 +55,9 @@ def estimate(node: Node, point: SizePoint, device: Device) -> np.ndarray:
     if work := op_of(node).work:
         weights, dtype = _weights(node), info(node).context.autocast
         dtype = dtype or max(weights, key=lambda meta: meta.nbytes(point)).dtype
-        passes = counted_seconds(work, work.scale(point), total_bytes(weights, point), dtype, device)
+        passes = counted_seconds(
+            work, work.scale(point), total_bytes(weights, point), dtype, device
+        )
         if not info(node).defers_weight_grad:
             passes = np.array([passes[0], passes[1] + passes[2], 0.0])
         return passes * [1, has_backward(node), has_backward(node)]
@@ -68,7 +70,7 @@ def estimate(node: Node, point: SizePoint, device: Device) -> np.ndarray:
     if not products:
         return np.array([forward, _plain_backward(node, point, device, forward), 0.0])
 
-    weight = deferrable_weight(node)
+    weight = deferrable_weight(node) or deferrable_stack(node)
     deferred = 0.0
     if weight:  # The product is added to the gradient so far, which is read and written.
         adding = value(weight).nbytes(point)

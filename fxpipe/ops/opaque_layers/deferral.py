@@ -45,6 +45,13 @@ class DeferringProducts(WeightProductMode):
         return _Product.apply(x, matrix, bias, offsets, part, self, lambda: call().mT).mT
 
 
+def stack_call(func: Any, weights: Iterable[int], /, *args: Any, **kwargs: Any) -> Tensor:
+    """For a traced call that takes matrices from a stack, or multiplies by them. `weights` are the
+    positions of the arguments that are weights."""
+    with DeferringProducts(args[position] for position in weights):
+        return func(*args, **kwargs)
+
+
 class _Product(torch.autograd.Function):
     """`x @ matrix + bias`, as `call` computes it."""
 
