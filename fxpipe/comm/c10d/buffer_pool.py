@@ -14,6 +14,7 @@ from torch import Tensor
 from fxpipe._torch import compat
 
 _IDLE_ROUNDS = 16  # for which an unused buffer is kept
+_LARGEST_ELEMENT = 16  # bytes
 
 
 @dataclass(eq=False)
@@ -22,6 +23,13 @@ class _Buffer:
     count_users: Callable[[], int]  # the tensors that share its storage
     idle_users: int  # that count while only the pool has it
     last_round: int  # in which it was taken
+
+
+def allocate(nbytes: int, device: torch.device) -> Tensor:
+    """At least so many bytes. `slice_scatter` and its relatives read a tensor's whole storage, which
+    must therefore be a whole number of elements of any dtype."""
+    with torch.inference_mode(False):
+        return torch.empty(nbytes + -nbytes % _LARGEST_ELEMENT, dtype=torch.uint8, device=device)
 
 
 class BufferPool:
@@ -35,7 +43,7 @@ class BufferPool:
     def take(self, nbytes: int) -> Tensor:
         """An uninitialised buffer."""
         if self.device.type != "cpu":
-            return self._allocate(nbytes)
+            return allocate(nbytes, self.device)[:nbytes]
         buffers = self._buffers.setdefault(nbytes.bit_length(), [])
         for buffer in buffers:
             if buffer.count_users() == buffer.idle_users:
@@ -44,14 +52,10 @@ class BufferPool:
                     return buffer.memory[:nbytes]
                 buffers.remove(buffer)  # a larger one takes its place
                 break
-        memory = self._allocate(nbytes)
+        memory = allocate(nbytes, self.device)
         count_users = compat.user_counter(memory)
         buffers.append(_Buffer(memory, count_users, count_users(), self._round))
-        return memory[:]
-
-    def _allocate(self, nbytes: int) -> Tensor:
-        with torch.inference_mode(False):
-            return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+        return memory[:nbytes]
 
     def end_round(self) -> None:
         """Counts a round of messages, and frees the buffers that have long been unused."""

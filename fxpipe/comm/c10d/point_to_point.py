@@ -15,7 +15,7 @@ from torch import Tensor
 from fxpipe._torch import compat
 from fxpipe.comm.backend import Aborted, Endpoint, Message, MessageSpec, PendingReceive
 from fxpipe.comm.c10d import buffers, process_groups
-from fxpipe.comm.c10d.buffer_pool import BufferPool
+from fxpipe.comm.c10d.buffer_pool import BufferPool, allocate
 from fxpipe.comm.c10d.process_groups import TorchGroup, as_timedelta
 
 _WINDOW = 32  # sends that a peer may leave unread before the sender waits for it
@@ -124,7 +124,7 @@ class TorchDistributed:
         if self._ordered:  # The peer posted its receives for our earlier sends before it sent this.
             self._finish_sends(peer, before=serial)
         if self._pool.device != self._device:
-            buffer = buffer.to(self._device)
+            buffer = allocate(len(buffer), self._device)[: len(buffer)].copy_(buffer)
         return buffers.unpack(buffer, spec, () if missing is None else missing)
 
     def flush(self, timeout: float) -> None:
