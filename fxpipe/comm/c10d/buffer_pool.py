@@ -26,8 +26,8 @@ class _Buffer:
 
 
 def allocate(nbytes: int, device: torch.device) -> Tensor:
-    """At least so many bytes. `slice_scatter` and its relatives read a tensor's whole storage, which
-    must therefore be a whole number of elements of any dtype."""
+    """At least so many bytes. `slice_scatter` and its relatives read a tensor's whole storage,
+    which must therefore be a whole number of elements of any dtype."""
     with torch.inference_mode(False):
         return torch.empty(nbytes + -nbytes % _LARGEST_ELEMENT, dtype=torch.uint8, device=device)
 

@@ -29,6 +29,7 @@ from fxpipe.runtime.execution.step import without_autocast
 from fxpipe.runtime.lazy.chain import AutogradChain
 from fxpipe.runtime.lazy.stages.assignment import StageAssigner
 from fxpipe.runtime.lazy.stages.body import LazyBody, stand_in
+from fxpipe.runtime.lazy.stages.kinds import host_constants
 from fxpipe.runtime.lazy.stages.staged import StagedDivision
 from fxpipe.runtime.lazy.stages.state import LazyStepState
 from fxpipe.runtime.lazy.stages.writer import RoutineWriter
@@ -144,10 +145,11 @@ class LazyRun:
         weights.update((value.weight, value.tensor) for value in sources if value.weight)
         group = runner.pipeline_group
         parameters = ParameterFetcher(weights, executable, runner.placement, group, in_place)
-        state = LazyStepState(staged, executable, parameters, [value.tensor for value in sources])
+        on_host = host_constants(division.body, self._device)
+        state = LazyStepState(staged, executable, parameters, sources, on_host)
         trained = {index: value for index, value in enumerate(sources) if value.meta.requires_grad}
         devices = {
-            index: value.tensor.device if self._is_here(value) else None
+            index: self._chain.read(value).device if self._is_here(value) else None
             for index, value in trained.items()
         }
         body = LazyBody(state, runner, devices)
@@ -178,8 +180,10 @@ class LazyRun:
             writer.add_step(SlicedStep(call, Slicer(call.signature).slice(())))
         for value in results:
             writer.add_output(value)
+        on_host = host_constants(calls, self._device)
+        inputs = [t if value in on_host else move(t, device) for value, t in tensors.items()]
         with device_guard(device), ops.use_context(ops.StageContext(self._call.seed, device)):
-            return writer.finish()([move(tensor, device) for tensor in tensors.values()])
+            return writer.finish()(inputs)
 
     def _loss_gradients(
         self,

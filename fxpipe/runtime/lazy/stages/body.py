@@ -61,6 +61,7 @@ class LazyBody(PipelinedBody):
         if given:
             with rounds.groups.guarded() if rounds else nullcontext():
                 if self._mode is not CallMode.FUSED:
+                    state.restore_constants()
                     for index, grad in given.items():
                         state.give_gradient(index, grad)
                 self._run_backward(retain_graph)

@@ -11,6 +11,7 @@ from collections.abc import Container, Iterable, Sequence
 
 from fxpipe.lazy.division.result import Division
 from fxpipe.lazy.graph import Call, Value
+from fxpipe.runtime.lazy.stages.kinds import is_foreign
 
 # Sets of sources, as bits: those that a value is a differentiable function of; those of them to
 # which its gradient surely flows; and those behind a call that has not run.
@@ -43,7 +44,7 @@ class GradientPaths:
                     every, sure, skipped = every | first, sure | second, skipped | third
             if call not in needed:
                 sure = skipped = every
-            elif call.signature.aten is None:
+            elif is_foreign(call.signature):
                 sure = skipped
             sets[call] = every, sure, skipped
         self._of_joined = [sets[value.call or value] for value in division.joined]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fxpipe import ops
-from fxpipe.ir.graph import AtenCall, AutogradFunctionCall, ExecutionContext
+from fxpipe.ir.graph import AtenCall, ExecutionContext
 from fxpipe.lazy.graph import Call, Signature, Value
 from fxpipe.lazy.regions import whole
 from fxpipe.lazy.slicing.slicer import SlicedCall
@@ -38,11 +38,6 @@ class _Layer(NamedTuple):
     data: int
     leading_axes: int
     autocasts: bool = True
-
-
-def is_opaque(signature: Signature) -> bool:
-    """Whether a call runs one of the model's own modules or functions, under autograd."""
-    return signature.aten is None and not isinstance(signature.target, AutogradFunctionCall)
 
 
 def substitute(

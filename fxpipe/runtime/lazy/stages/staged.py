@@ -13,12 +13,12 @@ from fxpipe.comm.backend import contiguous_spec
 from fxpipe.ir.graph import TensorMeta
 from fxpipe.kernels.signature import StridedSpec
 from fxpipe.lazy.division.result import Division, LazyMicrobatch, SlicedStep
-from fxpipe.lazy.graph import Call, Signature, Value
+from fxpipe.lazy.graph import Call, Value
 from fxpipe.lazy.regions import Region, shape_of, union, whole
 from fxpipe.ops.generators import StageGenerators
 from fxpipe.runtime.lazy.stages.assignment import StageAssigner
 from fxpipe.runtime.lazy.stages.gradient_paths import GradientPaths
-from fxpipe.runtime.lazy.stages.layers import is_opaque
+from fxpipe.runtime.lazy.stages.kinds import is_attention, is_foreign, is_opaque
 from fxpipe.runtime.lazy.stages.routine import Routine
 from fxpipe.runtime.lazy.stages.writer import RoutineWriter
 from fxpipe.runtime.lowering.instructions import Route
@@ -116,7 +116,7 @@ class StagedDivision:
     ) -> LazyStage:
         device = self.devices[index]
         signatures = {call.signature for call in calls}
-        foreign = set(filter(_is_user_code, signatures))
+        foreign = set(filter(is_foreign, signatures))
         opaque = set(filter(is_opaque, foreign))
         random = {draws[call]: call.signature for call in calls if call.signature.random}
         generators = StageGenerators(
@@ -124,7 +124,7 @@ class StagedDivision:
             draws=bool(random),
             has_opaque=bool(opaque),
             user_code={serial for serial, each in random.items() if each in foreign},
-            attention={serial for serial, each in random.items() if _is_attention(each)},
+            attention={serial for serial, each in random.items() if is_attention(each)},
         )
         weights = sorted({value.weight for value in read if value.weight is not None})
         outline = StageOutline(index, self._ranks[index], device, weights, bool(foreign))
@@ -228,11 +228,3 @@ def spec_of_piece(region: Region, dtype: torch.dtype) -> StridedSpec:
 
 def _specs(pieces: Iterable[tuple[Value, Region]]) -> tuple[StridedSpec, ...]:
     return tuple(spec_of_piece(region, value.meta.dtype) for value, region in pieces)
-
-
-def _is_user_code(signature: Signature) -> bool:
-    return signature.aten is None or signature.aten.op.namespace not in ("aten", "prim")
-
-
-def _is_attention(signature: Signature) -> bool:
-    return signature.aten is not None and signature.aten.name.startswith("scaled_dot_product")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from fxpipe._torch.devices import move
 from fxpipe._torch.rng import StepSeed
 from fxpipe.comm import MessageSpec
 from fxpipe.comm.group import Group
+from fxpipe.lazy.graph import Value
 from fxpipe.lazy.regions import Region, join, take, whole
 from fxpipe.runtime.execution.stage_state import StageState, StageWork
 from fxpipe.runtime.execution.step_state import StepState, spec_of_message
@@ -23,7 +24,7 @@ from fxpipe.runtime.params.transfers import Transfer, exchange
 class LazyStepState(StepState):
     """Each micro-batch has its own code, feeds and messages.
 
-    `tensors` has each source's tensor. Only those that this process holds are read.
+    Of the `sources`, only those that this process holds are read. `on_host` are not moved.
     """
 
     def __init__(
@@ -31,11 +32,15 @@ class LazyStepState(StepState):
         staged: StagedDivision,
         executable: Executable,
         parameters: ParameterFetcher,
-        tensors: Sequence[Tensor],
+        sources: Sequence[Value],
+        on_host: Container[Value],
     ) -> None:
         super().__init__(executable, parameters)
         self.staged = staged
-        self._tensors = tensors
+        self._sources = sources  # until the stages have been created
+        self._on_host = on_host
+        # A source, its tensor when the stages were given it, and the alias that they were given.
+        self._aliases: list[tuple[Value, Tensor, Tensor]] = []
         self._fetched: dict[Feed, Tensor] = {}
         self._remote_feed_grads: dict[Feed, Tensor | None] = {}
 
@@ -75,12 +80,25 @@ class LazyStepState(StepState):
                         given[slot] = move(self._piece(feed), device)
                     else:
                         if (source, device) not in constants:
-                            constants[source, device] = move(self._tensors[source], device)
+                            constants[source, device] = self._constant(
+                                self._sources[source], device
+                            )
                         given[slot] = constants[source, device]
                 work.append(StageWork(ports, routine, given))
             self.stages[index] = StageState(stage, work, context)
         self._separate_generators()
-        self._tensors = ()
+        self._sources = ()
+
+    def restore_constants(self) -> None:
+        """Comes before a recomputation. If the model has gone on to overwrite a constant, the
+        recorder has given its source a copy."""
+        for source, original, alias in self._aliases:
+            if source.tensor is not None and source.tensor is not original:
+                alias.data = source.tensor
+
+    def release(self) -> None:
+        super().release()
+        self._aliases.clear()
 
     def take_result(self, index: int) -> Tensor | None:
         """A joined value, if a stage of this process has made it."""
@@ -129,8 +147,17 @@ class LazyStepState(StepState):
     def _piece(self, feed: Feed) -> Tensor:
         if feed in self._fetched:
             return self._fetched.pop(feed)
-        tensor = self._tensors[feed.source].detach()
-        return take(tensor, whole(tensor.shape), feed.region)
+        tensor = self._sources[feed.source].tensor
+        assert tensor is not None
+        return take(tensor.detach(), whole(tensor.shape), feed.region)
+
+    def _constant(self, source: Value, device: torch.device) -> Tensor:
+        tensor = source.constant
+        assert tensor is not None
+        if source not in self._on_host and (moved := move(tensor, device)) is not tensor:
+            return moved
+        self._aliases.append((source, tensor, alias := tensor.detach()))
+        return alias
 
     def _key_of(self, feed: Feed) -> tuple[int, int]:
         """A feed's slot and micro-batch, by which its stage knows it."""

@@ -35,7 +35,7 @@ class Captioner(nn.Module):
         x = self.embed(ids)
         if len(images):
             patches = torch.cat([self.tower(image[None])[0].t() for image in images])
-            x = x.masked_scatter((ids == IMAGE)[..., None], patches)
+            x = x.masked_scatter((ids == IMAGE)[..., None], patches.to(x.dtype))
         for block in self.blocks:
             x = x + (checkpoint(block, x, use_reentrant=False) if self.checkpointed else block(x))
             x = self.between(x) if self.between else x

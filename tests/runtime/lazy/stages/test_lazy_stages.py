@@ -1,23 +1,25 @@
 """Lazy calls on the stages, in threads and in processes, beside the unsplit model."""
 
 import gc
-import weakref
+import threading
+from collections import Counter
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from fxpipe import ops
-from fxpipe._torch.remote_parameters import is_remote
+from fxpipe.partition.schedule.actions import Action, ActionKind
+from fxpipe.runtime.execution.stage_state import StageState
 from fxpipe.runtime.lazy.stages.state import LazyStepState
 from fxpipe.runtime.lazy.switch import lazy_execution
 from fxpipe.runtime.lowering.mode import CallMode
 from tests.compare import assert_close, assert_same_state, check_call, check_step, square
-from tests.models import WIDTH, Net, itself, rows
+from tests.models import VOCAB, WIDTH, Net, itself, rows
 from tests.ranks import on_ranks
 from tests.runtime.lazy.stages.support import Captioner, captions, pipeline, plain_loss
 
+FORWARD = ActionKind.FORWARD
 SCENARIOS = {}
 
 
@@ -127,7 +129,7 @@ def hooks_run_once_and_autograd_grad_adds_nothing(device):
     assert_close(found, tuple(twin.get_parameter(name).grad for name in own))
     loss.backward()
     assert_same_state(pipe, twin)
-    with pytest.raises(RuntimeError, match="back-propagated already|a second time"):
+    with pytest.raises(RuntimeError, match=r"back-propagated already|a second time"):
         loss.backward()
 
     for name, parameter in pipe.named_parameters():
@@ -184,6 +186,55 @@ def recomputation_draws_the_same_masks(device):
     assert_close(found[2], found[0])
 
 
+@scenario
+def recomputation_reads_a_buffer_as_the_forward_pass_did(device):
+    def shifting(net, x):
+        y = logged(net.plain(x + net.head.weight[0] + net.shift))
+        net.shift.add_(1)
+        return y
+
+    model = Net(shifting)
+    model.register_buffer("shift", torch.ones(WIDTH, dtype=torch.float64))
+    pipe, twin = pipeline(model, device, recompute=True, loss_fn=square)
+    check_step(pipe, twin, rows(device))
+
+
+@scenario
+def only_what_is_read_is_sent(device):
+    def logging_its_loss(model, logits, labels):
+        return logged(plain_loss(model, logits, labels))  # while the logits are alive
+
+    pipe, twin = pipeline(Captioner(finish=logging_its_loss), device, split_at="blocks.2")
+    step(pipe, twin, batch := captions(device))
+    with pipe.log_communication() as log:
+        step(pipe, twin, batch)
+    sent = Counter()
+    for entry in log.entries:
+        sent[entry.operation] += entry.nbytes
+    assert sent["send activations"] == sent["send gradients"] == batch[0].numel() * WIDTH * 8
+    assert sent["send results"] <= 8
+
+
+@scenario
+def nothing_outlives_its_step(device):
+    def states():
+        return sum(type(item) is LazyStepState for item in gc.get_objects())
+
+    pipe, twin = pipeline(Captioner(between=logged, checkpointed=True), device)
+    step(pipe, twin, captions(device))
+    gc.collect()
+    gc.disable()
+    try:
+        before = states()
+        pipe.train_step(*captions(device))
+        loss = pipe(*captions(device))
+        assert states() > before
+        del loss
+        assert states() == before
+    finally:
+        gc.enable()
+
+
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_in_threads(name, device):
     run_scenario(name, device)
@@ -192,3 +243,55 @@ def test_in_threads(name, device):
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_in_two_processes(name, device):
     on_ranks(2, run_scenario, name, device)
+
+
+def test_in_three_processes(device):
+    for name in ("python_reads_a_value_in_every_block", "inputs_get_their_gradients"):
+        on_ranks(3, run_scenario, name, device)
+
+
+@pytest.fixture
+def always_lazy():
+    with lazy_execution("always"):
+        yield
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_weight_gradients_are_left_to_the_schedule(autocast, device, always_lazy, monkeypatch):
+    def noting(deferred):
+        shapes.update(tuple(each.weight.shape) for each in deferred)
+        compute(deferred)
+
+    shapes, compute = set(), ops.compute_weight_grads
+    monkeypatch.setattr(ops, "compute_weight_grads", noting)
+    pipe, twin = pipeline(Captioner().float(), device, schedule="zb-v")
+    ids, labels, pixels = captions(device)
+    with torch.autocast(torch.device(device).type, torch.bfloat16, enabled=autocast):
+        check_step(pipe, twin, ids, labels, pixels.float(), loss_fn=itself, tolerance=autocast / 50)
+    assert shapes == {(WIDTH, 3, 1), (WIDTH, WIDTH), (VOCAB, WIDTH)}
+
+
+def test_an_error_names_the_module_and_the_line(always_lazy):
+    pipe, twin = pipeline(Captioner(), "cpu")
+    step(pipe, twin, captions())
+    ids, labels, pixels = captions()
+    ids[-1, -1] = VOCAB
+    with pytest.raises(IndexError, match=r"Raised in embed \(.*support.py:\d+\)"):
+        pipe.train_step(ids, labels, pixels)
+    assert_same_state(pipe, twin)
+
+
+def test_two_stages_work_at_once(always_lazy, monkeypatch):
+    def meeting(stage, instruction, mailbox):
+        if instruction.action in (Action(FORWARD, 0, 1), Action(FORWARD, 1, 0)):
+            barrier.wait(timeout=60)
+        forward(stage, instruction, mailbox)
+
+    barrier, forward = threading.Barrier(2), StageState.forward
+    monkeypatch.setattr(StageState, "forward", meeting)
+    pipe, twin = pipeline(Captioner(), "cpu", schedule="1f1b")
+    with pipe.record() as recording:
+        step(pipe, twin, captions())
+    (_, first, *_), (second, *_) = recording.last_step
+    assert max(first.start, second.start) < min(first.end, second.end)
+    assert "SEND activations, stage 0 -> 1, mb 3" in repr(pipe.instructions())
