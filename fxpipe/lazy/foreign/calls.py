@@ -17,11 +17,14 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.fx.proxy import TraceError
 
 from fxpipe._torch import compat
-from fxpipe.ir.graph import Untraceable, op_name, reachable
+from fxpipe._torch.redirect import redirect_functions, unredirected
+from fxpipe.ir.graph import Untraceable, leaves_of, op_name, reachable
 from fxpipe.ir.pytree import Constant, TreeSpec, flatten, paths
 from fxpipe.lazy.foreign.declared import declared_target
+from fxpipe.lazy.foreign.flex import FlexCalls, flex_functions
 from fxpipe.lazy.foreign.probed import ProbedCalls, ProbedState, ProbedTarget
 from fxpipe.lazy.foreign.target import ForeignTarget
 from fxpipe.lazy.graph import Call, Signature, Value
@@ -89,13 +92,17 @@ class ForeignCalls:
         self._host = host
         self._model = model
         self._known = _known.get(model) or _known.setdefault(model, _Knowledge(model))
+        self._flex = FlexCalls(host.value_of)
         self._open: list[_ModuleCall] = []
         self._states: set[ProbedState] = set()  # that the recorded calls rely on
 
     @contextmanager
     def intercepting(self) -> Iterator[None]:
-        """Catches this thread's calls to declared Python functions."""
-        with intercepting_declared(self._call_declared):
+        """Catches this thread's calls to declared Python functions, and to flex attention."""
+        with (
+            intercepting_declared(self._call_declared),
+            redirect_functions(flex_functions(), self._call_flex),
+        ):
             yield
         self._check_states()
 
@@ -152,6 +159,16 @@ class ForeignCalls:
             if target := _declared(declaration, arguments, inputs):
                 return self._record(target, inputs)
         return declaration.apply(*args, **kwargs)
+
+    def _call_flex(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if not any(map(self._host.is_lazy, leaves_of((args, kwargs), Tensor))):
+            return unredirected(function)(*args, **kwargs)
+        try:
+            return self._record(*self._flex.describe(function, args, kwargs))
+        except TraceError as error:
+            raise Untraceable(
+                f"gives flex attention a mod that cannot be traced ({error})"
+            ) from None
 
     def _record(self, target: ForeignTarget, inputs: Sequence[Value]) -> Any:
         if isinstance(target, ProbedTarget):

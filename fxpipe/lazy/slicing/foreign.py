@@ -66,7 +66,7 @@ class IndependentAxesSlicer(PartSlicer):
             if region is not None and size_of(region)
         ]
         labels = set.intersection(*map(set, needs))
-        return self._sliced({label: _union([cuts[label] for cuts in needs]) for label in labels})
+        return self.sliced({label: _union([cuts[label] for cuts in needs]) for label in labels})
 
     def image(self, owned: Regions) -> Regions | None:
         if (cuts := self._owned_cuts(owned)) is None:
@@ -74,10 +74,19 @@ class IndependentAxesSlicer(PartSlicer):
         outputs = self._outputs(cuts)
         return outputs if any(region is not None for region in outputs) else None
 
-    def _sliced(self, cuts: Cuts) -> SlicedCall:
+    def sliced(self, cuts: Cuts) -> SlicedCall:
+        """A call that computes at least these positions."""
+        return self.restricted(cuts, lambda device: {})
+
+    def restricted(
+        self, cuts: Cuts, changes: Callable[[torch.device], Mapping[Any, Any]]
+    ) -> SlicedCall:
+        """The call on just these positions, with `changes` to its other arguments."""
         outputs = self._outputs(cuts)
         inputs = tuple(_region(axes, cuts) for axes in self.inputs)
-        return SlicedCall(inputs, outputs, lambda pieces, device: self._run(outputs, pieces, {}))
+        return SlicedCall(
+            inputs, outputs, lambda pieces, device: self._run(outputs, pieces, changes(device))
+        )
 
     def _run(
         self, outputs: Regions, pieces: Sequence[Any], changes: Mapping[str, Any]
@@ -187,28 +196,19 @@ class OffsetsSlicer(IndependentAxesSlicer):
                 return Documents(None, axis, [np.unique(self._offsets[label])])
         return None
 
-    def _sliced(self, cuts: Cuts) -> SlicedCall:
-        touched = [
-            np.searchsorted(offsets, as_array(cuts[label]), side="right") - 1
-            for label, offsets in self._offsets.items()
-            if label in cuts
-        ]
+    def sliced(self, cuts: Cuts) -> SlicedCall:
+        offsets = self._offsets
+        touched = [sequences_with(offsets[label], cuts[label]) for label in offsets.keys() & cuts]
         if not touched:
             return Slicer.slice(self, ())
-        chosen, cuts, rebased = np.unique(np.concatenate(touched)), dict(cuts), {}
-        for label, offsets in self._offsets.items():
-            lengths = np.diff(offsets)
-            is_chosen = np.isin(np.arange(len(lengths)), chosen)
-            cuts[label] = positions_of(np.flatnonzero(is_chosen.repeat(lengths)))
-            rebased[label] = np.concatenate([[0], lengths[chosen].cumsum()])
-        inputs = tuple(
-            None if index in self._replaced else _region(axes, cuts)
-            for index, axes in enumerate(self.inputs)
-        )
-        outputs, describe = self._outputs(cuts), partial(self._describe, rebased)
-        return SlicedCall(
-            inputs, outputs, lambda pieces, device: self._run(outputs, pieces, describe(device))
-        )
+        chosen = np.unique(np.concatenate(touched))
+        cuts = cuts | {label: positions_in(each, chosen) for label, each in offsets.items()}
+        rebased = {
+            label: np.r_[0, np.diff(each)[chosen].cumsum()] for label, each in offsets.items()
+        }
+        call = self.restricted(cuts, partial(self._describe, rebased))
+        inputs = [None if i in self._replaced else region for i, region in enumerate(call.inputs)]
+        return call._replace(inputs=tuple(inputs))
 
     def _outputs(self, cuts: Cuts) -> Regions:
         """A result has just one of the labels that have offsets."""
@@ -218,6 +218,17 @@ class OffsetsSlicer(IndependentAxesSlicer):
 def plain_axes(labels: Sequence[Label | None], shape: Sequence[int]) -> TensorAxes:
     """For a tensor with at most one label for each axis."""
     return tuple((factor,) for factor in zip(labels, shape, strict=True))
+
+
+def sequences_with(offsets: np.ndarray, positions: Positions) -> np.ndarray:
+    """The numbers of the sequences in which these positions lie."""
+    return np.unique(np.searchsorted(offsets, as_array(positions), side="right") - 1)
+
+
+def positions_in(offsets: np.ndarray, sequences: np.ndarray) -> Positions:
+    """All the positions of these sequences."""
+    is_chosen = np.isin(np.arange(len(offsets) - 1), sequences)
+    return positions_of(np.flatnonzero(is_chosen.repeat(np.diff(offsets))))
 
 
 def _labels(axes: TensorAxes) -> dict[Label, int]:
