@@ -41,7 +41,7 @@ def _is_clean(options: argparse.Namespace) -> bool:
             failed.append(seed)
             print(f"Seed {seed}: {outcome.difference}", flush=True)
         if options.verbose:
-            program = generate(seed)
+            program = generate(seed, lazy=options.lazy)
             print(program.model, program.split, f"{program.whole_output=}", sep="\n")
     across = sum(_is_across_processes(seed, options) for seed in seeds)
     print(f"Seeds {seeds[0]} to {seeds[-1]}, of which {across} across two processes")
@@ -64,7 +64,7 @@ def _catches(fault: str, options: argparse.Namespace) -> bool:
 
 
 def _check(seed: int, options: argparse.Namespace, fault: str | None = None) -> Outcome:
-    arguments = seed, options.device, fault, options.without, options.cold
+    arguments = seed, options.device, fault, options.without, options.cold, options.lazy
     if not _is_across_processes(seed, options):
         return check(*arguments)
     try:
@@ -94,6 +94,7 @@ def _options() -> argparse.Namespace:
     add("--without", choices=PASS_NAMES, nargs="+", default=(), metavar="PASS", help=names)
     add("--plant", nargs="*", choices=FAULTS, metavar="PASS", help="a fault in these, or in all")
     add("--cold", action="store_true", help="trace each program with nothing known from others")
+    add("--lazy", action="store_true", help="run lazily, with blocks that depend on values")
     add("--verbose", action="store_true", help="print each program")
     options = parser.parse_args()
     if options.count < 1:

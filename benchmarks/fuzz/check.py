@@ -18,6 +18,7 @@ from benchmarks.fuzz.results import Results, differences
 from fxpipe import auto_pipeline
 from fxpipe.comm.world import process_count
 from fxpipe.passes.manager import disabled, observing
+from fxpipe.runtime.lazy.switch import ALWAYS, NEVER, lazy_execution
 from tests.compare import devices_like
 
 
@@ -33,13 +34,15 @@ def check(
     fault: str | None = None,
     without: Sequence[str] = (),
     cold: bool = False,
+    lazy: bool = False,
 ) -> Outcome:
     """In threads, or as one rank of a job. `cold`: tracing learns nothing from earlier programs."""
-    began, program = time.process_time(), generate(seed, device)
+    began, program = time.process_time(), generate(seed, device, lazy)
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "fxpipe")
         stack.enter_context(disabled(*program.split.disabled, *without))
+        stack.enter_context(lazy_execution(ALWAYS if lazy else NEVER))
         stack.enter_context(observing(lambda name, trace: trace.lint()))
         stack.enter_context(random_plans(program))
         fired = stack.enter_context(watching())

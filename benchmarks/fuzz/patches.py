@@ -42,7 +42,8 @@ def random_plans(program: Program) -> Iterator[None]:
     split, random = program.split, Random(program.seed)
 
     def search(original: Any, request: Any) -> Any:
-        request = replace(request, microbatches=min(split.microbatches, request.rows))
+        count = request.microbatches or min(split.microbatches, request.rows)
+        request = replace(request, microbatches=count)
         if request.cuts is None:
             units, ranks = len(request.chain(request.microbatches).names), len(request.cluster)
             stages = ranks * min(split.laps, units // ranks)
@@ -71,6 +72,12 @@ def watching() -> Iterator[set[str]]:
         fired.update(name for name, holds in checks.items() if holds)
         return found
 
+    def plan_lazy(original: Any, *args: Any, **kwargs: Any) -> Any:
+        found = original(*args, **kwargs)
+        if found.microbatches > 1:
+            fired.add(OVERLAP)
+        return found
+
     def pack(original: Any, tokens: ops.Tokens, *args: Any) -> Any:
         if tokens.packs:
             fired.add("token-skipping")
@@ -87,6 +94,7 @@ def watching() -> Iterator[set[str]]:
 
     with ExitStack() as stack:
         stack.enter_context(wrapped(planner.Planner, "plan", plan))
+        stack.enter_context(wrapped(planner.Planner, "plan_lazy", plan_lazy))
         stack.enter_context(wrapped(ops.Tokens, "pack", pack))
         stack.enter_context(wrapped(ops, "compute_weight_grads", add_up))
         stack.enter_context(wrapped(cse, "redirect", redirect))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any, NamedTuple
@@ -13,8 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.fuzz.batches import CLASSES, WORDS, Batch, random_batch
-from benchmarks.fuzz.blocks import BLOCKS, Settings, Stateful
+from benchmarks.fuzz.blocks import BLOCKS, Block, Settings, Stateful
 from benchmarks.fuzz.losses import LOSSES, OF_LOGITS, OF_VALUES, Head
+from benchmarks.fuzz.ragged import LAZY_BLOCKS
 from benchmarks.fuzz.results import TOLERANCE, Results, differences
 from benchmarks.fuzz.weights import WIDTH, Weights
 from fxpipe._torch.remote_parameters import is_remote
@@ -32,17 +34,19 @@ REWRITES = (
 )
 # Without these, nothing overlaps or the loss is computed on the whole batch.
 _DIVIDING_PASSES = ("loss-means", "batch-axis")
+# The errors of an unsplit model for which another is drawn.
+_REDRAWN = ("inplace", "does not require grad", "reshape tensor of 0 elements")
 _LAPS = {"fthenb": 1, "1f1b": 1, "zb-h1": 1, "interleaved": 2, "zb-v": 2}
 
 
 class Model(nn.Module):
-    def __init__(self, random: Random) -> None:
+    def __init__(self, random: Random, odds: Mapping[type[Block], float]) -> None:
         super().__init__()
         weights, self.settings = Weights(random), Settings()
         classes = random.choices([WORDS, CLASSES, CLASSES + 67, CLASSES * 3 // 2], [20, 7, 2, 1])[0]
         self.table = weights.parameter(random.choice([WORDS, classes]), WIDTH)
         self.first = weights.linear()
-        kinds = random.choices([*BLOCKS], [*BLOCKS.values()], k=random.randint(2, 5))
+        kinds = random.choices([*odds], [*odds.values()], k=random.randint(2, 5))
         self.blocks = nn.ModuleList(kind(weights, self.settings) for kind in kinds)
         self.has_state = Stateful in kinds
         self.skips = [random.randint(0, index) for index in range(len(kinds))]
@@ -122,22 +126,25 @@ def _update(model: Model) -> None:
     model.zero_grad()
 
 
-def generate(seed: int, device: str = "cpu") -> Program:
+def generate(seed: int, device: str = "cpu", lazy: bool = False) -> Program:
     """Draws until the unsplit model runs, gives no NaN, and is not ill-conditioned.
 
     A block may overwrite what the backward pass needs, say, or a batch may score no token.
+    With `lazy`, some blocks make calls that depend on values.
     """
     for attempt in itertools.count():
-        program = _draw(seed, Random(f"{seed} {attempt}"), device)
+        program = _draw(seed, Random(f"{seed} {attempt}"), device, lazy)
         try:
             program.expected = program.run(copy.deepcopy(program.model))
         except RuntimeError as error:
-            if not any(word in str(error) for word in ("inplace", "does not require grad")):
+            if not any(words in str(error) for words in _REDRAWN):
                 raise
             continue
         values = (item for results in program.expected for item in results.values())
         has_nan = any(isinstance(item, Tensor) and item.isnan().any() for item in values)
-        if not has_nan and not _magnifies_rounding(program):
+        # Lazy micro-batches divide by the count before they add up, and so overflow later.
+        overflows = lazy and any(results["loss"].isinf() for results in program.expected)
+        if not (has_nan or overflows) and not _magnifies_rounding(program):
             return program
     raise AssertionError("unreachable")
 
@@ -151,8 +158,8 @@ def _magnifies_rounding(program: Program) -> bool:
     return any(differences(program.run(model), program.expected, TOLERANCE / 100))
 
 
-def _draw(seed: int, random: Random, device: str) -> Program:
-    model = Model(random).to(device)
+def _draw(seed: int, random: Random, device: str, lazy: bool) -> Program:
+    model = Model(random, BLOCKS | LAZY_BLOCKS if lazy else BLOCKS).to(device)
     first, later = USUAL_SHAPES[0], random.choice(USUAL_SHAPES)
     if random.random() < 0.01:
         first, later = ((random.randint(1, 5), random.randint(2, 5)) for _ in range(2))
