@@ -17,6 +17,7 @@ from fxpipe.lazy.division.parts import Parts, merge
 from fxpipe.lazy.division.propagation import BackwardSlice, DividedCall, Propagator, reads_only_own
 from fxpipe.lazy.division.result import Division, LazyMicrobatch, SlicedStep
 from fxpipe.lazy.division.subgraph import Subgraph
+from fxpipe.lazy.foreign.attached_losses import move_to_results
 from fxpipe.lazy.graph import Call, Value
 from fxpipe.lazy.regions import whole
 from fxpipe.lazy.slicing.constants import reading_once
@@ -28,6 +29,7 @@ BatchResults = tuple[Sequence[Value], int, Sequence[int]]
 @reading_once()
 def divide(results: Sequence[Value], count: int, rows: Sequence[int]) -> Division:
     """Up to `count` micro-batches. `rows` has the batch's likely sizes, the likeliest first."""
+    move_to_results(results)
     graph, propagator = Subgraph(results), Propagator()
     if not graph.layers:
         return Division(body=(), microbatches=(), joined=(), tail=graph.calls)
@@ -37,6 +39,7 @@ def divide(results: Sequence[Value], count: int, rows: Sequence[int]) -> Divisio
 @reading_once()
 def divide_each(batches: Sequence[BatchResults], results: Sequence[Value]) -> Division:
     """Divides several batches, each by itself, for `results` that may depend on all of them."""
+    move_to_results(results)
     graph, propagator = Subgraph(results), Propagator()
     if not graph.layers:
         return Division(body=(), microbatches=(), joined=(), tail=graph.calls)
