@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.compare import assert_close, assert_same_state, on
+
 WIDTH, WORDS, PICTURE = 8, 20, 19
 
 
@@ -127,3 +129,34 @@ class Chatty(Decoder):
 
 
 LAZY_MODELS = Captioner, Packed, Augmented, Matcher, Chatty
+
+
+def seed(number):
+    torch.manual_seed(number)
+    np.random.seed(number)
+
+
+def check_lazy_step(pipe, twin, batch, microbatches=4):
+    """One `train_step` beside an unsplit one that draws the same random numbers."""
+    batch, number = on(next(twin.parameters()).device, batch), int(torch.randint(1000, ()))
+    seed(number)
+    expected = twin(**batch)
+    expected.backward()
+    seed(number)
+    assert_close(pipe.train_step(**batch), expected, what="the loss")
+    assert_same_state(pipe, twin)
+    assert pipe.plan.microbatches == microbatches
+
+
+def is_lazy(pipe):
+    return any("recorded at each call" in note for note in pipe.plan.notes)
+
+
+def check_steps(pipe, twin, batches, weights=None, loss_scale=1.0):
+    """One `train_steps` beside the unsplit model's weighted sum."""
+    batches = on(next(twin.parameters()).device, batches)
+    factors = [1 / len(batches)] * len(batches) if weights is None else map(float, weights)
+    expected = sum(f * twin(**batch) for f, batch in zip(factors, batches, strict=True))
+    (expected * loss_scale).backward()
+    assert_close(pipe.train_steps(batches, weights, loss_scale=loss_scale), expected)
+    assert_same_state(pipe, twin)

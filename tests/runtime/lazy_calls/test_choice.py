@@ -1,0 +1,163 @@
+"""Which calls run lazily, and that deciding it leaves no mark."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from fxpipe.runtime.lazy.switch import lazy_execution
+from fxpipe.runtime.lazy_calls import choice
+from tests.compare import assert_close, check_step, split, square
+from tests.runtime.lazy_calls.models import (
+    LAZY_MODELS,
+    Captioner,
+    Chatty,
+    Decoder,
+    Packed,
+    check_lazy_step,
+    is_lazy,
+    seed,
+)
+
+
+@pytest.fixture
+def rehearsals(monkeypatch):
+    made, rehearse = [], choice.rehearse
+    monkeypatch.setattr(choice, "rehearse", lambda *args: made.append(0) or rehearse(*args))
+    return made
+
+
+class Stack(nn.Module):
+    """Three layers, with `between(self, x)` after the first."""
+
+    def __init__(self, between, extra=None):
+        super().__init__()
+        self.first, self.second, self.third = (nn.Linear(4, 4) for _ in range(3))
+        self.between, self.extra = between, extra
+        self.double()
+
+    def forward(self, x):
+        return self.third(self.second(self.between(self, self.first(x))).tanh())
+
+
+def rows(count=8):
+    return torch.randn(count, 4, dtype=torch.float64)
+
+
+@pytest.mark.parametrize("kind", LAZY_MODELS)
+def test_a_model_whose_trace_cannot_overlap_gets_its_microbatches(kind, device, rehearsals):
+    pipe, twin = split(kind().double(), device, microbatches=4)
+    for _ in range(3):
+        check_lazy_step(pipe, twin, kind.batch())
+    assert is_lazy(pipe)
+    assert (pipe.traces, len(rehearsals)) == (1, 1)
+
+
+def test_a_model_that_traces_well_is_never_rehearsed(rehearsals):
+    pipe, twin = split(Decoder().double(), microbatches=4)
+    check_lazy_step(pipe, twin, Decoder.batch())
+    assert not is_lazy(pipe) and not rehearsals
+
+
+def test_a_rehearsal_prints_stores_and_draws_nothing(capsys):
+    class Noisy(Chatty):
+        def forward(self, ids):
+            self.history.append((random.random(), np.random.rand(), torch.rand(()).item()))
+            return super().forward(ids)
+
+    pipe, twin = split(Noisy().double(), microbatches=2)
+    batch = Noisy.batch()
+    for model in (twin, pipe.train_step):
+        seed(1)
+        random.seed(1)
+        model(**batch)
+    first, second = capsys.readouterr().out.splitlines()
+    assert first == second
+    assert pipe.history == [twin.history[0], pytest.approx(twin.history[1])]
+
+
+def test_a_line_of_a_log_file_is_written_once(tmp_path):
+    def log(self, x):
+        with (tmp_path / "log").open("a") as file:
+            file.write("step\n")
+        return x
+
+    pipe, twin = split(Stack(log), microbatches=4, loss_fn=square)
+    check_step(pipe, twin, rows())
+    assert (tmp_path / "log").read_text() == 2 * "step\n"  # one is the twin's
+    assert pipe.plan.microbatches == 4
+
+
+def test_a_first_row_with_one_document_does_not_settle_it(rehearsals):
+    pipe, twin = split(Packed().double(), microbatches=4)
+    for _ in range(4):
+        check_lazy_step(pipe, twin, Packed.batch(documents=1), microbatches=1)
+    assert not is_lazy(pipe) and len(rehearsals) == 2
+    check_lazy_step(pipe, twin, Packed.batch())
+    check_lazy_step(pipe, twin, Packed.batch(documents=2), microbatches=2)
+
+
+@pytest.mark.parametrize("order", [("text", "pictures"), ("pictures", "text")])
+def test_static_and_lazy_calls_share_a_placement(order):
+    pipe, twin = split(Captioner().double(), microbatches=4)
+    for name in order:
+        check_lazy_step(pipe, twin, (Decoder if name == "text" else Captioner).batch())
+        assert is_lazy(pipe) == (name == "pictures")
+
+
+def test_a_run_whose_shapes_keep_ending_its_traces_settles():
+    class Tiled(Stack):
+        def forward(self, x):
+            return super().forward(torch.stack([x[:, i] for i in range(x.shape[1])], 1))
+
+    pipe, twin = split(Tiled(lambda self, x: x), microbatches=4, loss_fn=square)
+    for length in range(2, 10):
+        check_step(pipe, twin, torch.randn(8, length, 4, dtype=torch.float64))
+        assert pipe.plan.microbatches == 4
+    assert is_lazy(pipe) and pipe.traces == 4
+
+
+def test_batch_norm_keeps_its_meaning_for_each_microbatch():
+    model = Stack(lambda self, x: self.extra(x), nn.BatchNorm1d(4))
+    pipe, twin = split(model, microbatches=2)
+    x = rows()
+    assert_close(pipe(x), torch.cat([twin(half) for half in x.chunk(2)]))
+    assert not is_lazy(pipe)
+
+
+def test_an_untraceable_model_whose_rows_mix_has_one_microbatch():
+    def center(self, x):
+        return (x - x.mean(0)) * np.random.uniform(1, 1)
+
+    pipe, twin = split(Stack(center), microbatches=4, loss_fn=square)
+    with pytest.warns(UserWarning, match=r"one micro-batch.*test_choice.py:\d+.* mixes"):
+        check_step(pipe, twin, rows())
+    assert is_lazy(pipe) and pipe.plan.microbatches == 1
+
+
+def test_a_call_that_the_recorder_refuses_only_later_goes_to_the_last_resort():
+    def differentiate(self, x):
+        if np.random.uniform(1, 1) * len(x) < 8:
+            return x + torch.autograd.grad(x.sin().sum(), x, create_graph=True)[0]
+        return x
+
+    pipe, twin = split(Stack(differentiate), microbatches=4, loss_fn=square)
+    check_step(pipe, twin, rows(8))
+    assert is_lazy(pipe)
+    check_step(pipe, twin, rows(6))
+    assert not is_lazy(pipe)
+
+
+def test_the_switch_forbids_and_forces_it(monkeypatch):
+    with lazy_execution("never"):
+        pipe, twin = split(Chatty().double(), microbatches=4)
+        check_lazy_step(pipe, twin, Chatty.batch(), microbatches=1)
+    monkeypatch.setenv("FXPIPE_LAZY", "always")
+    pipe, twin = split(Decoder().double(), microbatches=4)
+    check_lazy_step(pipe, twin, Decoder.batch())
+    assert is_lazy(pipe) and pipe.traces == 0
+    monkeypatch.setenv("FXPIPE_LAZY", "yes")
+    with pytest.raises(ValueError, match="Choose from: auto, always, never"):
+        pipe.train_step(**Decoder.batch())
