@@ -12,6 +12,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -32,7 +33,7 @@ from fxpipe.ir.graph import (
 )
 from fxpipe.ir.pytree import flatten
 from fxpipe.ir.sizes import SizeSymbols
-from fxpipe.lazy.graph import Call
+from fxpipe.lazy.graph import Call, Signature
 from fxpipe.lazy.regions import size_of
 from fxpipe.lazy.slicing.slicer import SlicedCall
 from fxpipe.partition.cost.profile import DeviceProfile
@@ -53,6 +54,9 @@ _FUNCTIONS: dict[Any, Any] = {
 
 # For each device and kind of call: measured over estimated seconds, by pass.
 Corrections = dict[tuple[Device, Hashable], np.ndarray]
+
+# For each mode and device. Successive graphs mostly have the same signatures.
+_summaries: WeakKeyDictionary[Signature, dict[Hashable, CallSummary]] = WeakKeyDictionary()
 
 
 class PieceCost(NamedTuple):
@@ -172,7 +176,10 @@ class CallCosts:
         arguments = map_leaves(fill, (signature.args, signature.kwargs))
         target = _FUNCTIONS.get(signature.target, signature.target)
         node = graph.create_node("call_function", target, *arguments, name="call")
-        op = self._summarize(call, arguments, operands)
+        known = _summaries.setdefault(signature, {})
+        setting = context.grad, context.autocast, self._fakes.device
+        if (op := known.get(setting)) is None:
+            op = known[setting] = self._summarize(call, arguments, operands)
         result = op.outputs[0] if op.outputs else None
         about = node.meta["info"] = NodeInfo(call.module, context, result, op, tuple(operands))
         if context.grad and op.steps and (weight_node := layer_weight(node)):

@@ -44,6 +44,7 @@ class Shortfall(NamedTuple):
     reason: str
     microbatches: int = 0  # that the division must have at least; 0 if any recording is better
     exact: bool = False  # it must repeat no work, since rows that mix have a meaning already
+    few_rows: bool = False  # is the cause, so that another batch may be divided where this is not
     tail_weights: frozenset[str] = frozenset()  # that it must keep out of its tail
 
 
@@ -194,7 +195,7 @@ class LazyChoice:
             return Shortfall(f"in its trace, {program.obstacle}", max(count, 2), exact)
         if count < wanted:
             reason = f"its trace allows only {counted(count, 'micro-batch', 'es')}"
-            return Shortfall(reason, count + 1)
+            return Shortfall(reason, count + 1, few_rows=True)
         return _layer_in_tail(program, count)
 
     def _judge(self, call: PipelineCall, shortfall: Shortfall, rehearsal: Rehearsal) -> _Verdict:
@@ -211,7 +212,7 @@ class LazyChoice:
             return _Verdict(shortfall.reason)
         # Another batch may have more documents, which it takes integers or a mask to mark.
         has_marks = any(not t.is_floating_point() for t in call.inputs.tensors)
-        return _Verdict(None, may_change=division.obstacle is None and has_marks)
+        return _Verdict(None, may_change=shortfall.few_rows and has_marks)
 
     def _kind(self, call: PipelineCall) -> _Kind:
         """Calls are of one kind if they give tensors for the same arguments, in the same mode."""

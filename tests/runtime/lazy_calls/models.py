@@ -61,7 +61,7 @@ class Captioner(Decoder):
             pictures = list(self.patch(patches)[None].split(sizes.tolist(), 1))
             for layer in self.tower:
                 pictures = [layer(picture) for picture in pictures]
-            x = x.masked_scatter((ids == PICTURE)[..., None], torch.cat(pictures, 1))
+            x = x.masked_scatter((ids == PICTURE)[..., None], torch.cat(pictures, 1).to(x))
         return self.score(x, ids)
 
     @staticmethod

@@ -61,7 +61,7 @@ def test_a_model_that_traces_well_is_never_rehearsed(rehearsals):
     assert not is_lazy(pipe) and not rehearsals
 
 
-def test_a_rehearsal_prints_stores_and_draws_nothing(capsys):
+def test_a_rehearsal_prints_stores_and_draws_nothing(capsys, lazily):
     class Noisy(Chatty):
         def forward(self, ids):
             self.history.append((random.random(), np.random.rand(), torch.rand(()).item()))

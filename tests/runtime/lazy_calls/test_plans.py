@@ -41,7 +41,7 @@ def test_the_tower_is_costed_for_the_pictures_that_it_is_given():
         return [stage.memory_bytes for stage in plan.stages]
 
     (small, rest), (large, same_rest) = tower_and_rest(most=5), tower_and_rest(most=1000)
-    assert large > 2 * small and same_rest == pytest.approx(rest, rel=0.05)
+    assert large - small > 2**21 > abs(same_rest - rest)
 
 
 def test_a_recording_costs_about_what_the_trace_does(monkeypatch):
@@ -69,7 +69,7 @@ def test_a_memory_limit_is_kept_or_refused():
 
 
 @pytest.mark.usefixtures("lazily")
-@pytest.mark.parametrize("schedule", ["fthenb", "interleaved", "zbv"])
+@pytest.mark.parametrize("schedule", ["fthenb", "interleaved", "zb-v"])
 def test_the_users_choices_hold_and_can_be_saved(schedule, device):
     options = dict(microbatches=4, schedule=schedule, recompute=True)
     pipe, twin = split(Captioner().double(), device, ranks=2, **options)
