@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     FakeTensor,
@@ -28,6 +28,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.autograd import forward_ad
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.modules._functions import BackwardHookFunction
 from torch.optim.optimizer import _foreach_supported_types as optimizer_foreach_types
 from torch.utils import _device, _foreach_utils, _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -316,6 +317,14 @@ def set_geometry(wrapper: Tensor, shape: Any, stride: Any, offset: int) -> None:
     """Changes the sizes and strides of a tensor that has no data."""
     with without_dispatch_modes(), _C._IncludeDispatchKeyGuard(_Key.Meta):
         wrapper.as_strided_(shape, stride, offset)
+
+
+class UncompiledDispatchMode(TorchDispatchMode):
+    """A mode for when compilation is off anyway, which saves turning it off at every call."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 class DispatchState:

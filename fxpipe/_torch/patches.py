@@ -4,6 +4,9 @@ While a model is traced, probed or replayed:
     `autograd.Function.apply`       intercept_function_apply (other threads pass through)
     builtins in a model's globals   shadow_builtins (on real values each acts as the builtin)
     this thread's profile hook      profile_hook, set_profile_hook
+While a model is recorded lazily:
+    `autograd.Function.apply`       intercept_function_apply
+    `torch.compile`'s stance        suspend_compilation (other threads' code runs uncompiled too)
 While an opaque module is probed (these reach other threads too):
     stdout, warnings, logging       suppress_output
     stderr, `builtins.print`        redirect_stderr, replace_print
@@ -278,6 +281,25 @@ def compiler_settings() -> Iterator[None]:
     dynamo, aot_autograd = compiler_configs()
     with dynamo.patch(recompile_limit=32), aot_autograd.patch(donated_buffer=False):
         yield
+
+
+_suspensions: list[contextlib.ExitStack] = []  # the first holds the stance
+
+
+@contextmanager
+def suspend_compilation() -> Iterator[None]:
+    """Makes compiled functions run as they are written."""
+    import torch
+
+    with _lock:
+        _suspensions.append(stack := contextlib.ExitStack())
+        if len(_suspensions) == 1:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+    try:
+        yield
+    finally:
+        with _lock:
+            _suspensions.pop().close()
 
 
 def allow_foreach(cls: type[Tensor]) -> None:

@@ -108,7 +108,8 @@ class Functionalizer:
         memory.version += 1
         if not is_hidden:
             history.value, history.version = memory.value, memory.version
-            _refresh(state, new)
+            if new.meta.requires_grad == memory.value.meta.requires_grad:
+                _refresh(state, new)
 
     def detached(self, value: Value) -> Value:
         if not value.meta.requires_grad:

@@ -56,11 +56,9 @@ _LIKES = (
 CANONICAL_FORMS.update({op: partial(_like, op) for op in map(compat.aten, _LIKES.split())})
 
 
-@_form_of("type_as to.other")
-def _to_other(
-    tracker: ValueTracker, tensor: Tensor, other: Tensor, *args: Any, **kwargs: Any
-) -> Any:
-    return aten.to.device(tensor, tracker.device_of(other), other.dtype, *args, **kwargs)
+@_form_of("type_as")
+def _type_as(tracker: ValueTracker, tensor: Tensor, other: Tensor) -> Any:
+    return aten.to.device(tensor, tracker.device_of(other), other.dtype)
 
 
 @_form_of("to.dtype")
@@ -147,6 +145,8 @@ def _all(tracker: ValueTracker, tensor: Tensor) -> Any:
 def _copy(tracker: ValueTracker, tensor: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     source = source if source.shape == tensor.shape else source.expand(tensor.shape)
     copy = compat.aten("_to_copy")(source, dtype=tensor.dtype)
+    if torch.is_grad_enabled() and tracker.covers_history(tensor):
+        copy = copy.where(torch.tensor(True), tensor)  # so the old values get a gradient of zero
     tracker.write(tensor, tracker.value_of(copy), torch.is_grad_enabled())
     return tensor
 
@@ -175,11 +175,11 @@ def _batch_norm(
     return result
 
 
-@_form_of("_conj")
+@_form_of("_conj.default")
 def _conj(tracker: ValueTracker, tensor: Tensor) -> Any:
     return tensor.conj_physical()
 
 
-@_form_of("_neg_view")
+@_form_of("_neg_view.default")
 def _neg_view(tracker: ValueTracker, tensor: Tensor) -> Any:
     return tensor.neg()

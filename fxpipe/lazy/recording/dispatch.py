@@ -34,7 +34,7 @@ _TAKES_ANY_DEVICE = {"to", "copy_", "type_as", "expand_as", "view_as", "reshape_
 _has_autocast_kernel = cache(compat.has_autocast_kernel)
 
 
-class RecordingMode(compat.TorchDispatchMode):
+class RecordingMode(compat.UncompiledDispatchMode):
     """It runs below autograd, where composite operators are whole, and below autocast."""
 
     def __init__(self, tracker: ValueTracker, call_foreign: Callable[[Any, Any, Any], Any]) -> None:

@@ -42,7 +42,8 @@ class OperatorTraits:
 def traits_of(op: compat.OpOverload) -> OperatorTraits:
     schema = compat.schema(op)
     is_composite = compat.is_composite(op)
-    writes = schema.is_mutable or any(each.name == "running_mean" for each in schema.arguments)
+    has_statistics = any(each.name == "running_mean" for each in schema.arguments)
+    writes = schema.is_mutable or (has_statistics and not schema.name.endswith("functional"))
     return OperatorTraits(
         is_aten=op.namespace == "aten",
         is_composite=is_composite,

@@ -14,15 +14,16 @@ from torch.overrides import TorchFunctionMode
 
 from fxpipe._torch import compat
 from fxpipe._torch.remote_parameters import RemoteParameter
-from fxpipe.lazy.graph import Value, calls_for
+from fxpipe.ir.graph import current_context, entering, leaves_of
+from fxpipe.lazy.graph import calls_for
 from fxpipe.lazy.recording.aliasing import TensorState
 from fxpipe.lazy.recording.dispatch import RecordingMode
-from fxpipe.lazy.recording.signatures import describe
-from fxpipe.lazy.recording.tensor import LazyTensor
-from fxpipe.lazy.recording.tracker import ValueTracker
+from fxpipe.lazy.recording.tensor import LazyTensor, PostponedTensor, postponed_in
+from fxpipe.lazy.recording.tracker import ValueTracker, retain_grad
 
 Handler = Callable[..., Any]  # takes the tracker, the function, and the function's arguments
 _HANDLERS: dict[Any, Handler] = {}
+_COND = torch.ops.higher_order.cond
 
 
 class PythonCallMode(TorchFunctionMode):
@@ -35,12 +36,19 @@ class PythonCallMode(TorchFunctionMode):
         self._device_type = tracker.builder.device.type
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _COND:
+            with self:
+                return args[1 if args[0] else 2](*args[3])
         if (handler := _HANDLERS.get(func)) is not None:
             func = partial(handler, self._tracker, func)
+        elif isinstance(func, compat.HigherOrderOperator):
+            func = partial(_higher_order, self._tracker, func)
         self._below.autocasts = torch.is_autocast_enabled(self._device_type)
-        for kind in types:
-            if issubclass(kind, RemoteParameter):  # which refuses to be used, but is only named
-                with compat.without_subclass_functions():
+        if types:
+            for tensor in postponed_in((args, kwargs)) if PostponedTensor in types else ():
+                self._tracker.adopt(tensor)
+            if any(issubclass(kind, RemoteParameter) for kind in types):
+                with compat.without_subclass_functions():  # it refuses use, but is only named
                     return func(*args, **(kwargs or {}))
         return func(*args, **kwargs) if kwargs else func(*args)
 
@@ -55,6 +63,15 @@ def _handles(*functions: Any) -> Callable[[Handler], Handler]:
 
 def _getters(*names: str) -> list[Any]:
     return [getattr(Tensor, name).__get__ for name in names]
+
+
+def _higher_order(tracker: ValueTracker, op: Any, *args: Any, **kwargs: Any) -> Any:
+    """An operator that takes functions, such as `scan`."""
+    if any(map(tracker.is_lazy, leaves_of((args, kwargs), Tensor))):
+        raise tracker.builder.refusal(f"calls the higher-order operator {op.__name__}")
+    context = current_context(tracker.builder.device)
+    with tracker.builder.paused(), entering(context, tracker.builder.device):
+        return op(*args, **kwargs)
 
 
 # Values
@@ -151,6 +168,13 @@ def _device(tracker: ValueTracker, func: Any, tensor: Tensor) -> Any:
     return func(tensor)
 
 
+@_handles(Tensor.to)
+def _to(tracker: ValueTracker, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if args and isinstance(args[0], Tensor):
+        args = (tracker.device_of(args[0]), args[0].dtype, *args[1:])
+    return func(tensor, *args, **kwargs)
+
+
 # Autograd
 
 
@@ -173,14 +197,10 @@ def _requires_grad_(
             raise tracker.builder.refusal("freezes or thaws a tensor that it has already used")
         return tensor.requires_grad_(requires_grad)
     tensor.requires_grad = requires_grad
-    value = tracker.states.detached(tracker.value_of(tensor))
-    if requires_grad:  # a call's output requires a gradient only if one of its inputs does
-        with tracker.builder.paused():
-            zero = torch.full((), -0.0, dtype=tensor.dtype, device=tensor.device).requires_grad_()
-        value = tracker.builder.call(
-            torch.ops.aten.add.Tensor, value, Value(describe(zero), tensor=zero)
-        )
-    tensor.lazy_state = TensorState(value)
+    if requires_grad:
+        tracker.thaw(tensor)
+    else:
+        tensor.lazy_state = TensorState(tracker.states.detached(tracker.value_of(tensor)))
     return tensor
 
 
@@ -214,21 +234,16 @@ def _hook(tracker: ValueTracker, func: Any, tensor: Tensor, *args: Any, **kwargs
     if type(tensor) is not LazyTensor and (tensor.requires_grad or not tracker.is_lazy(tensor)):
         return func(tensor, *args, **kwargs)
     value = tracker.value_of(tensor)
-    others = [each for each in tracker.needed_later() if each is not value]
-    if value.call is None or any(value in call.inputs for call in calls_for(others)):
-        raise tracker.builder.refusal("hooks the gradient of a tensor that it has already used")
-    (real,) = tracker.read([tensor])
-    value.tensor, value.rank = real, None
+    if value not in tracker.hooked:
+        calls = calls_for(tracker.needed_later())
+        if value.call is None or any(value in call.inputs for call in calls):
+            raise tracker.builder.refusal("hooks the gradient of a tensor that it has already used")
+        (value.tensor,), value.rank = tracker.read([tensor]), None
+        tracker.hooked.add(value)
+    assert value.tensor is not None
     if func is Tensor.register_hook:
-        return real.register_hook(*args, **kwargs)
-    real.register_hook(partial(_retain, weakref.ref(tensor), []))
-    return None
-
-
-def _retain(holder: weakref.ref[Tensor], grads: list[Tensor], grad: Tensor) -> None:
-    grads[:] = [sum(grads, start=grad.clone())]
-    if (tensor := holder()) is not None:
-        tensor.grad = grads[0]
+        return value.tensor.register_hook(*args, **kwargs)
+    return retain_grad(weakref.ref(tensor), value.tensor)
 
 
 @_handles(Tensor.backward, torch.autograd.backward, torch.autograd.grad)

@@ -74,6 +74,7 @@ class LazyRecorder:
             with ExitStack() as stack:
                 # So that lazy tensors die at the same points in every process.
                 stack.enter_context(patches.paused_garbage_collection())
+                stack.enter_context(patches.suspend_compilation())
                 stack.enter_context(_without_autocast_cache())
                 stack.enter_context(intercepting_modules(self._paths, self._call_module))
                 stack.enter_context(patches.intercept_function_apply(self._apply))
@@ -116,7 +117,9 @@ class LazyRecorder:
         tracker = self._tracker
         self._survivors, self._write_backs = [], None
         with compat.without_torch_function():
-            self._survivors = [(each, tracker.value_of(each)) for each in tracker.lazy_tensors()]
+            tensors = [each for each in tracker.lazy_tensors() if not _is_view_of_weight(each)]
+            self._survivors = [(tensor, tracker.value_of(tensor)) for tensor in tensors]
+            tracker.keep_leaf_gradients()
             self._write_backs = tracker.real.write_backs()
         values = [value for _, value in (*self._survivors, *self._write_backs)]
         return not_computed([*values, *tracker.values_of_checks()])
@@ -149,6 +152,9 @@ class LazyRecorder:
 
     def _forget(self) -> None:
         self._survivors, self._write_backs = [], None
+        with compat.without_torch_function():
+            for tensor in self._tracker.lazy_tensors():
+                self._tracker.postpone(tensor)
         self._tracker.checks.clear()
         self._tracker.real.forget()
 
@@ -174,7 +180,7 @@ class LazyRecorder:
         if function is CheckpointFunction:
             with self._builder.reentrant_checkpoint():
                 return run_checkpointed(*args)
-        if function.__module__ == nn.modules.module.__name__.replace("module", "_functions"):
+        if function is compat.BackwardHookFunction:
             raise self._builder.refusal("has a backward hook")
         is_lazy = any(map(self.is_lazy, leaves_of((args, kwargs), Tensor)))
         if not is_lazy or function.__module__ == CheckpointFunction.__module__:
@@ -205,6 +211,12 @@ class LazyRecorder:
         args, kwargs = self._tracker.with_real_tensors((args, kwargs))
         with self._builder.paused(), entering(context, self.device):
             return function(*args, **kwargs)
+
+
+def _is_view_of_weight(tensor: LazyTensor) -> bool:
+    """Such a tensor has to follow the weight's updates, which a computed copy would not."""
+    history = tensor.lazy_state.history
+    return history is not None and history.memory.value.weight is not None
 
 
 @contextmanager

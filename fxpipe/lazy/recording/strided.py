@@ -124,7 +124,7 @@ class StridedAccess:
             flat = self._reinterpret(self._in_memory_order(value, base, [-1]), view.dtype)
             flat = self.write(flat, Geometry(flat.meta.shape, (1,), view.dtype), view, new)  # type: ignore[arg-type]
             value = self._reinterpret(flat, base.dtype)
-        elif (box := _box(base, view)) is None:
+        elif base.dtype.is_complex or (box := _box(base, view)) is None:  # no complex slice_scatter
             flat = self._in_memory_order(value, base, [-1])
             value = self._call(aten.index_put.default, flat, [self._positions(view)], new)
         else:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from fxpipe._torch import compat
-from fxpipe.ir.graph import TensorMeta
+from fxpipe.ir.graph import TensorMeta, leaves_of
 from fxpipe.lazy.recording.aliasing import TensorState
+from fxpipe.lazy.recording.local import LocalEvaluator, run_calls
+from fxpipe.tracer.special_functions import SHAPE_QUERIES
 
 
 class LazyTensor(Tensor):
@@ -37,6 +39,10 @@ class LazyTensor(Tensor):
             "thread that runs the model's forward can use the model's tensors."
         )
 
+    def postpone(self) -> None:
+        """For a tensor that outlives its recording without being computed."""
+        self.__class__ = PostponedTensor
+
     def become(self, tensor: Tensor) -> None:
         """Turns into an ordinary tensor, for whatever holds it."""
         compat.swap_contents(
@@ -44,3 +50,25 @@ class LazyTensor(Tensor):
         )
         del self.lazy_state
         self.__class__ = Tensor  # type: ignore[assignment]
+
+
+class PostponedTensor(LazyTensor):
+    """A lazy tensor that its recording has left in a cache or the like. The next recording that
+    uses it takes it over. Any other use computes it, in this process."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func not in SHAPE_QUERIES:
+            for tensor in postponed_in((args, kwargs)):
+                with compat.without_subclass_functions():
+                    device = tensor.device
+                value = tensor.lazy_state.value
+                assert value is not None
+                tensor.become(*run_calls([value], LocalEvaluator().fetch, device))
+            return func(*args, **(kwargs or {}))
+        with compat.without_subclass_functions():
+            return func(*args, **(kwargs or {}))
+
+
+def postponed_in(arguments: Any) -> list[PostponedTensor]:
+    return list({id(each): each for each in leaves_of(arguments, PostponedTensor)}.values())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -16,7 +17,10 @@ from fxpipe.lazy.recording.aliasing import Functionalizer, TensorState
 from fxpipe.lazy.recording.builder import CallBuilder
 from fxpipe.lazy.recording.checks import DeferredCheck, confirm, if_finite
 from fxpipe.lazy.recording.real_tensors import RealTensors
-from fxpipe.lazy.recording.tensor import LazyTensor
+from fxpipe.lazy.recording.signatures import describe
+from fxpipe.lazy.recording.tensor import LazyTensor, PostponedTensor
+
+aten = torch.ops.aten
 
 
 class ValueTracker:
@@ -32,12 +36,16 @@ class ValueTracker:
         self.before_read = lambda: None
         self.stand_in = torch.empty(0, device=builder.device)  # says where the weights are
         self._evaluator = evaluator
+        self._leaves: list[tuple[weakref.ref[LazyTensor], Value, Tensor]] = []
+        self.hooked: set[Value] = set()  # whose gradients all meet in one real tensor
         self._tensors: list[weakref.ref[LazyTensor]] = []
 
     def is_lazy(self, tensor: Tensor) -> bool:
-        return type(tensor) is LazyTensor or self.real.is_lazy(tensor)
+        return isinstance(tensor, LazyTensor) or self.real.is_lazy(tensor)
 
     def value_of(self, tensor: Tensor) -> Value:
+        if type(tensor) is PostponedTensor:
+            self.adopt(tensor)
         if type(tensor) is LazyTensor:
             return self.states.read(tensor.lazy_state)
         return self.real.value_of(tensor)
@@ -55,12 +63,47 @@ class ValueTracker:
         self._tensors.append(weakref.ref(tensor))
         return tensor
 
+    def adopt(self, tensor: LazyTensor) -> None:
+        """Takes over a tensor that an earlier recording has postponed."""
+        tensor.__class__ = LazyTensor
+        self._tensors.append(weakref.ref(tensor))
+
+    def postpone(self, tensor: LazyTensor) -> None:
+        self.value_of(tensor)  # a view catches up with the writes to its memory
+        tensor.postpone()
+
+    def thaw(self, tensor: LazyTensor) -> None:
+        """Makes a tensor a leaf that requires a gradient. It gets a zero added that is one."""
+        value = self.states.detached(self.value_of(tensor))
+        with self.builder.paused():
+            zero = torch.full((), -0.0, dtype=tensor.dtype, device=self.builder.device)
+        source = Value(describe(zero.requires_grad_()), tensor=zero)
+        zeros = self.builder.call(aten.expand.default, source, list(tensor.shape))
+        self._leaves.append((weakref.ref(tensor), zeros, zero))
+        tensor.lazy_state = TensorState(self.builder.call(aten.add.Tensor, value, zeros))
+
+    def keep_leaf_gradients(self) -> None:
+        """Has each such leaf get its `.grad`, if Python still holds it and so could look."""
+        for holder, zeros, zero in self._leaves:
+            if holder() is not None:
+                with self.builder.paused():
+                    leaf = zero.detach().expand(zeros.meta.shape).requires_grad_()
+                    retain_grad(holder, leaf)
+                zeros.call, zeros.tensor = None, leaf
+        self._leaves.clear()
+
     def write(self, tensor: Tensor, new: Value, grad: bool) -> None:
         """Gives a tensor the values of `new`, which is of its shape and type and is no other's."""
         self.states.write(self.state_of(tensor), new, grad)
         torch.clear_autocast_cache()  # which takes a lazy tensor for a weight that cannot change
-        if grad and type(tensor) is LazyTensor:
-            tensor.requires_grad = new.meta.requires_grad
+        if new.meta.requires_grad and type(tensor) is LazyTensor and not tensor.requires_grad:
+            tensor.requires_grad = True
+
+    def covers_history(self, tensor: Tensor) -> bool:
+        """Whether a tensor is all of a memory that requires a gradient."""
+        state = self.state_of(tensor)
+        is_whole = tensor.numel() == math.prod(state.shared()[0].memory.geometry.shape)
+        return is_whole and self.states.read(state).meta.requires_grad
 
     def lazy_tensors(self) -> list[LazyTensor]:
         """Those that Python still holds, oldest first."""
@@ -94,6 +137,7 @@ class ValueTracker:
         values = [self.value_of(tensor) for tensor in tensors]
         if pending := not_computed(values):
             self.reads.append(self.builder.place)
+            self.keep_leaf_gradients()
             self.compute(not_computed([*self.needed_later(), *pending]))
             self.run_checks()
         devices = map(self.device_of, tensors)
@@ -149,3 +193,16 @@ def not_computed(values: Iterable[Value | None]) -> list[Value]:
     return [
         value for value in dict.fromkeys(values) if value is not None and value.call is not None
     ]
+
+
+def retain_grad(holder: weakref.ref[Any], real: Tensor) -> None:
+    """Sums the gradients of `real` in the `.grad` of a tensor that is still lazy."""
+    total: Tensor | None = None
+
+    def retain(grad: Tensor) -> None:
+        nonlocal total
+        total = grad.clone() if total is None else total + grad
+        if (tensor := holder()) is not None:
+            tensor.grad = total.to(tensor.device)
+
+    real.register_hook(retain)
