@@ -55,7 +55,9 @@ def size_of(region: Region | None) -> int:
 
 def positions_of(indices: np.ndarray) -> Positions:
     """The distinct numbers in an array of any shape."""
-    array = np.unique(indices).astype(np.int64, copy=False)
+    array = np.array(indices, dtype=np.int64).ravel()
+    if not (array[1:] > array[:-1]).all():
+        array = np.unique(array)
     if len(array) == 0:
         return range(0)
     first, last = int(array[0]), int(array[-1])

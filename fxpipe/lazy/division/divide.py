@@ -6,6 +6,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fxpipe._torch.patches import paused_garbage_collection
 from fxpipe.lazy.division.owners import (
     Ownership,
     describe_mixing,
@@ -26,6 +27,7 @@ from fxpipe.lazy.slicing.constants import reading_once
 BatchResults = tuple[Sequence[Value], int, Sequence[int]]
 
 
+@paused_garbage_collection()
 @reading_once()
 def divide(results: Sequence[Value], count: int, rows: Sequence[int]) -> Division:
     """Up to `count` micro-batches. `rows` has the batch's likely sizes, the likeliest first."""
@@ -36,6 +38,7 @@ def divide(results: Sequence[Value], count: int, rows: Sequence[int]) -> Divisio
     return _divide(graph, find_owners(graph, count, rows, propagator), propagator)
 
 
+@paused_garbage_collection()
 @reading_once()
 def divide_each(batches: Sequence[BatchResults], results: Sequence[Value]) -> Division:
     """Divides several batches, each by itself, for `results` that may depend on all of them."""
