@@ -41,7 +41,7 @@ class PythonCallMode(TorchFunctionMode):
                 return args[1 if args[0] else 2](*args[3])
         if (handler := _HANDLERS.get(func)) is not None:
             func = partial(handler, self._tracker, func)
-        elif isinstance(func, compat.HigherOrderOperator):
+        elif isinstance(func, compat.HigherOrderOperator) and not compat.inside_functorch():
             func = partial(_higher_order, self._tracker, func)
         self._below.autocasts = torch.is_autocast_enabled(self._device_type)
         if types:
