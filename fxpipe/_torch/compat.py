@@ -371,6 +371,14 @@ def inside_custom_function() -> bool:
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+outside_custom_function = partial(forward_ad._set_fwd_grad_enabled, True)
+
+
+def function_of(context: Any) -> type | None:
+    """The custom function that an object is the `ctx` of, if it is one."""
+    return getattr(type(context), "_forward_cls", None)
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 

@@ -6,6 +6,7 @@ While a model is traced, probed or replayed:
     this thread's profile hook      profile_hook, set_profile_hook
 While a model is recorded lazily:
     `autograd.Function.apply`       intercept_function_apply
+    some functions' `__code__`      `redirect.py`: declared functions, custom functions' `forward`
     `torch.compile`'s stance        suspend_compilation (other threads' code runs uncompiled too)
 While an opaque module is probed (these reach other threads too):
     stdout, warnings, logging       suppress_output

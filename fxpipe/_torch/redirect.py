@@ -32,7 +32,7 @@ def redirect_functions(functions: Iterable[FunctionType], handler: Handler) -> I
             _users[function] += 1
             if _users[function] == 1:
                 # transformers reads a kernel's parameters to decide what to pass it.
-                vars(function)["__signature__"] = inspect.signature(unredirected(function))
+                vars(function)["__signature__"] = _signature(function)
                 function.__code__ = _stub(function)
     try:
         yield
@@ -63,6 +63,11 @@ def unredirected(function: FunctionType) -> FunctionType:
     copy.__kwdefaults__ = function.__kwdefaults__
     vars(copy).update(vars(function))
     return copy
+
+
+@cache
+def _signature(function: FunctionType) -> inspect.Signature:
+    return inspect.signature(unredirected(function))
 
 
 def _dispatch(function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -54,7 +54,9 @@ class RecordingMode(compat.UncompiledDispatchMode):
         if not any(map(self._tracker.is_lazy, tensors)):
             return self._run(op, traits, args, kwargs, tensors)
         if self._may_need_gradients and compat.inside_custom_function():
-            raise self._builder.refusal("calls a custom autograd function by an alias of its apply")
+            raise self._builder.refusal(
+                "uses weights in a custom autograd function that is not given them"
+            )
         if (form := CANONICAL_FORMS.get(op)) is not None:
             result = self._reentering(op, form, self._tracker, *args, **kwargs)
             if result is not NotImplemented:
@@ -270,7 +272,9 @@ class RecordingMode(compat.UncompiledDispatchMode):
         else:  # its storage is pending, and any geometry on that will do
             return self._run(op, traits_of(op), args, kwargs, [tensor])
         compat.set_geometry(tensor, view.shape, view.stride(), view.storage_offset())
-        tensor.lazy_state, tensor.requires_grad = view.lazy_state, view.requires_grad
+        tensor.lazy_state = view.lazy_state
+        if tensor.is_leaf:
+            tensor.requires_grad = view.requires_grad
         return tensor
 
 

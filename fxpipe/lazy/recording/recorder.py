@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -13,7 +15,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from fxpipe._torch import compat, patches
-from fxpipe.ir.graph import current_context, entering, leaves_of
+from fxpipe._torch.redirect import redirect_functions, unredirected
+from fxpipe.ir.graph import current_context, entering, leaves_of, reachable
+from fxpipe.ir.pytree import flatten, unflatten
 from fxpipe.lazy.foreign.calls import ForeignCalls
 from fxpipe.lazy.graph import Evaluator, Signature, Value
 from fxpipe.lazy.recording.aliasing import TensorState
@@ -68,7 +72,6 @@ class LazyRecorder:
     def recording(self) -> Iterator[None]:
         """Records this thread's torch calls. A failure abandons the recording."""
         self._builder.begin()
-        self._survivors, self._write_backs = [], None
         below = RecordingMode(self._tracker, self._call_foreign)
         try:
             with ExitStack() as stack:
@@ -78,6 +81,7 @@ class LazyRecorder:
                 stack.enter_context(_without_autocast_cache())
                 stack.enter_context(intercepting_modules(self._paths, self._call_module))
                 stack.enter_context(patches.intercept_function_apply(self._apply))
+                stack.enter_context(redirect_functions(_custom_forwards(), self._forward))
                 stack.enter_context(self._foreign.intercepting())
                 stack.enter_context(compat.below_autograd())
                 stack.enter_context(below)
@@ -87,6 +91,7 @@ class LazyRecorder:
                     yield
                 finally:
                     self._thread = None
+                    self._survivors, self._write_backs = [], None
                 self._tracker.lazy_tensors()  # collects the garbage while it is all young
         except BaseException:
             self.abandon()
@@ -187,6 +192,25 @@ class LazyRecorder:
             return patches.original_function_apply(function, *args, **kwargs)
         return self._foreign.call(function, args, kwargs)
 
+    def _forward(self, forward: Any, args: Any, kwargs: Any) -> Any:
+        """Catches a custom function that was called as in `swish = Swish.apply`, past `_apply`."""
+        is_applied = self._is_recording() and compat.inside_custom_function()
+        function = compat.function_of(args[0]) if is_applied and args else None
+        lazy = [
+            each for each in leaves_of((args, kwargs), Tensor) if function and self.is_lazy(each)
+        ]
+        with compat.without_torch_function():
+            flags = [self.value_of(each).meta.requires_grad == each.requires_grad for each in lazy]
+        if not lazy or not all(flags):
+            return unredirected(forward)(*args, **kwargs)
+        context, *args = args
+        with compat.outside_custom_function(), torch.set_grad_enabled(bool(context.next_functions)):
+            outputs, spec = flatten(self._foreign.call(function, tuple(args), kwargs))
+            # Autograd will overwrite their histories, which only lazy tensors keep elsewhere.
+            outputs = [each.view_as(each) for each in outputs]
+        context.mark_non_differentiable(*(each for each in outputs if not each.requires_grad))
+        return unflatten(spec, outputs)
+
     def _call_foreign(self, op: compat.OpOverload, args: Any, kwargs: Any) -> Any:
         if "c10d" in op.namespace:
             raise self._builder.refusal("communicates with other processes")
@@ -211,6 +235,18 @@ class LazyRecorder:
         args, kwargs = self._tracker.with_real_tensors((args, kwargs))
         with self._builder.paused(), entering(context, self.device):
             return function(*args, **kwargs)
+
+
+def _custom_forwards() -> list[FunctionType]:
+    """The `forward` of each lasting custom autograd function that is not torch's or ours."""
+    return [
+        function.forward
+        for function in reachable([torch.autograd.Function], type.__subclasses__)
+        if not function.__module__.startswith(("torch.", "fxpipe."))
+        and "<locals>" not in function.__qualname__
+        and inspect.isfunction(function.forward)
+        and function.forward is not torch.autograd.Function.forward
+    ]
 
 
 def _is_view_of_weight(tensor: LazyTensor) -> bool:

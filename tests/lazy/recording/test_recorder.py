@@ -210,6 +210,30 @@ def test_a_read_inside_a_checkpoint():
     compare(lambda net, x: checkpoint(inner, net, net.first(x), use_reentrant=False), reads=1)
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale = scale
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -ctx.scale * grad, None
+
+
+reverse = Reversed.apply
+
+
+def test_a_custom_function_is_one_call_even_by_an_alias(device):
+    def body(net, x):
+        h = reverse(net.first(x), 3.0)
+        with torch.no_grad():
+            frozen = reverse(h, 3.0)
+        return Reversed.apply(net.second(h.relu_()), 5.0), frozen, reverse(x, 1.0)
+
+    compare(body, device)
+
+
 def test_compiled_code_is_recorded_as_it_is_written():
     model, x = build(torch.compile(lambda net, x: net.first(x).sin(), fullgraph=True))
     recorder, _output = record(model, x)
