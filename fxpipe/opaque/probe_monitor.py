@@ -15,6 +15,8 @@ import torch
 
 from fxpipe._torch import compat, patches
 from fxpipe.ir.graph import Untraceable
+from fxpipe.opaque.declared.declaration import Declaration
+from fxpipe.opaque.declared.registry import intercepting_declared
 from fxpipe.state.call_monitor import OPENS_A_FILE, CallMonitor, tensor_len
 from fxpipe.state.watcher import StateWatcher
 
@@ -80,7 +82,7 @@ class ProbeMonitor(CallMonitor):
         with patches.redirect_stderr(io.StringIO()), self._checking_prints():
             self._suppressed_streams = sys.stdout, sys.stderr
             try:
-                with super().installed():
+                with intercepting_declared(self._call_declared), super().installed():
                     yield
             finally:
                 if self._refusal:
@@ -98,6 +100,14 @@ class ProbeMonitor(CallMonitor):
             original(*args, file=file, **kwargs)
 
         return patches.replace_print(checked)
+
+    def _call_declared(self, declaration: Declaration, /, *args: Any, **kwargs: Any) -> Any:
+        """Probed code may itself derive a kernel's arguments from made-up data."""
+        with compat.without_torch_function(), compat.without_dispatch_modes():
+            self._fault = self._fault or declaration.fault(args, kwargs)
+        if self._fault:
+            self._refuse_kernel()
+        return declaration.apply(*args, **kwargs)
 
     def _note_effect(self, effect: str) -> None:
         if effect == OPENS_A_FILE:  # which may empty it

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fxpipe.ir.axis_rules.axis_map import Label, Reduction
-from fxpipe.ir.graph import InnerTensor, TensorMeta
+from fxpipe.ir.graph import TensorMeta
 from fxpipe.ir.pytree import TreeSpec, unflatten
 from fxpipe.lazy.foreign.target import ForeignTarget, laid_out_as
 from fxpipe.lazy.graph import Call
@@ -22,7 +22,7 @@ from fxpipe.lazy.slicing.foreign import (
     plain_axes,
 )
 from fxpipe.lazy.slicing.slicer import Slicer
-from fxpipe.opaque.declared.declaration import Declaration, DeclaredCall, arguments_for
+from fxpipe.opaque.declared.declaration import Declaration, DeclaredCall, arguments_for, placeholders
 
 _UNKNOWN = object()  # stands for a tensor that only the stages will have
 
@@ -32,8 +32,7 @@ def declared_target(
     declaration: Declaration, arguments: TreeSpec, inputs: tuple[TensorMeta, ...], grad: bool
 ) -> DeclaredTarget | None:
     """None if nothing is declared about such a call. `grad` is the present gradient mode."""
-    inner = [InnerTensor(index, meta.shape, meta.dtype) for index, meta in enumerate(inputs)]
-    declared = declaration.bind(*unflatten(arguments, inner), inputs)
+    declared = declaration.bind(*unflatten(arguments, placeholders(inputs)), inputs)
     return declared and DeclaredTarget(declared, arguments, inputs)
 
 

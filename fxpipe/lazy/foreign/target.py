@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from fxpipe.ir.graph import CallSummary, InnerTensor, TensorMeta
+from fxpipe.ir.graph import CallSummary, TensorMeta
 from fxpipe.lazy.graph import Call, Signature
 from fxpipe.lazy.slicing.slicer import Slicer
+from fxpipe.opaque.declared.declaration import placeholders
 
 
 class ForeignTarget:
@@ -27,7 +28,7 @@ class ForeignTarget:
     ) -> None:
         self.callee = callee
         self.name: str = getattr(callee, "__name__", type(callee).__name__)
-        args = tuple(InnerTensor(i, meta.shape, meta.dtype) for i, meta in enumerate(inputs))
+        args = tuple(placeholders(inputs))
         self.signature = Signature(self, args, {}, tuple(inputs), tuple(outputs), random)
         self._whole = Slicer(self.signature)
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from fxpipe._torch import compat
 from fxpipe._torch.redirect import unredirected
 from fxpipe.ir.graph import InnerTensor, TensorMeta
+from fxpipe.ir.pytree import flatten, unflatten
 from fxpipe.ir.sizes import Dim
 from fxpipe.opaque.declared.formula import DeclaredAxes, Formula
 
@@ -96,11 +97,33 @@ class Declaration:
             dtype = term.dtype or named[0].dtype
             # A result that is computed in place lies in memory as that argument does.
             like = next((metas[index] for index in written if metas[index].shape == shape), None)
-            order = _memory_order(like) if like else range(len(shape))
+            order = _memory_order(like) if like and like.stride else range(len(shape))
             needs_grad = has_grad and (dtype.is_floating_point or dtype.is_complex)
             outputs.append(TensorMeta.dense(shape, order, dtype, needs_grad))
         is_random = bool(_evaluate(self.random, given))
         return DeclaredCall(self, formula, axes, tensors, tuple(outputs), written, is_random)
+
+    def fault(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+        """How a call's real arguments disagree with each other, if they do."""
+        tensors, spec = flatten((args, kwargs))
+        metas = [TensorMeta(tuple(t.shape), (), t.dtype, False) for t in tensors]
+        try:
+            call = self.bind(*unflatten(spec, placeholders(metas)), metas)
+        except ValueError:
+            return "operands of different lengths"
+        if call is None:
+            return None
+        given, formula, longest, spare = self.named(args, kwargs), call.formula, {}, set()
+        for name in formula.offsets.keys() & call.tensors:
+            offsets, label = given[name].tolist(), formula.offsets[name]
+            longest[label] = max(map(operator.sub, offsets[1:], offsets), default=0)
+            is_ordered = offsets == sorted(offsets) and offsets[:1] >= [0]
+            spare.add(call.axes.sizes[label] - offsets[-1] if is_ordered else -1)
+        limits = ((given.get(name), longest.get(t, 0)) for name, t in formula.longest.items())
+        is_too_short = any(limit is not None and limit < most for limit, most in limits)
+        if is_too_short or len(spare) > 1 or min(spare, default=0) < 0:
+            return "offsets that do not add up to an operand's length"
+        return None
 
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """A call's arguments by name, with defaults."""
@@ -173,6 +196,11 @@ class DeclaredCall:
                         f"{meta.dtype} one of shape {list(shape)}"
                     )
         return tensors
+
+
+def placeholders(metas: Sequence[TensorMeta]) -> list[InnerTensor]:
+    """What `Declaration.bind` takes in place of these tensors."""
+    return [InnerTensor(index, meta.shape, meta.dtype) for index, meta in enumerate(metas)]
 
 
 def arguments_for(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from fxpipe.ir.graph import CallSummary, InnerTensor, map_leaves, value
 from fxpipe.ir.layouts import BatchLayout, BatchShard
 from fxpipe.ir.pytree import flatten
 from fxpipe.ir.sizes import Dim, SizeSymbols, depends_on_data, evaluate
-from fxpipe.opaque.declared.declaration import DeclaredCall
+from fxpipe.opaque.declared.declaration import DeclaredCall, placeholders
 from fxpipe.opaque.declared.registry import declaration_of
 
 
@@ -81,9 +81,6 @@ def _bind(
     metas = [
         replace(value(node), shape=tuple(map(resolve, value(node).shape))) for node in operands
     ]
-    inner = {
-        node: InnerTensor(index, meta.shape, meta.dtype)
-        for index, (node, meta) in enumerate(zip(operands, metas, strict=True))
-    }
+    inner = dict(zip(operands, placeholders(metas), strict=True))
     args, kwargs = map_leaves(lambda x: inner[x] if isinstance(x, Node) else x, arguments)
     return declaration.bind(args, kwargs, metas, equal)
