@@ -3,11 +3,11 @@
 import itertools
 import os
 import sys
+import threading
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-import fxpipe.kernels.launch  # noqa: F401  (before the interpreter is turned on, which is for Liger)
 from fxpipe.opaque.probe import Prober
 from tests.compare import check_step, on, split
 from tests.lazy.foreign.support import (
@@ -70,12 +70,27 @@ def check_layers(device):
         x, residual = liger.liger_fused_add_rms_norm(x, x.cos(), weight, 1e-5, in_place=False)
         return liger.liger_geglu(x * 1, residual * 1)
 
-    assert_overlaps(check(*twins(Stack(lambda: Calls(block)), device, torch.float32), *tokens(4, 3)))
+    assert_overlaps(
+        check(*twins(Stack(lambda: Calls(block)), device, torch.float32), *tokens(4, 3))
+    )
+
+
+def interpret_one_kernel_at_a_time():
+    """The interpreter keeps its state in globals, and stages are threads."""
+    from triton.runtime.interpreter import GridExecutor
+
+    lock, launch = threading.Lock(), GridExecutor.__call__
+
+    def locked(*args, **kwargs):
+        with lock:
+            return launch(*args, **kwargs)
+
+    GridExecutor.__call__ = locked
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"
+    if os.environ.get("TRITON_INTERPRET"):
+        interpret_one_kernel_at_a_time()
     Prober.run = None  # declared kernels are never probed
     for each in check_losses, check_layers, check_llama:
         torch.manual_seed(0)

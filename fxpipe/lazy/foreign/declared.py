@@ -22,7 +22,12 @@ from fxpipe.lazy.slicing.foreign import (
     plain_axes,
 )
 from fxpipe.lazy.slicing.slicer import Slicer
-from fxpipe.opaque.declared.declaration import Declaration, DeclaredCall, arguments_for, placeholders
+from fxpipe.opaque.declared.declaration import (
+    Declaration,
+    DeclaredCall,
+    arguments_for,
+    placeholders,
+)
 
 _UNKNOWN = object()  # stands for a tensor that only the stages will have
 

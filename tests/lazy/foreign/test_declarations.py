@@ -58,7 +58,9 @@ scale_operator.register_autograd(
 )
 
 
-@pytest.mark.parametrize("function", [scale, ScaleInPlace, scale_operator], ids=["def", "class", "op"])
+@pytest.mark.parametrize(
+    "function", [scale, ScaleInPlace, scale_operator], ids=["def", "class", "op"]
+)
 def test_independent_rows_in_a_trace_and_lazily(function, device):
     overwrites = "x" if function is ScaleInPlace else ""
     fxpipe.declare_rows(function, "x: ... d, weight: d -> ... d", overwrites=overwrites)

@@ -26,7 +26,9 @@ def offsets(lengths, device):
 def dense(weight, x):
     q = (x * weight).unflatten(-1, (2, -1))
     slopes = torch.arange(2.0 * len(x), device=x.device).view(-1, 2).to(x)
-    return stand_ins.flash_attn_func(q, q.sin(), q.cos(), causal=True, alibi_slopes=slopes).view_as(x)
+    return stand_ins.flash_attn_func(q, q.sin(), q.cos(), causal=True, alibi_slopes=slopes).view_as(
+        x
+    )
 
 
 def qkv_packed(weight, x):
@@ -43,7 +45,8 @@ def fewer_keys(weight, x):
 
 
 @pytest.mark.parametrize(
-    ("attend", "shape"), [(dense, (4, 5)), (qkv_packed, (4, 5)), (qkv_packed, (1, 20)), (fewer_keys, (4, 5))]
+    ("attend", "shape"),
+    [(dense, (4, 5)), (qkv_packed, (4, 5)), (qkv_packed, (1, 20)), (fewer_keys, (4, 5))],
 )
 def test_the_package_when_it_is_called_directly(attend, shape, device, monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", stand_ins.flash_attn_package())
@@ -61,7 +64,9 @@ def llama_batch(kind, step):
     batch = dict(input_ids=ids, labels=ids, position_ids=positions)
     if kind == "cu_seqlens":
         cu, longest = offsets(lengths.tolist(), "cpu"), int(lengths.max())
-        batch |= dict(cu_seq_lens_q=cu, cu_seq_lens_k=cu, max_length_q=longest, max_length_k=longest)
+        batch |= dict(
+            cu_seq_lens_q=cu, cu_seq_lens_k=cu, max_length_q=longest, max_length_k=longest
+        )
     return batch
 
 
