@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -169,6 +169,47 @@ class AcrossRows(Block):
     def build(self, weights: Weights) -> None:
         if self.form == "batch norm":
             self.norm = nn.BatchNorm1d(WIDTH, eps=0.1, dtype=torch.float64)
+
+
+def _joined(block: Block, x: Tensor, y: Tensor) -> Tensor:
+    return block.layer(torch.cat([x, y])).tanh()
+
+
+def _interleaved(block: Block, x: Tensor, y: Tensor) -> Tensor:
+    return block.layer(torch.stack([x, y], 1).flatten(0, 1)).tanh()
+
+
+def _contrast(first: Tensor, second: Tensor) -> Tensor:
+    return first - 0.5 * second
+
+
+def _ranges(join: Callable[..., Tensor], ranges: Callable[[int], Any]) -> Callable[..., Tensor]:
+    """A form that joins `x` and `y`, and parts them at the `ranges` for so many rows."""
+
+    def form(block: Block, x: Tensor, y: Tensor, batch: Batch) -> Tensor:
+        both = join(block, x, y)
+        return _contrast(*(both[each] for each in ranges(x.shape[0])))
+
+    return form
+
+
+class Pairs(Block):
+    """Runs a layer on two values at once, as guidance and preference losses do."""
+
+    FORMS: ClassVar = {
+        "chunk": lambda block, x, y, batch: _contrast(*_joined(block, x, y).chunk(2)),
+        "split": lambda block, x, y, batch: _contrast(*_joined(block, x, y).split(x.shape[0])),
+        "slices": _ranges(_joined, lambda n: (slice(n), slice(n, None))),
+        "from the end": _ranges(_joined, lambda n: (slice(-n, None), slice(-n))),
+        "every other": _ranges(_interleaved, lambda n: (slice(0, None, 2), slice(1, None, 2))),
+        "flat condition": lambda block, x, y, batch: (
+            x + block.layer(batch.features.reshape(-1, WIDTH)).reshape(x.shape[0], -1, WIDTH)
+        ),
+        # These only look like pairs, and mix rows.
+        "off by one": _ranges(_joined, lambda n: (slice(n), slice(1, n + 1))),
+        "joined, every other": _ranges(_joined, lambda n: (slice(0, None, 2), slice(n))),
+        "interleaved, halves": _ranges(_interleaved, lambda n: (slice(n), slice(n, None))),
+    }
 
 
 def _attend(block: Attention, x: Tensor, y: Tensor, mask: Tensor | None = None, **options):

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.fuzz.batches import CLASSES, WORDS, Batch, random_batch
-from benchmarks.fuzz.blocks import BLOCKS, Block, Settings, Stateful
+from benchmarks.fuzz.blocks import BLOCKS, Block, Pairs, Settings, Stateful
 from benchmarks.fuzz.losses import LOSSES, OF_LOGITS, OF_VALUES, Head
 from benchmarks.fuzz.ragged import LAZY_BLOCKS
 from benchmarks.fuzz.results import TOLERANCE, Results, differences
@@ -159,7 +159,10 @@ def _magnifies_rounding(program: Program) -> bool:
 
 
 def _draw(seed: int, random: Random, device: str, lazy: bool) -> Program:
-    model = Model(random, BLOCKS | LAZY_BLOCKS if lazy else BLOCKS).to(device)
+    odds = BLOCKS | LAZY_BLOCKS if lazy else BLOCKS
+    if seed % 10 == 3:
+        odds = odds | {Pairs: sum(odds.values()) / 2}
+    model = Model(random, odds).to(device)
     first, later = USUAL_SHAPES[0], random.choice(USUAL_SHAPES)
     if random.random() < 0.01:
         first, later = ((random.randint(1, 5), random.randint(2, 5)) for _ in range(2))

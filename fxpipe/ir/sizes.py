@@ -59,7 +59,7 @@ def _compiled(expr: Dim) -> CodeType:
         sympy.fraction(sympy.together(expr)) if isinstance(expr, sympy.Expr) else (expr, 1)
     )
     text = (
-        python_source(expr)
+        python_source(above)
         if below == 1
         else f"({python_source(above)}) / ({python_source(below)})"
     )
@@ -168,22 +168,36 @@ class SizeSymbols:
     def _unify_factors(self) -> None:
         """Pairs up equal axes that met only inside a product, as flattened labels and logits do."""
         for guard in list(self.env.guards):
+            for division in self.env.replace(guard.expr).atoms(compat.FloorDiv):
+                self._pair_up(*division.args)  # as in `flat.reshape(batch, -1)`
             fact = self.env.replace(guard.expr)
             if not isinstance(fact, sympy.Eq):
                 continue
-            left, right = (
-                [symbol for symbol in self.axes if symbol in a.free_symbols - b.free_symbols]
-                for a, b in (fact.args, fact.args[::-1])
-            )
-            for symbol in left:
-                matches = [s for s in right if self.hints[s.name] == self.hints[symbol.name]]
-                if matches:
-                    right.remove(matches[0])
-                    self.equate(symbol, matches[0])
-            ratio = self.env.replace(fact.lhs / fact.rhs) if fact.rhs != 0 else sympy.S.One
-            if ratio.is_Mul and len(alone := ratio.free_symbols & self.axes.keys()) == 1:
-                symbol = alone.pop()  # as `length` is in 16 * batch == length * batch
-                self.equate(symbol, self.hints[symbol.name])
+            self._pair_up(*fact.args)
+            fact = self.env.replace(fact)
+            for symbol in filter(fact.free_symbols.__contains__, self.axes):
+                if self._is_fixed_by(fact, symbol):
+                    self.equate(symbol, self.hints[symbol.name])
+
+    def _is_fixed_by(self, fact: Dim, symbol: sympy.Symbol) -> bool:
+        """Whether an equation decides one axis whatever the others are, as `16 * batch == length *
+        batch` decides the length."""
+        size, others = self.hints[symbol.name], sorted(fact.free_symbols - {symbol}, key=str)
+        point = {other.name: self.hints[other.name] * n for n, other in enumerate(others, start=2)}
+        holds = [evaluate(fact, point | {symbol.name: size * n}) for n in (1, 2, 3)]
+        return holds == [True, False, False]
+
+    def _pair_up(self, first: Dim, second: Dim) -> None:
+        """Equates each axis that only one of two sizes has with an equally long one of the other."""
+        left, right = (
+            [symbol for symbol in self.axes if symbol in a.free_symbols - b.free_symbols]
+            for a, b in ((first, second), (second, first))
+        )
+        for symbol in left:
+            matches = [s for s in right if self.hints[s.name] == self.hints[symbol.name]]
+            if matches:
+                right.remove(matches[0])
+                self.equate(symbol, matches[0])
 
     def _unify_bounded(self) -> None:
         """Pairs up axes of which each is guarded to be no larger than the other."""

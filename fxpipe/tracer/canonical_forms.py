@@ -28,6 +28,23 @@ def _cat(tensors: Any, *args: Any, **kwargs: Any) -> Any:
     return torch.cat(kept, *args, **kwargs) if 0 < len(kept) < len(tensors) else NotImplemented
 
 
+def _chunk(input: Tensor, chunks: Any = None, dim: int = 0, **others: Any) -> Any:
+    """Lists the sizes of equal pieces. Torch's own arithmetic would fix the length of the axis."""
+    size = input.shape[dim] if input.dim() else 0
+    if others or type(chunks) is not int or chunks < 1 or not isinstance(size, torch.SymInt):
+        return NotImplemented
+    if size % chunks != 0:
+        return NotImplemented
+    return input.split_with_sizes([size // chunks] * chunks, dim)
+
+
+def _split(tensor: Tensor, split_size: Any = None, dim: int = 0, **others: Any) -> Any:
+    """The same, for pieces whose size is itself symbolic."""
+    if others or not isinstance(split_size, torch.SymInt) or tensor.shape[dim] % split_size != 0:
+        return NotImplemented
+    return tensor.split_with_sizes([split_size] * int(tensor.shape[dim] // split_size), dim)
+
+
 def _dropout(input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Any:
     """Leaves out a dropout that does nothing."""
     return NotImplemented if training and p != 0 else input
@@ -50,6 +67,12 @@ def _ignore_move(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 CANONICAL_FORMS: dict[Any, Callable[..., Any]] = {
     F.dropout: _dropout,
     torch.cat: _cat,
+    torch.chunk: _chunk,
+    Tensor.chunk: _chunk,
+    torch.tensor_split: _chunk,
+    Tensor.tensor_split: _chunk,
+    torch.split: _split,
+    Tensor.split: _split,
     torch.tensor: _tensor,
     torch.squeeze: _squeeze,
     Tensor.squeeze: _squeeze,

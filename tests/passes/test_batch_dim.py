@@ -149,3 +149,69 @@ def test_rows_stay_apart_on_any_axis_that_a_rule_labels(middle, device):
     pipe, twin = split(Around(middle), device, 2, **options)
     check_step(pipe, twin, batch(device), loss_fn=loss_of_one_guess)
     assert pipe.plan.microbatches == 4 and not any("stands for" in n for n in pipe.plan.notes)
+
+
+def joined(x):
+    return torch.cat([x, x.square(), x.sin()]).tanh()
+
+
+def interleaved(x):
+    return torch.stack([x, x.square()], 1).flatten(0, 1).tanh()
+
+
+def difference(first, second, *others):
+    return first - 2 * second
+
+
+def time_major(x):
+    flat = x.transpose(0, 1).flatten(0, 1)
+    shifted = torch.cat([flat[len(x) :], flat[: len(x)]])
+    return shifted.unflatten(0, (x.shape[1], -1)).transpose(0, 1)
+
+
+PAIRS = {
+    "chunk": lambda x: difference(*joined(x).chunk(3)),
+    "tensor_split": lambda x: difference(*torch.tensor_split(joined(x), 3)),
+    "split": lambda x: difference(*joined(x).split(len(x))),
+    "unequal split": lambda x: joined(x).split([2 * len(x), len(x)])[1],
+    "slices": lambda x: joined(x)[: len(x)] - joined(x)[-len(x) :].square(),
+    "narrow": lambda x: joined(x).narrow(0, len(x), len(x)),
+    "every other": lambda x: difference(interleaved(x)[::2], interleaved(x)[1::2]),
+    "time major": time_major,
+}
+
+
+@pytest.mark.parametrize("middle", PAIRS.values(), ids=PAIRS)
+def test_rows_stay_apart_when_batches_are_joined_and_parted(middle, device):
+    pipe, twin = split(Around(middle), device, 2, microbatches=4, loss_fn=square)
+    for rows in (6, 5):
+        check_step(pipe, twin, batch(device)[:rows])
+    assert pipe.plan.microbatches == 4 and not any("stands for" in n for n in pipe.plan.notes)
+    assert pipe.traces == 1
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda x: joined(x)[1 : len(x) + 1],
+        lambda x: joined(x)[::3],
+        lambda x: difference(*interleaved(x).chunk(2)),
+        lambda x: torch.cat(x.chunk(2)[::-1]),
+    ],
+)
+def test_rows_mix_when_batches_are_parted_elsewhere(middle):
+    batching = trace_of(Around(middle)).batching
+    assert batching.cross_batch_nodes or batching.symbol is None
+
+
+def test_an_input_that_is_flattened_and_reshaped_by_the_batch_size_has_rows():
+    class Conditioned(Around):
+        def forward(self, x, sizes):
+            condition = self.up(sizes.flatten()[:, None].expand(-1, WIDTH))
+            return self.down(x + condition.reshape(len(x), -1)[:, None, :WIDTH])
+
+    model, sizes = Conditioned(None), torch.randn(6, 2, dtype=torch.float64)
+    inputs = Inputs.of(model.forward, (batch(), sizes), {})
+    trace = TraceCache(model, torch.device("cpu"), {}).get(inputs, None, StepSeed())[0]
+    assert trace.sizes.places(trace.batching.symbol) == [(0, 0), (1, 0)]
+    assert not trace.batching.cross_batch_nodes

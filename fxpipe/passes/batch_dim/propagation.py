@@ -61,6 +61,17 @@ def output_layouts(
     return _ShardedCall(call, sharded, batch).output_layouts()
 
 
+def cuts_axis(call: AtenCall, axis: int) -> bool:
+    """Whether a call takes a range of an axis, or divides it into ranges, that are not all of it."""
+    if call.name not in ("slice", "split_with_sizes") or named_axes(call) != {axis}:
+        return False
+    return any(output.shape != call.inputs[0].shape for output in call.outputs)
+
+
+def _dim(argument: Dim | SymbolicSize) -> Dim:
+    return argument.expr if isinstance(argument, SymbolicSize) else argument
+
+
 def _through_linear(call: AtenCall, given: list[BatchLayout]) -> BatchLayout:
     """A partial value stays one when it is scaled or added to its like, as in label smoothing."""
     first, *others = given
@@ -100,6 +111,8 @@ class _ShardedCall:
                 return [self._reshaped(rule)]
             case Concat() if self._joins_batch_axes():
                 return [self._concatenated()]
+            case _ if self.sharded and cuts_axis(self.call, self.sharded[0][1].axis):
+                return self._cut()
             case AdvancedIndex():
                 return [self._indexed()]
             case _:
@@ -180,8 +193,7 @@ class _ShardedCall:
         times = self.call.arguments["repeats"][shard.axis - len(tensor.shape)]
         if self.batch.varies(times):
             raise MixesRows
-        count = times.expr if isinstance(times, SymbolicSize) else times
-        return self._output_shard(shard.outer * count)
+        return self._output_shard(shard.outer * _dim(times))
 
     def _reshaped(self, rule: Reshape) -> BatchShard:
         axis = self.batch.axis(self.call.outputs[0].shape)
@@ -202,6 +214,26 @@ class _ShardedCall:
         if not all(self.batch.equal(block, blocks[0]) for block in blocks):
             raise MixesRows
         return self._output_shard(sum(shard.outer for _, shard in self.sharded))
+
+    def _cut(self) -> list[BatchLayout]:
+        """Pieces of the batch axis have rows if each has the same part of every row."""
+        ((tensor, shard),) = self.sharded
+        given, batch, size = self.call.arguments, self.batch, tensor.shape[shard.axis]
+        lengths = [output.shape[shard.axis] for output in self.call.outputs]
+        start, step = _dim(given.get("start") or 0), _dim(given.get("step", 1))
+        if step != 1:  # every other one, say, of the positions that each row has
+            inner = batch.quotient(size, shard.outer * batch.symbol * step)
+            is_regular = isinstance(start, int) and isinstance(step, int) and 0 <= start < step
+            if not (is_regular and inner is not None and batch.equal(lengths[0] * step, size)):
+                raise MixesRows
+            return [self._output_shard(shard.outer)]
+        # Otherwise the pieces begin and end between the `outer` blocks, as those of a `cat` do.
+        blocks = [batch.quotient(each * shard.outer, size) for each in (start, *lengths)]
+        if any(count is None or batch.scales(count) is not False for count in blocks):
+            raise MixesRows
+        if 0 in blocks[1:]:
+            raise MixesRows
+        return [BatchShard(shard.axis, count) for count in blocks[1:]]
 
     def _indexed(self) -> BatchLayout:
         """Advanced indexing moves axes about, so the output's shape says where the rows went."""

@@ -26,7 +26,7 @@ from fxpipe.ir.layouts import (
 from fxpipe.ir.sizes import Dim
 from fxpipe.opaque.probe import Prober
 from fxpipe.opaque.row_independence import independent_outputs
-from fxpipe.passes.batch_dim.propagation import NoAxisRule, output_layouts
+from fxpipe.passes.batch_dim.propagation import NoAxisRule, cuts_axis, output_layouts
 
 # The batch size in one of these arguments shapes a result, and becomes the micro-batch's size. In
 # any other it is a number, and stays the whole batch's.
@@ -190,12 +190,16 @@ class NodeJudge:
         A stage can then pass the whole batch's size, but only if the node takes it as an argument,
         and does not use it as a size too. Otherwise this raises `MixesRows`.
         """
-        arguments = (item for call in calls for item in call.arguments.items())
-        names = {name for name, argument in arguments if self._batch.varies(argument)}
-        as_number, as_size = names - _SIZE_ARGUMENTS, names & _SIZE_ARGUMENTS
+        as_number = as_size = False
+        for call in calls:
+            if names := {name for name, item in call.arguments.items() if self._batch.varies(item)}:
+                axis = self._batch.axis(call.inputs[0].shape) if call.inputs else None
+                sizes = names if axis is not None and cuts_axis(call, axis) else _SIZE_ARGUMENTS
+                as_number |= bool(names - sizes)
+                as_size |= bool(names & sizes)
         if as_number and (as_size or not is_given_batch_size):
             raise MixesRows
-        return bool(as_number)
+        return as_number
 
 
 def _contributing(calls: Sequence[AtenCall], output_ids: Iterable[int]) -> Sequence[AtenCall]:
