@@ -31,7 +31,7 @@ from fxpipe.ir.graph import (
 )
 from fxpipe.ir.pytree import Constant, TreeSpec, fingerprint, flatten, paths, unflatten
 from fxpipe.ir.rematerialization import outgrows_inputs
-from fxpipe.ir.sizes import SizePoint, SymbolicSize, evaluate, expression
+from fxpipe.ir.sizes import SizePoint, SizesTooComplex, SymbolicSize, evaluate, expression
 from fxpipe.ir.trace import Trace
 from fxpipe.opaque.module import ObservedEffects, OpaqueModule
 from fxpipe.opaque.op_inference import InferredOp
@@ -103,14 +103,19 @@ class TraceAttempt:
         self.batch_size_pinned_by: str | None = None  # what fixed the first input's first axis
 
         self._finished = False
+        self._is_trial = False
         self._probed_at_start = len(restart.probed)
         self._placeholders: list[Node] = []
         self._kept: list[Node] = []
         self._returns: list[tuple[str, list[Node]]] = []
 
     @patches.paused_garbage_collection()  # so that the run's garbage is all young, for `release`
-    def run(self, is_symbolic: Callable[[int, int], bool]) -> None:
-        """`is_symbolic(input, axis)` says which sizes the graph should generalise over."""
+    def run(self, is_symbolic: Callable[[int, int], bool], is_trial: bool = False) -> None:
+        """`is_symbolic(input, axis)` says which sizes the graph should generalise over.
+
+        A trial of those symbols raises `SizesTooComplex` if they may have made the model fail.
+        """
+        self._is_trial = is_trial
         try:
             self._run(is_symbolic)
         except LongLoop as loop:  # It has pinned its length, at which a probe would be as slow.
@@ -359,6 +364,9 @@ class TraceAttempt:
     def _make_opaque(self, path: str, error: BaseException) -> None:
         """Notes why a module cannot be traced. A large one passes the failure to its caller."""
         failure = _as_untraceable(error)
+        by_data = compat.DataDependentOutputException, compat.GuardOnDataDependentSymNode
+        if self._is_trial and failure.error and not isinstance(failure.error, by_data):
+            raise SizesTooComplex
         failure.place = failure.place or where(path, line_of(error.__traceback__))
         self.recorder.monitor.resume()  # raising from a profile hook removes it
         if self.request.is_large(path):

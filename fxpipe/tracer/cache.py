@@ -163,11 +163,8 @@ class TraceCache:
         if last is None or lookup.for_export or isinstance(last.trace, Untraced):
             return
         hints = self._hints
-        shapes = zip(last.shapes, lookup.inputs.shapes, strict=True)
-        for index, (old, new) in enumerate(shapes):
-            hints.varying_axes |= {
-                (index, axis) for axis, size in enumerate(old) if size != new[axis]
-            }
+        for old, new in zip(last.shapes, lookup.inputs.shapes, strict=True):
+            hints.note_shapes(old, new)
         hints.note_changes(dict(last.trace.state.changes()), last.calls)
         divergence = lookup.divergence
         if divergence and (divergence.calls or divergence.is_pinned or not lookup.failed_guard):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import enum
 from collections import Counter
-from collections.abc import Collection, Container, Hashable, Mapping
+from collections.abc import Collection, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fxpipe.ir.graph import ROOT, info
@@ -15,6 +16,15 @@ from fxpipe.tracer.replay.tape import ArgumentSite
 
 _PATIENCE = 2  # short-lived traces that one cause may end before it is no longer traced
 _SHORT_LIFE = 20  # calls
+IMAGE_RANK = 4  # an input with so many axes or more is taken for [rows, channels, height, width]
+
+
+class ImageSizes(enum.Enum):
+    """What is known about the heights and widths of the inputs."""
+
+    UNKNOWN = enum.auto()
+    FIXED = enum.auto()  # symbols for them have proved costly, and they have not changed so far
+    VARYING = enum.auto()
 
 
 @dataclass(kw_only=True)
@@ -33,7 +43,7 @@ class TracingHints:
 
     # Learnt about sizes and numbers
     found_axis: tuple[str, int] | None = None  # the input axis along which rows stayed apart
-    varying_axes: set[tuple[int, int]] = field(default_factory=set)  # (input, axis)
+    image_sizes: ImageSizes = ImageSizes.UNKNOWN
     varying_numbers: set[ArgumentSite] = field(default_factory=set)
     shortcuts: bool = True  # until those that libraries take have ended too many traces
 
@@ -46,6 +56,11 @@ class TracingHints:
     # State that opaque modules read, and that changes too often to be guarded.
     volatile: dict[StateAddress, WatchedContainer] = field(default_factory=dict)
     _short_lives: Counter[Hashable] = field(default_factory=Counter)  # of traces, by cause
+
+    def note_shapes(self, old: Sequence[int], new: Sequence[int]) -> None:
+        """An input that had the `old` shape when it was traced has the `new` one."""
+        if len(new) >= IMAGE_RANK and old[2:] != new[2:]:
+            self.image_sizes = ImageSizes.VARYING
 
     def note_changes(self, changes: Mapping[StateAddress, WatchedContainer], calls: int) -> None:
         """These changes of state have ended a trace that served so many `calls`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -458,7 +458,8 @@ class Recorder(TorchFunctionMode):
         if (key := (key, dims)) not in known:
             linked = map_leaves(lambda a: a.node if isinstance(a, TrackedTensor) else a, arguments)
             inference = OpInference(func, linked, nodes, self._prober, self._symbols)
-            known[key] = inference.run(known, (kind, dims) if kind else None)
+            with _outside_checkpoints():
+                known[key] = inference.run(known, (kind, dims) if kind else None)
         known[key].constrain_sizes(self._symbols)
         return known[key]
 
@@ -497,6 +498,13 @@ class Recorder(TorchFunctionMode):
 
 def _refuse(effect: str) -> None:
     raise Untraceable(effect)
+
+
+def _outside_checkpoints() -> AbstractContextManager[None]:
+    """Or a probe's backward pass would recompute the checkpointed call around it, on proxies."""
+    if compat.checkpoint_region() is None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
 def _reduced_precision_backends() -> set[int]:

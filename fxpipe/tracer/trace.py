@@ -32,7 +32,7 @@ from fxpipe.passes.manager import When, is_enabled, run_passes
 from fxpipe.state.containers import WatchedRng
 from fxpipe.state.watcher import StateWatcher
 from fxpipe.tracer.attempt import TraceAttempt
-from fxpipe.tracer.hints import TracingHints
+from fxpipe.tracer.hints import IMAGE_RANK, ImageSizes, TracingHints
 from fxpipe.tracer.replay.overrides import intercepting_modules
 from fxpipe.tracer.replay.replayable import ReplayableTrace
 from fxpipe.tracer.request import TraceRequest
@@ -45,7 +45,7 @@ _MAX_ATTEMPTS = 40  # an attempt finds all the opaque modules that it can, so a 
 class SymbolicAxes(enum.Enum):
     """The input axes whose sizes a trace generalises over."""
 
-    MOST = enum.auto()  # all but an image's height and width, until those are seen to vary
+    MOST = enum.auto()  # all, but an image's height and width only as `hints.image_sizes` says
     FIRST = enum.auto()
     NONE = enum.auto()
 
@@ -60,7 +60,7 @@ def trace(
     for level in [SymbolicAxes.NONE] if fixed_sizes else SymbolicAxes:
         try:
             with torch.inference_mode(False), torch.set_grad_enabled(request.grad):
-                return Tracer(request, hints, level).run()
+                return _trace_at(request, hints, level)
         except SizesTooComplex:  # only raised at the first level
             continue
         except Untraceable as failure:
@@ -69,6 +69,26 @@ def trace(
             if failure.error is None:  # a refusal, which other sizes would not change
                 break
     return untraced
+
+
+def _trace_at(request: TraceRequest, hints: TracingHints, level: SymbolicAxes) -> ReplayableTrace:
+    """Images seldom change size, so it tries symbols for them only where that should be cheap."""
+    if hints.image_sizes is ImageSizes.UNKNOWN:
+        is_plain = level is SymbolicAxes.MOST and not (request.for_export or hints.split_weights)
+        has_images = any(tensor.dim() >= IMAGE_RANK for tensor in request.inputs.tensors)
+        if is_plain and has_images and not any(map(_slides_a_window, request.modules.values())):
+            try:
+                return Tracer(request, hints, level, tries_images=True).run()
+            except SizesTooComplex:
+                hints.image_sizes = ImageSizes.FIXED
+    return Tracer(request, hints, level).run()
+
+
+def _slides_a_window(module: nn.Module) -> bool:
+    """Whether it is a convolution or pooling, whose sizes are slow to follow. Patches are not."""
+    kernel = vars(module).get("kernel_size")
+    is_torch_layer = type(module).__module__.startswith("torch.nn.")
+    return is_torch_layer and kernel is not None and kernel != vars(module).get("stride")
 
 
 @dataclass(frozen=True)
@@ -82,10 +102,17 @@ class _Candidate:
 class Tracer:
     """Traces one call with one choice of symbolic sizes. The model is left as it was."""
 
-    def __init__(self, request: TraceRequest, hints: TracingHints, level: SymbolicAxes) -> None:
+    def __init__(
+        self,
+        request: TraceRequest,
+        hints: TracingHints,
+        level: SymbolicAxes,
+        tries_images: bool = False,
+    ) -> None:
         self.request = request
         self.hints = hints
         self.level = level
+        self.tries_images = tries_images  # as symbols, which it gives up at the first difficulty
         self._periodic_weights = PeriodicWeights()
 
     def run(self) -> ReplayableTrace:
@@ -141,7 +168,7 @@ class Tracer:
         self._current = TraceAttempt(
             self.request, hints=self.hints, restart=restart, prober=prober, fakes=fakes
         )
-        self._current.run(self._is_symbolic)
+        self._current.run(self._is_symbolic, is_trial=self.tries_images)
         return self._current
 
     def _analyse(self, attempt: TraceAttempt) -> _Candidate:
@@ -232,9 +259,9 @@ class Tracer:
     def _is_symbolic(self, index: int, axis: int) -> bool:
         if self.level is not SymbolicAxes.MOST:
             return self.level is SymbolicAxes.FIRST and axis == 0
-        # Size arithmetic through convolutions is slow, and images seldom change size.
-        is_image_axis = self.request.inputs.tensors[index].dim() >= 4 and axis >= 2
-        return not is_image_axis or (index, axis) in self.hints.varying_axes
+        if self.tries_images or self.hints.image_sizes is ImageSizes.VARYING:
+            return True
+        return self.request.inputs.tensors[index].dim() < IMAGE_RANK or axis < 2
 
     def _watch_state(self) -> StateWatcher:
         request = self.request
