@@ -153,6 +153,14 @@ class SizeSymbols:
         leading = next((symbol for symbol, place in self.axes.items() if place == (0, 0)), None)
         return leading is not None and not self.env.replacements.get(leading, leading).is_number
 
+    def fixed_rows(self) -> set[int]:
+        """The inputs whose first axis is as long as the first input's, and is now a constant."""
+        leading = {index: symbol for symbol, (index, axis) in self.axes.items() if axis == 0}
+        if 0 not in leading or not self.env.replacements:
+            return set()
+        rows = self.hints[leading[0].name]
+        return {i for i, symbol in leading.items() if self.env.replacements.get(symbol) == rows}
+
     @property
     def guard_count(self) -> int:
         return len(self.env.guards)
@@ -188,7 +196,7 @@ class SizeSymbols:
         return holds == [True, False, False]
 
     def _pair_up(self, first: Dim, second: Dim) -> None:
-        """Equates each axis that only one of two sizes has with an equally long one of the other."""
+        """Equates each axis that only one size has with an equally long one of the other."""
         left, right = (
             [symbol for symbol in self.axes if symbol in a.free_symbols - b.free_symbols]
             for a, b in ((first, second), (second, first))

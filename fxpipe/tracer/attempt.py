@@ -62,6 +62,10 @@ _PINS_THE_BATCH = "uses the batch size as a Python number"
 MOST_CALLS = 1024  # that one run of a module makes itself, not counting its submodules' own
 
 
+class _StartAgain(BaseException):
+    """Ends an attempt in which a module that has already returned proves to need to be opaque."""
+
+
 class TraceAttempt:
     """Runs the model under a `Recorder`, and decides for each module call whether to look inside.
 
@@ -104,7 +108,8 @@ class TraceAttempt:
 
         self._finished = False
         self._is_trial = False
-        self._probed_at_start = len(restart.probed)
+        self._probed_at_start = set(restart.probed)
+        self._rows_pinned_by: dict[int, str] = {}  # input -> the module that fixed its first axis
         self._placeholders: list[Node] = []
         self._kept: list[Node] = []
         self._returns: list[tuple[str, list[Node]]] = []
@@ -120,6 +125,8 @@ class TraceAttempt:
             self._run(is_symbolic)
         except LongLoop as loop:  # It has pinned its length, at which a probe would be as slow.
             self.restart.looping.add(type(self.request.modules[loop.module]))
+            self.must_restart = True
+        except _StartAgain:
             self.must_restart = True
         finally:
             self._release_proxies()
@@ -227,7 +234,7 @@ class TraceAttempt:
         return SymbolicSize(expression(leaf))
 
     def _found_function_to_probe(self) -> bool:
-        return len(self.restart.probed) > self._probed_at_start
+        return self.restart.probed > self._probed_at_start
 
     def _release_proxies(self) -> None:
         """Finds the proxies that the model has kept.
@@ -342,16 +349,29 @@ class TraceAttempt:
         was_symbolic = symbols.first_axis_is_symbolic
         result = call()
         self._check_suspects()
-        if (
-            was_symbolic
-            and not symbols.first_axis_is_symbolic
-            and not self._found_function_to_probe()
-        ):
-            if not self.request.is_large(path):
-                raise Untraceable(_PINS_THE_BATCH)
-            if self.batch_size_pinned_by is None:
-                self.batch_size_pinned_by = f"{where(path, None)} {_PINS_THE_BATCH}"
+        if was_symbolic and symbols.first_axis_is_symbolic:
+            for index in symbols.fixed_rows():
+                self._rows_pinned_by.setdefault(index, path)
+        elif was_symbolic:
+            self._blame_for_pinned_batch(path)
         return result
+
+    def _blame_for_pinned_batch(self, path: str) -> None:
+        """The batch size became a constant in this module.
+
+        It may only have met another input's rows, which an earlier module is to blame for.
+        """
+        for earlier in self._rows_pinned_by.values():
+            if not self.request.is_large(earlier) and earlier not in self.restart.opaque:
+                self.restart.opaque[earlier] = f"{where(earlier, None)} {_PINS_THE_BATCH}"
+                self.restart.probed &= self._probed_at_start
+                raise _StartAgain
+        if self._found_function_to_probe():
+            return
+        if not self.request.is_large(path):
+            raise Untraceable(_PINS_THE_BATCH)
+        if self.batch_size_pinned_by is None:
+            self.batch_size_pinned_by = f"{where(path, None)} {_PINS_THE_BATCH}"
 
     def _check_suspects(self) -> None:
         """Blames the running module for a change made since the last module began or ended."""
@@ -364,8 +384,7 @@ class TraceAttempt:
     def _make_opaque(self, path: str, error: BaseException) -> None:
         """Notes why a module cannot be traced. A large one passes the failure to its caller."""
         failure = _as_untraceable(error)
-        by_data = compat.DataDependentOutputException, compat.GuardOnDataDependentSymNode
-        if self._is_trial and failure.error and not isinstance(failure.error, by_data):
+        if self._is_trial and may_depend_on_symbols(failure):
             raise SizesTooComplex
         failure.place = failure.place or where(path, line_of(error.__traceback__))
         self.recorder.monitor.resume()  # raising from a profile hook removes it
@@ -430,6 +449,12 @@ class TraceAttempt:
             state_writes=inferred.state_writes | effects.state_writes.keys(),
             mutated_tensors=inferred.mutated_tensors | effects.mutated_tensors,
         )
+
+
+def may_depend_on_symbols(failure: Untraceable) -> bool:
+    """Whether fewer symbolic sizes might help. They change no refusal, and no need for data."""
+    needs_data = compat.DataDependentOutputException, compat.GuardOnDataDependentSymNode
+    return failure.error is not None and not isinstance(failure.error, needs_data)
 
 
 def _has_volatile_value(spec: TreeSpec) -> bool:

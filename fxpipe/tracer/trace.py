@@ -31,7 +31,7 @@ from fxpipe.passes.context import PassContext
 from fxpipe.passes.manager import When, is_enabled, run_passes
 from fxpipe.state.containers import WatchedRng
 from fxpipe.state.watcher import StateWatcher
-from fxpipe.tracer.attempt import TraceAttempt
+from fxpipe.tracer.attempt import TraceAttempt, may_depend_on_symbols
 from fxpipe.tracer.hints import IMAGE_RANK, ImageSizes, TracingHints
 from fxpipe.tracer.replay.overrides import intercepting_modules
 from fxpipe.tracer.replay.replayable import ReplayableTrace
@@ -66,7 +66,7 @@ def trace(
         except Untraceable as failure:
             failure.place = failure.place or where(ROOT, None)
             untraced = Untraced(str(failure), failure.error)
-            if failure.error is None:  # a refusal, which other sizes would not change
+            if not may_depend_on_symbols(failure):
                 break
     return untraced
 

@@ -62,7 +62,7 @@ def output_layouts(
 
 
 def cuts_axis(call: AtenCall, axis: int) -> bool:
-    """Whether a call takes a range of an axis, or divides it into ranges, that are not all of it."""
+    """Whether a call takes a part of an axis, or divides it into parts."""
     if call.name not in ("slice", "split_with_sizes") or named_axes(call) != {axis}:
         return False
     return any(output.shape != call.inputs[0].shape for output in call.outputs)
