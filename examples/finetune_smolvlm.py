@@ -22,7 +22,8 @@ options = parser.parse_args()
 first_rank = os.environ.get("RANK", "0") == "0"
 random.seed(0)  # every rank must make the same batches
 
-processor = AutoProcessor.from_pretrained(options.model, do_image_splitting=False)
+small = dict(do_image_splitting=False, max_image_size={"longest_edge": 128}, image_seq_len=4)
+processor = AutoProcessor.from_pretrained(options.model, **small)  # so that a CPU will do
 QUESTION = "<|im_start|>User:{}What do you see?<end_of_utterance>\nAssistant:"
 
 
