@@ -43,7 +43,7 @@ def sample(count):
 def make_batch():
     pictures, questions, answers = zip(*map(sample, random.sample([0, 1, 1, 2], 4)), strict=True)
     text = [question + answer for question, answer in zip(questions, answers, strict=True)]
-    batch = processor(text, images=list(pictures), padding=True, return_tensors="pt")
+    batch = processor(text=text, images=list(pictures), padding=True, return_tensors="pt")
     # Only the answers are scored.
     to_end = batch.attention_mask.flip(1).cumsum(1).flip(1) * batch.attention_mask
     lengths = torch.tensor([[len(processor.tokenizer.tokenize(answer))] for answer in answers])
@@ -63,7 +63,7 @@ for step in range(1, options.steps + 1):
         print(f"{pipe.plan}\n" if step == 1 else "", f"step {step}: loss {loss:.3f}", sep="")
 
 pictures, question, answer = sample(1)
-prompt = processor(question, images=pictures, return_tensors="pt")
+prompt = processor(text=question, images=pictures, return_tensors="pt")
 reply = pipe.eval().generate(**prompt, max_new_tokens=10)[0, prompt.input_ids.shape[1] :]
 pipe.save_pretrained(options.out)
 if first_rank:
