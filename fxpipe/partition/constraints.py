@@ -108,7 +108,7 @@ class Constraints(SearchOptions):
             return None
         asked = f"though microbatches={self.microbatches}"
         if count > 1:
-            return f"{count} micro-batches, {asked}: the batch has only {count} rows"
+            return f"{count} micro-batches, {asked}: the batch has only {count} rows or documents"
         cause = obstacle or "the batch has one row, or no axis of it divides the model's work"
         return f"one micro-batch, {asked}: {cause}"
 

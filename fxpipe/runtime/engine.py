@@ -124,8 +124,8 @@ class Engine:
         if isinstance(prepared, _Lazily):
             try:
                 return self._run_lazily(call, prepared.reason)
-            except Untraceable:  # at a line that its rehearsal did not reach
-                self.program_cache.choice.refuse(call)
+            except Untraceable as refusal:  # at a line that its rehearsal did not reach
+                self.program_cache.choice.refuse(call, refusal)
             prepared = self._prepare_anew(call, python)
         if isinstance(prepared, Untraced):
             return None if call.batches else self._run_untraced(call, prepared)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fxpipe.runtime.lazy.switch import lazy_execution
 from tests.compare import assert_close, assert_same_state, check_step, split, square
 from tests.models import WIDTH, Layer, Net, itself, rows
 
@@ -144,6 +145,8 @@ REFUSED = {
     ),
     "a matrix of pairs": (lambda net, x: (y := normed(net, x)) @ y.T, "cannot be joined"),
 }
+# Only a trace is refused for these, whose rows do not really mix.
+RECORDED = "images", "a list"
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -153,9 +156,13 @@ def test_what_cannot_be_arranged_is_refused_and_not_recommended(name):
     inputs = [x, *(extra for make in more for extra in make(x))]
     options = {"ranks": 2, "loss_fn": square, "batch_axes": {"arg0": 0}}
     pipe, twin = split(model_with(body), microbatches=2, **options)
-    with pytest.raises(ValueError, match=f"microbatches=2 would give a wrong.*({message})"):
+    refusal = pytest.raises(ValueError, match=f"microbatches=2 would give a wrong.*({message})")
+    with lazy_execution("never" if name in RECORDED else "auto"), refusal:
         pipe.train_step(*inputs)
     assert_same_state(pipe, twin)
+    if name in RECORDED:
+        check_step(pipe, twin, *inputs)
+        assert pipe.plan.microbatches == 2
 
     pipe, twin = split(model_with(body), **options)
     check_step(pipe, twin, *inputs)
@@ -242,6 +249,7 @@ LOWERED = {
 
 
 @pytest.mark.parametrize("cause", LOWERED)
+@lazy_execution("never")
 def test_a_lowered_count_is_warned_of_once_with_its_cause(cause):
     make, batch, count = LOWERED[cause]
     pipe, twin = split(model := make(), loss_fn=square, microbatches=4)

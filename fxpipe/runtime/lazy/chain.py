@@ -92,8 +92,6 @@ class _Linked:
 class _Gate:
     """Passes gradients on unchanged, once all processes have come this far without an error."""
 
-    usage = None  # A lazy call has no sharded weights.
-
     def __init__(
         self, tensors: Sequence[Tensor], rounds: ControlRounds | None, self_contained: bool
     ) -> None:
@@ -104,5 +102,5 @@ class _Gate:
     def backward(self, grads: Sequence[Tensor | None], retain_graph: bool) -> list[Tensor | None]:
         if self._rounds:
             with self._rounds.groups.guarded():
-                self._rounds.commit_gradients(self, None, self.self_contained)  # type: ignore[arg-type]
+                self._rounds.commit_gradients(self, None, self.self_contained)
         return list(grads)

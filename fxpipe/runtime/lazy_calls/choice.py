@@ -34,6 +34,8 @@ from fxpipe.tracer.replay.lookup import TraceMatch
 _MANY_TRACES, _FEW_CALLS = 4, 12
 # If reads of values leave no larger share of the calls together, the stages take turns.
 _SHORT_STRETCH = 1 / 3
+# A division can find a way round these, but `microbatches=N` has a meaning for them already.
+_MIXING = ("batch_norm", "flip", "roll")
 
 Gather = Callable[[str, Any], Sequence[Any]]  # an item from each process
 
@@ -51,6 +53,7 @@ class Shortfall(NamedTuple):
 class _Verdict(NamedTuple):
     reason: str | None  # for running lazily
     may_change: bool = False  # with another batch
+    refusal: str | None = None  # the recorder's
 
 
 @dataclass
@@ -58,7 +61,7 @@ class _Kind:
     """What is known about one kind of call."""
 
     reason: str | None = None  # for running lazily
-    is_refused: bool = False  # by the recorder
+    refusal: str | None = None  # why the recorder cannot run it
     traced_at: deque[int] = field(default_factory=lambda: deque(maxlen=_MANY_TRACES))
 
 
@@ -96,7 +99,7 @@ class LazyChoice:
     def demand(self, call: PipelineCall) -> Shortfall | None:
         """What speaks for running this call lazily, whatever its trace would be."""
         is_forced = call.batches or lazy_setting() == ALWAYS
-        if not is_forced or not self.is_possible or self._kind(call).is_refused:
+        if not is_forced or not self.is_possible or self._kind(call).refusal:
             return None
         return Shortfall(
             "several batches make one step" if call.batches else f"{VARIABLE}={ALWAYS}"
@@ -116,7 +119,10 @@ class LazyChoice:
         self, call: PipelineCall, static: Program | Untraced, point: SizePoint
     ) -> Shortfall | None:
         """What speaks against a call's static program, unless that has been weighed lately."""
-        if not self.is_possible or (kind := self._kind(call)).is_refused or self.demand(call):
+        if not self.is_possible or self.demand(call):
+            return None
+        if (kind := self._kind(call)).refusal:
+            _add_refusal(static, kind.refusal)
             return None
         trace = _trace_of(static)
         if is_new := trace not in self._trials:
@@ -147,8 +153,8 @@ class LazyChoice:
             rehearsal = rehearse(self.model, call)
         except Irreversible:  # Only the call itself can tell.
             verdict = _Verdict(None if shortfall.microbatches else shortfall.reason)
-        except Untraceable:
-            verdict = _Verdict(None)
+        except Untraceable as refusal:
+            verdict = _Verdict(None, refusal=str(refusal))
         except Exception:  # The other ways of running the model raise it too, if it is the user's.
             if lazy_setting() == ALWAYS:
                 raise
@@ -160,8 +166,9 @@ class LazyChoice:
         self._kind(call).reason = verdict.reason
         self._is_in_use |= verdict.reason is not None
         if static is None:
-            self._kind(call).is_refused = not (verdict.reason or verdict.may_change)
+            self._kind(call).refusal = verdict.refusal
         else:
+            _add_refusal(static, verdict.refusal)
             trace = _trace_of(static)
             trials = self._trials.setdefault(trace, {})
             backoff = trials.setdefault(_rows(trace, point or {}), _Backoff())
@@ -169,10 +176,10 @@ class LazyChoice:
             backoff.left = backoff.interval
         return rehearsal
 
-    def refuse(self, call: PipelineCall) -> None:
+    def refuse(self, call: PipelineCall, refusal: Untraceable) -> None:
         """The recorder has refused a call that was to run lazily, so no more of its kind will."""
         kind = self._kind(call)
-        kind.reason, kind.is_refused = None, True
+        kind.reason, kind.refusal = None, str(refusal)
 
     @property
     def _wanted(self) -> int:
@@ -182,6 +189,8 @@ class LazyChoice:
 
     def _of_program(self, program: Program, point: SizePoint, retraces: bool) -> Shortfall | None:
         wanted = self._wanted
+        if _surely_mixes(program) and (program.per_microbatch or not retraces):
+            return None
         try:
             count = min(most_microbatches(program, point, self._planner.constraints), wanted)
         except ValueError:  # a refusal of the micro-batches that the user has asked for
@@ -221,6 +230,12 @@ class LazyChoice:
         return self._kinds.get(key) or self._kinds.setdefault(key, _Kind())
 
 
+def _add_refusal(static: Program | Untraced, refusal: str | None) -> None:
+    """Has the last resort also name the line that keeps the model from running lazily."""
+    if isinstance(static, Untraced) and refusal and refusal not in static.reason:
+        static.reason += f", and it cannot be recorded at each call either, since {refusal}"
+
+
 def _trace_of(static: Program | Untraced) -> Trace | Untraced:
     return static if isinstance(static, Untraced) else static.trace
 
@@ -228,6 +243,14 @@ def _trace_of(static: Program | Untraced) -> Trace | Untraced:
 def _rows(trace: Trace | Untraced, point: SizePoint) -> int:
     symbol = None if isinstance(trace, Untraced) else trace.batching.symbol
     return 1 if symbol is None else point[symbol.name]
+
+
+def _surely_mixes(program: Program) -> bool:
+    """Whether rows mix by the very nature of a call, and do not just seem to, as in a reshape."""
+    live = set(program.body)
+    mixing = [info(node) for node in program.batching.cross_batch_nodes if node in live]
+    steps = (mixing and mixing[0].op and mixing[0].op.steps) or ()
+    return any(name in step.name for step in steps for name in _MIXING)
 
 
 def _layer_in_tail(program: Program, count: int) -> Shortfall | None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from fxpipe._torch.devices import Readback
 from fxpipe.lazy.division.result import Division
 from fxpipe.lazy.graph import Signature, Value
+from fxpipe.lazy.regions import size_of
 from fxpipe.runtime.consistency import TensorDigests, text_digest
 
 _ROUNDING = 1e-4  # of a constant's norm: two kinds of device may compute a sine differently
@@ -36,10 +37,10 @@ class DivisionDigest:
                 return -1, sources.setdefault(value, len(sources))
             return positions[value.call], value.index
 
-        # Numbers, ranges and tuples of them hash alike in every process. Strings and None do not.
+        # Tuples of numbers hash alike in every process. Strings, ranges and None do not.
         graph = [(_signature_digest(c.signature), *map(name, c.inputs)) for c in calls]
         pieces = [
-            (index, positions[call], *(region or () for region in sliced.outputs))
+            (index, positions[call], *map(size_of, sliced.outputs))
             for index, microbatch in enumerate(division.microbatches)
             for call, sliced, _ in microbatch.steps
         ]

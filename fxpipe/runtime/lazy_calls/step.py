@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fxpipe._text import counted
+from fxpipe._torch import patches
 from fxpipe.ir.pytree import flatten, unflatten
 from fxpipe.lazy.division.result import Division
 from fxpipe.lazy.graph import Value
@@ -63,7 +64,8 @@ class LazyStep:
 
     def run(self) -> LazyOutcome:
         try:
-            with self._ranks:
+            # The graph and its division are many small objects, and none of them is in a cycle.
+            with patches.paused_garbage_collection(), self._ranks:
                 with self._call.seed.unmanaged():
                     result = self._recording.run(self._call)
                 result = self._train(result) if self._call.for_loss else self._return(result)

@@ -11,11 +11,11 @@ A call that must first trace or plan needs a few more.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -36,6 +36,13 @@ from fxpipe.runtime.replicas.data_parallel import Replicas, ShardSummary
 from fxpipe.runtime.runners.rollback import TensorRollback
 
 T = TypeVar("T")
+
+
+class StepWeights(Protocol):
+    """The weights whose gradients a step hands to autograd, such as a `ParameterFetcher`'s."""
+
+    @property
+    def traced(self) -> Mapping[str, Tensor]: ...
 
 
 class _Opening(NamedTuple):
@@ -234,20 +241,21 @@ class ControlRounds:
             yield
 
     def commit_gradients(
-        self, parameters: ParameterFetcher, averager: GradientAverager | None, self_contained: bool
+        self, parameters: StepWeights, averager: GradientAverager | None, self_contained: bool
     ) -> None:
         """Ends the stages' backward pass, before autograd is given their gradients.
 
         Sometimes a part of the step follows that: FSDP2's scatter, averaging in `.grad`, or a hook.
         It then gets a second commit, and if it fails, the gradients are cleared.
         """
-        weights, usage = parameters.traced, parameters.usage
+        fetcher = parameters if isinstance(parameters, ParameterFetcher) else None
+        weights, usage = parameters.traced, fetcher.usage if fetcher else None
         goes_on = usage is not None or bool(averager and averager.has_late_gradients)
         if self._current:  # a train_step, whose errors must reach all ranks
             goes_on |= not self_contained or any(map(compat.has_gradient_hooks, weights.values()))
         vote = _Vote(needs_second_commit=goes_on, irregular=averager.wait() if averager else None)
-        if usage:
-            vote = vote._replace(unused=parameters.unused_sharded())
+        if fetcher and usage:
+            vote = vote._replace(unused=fetcher.unused_sharded())
         # Under FSDP2, the step's wait for the device comes after its scatter.
         votes = self._commit(vote, wait_for_device=usage is None)
         of_replicas = [votes[rank] for rank in self.groups.data.ranks]
@@ -263,7 +271,7 @@ class ControlRounds:
             compat.after_backward(partial(compat.after_backward, second_commit))
 
     def _commit_after_backward(
-        self, parameters: ParameterFetcher, averager: GradientAverager | None
+        self, parameters: StepWeights, averager: GradientAverager | None
     ) -> None:
         # The backward pass may have covered several calls, of which another has just committed.
         self._rollback.mark_uncommitted(parameters.traced)
