@@ -8,16 +8,20 @@ cannot fail on any values, since a bad index ends a process's use of its GPU.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from itertools import cycle, islice
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
 
 from fxpipe._torch.devices import Readback
+from fxpipe._torch.rng import StepSeed
 from fxpipe.ir.axis_rules import table
-from fxpipe.ir.evaluator import NodeEvaluator
+from fxpipe.ir.evaluator import HOST, NodeEvaluator
 from fxpipe.ir.graph import AtenCall, ancestors, info, is_random_node, leaves_of
-from fxpipe.ir.trace import ValueGuard
+from fxpipe.ir.trace import Trace, ValueGuard
+
+_DRAWS = 200  # enough to find a branch that is taken a few times in a hundred
 
 # Besides views and elementwise operations, these cannot fail on any values.
 _TAKE_ANY_VALUES = {
@@ -58,6 +62,29 @@ def failed_guard(
     if before_readback:
         before_readback(has_unchecked_branch())
     return read_pending()
+
+
+def guard_left_to_chance(trace: Trace) -> ValueGuard | None:
+    """A guard on a random number that another seed is found to fail, as those of layer drop do.
+
+    Libraries draw that number even at a rate of zero, so only trying seeds can tell.
+    """
+    on_draws = [guard for guard in trace.guards if _is_coin_toss(guard.node)]
+    for number, guard in enumerate(islice(cycle(on_draws), _DRAWS)):
+        seed = StepSeed()
+        seed.adopt(number)
+        if NodeEvaluator({}, trace.sizes.hints, HOST, seed).of(guard.node) != guard.value:
+            return guard
+    return None
+
+
+def _is_coin_toss(node: Node) -> bool:
+    """Whether a value follows from single random numbers, and from nothing else."""
+    sources = ancestors([node])
+    shapes = (meta.shape for source in sources if (meta := info(source).value))
+    is_small = all(size == 1 for shape in shapes for size in shape)
+    is_closed = all(source.op == "call_function" for source in sources)
+    return is_small and is_closed and any(map(is_random_node, sources))
 
 
 def cannot_fail(node: Node) -> bool:
