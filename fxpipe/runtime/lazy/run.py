@@ -32,7 +32,7 @@ from fxpipe.runtime.lazy.stages.body import LazyBody, stand_in
 from fxpipe.runtime.lazy.stages.kinds import host_constants
 from fxpipe.runtime.lazy.stages.staged import StagedDivision
 from fxpipe.runtime.lazy.stages.state import LazyStepState
-from fxpipe.runtime.lazy.stages.writer import RoutineWriter
+from fxpipe.runtime.lazy.stages.writer import Script
 from fxpipe.runtime.lowering.cache import ExecutableCache
 from fxpipe.runtime.lowering.instructions import Executable
 from fxpipe.runtime.lowering.mode import CallMode
@@ -173,17 +173,17 @@ class LazyRun:
         if not results:
             return []
         device = self._tail_device
-        writer = RoutineWriter(device, draws, in_stage=False)
-        for value in tensors:
-            writer.add_input(value, whole(value.meta.shape))
-        for call in calls:
-            writer.add_step(SlicedStep(call, Slicer(call.signature).slice(())))
-        for value in results:
-            writer.add_output(value)
+        script = Script(
+            inputs={value: whole(value.meta.shape) for value in tensors},
+            steps=[SlicedStep(call, Slicer(call.signature).slice(())) for call in calls],
+            outputs=[(value, whole(value.meta.shape)) for value in results],
+            draws=draws,
+            device=device,
+        )
         on_host = host_constants(calls, self._device)
         inputs = [t if value in on_host else move(t, device) for value, t in tensors.items()]
         with device_guard(device), ops.use_context(ops.StageContext(self._call.seed, device)):
-            return writer.finish()(inputs)
+            return script.write()(inputs)
 
     def _loss_gradients(
         self,

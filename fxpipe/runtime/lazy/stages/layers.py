@@ -40,41 +40,51 @@ class _Layer(NamedTuple):
     autocasts: bool = True
 
 
-def substitute(
-    call: Call, sliced: SlicedCall, at_hand: Container[Value], device: torch.device
-) -> Substitute | None:
-    """None if the call's own `sliced.run` should run. `at_hand` has the stage's inputs."""
-    signature = call.signature
-    layer, multiplies = _classify(signature)
-    if layer and call.context.grad and (found := _deferring(call, sliced, layer, at_hand)):
-        return found
-    if multiplies and len(signature.outputs) == 1:
-        dtype = signature.outputs[0].dtype
-        if wrap := kernels_for(dtype, device.type == "cpu").wrap_call:
-            run = partial(_run_wrapped, partial(wrap, dtype), sliced.run)
-            return Substitute(run, call.inputs, call.context)
-    return None
+class Substitutes:
+    """Finds the substitutes for the calls of one evaluation, on one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        # By the id of a sliced call, which the division keeps alive and which equal calls share.
+        self._known: dict[int, tuple[_Layer | None, Run | None]] = {}
+
+    def find(self, call: Call, sliced: SlicedCall, at_hand: Container[Value]) -> Substitute | None:
+        """None if the call's own `sliced.run` should run. `at_hand` has the stage's inputs."""
+        if (known := self._known.get(id(sliced))) is None:
+            known = self._known[id(sliced)] = self._candidates(call.signature, sliced)
+        layer, wrapped = known
+        if layer and call.context.grad:
+            inputs, context = list(call.inputs), call.context
+            weight = inputs[layer.weight]
+            if layer.autocasts and weight.call and _is_autocast(weight.call):
+                context = context._replace(autocast=weight.meta.dtype)  # The ops cast once a step.
+                weight = inputs[layer.weight] = weight.call.inputs[0]
+            if weight.weight is not None and weight.meta.requires_grad and weight in at_hand:
+                return Substitute(layer.run, inputs, context)
+        return Substitute(wrapped, call.inputs, call.context) if wrapped else None
+
+    def _candidates(
+        self, signature: Signature, sliced: SlicedCall
+    ) -> tuple[_Layer | None, Run | None]:
+        """The layer, in case its weight is trained; and what else would run in its place."""
+        layer, multiplies = _classify(signature)
+        wrapped = None
+        if multiplies and len(signature.outputs) == 1:
+            dtype = signature.outputs[0].dtype
+            if wrap := kernels_for(dtype, self._device.type == "cpu").wrap_call:
+                wrapped = partial(_run_wrapped, partial(wrap, dtype), sliced.run)
+        return layer if layer and _fits(layer, signature, sliced) else None, wrapped
 
 
-def _deferring(
-    call: Call, sliced: SlicedCall, layer: _Layer, at_hand: Container[Value]
-) -> Substitute | None:
-    inputs, context = list(call.inputs), call.context
-    weight = inputs[layer.weight]
-    if layer.autocasts and weight.call and _is_autocast(weight.call):  # The ops cast once a step.
-        context = context._replace(autocast=weight.meta.dtype)
-        weight = inputs[layer.weight] = weight.call.inputs[0]
-    if weight.weight is None or not weight.meta.requires_grad or weight not in at_hand:
-        return None
+def _fits(layer: _Layer, signature: Signature, sliced: SlicedCall) -> bool:
+    """Whether a sliced call is the whole layer, on some of its data."""
     output = sliced.outputs[0]
     assert output is not None
     kept = output[: layer.leading_axes]
-    expected = [whole(value.meta.shape) for value in inputs]
+    expected = [whole(meta.shape) for meta in signature.inputs]
     expected[layer.data] = kept + expected[layer.data][len(kept) :]
-    is_whole_layer = output[len(kept) :] == whole(call.signature.outputs[0].shape[len(kept) :])
-    if is_whole_layer and tuple(expected) == sliced.inputs and all(kept):
-        return Substitute(layer.run, inputs, context)
-    return None
+    is_whole = output[len(kept) :] == whole(signature.outputs[0].shape[len(kept) :])
+    return is_whole and tuple(expected) == sliced.inputs and all(kept)
 
 
 def _is_autocast(call: Call) -> bool:

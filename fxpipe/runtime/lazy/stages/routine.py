@@ -31,7 +31,8 @@ class Operation(NamedTuple):
     inputs: Sequence[int]
     outputs: Sequence[int]
     context: ExecutionContext
-    origin: tuple[str, SourceLine | None] | None = None  # the model's module and line
+    module: str | None = None  # these two say where the model made the call
+    line: SourceLine | None = None
 
 
 class Routine:
@@ -74,14 +75,14 @@ class Routine:
                 torch.no_grad() if has_grad and not grad else _UNCHANGED,
                 torch.autocast(device.type, dtype, cache_enabled=False) if dtype else _UNCHANGED,
             ):
-                for (run, reads, writes, _, origin), freed in lines:
+                for (run, reads, writes, _, module, line), freed in lines:
                     try:
                         slots.update(
                             zip(writes, run([slots[i] for i in reads], device), strict=True)
                         )
                     except Exception as error:
-                        if origin:
-                            error.add_note(f"Raised in {where(*origin)}.")
+                        if module is not None:
+                            error.add_note(f"Raised in {where(module, line)}.")
                         raise
                     for slot in freed:
                         del slots[slot]

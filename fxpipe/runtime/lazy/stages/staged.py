@@ -19,8 +19,8 @@ from fxpipe.ops.generators import StageGenerators
 from fxpipe.runtime.lazy.stages.assignment import StageAssigner
 from fxpipe.runtime.lazy.stages.gradient_paths import GradientPaths
 from fxpipe.runtime.lazy.stages.kinds import is_attention, is_foreign, is_opaque
-from fxpipe.runtime.lazy.stages.routine import Routine
-from fxpipe.runtime.lazy.stages.writer import RoutineWriter
+from fxpipe.runtime.lazy.stages.layers import Substitutes
+from fxpipe.runtime.lazy.stages.writer import DeferredRoutine, Piece, Script
 from fxpipe.runtime.lowering.instructions import Route
 from fxpipe.runtime.lowering.outline import Outline, StageOutline
 from fxpipe.runtime.lowering.ports import Ports
@@ -45,10 +45,10 @@ class Feed(NamedTuple):
 
 
 class ResultPiece(NamedTuple):
-    """One micro-batch's part of a joined value, and its slot among the stage's outputs."""
+    """One micro-batch's part of a joined value, and its key among the stage's outputs."""
 
     microbatch: int
-    slot: int
+    key: int
     region: Region
 
 
@@ -56,8 +56,8 @@ class StagePart(NamedTuple):
     """One stage's code for one micro-batch."""
 
     ports: Ports
-    routine: Routine
-    slots: Mapping[int, int]  # of each source that it reads
+    routine: DeferredRoutine
+    keys: Mapping[int, int]  # among its inputs, of each source that it reads
 
 
 @dataclass(frozen=True)
@@ -158,6 +158,7 @@ class _Router:
         self._staged = staged
         self._stage_of = stage_of
         self._draws = draws
+        self._substitutes = list(map(Substitutes, staged.devices))
         self._sources = {value: index for index, value in enumerate(sources)}
         self._joined = {value: index for index, value in enumerate(division.joined)}
         # A stage gets all of a weight or a constant, once for all micro-batches.
@@ -185,24 +186,22 @@ class _Router:
                 staged.messages[Route(destination, source, index)] = _specs(trained)
 
         for stage in own_stages:
-            writer = RoutineWriter(staged.devices[stage], self._draws, in_stage=True)
-            slots = {value: writer.add_input(value, held) for value, held in inputs[stage].items()}
-            for step in steps[stage]:
-                writer.add_step(step)
-            receives = {a: [slots[v] for v in some] for (a, b), some in sent.items() if b == stage}
-            sends = {
-                b: [writer.add_output(*piece) for piece in pieces.items()]
-                for (a, b), pieces in sent.items()
-                if a == stage
-            }
-            joined = []
-            for value, region in microbatch.results.items():
-                if staged.makers[number := self._joined[value]] == stage:
-                    joined.append(writer.add_output(value, region))
-                    staged.pieces[number].append(ResultPiece(index, joined[-1], region))
-            ports = Ports(writer.inputs, writer.outputs, receives, sends, joined, writer.trained)
-            fed = {self._sources[value]: slot for value, slot in slots.items() if not value.call}
-            staged.parts[stage, index] = StagePart(ports, writer.finish(), fed)
+            receives = {a: list(pieces) for (a, b), pieces in sent.items() if b == stage}
+            sends = {b: list(pieces.items()) for (a, b), pieces in sent.items() if a == stage}
+            results = [
+                piece
+                for piece in microbatch.results.items()
+                if staged.makers[self._joined[piece[0]]] == stage
+            ]
+            outputs = [piece for pieces in (*sends.values(), results) for piece in pieces]
+            device, substitutes = staged.devices[stage], self._substitutes[stage]
+            script = Script(inputs[stage], steps[stage], outputs, self._draws, device, substitutes)
+            keys = {value: key for key, value in enumerate(inputs[stage])}
+            ports = _ports(keys, receives, sends, results)
+            for (value, region), key in zip(results, ports.joined, strict=True):
+                staged.pieces[self._joined[value]].append(ResultPiece(index, key, region))
+            fed = {self._sources[value]: key for value, key in keys.items() if not value.call}
+            staged.parts[stage, index] = StagePart(ports, DeferredRoutine(script), fed)
 
     def _by_stage(
         self, steps: Iterable[SlicedStep]
@@ -220,6 +219,31 @@ class _Router:
                     continue
                 needs[value] = given_whole.get(value) or union(needs.get(value), region) or ()
         return own, inputs
+
+
+def _ports(
+    inputs: Mapping[Value, int],
+    receives: Mapping[int, Sequence[Value]],
+    sends: Mapping[int, Sequence[Piece]],
+    results: Sequence[Piece],
+) -> Ports:
+    """Numbers the outputs after the inputs: first those that are sent, and then the results."""
+    values = list(inputs)
+
+    def number(pieces: Sequence[Piece]) -> range:
+        values.extend(value for value, _ in pieces)
+        return range(len(values) - len(pieces), len(values))
+
+    sent = {stage: number(pieces) for stage, pieces in sends.items()}
+    joined = number(results)
+    return Ports(
+        inputs=range(len(inputs)),
+        outputs=range(len(inputs), len(values)),
+        receives={stage: [inputs[value] for value in some] for stage, some in receives.items()},
+        sends=sent,
+        joined=joined,
+        trained={key for key, v in enumerate(values) if v.meta.requires_grad and not v.weight},
+    )
 
 
 def spec_of_piece(region: Region, dtype: torch.dtype) -> StridedSpec:

@@ -71,19 +71,19 @@ class LazyStepState(StepState):
             weights = self.parameters.for_stage(stage.outline, context)
             work = []
             for microbatch in range(self.executable.plan.microbatches):
-                ports, routine, slots = staged.parts[index, microbatch]
+                ports, routine, keys = staged.parts[index, microbatch]
                 given = {}
-                for source, slot in slots.items():
+                for source, key in keys.items():
                     if (name := staged.sources[source].weight) is not None:
-                        given[slot] = weights[name]
+                        given[key] = weights[name]
                     elif feed := feeds.get((index, microbatch, source)):
-                        given[slot] = move(self._piece(feed), device)
+                        given[key] = move(self._piece(feed), device)
                     else:
                         if (source, device) not in constants:
                             constants[source, device] = self._constant(
                                 self._sources[source], device
                             )
-                        given[slot] = constants[source, device]
+                        given[key] = constants[source, device]
                 work.append(StageWork(ports, routine, given))
             self.stages[index] = StageState(stage, work, context)
         self._separate_generators()
@@ -107,7 +107,7 @@ class LazyStepState(StepState):
             return None
         meta = staged.joined[index]
         pieces = [
-            (p.region, stage.results.pop((p.slot, p.microbatch))) for p in staged.pieces[index]
+            (p.region, stage.results.pop((p.key, p.microbatch))) for p in staged.pieces[index]
         ]
         if not pieces:
             return torch.zeros(meta.shape, dtype=meta.dtype, device=stage.context.device)
@@ -117,8 +117,8 @@ class LazyStepState(StepState):
         """Gives each micro-batch its part of a joined value's gradient."""
         if (stage := self.stages.get(self.staged.makers[index])) is not None:
             grad = move(grad, stage.context.device)
-            for microbatch, slot, region in self.staged.pieces[index]:
-                stage.grad_outputs[slot, microbatch] = take(grad, whole(grad.shape), region)
+            for microbatch, key, region in self.staged.pieces[index]:
+                stage.grad_outputs[key, microbatch] = take(grad, whole(grad.shape), region)
 
     def broadcast_feed_grads(self, group: Group) -> None:
         transfers = []
@@ -160,8 +160,8 @@ class LazyStepState(StepState):
         return alias
 
     def _key_of(self, feed: Feed) -> tuple[int, int]:
-        """A feed's slot and micro-batch, by which its stage knows it."""
-        return self.staged.parts[feed.stage, feed.microbatch].slots[feed.source], feed.microbatch
+        """A feed's key and micro-batch, by which its stage knows it."""
+        return self.staged.parts[feed.stage, feed.microbatch].keys[feed.source], feed.microbatch
 
     def _rank_of(self, feed: Feed) -> int:
         return self.staged.stages[feed.stage].outline.rank

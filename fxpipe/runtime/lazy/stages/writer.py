@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,65 +14,79 @@ from fxpipe import ops
 from fxpipe.ir.graph import ExecutionContext
 from fxpipe.lazy.division.result import SlicedStep
 from fxpipe.lazy.graph import Call, Value
-from fxpipe.lazy.regions import Region, take, whole
-from fxpipe.runtime.lazy.stages.layers import substitute
+from fxpipe.lazy.regions import Region, take
+from fxpipe.runtime.lazy.stages.layers import Substitutes
 from fxpipe.runtime.lazy.stages.routine import NOTHING, WITH_GRAD, Operation, Routine, Run
 
+Piece = tuple[Value, Region]
 
-class RoutineWriter:
-    """Writes one routine: first its inputs, then its steps, then its outputs.
 
-    `draws` numbers the random calls. `in_stage`: it runs in a stage, on that stage's own leaves for
-    the weights, and not under the caller's autograd.
-    """
+class Script(NamedTuple):
+    """What a routine is written from."""
 
-    def __init__(self, device: torch.device, draws: Mapping[Call, int], in_stage: bool) -> None:
-        self.inputs: list[int] = []
-        self.outputs: list[int] = []
-        self.trained: set[int] = set()  # the inputs and outputs that need gradients
-        self._device = device
-        self._draws = draws
-        self._in_stage = in_stage
-        self._slots = itertools.count(NOTHING + 1)
-        self._operations: list[Operation] = []
+    inputs: Mapping[Value, Region]
+    steps: Iterable[SlicedStep]
+    outputs: Sequence[Piece]
+    draws: Mapping[Call, int]  # numbers the random calls
+    device: torch.device
+    # For a stage, which has its own leaves for the weights. None: under the caller's autograd.
+    substitutes: Substitutes | None = None
+
+    def write(self) -> Routine:
+        writer = _Writer(self)
+        inputs = [writer.add_input(*piece) for piece in self.inputs.items()]
+        for step in self.steps:
+            writer.add_step(step)
+        outputs = [writer.read(*piece, WITH_GRAD) for piece in self.outputs]
+        checkpoints = self.substitutes is not None
+        return Routine(writer.operations, inputs, outputs, self.device, checkpoints)
+
+
+class DeferredRoutine:
+    """A routine that is written when it first runs, while other ranks and the device are busy."""
+
+    def __init__(self, script: Script) -> None:
+        self._code: Script | Routine = script
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        if isinstance(self._code, Script):
+            self._code = self._code.write()
+        return self._code(inputs)
+
+
+class _Writer:
+    """Gives each piece a slot, and lists the operations that fill them."""
+
+    def __init__(self, script: Script) -> None:
+        self.operations: list[Operation] = []
+        self._script = script
+        self._next_slot = itertools.count(NOTHING + 1).__next__
         self._inputs: dict[Value, tuple[int, Region]] = {}  # the slot, and what it holds
         self._steps: dict[Call | None, tuple[Sequence[int], Sequence[Any]]] = {}  # likewise
         self._taken: dict[tuple[int, Region, bool], int] = {}
 
     def add_input(self, value: Value, region: Region) -> int:
-        slot = next(self._slots)
+        slot = self._next_slot()
         self._inputs[value] = slot, region
-        self.inputs.append(slot)
-        if value.meta.requires_grad and value.weight is None:
-            self.trained.add(slot)
         return slot
 
     def add_step(self, step: SlicedStep) -> None:
         call, sliced, shares_seed = step
         run, values, context = sliced.run, call.inputs, call.context
-        if self._in_stage and (layer := substitute(call, sliced, self._inputs, self._device)):
-            run, values, context = layer
+        substitutes = self._script.substitutes
+        if substitutes and (found := substitutes.find(call, sliced, self._inputs)):
+            run, values, context = found
         if call.signature.random:
-            run = partial(_run_seeded, self._draws[call], shares_seed, run)
-        inputs = [
-            NOTHING if region is None else self._read(value, region, context)
-            for value, region in zip(values, sliced.inputs, strict=True)
-        ]
-        outputs = [next(self._slots) for _ in sliced.outputs]
+            run = partial(_run_seeded, self._script.draws[call], shares_seed, run)
+        inputs, outputs = [], []
+        for value, region in zip(values, sliced.inputs, strict=True):
+            inputs.append(NOTHING if region is None else self.read(value, region, context))
+        for _ in sliced.outputs:
+            outputs.append(self._next_slot())
         self._steps[call] = outputs, sliced.outputs
-        self._operations.append(Operation(run, inputs, outputs, context, (call.module, call.line)))
+        self.operations.append(Operation(run, inputs, outputs, context, call.module, call.line))
 
-    def add_output(self, value: Value, region: Region | None = None) -> int:
-        slot = self._read(value, whole(value.meta.shape) if region is None else region, WITH_GRAD)
-        self.outputs.append(slot)
-        if value.meta.requires_grad:
-            self.trained.add(slot)
-        return slot
-
-    def finish(self) -> Routine:
-        return Routine(self._operations, self.inputs, self.outputs, self._device, self._in_stage)
-
-    def _read(self, value: Value, wanted: Region, context: ExecutionContext) -> int:
+    def read(self, value: Value, wanted: Region, context: ExecutionContext) -> int:
         """The slot for a piece of a value. A piece that several calls read is taken once."""
         if value in self._inputs:
             slot, held = self._inputs[value]
@@ -83,9 +97,9 @@ class RoutineWriter:
             return slot
         key = slot, wanted, context.grad
         if key not in self._taken:
-            piece = self._taken[key] = next(self._slots)
+            piece = self._taken[key] = self._next_slot()
             run = partial(_run_take, held, wanted)
-            self._operations.append(Operation(run, (slot,), (piece,), context))
+            self.operations.append(Operation(run, (slot,), (piece,), context))
         return self._taken[key]
 
 
