@@ -72,11 +72,14 @@ class _Convolution(torch.autograd.Function):
         ctx: Any, x: Tensor, leaf: Tensor, weight: Tensor, bias: Any, options: ConvOptions
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
+        ctx.set_materialize_grads(False)
         ctx.leaf, ctx.options = leaf, options
         return options.forward(x, weight, bias).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
+        if grad is None:
+            return (None,) * 5
         x, weight = ctx.saved_tensors
         needs = ctx.needs_input_grad
         grad_x = ctx.options.input_gradient(grad, x, weight) if needs[0] else None

@@ -36,10 +36,12 @@ class _Embedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
         ctx.save_for_backward(ids)
+        ctx.set_materialize_grads(False)
         ctx.leaf, ctx.padding_idx = weight, padding_idx
         return F.embedding(ids, weight).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        add_embedding_gradient(ctx.leaf, ctx.saved_tensors[0], grad, ctx.padding_idx)
+    def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
+        if grad is not None:
+            add_embedding_gradient(ctx.leaf, ctx.saved_tensors[0], grad, ctx.padding_idx)
         return None, None, None

@@ -68,13 +68,16 @@ class _Linear(torch.autograd.Function):
         # an `x` which has to be copied to become a matrix.
         needs = ctx.needs_input_grad
         ctx.save_for_backward(as_matrix(x) if needs[1] else None, weight if needs[0] else None)
+        ctx.set_materialize_grads(False)
         ctx.leaf, ctx.transposed = leaf, transposed
         ctx.kernels = kernels = kernels_for(x.dtype, x.is_cpu)
         result = kernels.linear(x, weight, bias) if transposed else kernels.addmm(bias, x, weight)
         return result.detach()  # autograd refuses writes to a view that was made in here
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor | None) -> Any:  # type: ignore[override]
+        if grad is None:  # from a custom function. The weight's gradient is then None, not zero.
+            return (None,) * 5
         x, weight = ctx.saved_tensors
         grad = grad.contiguous()
         grad_x = None

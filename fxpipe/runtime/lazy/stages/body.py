@@ -73,20 +73,25 @@ class LazyBody(PipelinedBody):
     def release(self) -> None:
         self._state.release()
 
-    def _take_gradients(self, reachable: int, certain: int) -> list[Tensor | None]:
+    def _take_gradients(self, possible: int, certain: int) -> list[Tensor | None]:
+        """Given the sources that may have a gradient, and those that must, as sets of bits."""
         state = self._state
-        accumulators, pieces = state.parameters.gradients, state.take_feed_grads()
+        sources, pieces = state.staged.sources, state.take_feed_grads()
+        # All processes must agree on whether a result that one of them holds has a gradient.
+        results = (index for index in self._trained if sources[index].rank is not None)
+        if any((possible & ~certain) >> index & 1 for index in results):
+            for theirs in self._runner.world.all_gather_object("runs backward", list(pieces)):
+                certain |= sum(1 << index for index in theirs)
+
         found: list[Tensor | None] = []
         for index, device in self._trained.items():
-            meta, weight, rank = state.staged.sources[index]
-            # All processes must agree on whether a result that one of them holds has a gradient.
-            grad, is_due = None, (certain if rank is None else reachable) >> index & 1
+            meta, weight, _ = sources[index]
+            grad, is_due = None, certain >> index & 1
             if device is None:
                 found.append(stand_in() if is_due and weight is None else None)
                 continue
-            if weight is not None and weight in accumulators:
-                grad = accumulators[weight].finish()
-                is_due = is_due and not accumulators[weight].in_place
+            if weight is not None and (accumulator := state.parameters.gradients.get(weight)):
+                grad, is_due = accumulator.finish(), is_due and not accumulator.in_place
             elif index in pieces:
                 grad = join(meta.shape, [(part, each.to(device)) for part, each in pieces[index]])
             if grad is None and is_due:

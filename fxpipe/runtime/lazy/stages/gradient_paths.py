@@ -43,7 +43,7 @@ class GradientPaths:
                     first, second, third = sets[value.call or value]
                     every, sure, skipped = every | first, sure | second, skipped | third
             if call not in needed:
-                sure = skipped = every
+                skipped = sure
             elif is_foreign(call.signature):
                 sure = skipped
             sets[call] = every, sure, skipped

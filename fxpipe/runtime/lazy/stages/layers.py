@@ -16,7 +16,9 @@ from fxpipe.lazy.graph import Call, Signature, Value
 from fxpipe.lazy.regions import whole
 from fxpipe.lazy.slicing.slicer import SlicedCall
 from fxpipe.ops.matmul import HALF_DTYPES
+from fxpipe.ops.opaque_layers import DeferringProducts
 from fxpipe.ops.plugin import kernels_for
+from fxpipe.runtime.lazy.stages.kinds import is_opaque
 from fxpipe.runtime.lazy.stages.routine import Run
 
 _PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm", "baddbmm", "conv", "scaled_dot_product")
@@ -50,6 +52,8 @@ class Substitutes:
 
     def find(self, call: Call, sliced: SlicedCall, at_hand: Container[Value]) -> Substitute | None:
         """None if the call's own `sliced.run` should run. `at_hand` has the stage's inputs."""
+        if is_opaque(call.signature):
+            return _deferring_products(call, sliced)
         if (known := self._known.get(id(sliced))) is None:
             known = self._known[id(sliced)] = self._candidates(call.signature, sliced)
         layer, wrapped = known
@@ -74,6 +78,21 @@ class Substitutes:
             if wrap := kernels_for(dtype, self._device.type == "cpu").wrap_call:
                 wrapped = partial(_run_wrapped, partial(wrap, dtype), sliced.run)
         return layer if layer and _fits(layer, signature, sliced) else None, wrapped
+
+
+def _deferring_products(call: Call, sliced: SlicedCall) -> Substitute | None:
+    """For one of the model's own modules, such as a layer of experts."""
+    weights = [
+        index
+        for index, value in enumerate(call.inputs)
+        if value.weight is not None and value.meta.requires_grad and len(value.meta.shape) > 1
+    ]
+
+    def run(tensors: Sequence[Any], device: torch.device) -> Sequence[Any]:
+        with DeferringProducts(tensors[index] for index in weights if tensors[index] is not None):
+            return sliced.run(tensors, device)
+
+    return Substitute(run, call.inputs, call.context) if weights and call.context.grad else None
 
 
 def _fits(layer: _Layer, signature: Signature, sliced: SlicedCall) -> bool:
