@@ -214,7 +214,8 @@ class Engine:
 
         static, point = self._program(call, python)
         program = static if isinstance(static, Untraced) else static.program
-        if shortfall := choice.shortfall(call, program, point):
+        # An effect on a rare branch says nothing about the other calls of this kind.
+        if not self._retries.expected and (shortfall := choice.shortfall(call, program, point)):
             python.undo()
             choice.decide(call, shortfall, program, point)
             if reason := choice.reason(call):

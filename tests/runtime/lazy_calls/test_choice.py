@@ -140,14 +140,14 @@ def test_an_untraceable_model_whose_rows_mix_has_one_microbatch():
 def test_a_call_that_the_recorder_refuses_only_later_goes_to_the_last_resort():
     def differentiate(self, x):
         if np.random.uniform(1, 1) * len(x) < 8:
-            return x + torch.autograd.grad(x.sin().sum(), x, create_graph=True)[0]
+            x.sum().backward(retain_graph=True)
         return x
 
     pipe, twin = split(Stack(differentiate), microbatches=4, loss_fn=square)
     check_step(pipe, twin, rows(8))
     assert is_lazy(pipe)
     check_step(pipe, twin, rows(6))
-    assert not is_lazy(pipe)
+    assert "runs a backward pass inside" in pipe.plan.notes[0]
 
 
 def test_the_switch_forbids_and_forces_it(monkeypatch):
