@@ -284,6 +284,8 @@ push_dispatch_mode, pop_dispatch_mode = (
 )
 make_wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass
 refuse_data_pointer = _C._set_throw_on_mutable_data_ptr
+# `nn.TransformerEncoder` asks this before it turns a padded batch into a nested tensor.
+is_left_aligned = torch._nested_tensor_from_mask_left_aligned
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 
 

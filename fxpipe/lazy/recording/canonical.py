@@ -56,6 +56,13 @@ _LIKES = (
 CANONICAL_FORMS.update({op: partial(_like, op) for op in map(compat.aten, _LIKES.split())})
 
 
+@_form_of("_to_copy")
+def _to_copy(tracker: ValueTracker, tensor: Tensor, **kwargs: Any) -> Any:
+    if (device := kwargs.get("device")) is None or device.type != "meta" or tensor.is_meta:
+        return NotImplemented
+    return torch.empty_like(tensor, dtype=kwargs.get("dtype"), device=device)
+
+
 @_form_of("type_as")
 def _type_as(tracker: ValueTracker, tensor: Tensor, other: Tensor) -> Any:
     return aten.to.device(tensor, tracker.device_of(other), other.dtype)

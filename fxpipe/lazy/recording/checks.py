@@ -12,6 +12,7 @@ from fxpipe.lazy.graph import Value
 
 aten = torch.ops.aten
 _IF_FINITE = {aten.isfinite.default: True, aten.isnan.default: False, aten.isinf.default: False}
+_WITH_ITSELF = {aten.eq.Tensor: True, aten.ne.Tensor: False}  # as `torch.distributions` tests
 _LONGEST_CONDITION = 8  # calls, from a test of finiteness to the flag that Python reads
 
 
@@ -35,7 +36,9 @@ def if_finite(value: Value, device: torch.device, depth: int = 0) -> Tensor | No
     """
     if (call := value.call) is None or call.signature.random or depth > _LONGEST_CONDITION:
         return None
-    if (flag := _IF_FINITE.get(call.signature.target)) is not None:
+    compares_with_itself = len(call.inputs) == 2 and call.inputs[0] is call.inputs[1]
+    flags = _WITH_ITSELF if compares_with_itself else _IF_FINITE
+    if (flag := flags.get(call.signature.target)) is not None:
         return torch.full((), flag, device=device).expand(value.meta.shape)  # type: ignore[arg-type]
     inputs = []
     for each in call.inputs:

@@ -30,7 +30,14 @@ from fxpipe.lazy.recording.tracker import ValueTracker
 
 aten = torch.ops.aten
 _LIFT_FRESH, _DETACH = aten.lift_fresh.default, aten.detach.default
-_TAKES_ANY_DEVICE = {"to", "copy_", "type_as", "expand_as", "view_as", "reshape_as"}
+_TAKES_ANY_DEVICE = {
+    "to", "copy_", "type_as", "expand_as", "view_as", "reshape_as", "_pack_padded_sequence",
+    "_pad_packed_sequence",
+}  # fmt: skip
+_UNINITIALISED = {
+    aten.empty.memory_format, aten.empty_like.default, aten.empty_strided.default,
+    aten.empty_permuted.default, aten.new_empty.default, aten.new_empty_strided.default,
+}  # fmt: skip
 _has_autocast_kernel = cache(compat.has_autocast_kernel)
 
 
@@ -110,6 +117,8 @@ class RecordingMode(compat.UncompiledDispatchMode):
                     result = op(*args, **kwargs)
             else:
                 result = op(*args, **kwargs)
+        if op in _UNINITIALISED and result.layout == torch.strided:
+            result.zero_()  # so that all processes have the same constants
         if op is _LIFT_FRESH:  # from `torch.tensor`, or from NumPy, whose memory is not new
             real.note_results([result], () if result.untyped_storage().resizable() else tensors)
         elif traits.is_composite or not (traits.is_view or written):
@@ -182,6 +191,8 @@ class RecordingMode(compat.UncompiledDispatchMode):
             if op is not aten.view.default or base.is_contiguous():
                 raise
             return self._reentering(op, lambda: base.contiguous().view(args[1]))
+        if not inferred.is_view:
+            return self._answer(inferred, inputs, context, device)
         values = self._builder.add_or_compute(inferred.signature, inputs, context)
         keeps_history = op is not _DETACH and (grad or not value.meta.requires_grad)
         views = [
@@ -260,7 +271,7 @@ class RecordingMode(compat.UncompiledDispatchMode):
             return tensor
         if op is aten.resize_.default and type(tensor) is LazyTensor and not tensor.numel():
             view = tracker.new_tensor(
-                TensorState(tracker.value_of(torch.empty(args[1], dtype=tensor.dtype))),
+                TensorState(tracker.value_of(torch.zeros(args[1], dtype=tensor.dtype))),
                 tensor.device,
             )
         elif (functional := functional_form(op)) is None or not functional.is_view:

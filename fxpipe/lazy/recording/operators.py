@@ -20,7 +20,7 @@ RECURRENT = {"aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu"}
 KEPT_WHOLE = RECURRENT | {
     "aten::linear", "aten::matmul", "aten::scaled_dot_product_attention", "aten::layer_norm",
     "aten::rms_norm", "aten::group_norm", "aten::dropout", "aten::cross_entropy_loss",
-    "aten::ctc_loss", "aten::isfinite",
+    "aten::ctc_loss", "aten::isfinite", "aten::reshape",
 }  # fmt: skip
 
 

@@ -14,12 +14,13 @@ from torch.overrides import TorchFunctionMode
 
 from fxpipe._torch import compat
 from fxpipe._torch.remote_parameters import RemoteParameter
-from fxpipe.ir.graph import current_context, entering, leaves_of
+from fxpipe.ir.graph import ROOT, Untraceable, current_context, entering, leaves_of, where
 from fxpipe.lazy.graph import calls_for
 from fxpipe.lazy.recording.aliasing import TensorState
 from fxpipe.lazy.recording.dispatch import RecordingMode
 from fxpipe.lazy.recording.tensor import LazyTensor, PostponedTensor, postponed_in
 from fxpipe.lazy.recording.tracker import ValueTracker, retain_grad
+from fxpipe.state.call_stack import current_line
 
 Handler = Callable[..., Any]  # takes the tracker, the function, and the function's arguments
 _HANDLERS: dict[Any, Handler] = {}
@@ -43,7 +44,9 @@ class PythonCallMode(TorchFunctionMode):
             func = partial(handler, self._tracker, func)
         elif isinstance(func, compat.HigherOrderOperator) and not compat.inside_functorch():
             func = partial(_higher_order, self._tracker, func)
-        self._below.autocasts = torch.is_autocast_enabled(self._device_type)
+        self._below.autocasts = autocasts = torch.is_autocast_enabled(self._device_type)
+        if autocasts:  # its cache would take each lazy tensor for a weight that cannot change
+            torch.set_autocast_cache_enabled(False)
         if types:
             for tensor in postponed_in((args, kwargs)) if PostponedTensor in types else ():
                 self._tracker.adopt(tensor)
@@ -86,7 +89,7 @@ def _read(tracker: ValueTracker, func: Any, tensor: Tensor, *args: Any, **kwargs
         is_flag = func is Tensor.__bool__ or (func is Tensor.item and tensor.dtype == torch.bool)
         if is_flag and (answer := tracker.predict(tensor)) is not None:
             return answer
-        (tensor,) = tracker.read([tensor])
+        tensor = tracker.read_values(tensor)
     elif not compat.is_functorch_wrapper(tensor) and type(tensor) is Tensor:
         with compat.without_dispatch_modes():
             return func(tensor, *args, **kwargs)
@@ -99,7 +102,7 @@ def _share(tracker: ValueTracker, func: Any, tensor: Tensor, *args: Any, **kwarg
     """Whoever gets the memory may write to it unseen."""
     is_lazy = tracker.is_lazy(tensor)
     if is_lazy:
-        (tensor,) = tracker.read([tensor])
+        tensor = tracker.read_values(tensor)
     else:
         tracker.real.release(tensor)
     with tracker.builder.paused():
@@ -158,6 +161,14 @@ def _set_data(tracker: ValueTracker, func: Any, tensor: Tensor, data: Tensor) ->
     return None
 
 
+@_handles(compat.is_left_aligned)
+def _may_nest(tracker: ValueTracker, func: Any, tensor: Tensor, is_token: Tensor) -> bool:
+    """The encoder's fast path gives zeros at the padding. No mode lets it take that path."""
+    if (torch.is_grad_enabled() and _requires_grad(tracker, func, tensor)) or is_token.all():
+        return False
+    raise tracker.builder.refusal("may run nn.TransformerEncoder on nested tensors")
+
+
 # Devices
 
 
@@ -200,25 +211,32 @@ def _requires_grad_(
     if requires_grad:
         tracker.thaw(tensor)
     else:
-        tensor.lazy_state = TensorState(tracker.states.detached(tracker.value_of(tensor)))
+        tracker.detach(tensor)
     return tensor
 
 
-class _RecordedBackward:
+def _refuse_history(*_: Any) -> Any:
+    raise Untraceable("reads a tensor's autograd history", place=where(ROOT, current_line()))
+
+
+class _Nameless(type):
+    __name__ = property(_refuse_history)  # type: ignore[assignment]
+
+
+class _RecordedBackward(metaclass=_Nameless):
     """The `grad_fn` of a lazy tensor. It only shows that there is one."""
 
-    def __init__(self, tracker: ValueTracker) -> None:
-        self._tracker = tracker
+    __getattr__ = _refuse_history
 
-    def __getattr__(self, name: str) -> Any:
-        raise self._tracker.builder.refusal("reads a tensor's autograd history")
+    def __repr__(self) -> str:
+        return "<RecordedBackward>"
 
 
 @_handles(*_getters("grad_fn"))
 def _grad_fn(tracker: ValueTracker, func: Any, tensor: Tensor) -> Any:
     if tensor.grad_fn is not None or _is_leaf(tracker, func, tensor):
         return tensor.grad_fn
-    return _RecordedBackward(tracker)
+    return _RecordedBackward()
 
 
 @_handles(*_getters("is_leaf"))
@@ -239,6 +257,8 @@ def _hook(tracker: ValueTracker, func: Any, tensor: Tensor, *args: Any, **kwargs
         if value.call is None or any(value in call.inputs for call in calls):
             raise tracker.builder.refusal("hooks the gradient of a tensor that it has already used")
         (value.tensor,), value.rank = tracker.read([tensor]), None
+        if value.meta.requires_grad and not value.tensor.requires_grad:  # in a dry run
+            value.tensor.requires_grad_()
         tracker.hooked.add(value)
     assert value.tensor is not None
     if func is Tensor.register_hook:

@@ -78,7 +78,7 @@ class LazyRecorder:
                 # So that lazy tensors die at the same points in every process.
                 stack.enter_context(patches.paused_garbage_collection())
                 stack.enter_context(patches.suspend_compilation())
-                stack.enter_context(_without_autocast_cache())
+                stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
                 stack.enter_context(intercepting_modules(self._paths, self._call_module))
                 stack.enter_context(patches.intercept_function_apply(self._apply))
                 stack.enter_context(redirect_functions(_custom_forwards(), self._forward))
@@ -183,14 +183,24 @@ class LazyRecorder:
         if not self._is_recording():
             return patches.original_function_apply(function, *args, **kwargs)
         if function is CheckpointFunction:
-            with self._builder.reentrant_checkpoint():
-                return run_checkpointed(*args)
+            return self._checkpoint(*args)
         if function is compat.BackwardHookFunction:
             raise self._builder.refusal("has a backward hook")
         is_lazy = any(map(self.is_lazy, leaves_of((args, kwargs), Tensor)))
         if not is_lazy or function.__module__ == CheckpointFunction.__module__:
             return patches.original_function_apply(function, *args, **kwargs)
         return self._foreign.call(function, args, kwargs)
+
+    def _checkpoint(self, *args: Any) -> Any:
+        """A reentrant checkpoint, which gives a gradient only to the tensors that it returns."""
+        with self._builder.reentrant_checkpoint(), self._tracker.noting_new_tensors() as made:
+            result = run_checkpointed(*args)
+        returned = {*map(id, result if isinstance(result, tuple) else [result])}
+        with compat.without_torch_function():
+            for tensor in made:
+                if id(tensor) not in returned:
+                    self._tracker.detach(tensor)
+        return result
 
     def _forward(self, forward: Any, args: Any, kwargs: Any) -> Any:
         """Catches a custom function that was called as in `swish = Swish.apply`, past `_apply`."""
@@ -253,16 +263,3 @@ def _is_view_of_weight(tensor: LazyTensor) -> bool:
     """Such a tensor has to follow the weight's updates, which a computed copy would not."""
     history = tensor.lazy_state.history
     return history is not None and history.memory.value.weight is not None
-
-
-@contextmanager
-def _without_autocast_cache() -> Iterator[None]:
-    """It takes a lazy tensor for a weight, and may hold real casts that the graph must not use."""
-    was_enabled = torch.is_autocast_cache_enabled()
-    torch.clear_autocast_cache()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(was_enabled)
-        torch.clear_autocast_cache()

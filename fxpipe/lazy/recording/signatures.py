@@ -29,7 +29,7 @@ from fxpipe.lazy.recording.operators import WritingToCopies
 _CAPACITY = 1 << 14
 _META = torch.device("meta")
 # These depend on their input's strides, which the pieces of a value need not have.
-_VIEWS_AS_RESHAPE = {compat.aten(name) for name in ("view", "_unsafe_view", "_reshape_alias")}
+_VIEWS_AS_RESHAPE = {*map(compat.aten, ("view", "reshape", "_unsafe_view", "_reshape_alias"))}
 # The strides of their results depend on the kernel that the device picks.
 _NEEDS_DEVICE = {compat.aten("scaled_dot_product_attention"), compat.aten("convolution")}
 
@@ -56,6 +56,7 @@ class InferredCall(NamedTuple):
     signature: Signature
     result: Any  # with an `InnerTensor` for each output, whose id is its index
     offsets: tuple[int, ...]  # of each output in its memory, in bytes, if the inputs have none
+    is_view: bool  # `reshape` may or may not be one
 
 
 class _RecentlyUsed:
@@ -120,11 +121,14 @@ def infer(
     ):
         example_args, example_kwargs = map_leaves(example, (args, kwargs))
         result = _SAME_SHAPES.get(target, target)(*example_args, **example_kwargs)
-    return inferred_from(target, args, kwargs, result, context.grad)
+    memory = {*map(compat.storage_id, leaves_of(example_args, Tensor)[:1])}
+    is_view = any(compat.storage_id(each) in memory for each in leaves_of(result, Tensor))
+    return _described(target, args, kwargs, result, context.grad, is_view)
 
 
-def inferred_from(target: Any, args: Any, kwargs: Any, result: Any, grad: bool) -> InferredCall:
-    """Describes a call by a result that it has given."""
+def _described(
+    target: Any, args: Any, kwargs: Any, result: Any, grad: bool, is_view: bool
+) -> InferredCall:
     tensors: Sequence[Tensor] = leaves_of(result, Tensor)
     outputs = tuple(
         interned_meta(tuple(t.shape), t.stride(), t.dtype, grad and t.requires_grad)
@@ -138,7 +142,7 @@ def inferred_from(target: Any, args: Any, kwargs: Any, result: Any, grad: bool) 
     random = is_random_op(op, bind_arguments(op, args, kwargs))
     offsets = tuple(int(t.storage_offset()) * t.element_size() for t in tensors)
     signature = Signature(target, args, kwargs, inputs, outputs, random)
-    return InferredCall(signature, _numbered(result, Tensor, outputs), offsets)
+    return InferredCall(signature, _numbered(result, Tensor, outputs), offsets, is_view)
 
 
 def _numbered(item: Any, kind: type, metas: Sequence[TensorMeta]) -> Any:

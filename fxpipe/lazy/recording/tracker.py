@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import math
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fxpipe.ir.graph import leaves_of, map_leaves
-from fxpipe.lazy.graph import Evaluator, Value
+from fxpipe.lazy.graph import Call, Evaluator, Value
 from fxpipe.lazy.recording.aliasing import Functionalizer, TensorState
 from fxpipe.lazy.recording.builder import CallBuilder
 from fxpipe.lazy.recording.checks import DeferredCheck, confirm, if_finite
+from fxpipe.lazy.recording.local import run_calls
 from fxpipe.lazy.recording.real_tensors import RealTensors
 from fxpipe.lazy.recording.signatures import describe
 from fxpipe.lazy.recording.tensor import LazyTensor, PostponedTensor
 
 aten = torch.ops.aten
+_FEW_CALLS = 16
+_SMALL_WEIGHTS = 1 << 16  # elements
 
 
 class ValueTracker:
@@ -36,6 +42,7 @@ class ValueTracker:
         self.before_read = lambda: None
         self.stand_in = torch.empty(0, device=builder.device)  # says where the weights are
         self._evaluator = evaluator
+        self._set_aside: list[list[weakref.ref[LazyTensor]]] = []  # older tensors
         self._leaves: list[tuple[weakref.ref[LazyTensor], Value, Tensor]] = []
         self.hooked: set[Value] = set()  # whose gradients all meet in one real tensor
         self._tensors: list[weakref.ref[LazyTensor]] = []
@@ -72,6 +79,26 @@ class ValueTracker:
         self.value_of(tensor)  # a view catches up with the writes to its memory
         tensor.postpone()
 
+    def detach(self, tensor: LazyTensor) -> None:
+        """Drops a tensor's history in place."""
+        if (value := self.value_of(tensor)).meta.requires_grad:
+            detached = self.states.detached(value)
+            tensor.lazy_state = tensor.lazy_state.view(detached, 0, keeps_history=False)
+            if tensor.is_leaf:
+                tensor.requires_grad = False
+
+    @contextmanager
+    def noting_new_tensors(self) -> Iterator[list[LazyTensor]]:
+        """Gives a list that afterwards has the tensors which were made meanwhile and still live."""
+        older, self._tensors, survivors = self._tensors, [], []
+        self._set_aside.append(older)
+        try:
+            yield survivors
+        finally:
+            survivors += _living(self._tensors)
+            self._tensors = self._set_aside.pop()
+            self._tensors += map(weakref.ref, survivors)
+
     def thaw(self, tensor: LazyTensor) -> None:
         """Makes a tensor a leaf that requires a gradient. It gets a zero added that is one."""
         value = self.states.detached(self.value_of(tensor))
@@ -95,7 +122,6 @@ class ValueTracker:
     def write(self, tensor: Tensor, new: Value, grad: bool) -> None:
         """Gives a tensor the values of `new`, which is of its shape and type and is no other's."""
         self.states.write(self.state_of(tensor), new, grad)
-        torch.clear_autocast_cache()  # which takes a lazy tensor for a weight that cannot change
         if new.meta.requires_grad and type(tensor) is LazyTensor and not tensor.requires_grad:
             tensor.requires_grad = True
 
@@ -107,11 +133,10 @@ class ValueTracker:
 
     def lazy_tensors(self) -> list[LazyTensor]:
         """Those that Python still holds, oldest first."""
-        torch.clear_autocast_cache()
         gc.collect(0)  # the collector is paused while recording, so all its garbage is young
-        tensors = [tensor for ref in self._tensors if type(tensor := ref()) is LazyTensor]
-        self._tensors = [*map(weakref.ref, tensors)]
-        return tensors
+        for references in (*self._set_aside, self._tensors):
+            references[:] = map(weakref.ref, _living(references))
+        return _living(itertools.chain(*self._set_aside, self._tensors))
 
     def values_of_checks(self) -> list[Value]:
         return leaves_of([check.arguments for check in self.checks], Value)
@@ -142,6 +167,19 @@ class ValueTracker:
             self.run_checks()
         devices = map(self.device_of, tensors)
         return [self.fetch(value, device) for value, device in zip(values, devices, strict=True)]
+
+    def read_values(self, tensor: Tensor) -> Tensor:
+        """As `read`, for Python to look at. A few calls on small weights or on earlier results are
+        made in this process, so that the calls around them need not be evaluated yet."""
+        value, device = self.value_of(tensor), self.builder.device
+        if value.call is None or not _is_at_hand(value):
+            return self.read([tensor])[0]
+        self.before_read()
+        with self.builder.paused():
+            (result,) = run_calls([value], partial(self.fetch, device=device), device)
+            if not value.meta.requires_grad:
+                value.call, value.tensor = None, result
+            return result.to(self.device_of(tensor))
 
     def predict(self, flag: Tensor) -> bool | None:
         """The truth of a test for overflow, which is checked later. None for any other flag."""
@@ -193,6 +231,28 @@ def not_computed(values: Iterable[Value | None]) -> list[Value]:
     return [
         value for value in dict.fromkeys(values) if value is not None and value.call is not None
     ]
+
+
+def _living(references: Iterable[weakref.ref[LazyTensor]]) -> list[LazyTensor]:
+    return [tensor for each in references if type(tensor := each()) is LazyTensor]
+
+
+def _is_at_hand(value: Value) -> bool:
+    """Whether a value takes few calls, none of which is a layer."""
+    calls: set[Call] = set()
+    sources: set[Value] = set()
+    pending = [value]
+    while pending:
+        if (call := (each := pending.pop()).call) is None:
+            sources.add(each)
+        elif call not in calls:
+            if call.signature.random or call.signature.aten is None or len(calls) == _FEW_CALLS:
+                return False
+            calls.add(call)
+            pending += call.inputs
+    weights = [math.prod(each.meta.shape) for each in sources if each.weight is not None]
+    others = [math.prod(each.meta.shape) for each in sources if each.weight is None]
+    return not weights or (sum(weights) <= _SMALL_WEIGHTS and max(others, default=1) <= 1)
 
 
 def retain_grad(holder: weakref.ref[Any], real: Tensor) -> None:

@@ -110,6 +110,33 @@ def test_fetched_indices_are_constants():
     compare(body, reads=1)
 
 
+def test_small_weights_and_earlier_results_are_read_without_an_evaluation():
+    def body(net, x):
+        h = net.first(x) * (2 if net.second.bias.sigmoid().mean() > 0.5 else 3)
+        sums = [row.sum().item() for row in h]
+        return net.second(h) * max(sums)
+
+    compare(body, reads=1)
+
+
+def test_an_encoder_that_would_zero_its_padding_is_refused():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1).eval()
+    padding = torch.tensor([[False, True]])
+    with (
+        torch.no_grad(),
+        pytest.raises(Untraceable, match="nested"),
+        recorder_for(model).recording(),
+    ):
+        model(torch.ones(1, 2, 4), None, padding)
+
+
+def test_transforms_of_lazy_tensors():
+    def body(net, x):
+        return torch.vmap(net.first)(x), torch.func.jvp(lambda h: net.second(h).sin(), (x,), (x,))
+
+    compare(body)
+
+
 def test_a_random_value_is_drawn_once_though_it_is_read():
     def body(net, x):
         h = F.dropout(net.first(x), 0.5)
@@ -137,10 +164,10 @@ def test_a_guard_against_overflow_is_checked_afterwards():
         h = net.first(x)
         if not h.isfinite().all() or (h.isinf() | h.isnan()).any():
             h = h.nan_to_num()
-        return net.second(h)
+        return net.second(h), torch.distributions.Categorical(logits=h).entropy()
 
     compare(body, expects_finite=True)
-    compare(body, reads=2)
+    compare(body, reads=1)
     model, x = build(body)
     recorder, _output = record(model, x / 0, expects_finite=True)
     with pytest.raises(NotFinite):
@@ -184,7 +211,7 @@ def test_autocast_gives_the_same_types_and_values(device):
             h = net.first(x).float()
             before = net.second(h.clone()), torch.einsum("ij,kj->ik", h, h)
             changed = h * 1
-            net.second(changed)
+            F.linear(changed, x)
             changed.add_(1)
             real = torch.einsum("ij,kj->ik", x, x)
             return before, F.linear(changed, x), F.layer_norm(before[0], (6,)), real
@@ -201,6 +228,21 @@ def test_calls_know_their_checkpoint(reentrant):
         return h
 
     assert [call.context.checkpoint for call in compare(body)] == [None, 0, 0, 1, 1]
+
+
+def test_what_escapes_a_reentrant_checkpoint_has_no_gradient():
+    def body(net, x):
+        def inner(h):
+            shared["key"] = key = net.second(h)
+            shared["result"] = key.sin()
+            return shared["result"]
+
+        shared = {}
+        return (
+            checkpoint(inner, net.first(x), use_reentrant=True) * shared["key"] + shared["result"]
+        )
+
+    compare(body)
 
 
 def test_a_read_inside_a_checkpoint():
@@ -327,6 +369,7 @@ def has_a_backward_hook(net, x):
         (lambda net, x: torch.autograd.grad(net.first(x).sum(), net.first.bias), "backward pass"),
         (lambda net, x: net.first(x).data_ptr(), "memory"),
         (lambda net, x: x.to_sparse() @ net.first.weight, "sparse"),
+        (lambda net, x: type(net.first(x).grad_fn).__name__, "history"),
         (hooks_too_late, "already used"),
         (has_a_backward_hook, "backward hook"),
     ],
