@@ -23,6 +23,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
+    DynamicOutputShapeException,
     FakeTensor,
     FakeTensorMode,
 )
@@ -249,6 +250,13 @@ def inside_functorch() -> bool:
     return _C._functorch.maybe_current_level() is not None
 
 
+def without_transforms(tensor: Tensor) -> Tensor:
+    """The tensor that `torch.func` has wrapped in this one, or else the tensor itself."""
+    while is_functorch_wrapper(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def inside_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
@@ -366,6 +374,14 @@ def back_propagate(tensors: tuple[Tensor, ...], grads: tuple[Tensor, ...], retai
     torch.autograd.Variable._execution_engine.run_backward(
         tensors, grads, retain, False, (), allow_unreachable=True, accumulate_grad=True
     )
+
+
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+
+
+def node_number(node: Any) -> int:
+    """Each thread numbers the nodes that it adds to autograd's graph."""
+    return node._sequence_nr()
 
 
 def inside_custom_function() -> bool:

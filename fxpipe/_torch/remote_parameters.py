@@ -7,7 +7,9 @@ changes: to `RemoteParameter` if another rank has its values, and otherwise to `
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from types import FrameType
 from typing import Any
@@ -33,10 +35,12 @@ _METHODS = (
     *("is_contiguous", "is_floating_point", "is_complex", "is_inference", "is_conj", "is_neg"),
     *("requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "untyped_storage"),
     *("empty_like", "zeros_like", "ones_like", "full_like", "__hash__", "__dir__"),
-    # Of these, only one that changes nothing gets past the missing storage.
-    *("to", "cpu", "cuda", "float", "double", "half", "bfloat16"),
     *compat.METADATA_METHODS,
 )
+# Of these, only one that changes nothing gets past the missing storage.
+_CONVERSIONS = ("to", "cpu", "cuda", "float", "double", "half", "bfloat16")
+
+_grad_access: ContextVar[Any] = ContextVar("grad_access", default=compat.without_torch_function)
 
 
 class LocalParameter(nn.Parameter):
@@ -47,12 +51,12 @@ class LocalParameter(nn.Parameter):
     @property
     def grad(self) -> Tensor | None:
         _check_grad_reader(sys._getframe(1))
-        with compat.without_torch_function():
+        with _grad_access.get()():
             return Tensor.grad.__get__(self)  # type: ignore[union-attr]
 
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
-        with compat.without_torch_function():
+        with _grad_access.get()():
             Tensor.grad.__set__(self, grad)  # type: ignore[union-attr]
 
 
@@ -69,10 +73,9 @@ class RemoteParameter(LocalParameter):
         name = getattr(func, "__name__", "")
         if name == "copy_" and is_remote(args[0]):
             return args[0]
-        is_property = name in ("__get__", "__set__") and func.__self__.__name__ in _PROPERTIES
         if name == "__set__" and args[0] is args[1]:  # `Module.to` that has nothing to change
             return None
-        if is_property or name in _METHODS or func is torch.autograd.grad:
+        if reads_only_metadata(func) or name in _CONVERSIONS or func is torch.autograd.grad:
             with compat.without_torch_function():
                 return func(*args, **(kwargs or {}))
         found = next(filter(is_remote, compat.tree_leaves((args, kwargs))))
@@ -90,6 +93,24 @@ class ReplacedParameter(RemoteParameter):
 
 
 patches.allow_foreach(LocalParameter)
+
+
+def reads_only_metadata(func: Any) -> bool:
+    """Whether a torch function works on a parameter whose values are elsewhere."""
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        return func.__self__.__name__ in _PROPERTIES
+    return name in _METHODS
+
+
+@contextmanager
+def showing_gradient_access() -> Iterator[None]:
+    """Inside, torch function modes see `.grad` of these parameters, as they do that of others."""
+    token = _grad_access.set(compat.without_subclass_functions)
+    try:
+        yield
+    finally:
+        _grad_access.reset(token)
 
 
 def is_remote(tensor: Any) -> bool:

@@ -80,6 +80,7 @@ class Prober:
         self.state = state
         self.device = device
         self.periodic_weights = periodic_weights or PeriodicWeights()
+        self.allows_extensions = True  # False for fake tensors, whose pointers lead nowhere
         # For each kind of call that fails on the CPU: its device, and which choice of sizes worked.
         self.known_settings: dict[Hashable, tuple[torch.device, int]] = {}
         self._made: set[StorageWeakRef] = set()
@@ -160,13 +161,14 @@ class Prober:
         run.work = tally.work
         log = DispatchLog(self._made, self.periodic_weights, tally)
         hidden_writes = HiddenWriteMode(log, call, tensors.values())
-        monitor = ProbeMonitor(self.state, fault, on_extension=hidden_writes.before_extension)
+        on_extension = hidden_writes.before_extension if self.allows_extensions else _refuse
+        monitor = ProbeMonitor(self.state, fault, on_extension)
         try:
             with (
                 torch.autograd.set_multithreading_enabled(False),  # or backward passes go unseen
                 device_guard(run.device),
                 suppress_output(),
-                _outside_checkpoint(),
+                outside_checkpoint(),
                 reseeded(self.device, 0),
                 log,
                 hidden_writes,
@@ -199,11 +201,15 @@ class Prober:
         return self.run(work, ((), {}), ProbeRun({}, {}, device), constant_rng)
 
 
-def _outside_checkpoint() -> AbstractContextManager[Any]:
-    """A checkpoint around the traced call would run the model again in a probe's backward pass."""
+def outside_checkpoint() -> AbstractContextManager[Any]:
+    """Keeps what a call saves from a checkpoint around it, which would run the model again."""
     if compat.checkpoint_region() is None:
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+
+
+def _refuse() -> None:
+    raise Untraceable("calls an extension")
 
 
 def _copy_from_log(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 
 from fxpipe._text import parse_bytes
 from fxpipe.ir.graph import info
+from fxpipe.ir.inputs import Inputs
 from fxpipe.ir.program import Program
 from fxpipe.ir.sizes import SizePoint
 from fxpipe.ir.trace import Trace, Untraced
@@ -23,7 +25,6 @@ from fxpipe.opaque.module import OpaqueModule
 from fxpipe.partition.blocks import merge_runs
 from fxpipe.partition.constraints import Constraints, cuts_matching
 from fxpipe.partition.cost.chain import Chain
-from fxpipe.partition.cost.chain_weights import chain_of_modules
 from fxpipe.partition.cost.lazy_calls import CallCosts, Corrections
 from fxpipe.partition.cost.lazy_costs import LazyCosts
 from fxpipe.partition.cost.profile import DeviceProfile
@@ -36,6 +37,7 @@ from fxpipe.partition.plan import Plan
 from fxpipe.partition.search.driver import search
 from fxpipe.partition.search.request import SearchRequest
 from fxpipe.partition.search.result import DoesNotFit
+from fxpipe.partition.untraced.chain import ModuleChain
 from fxpipe.passes.manager import When, run_passes
 from fxpipe.passes.tensor_parallel import TensorParallelContext, unshardable_weights
 from fxpipe.passes.tensor_parallel.collectives import TensorGroup
@@ -85,6 +87,7 @@ class Planner:
             if self._sharding.sequence:
                 self.parallelism = replace(self.parallelism, sequence=True)
         self._sharded_traces: WeakKeyDictionary[Trace, Trace] = WeakKeyDictionary()
+        self._counted: Chain | None = None  # the latest costs of the model when it ran untraced
 
     @property
     def split_axes(self) -> Mapping[str, int]:
@@ -197,20 +200,28 @@ class Planner:
         limits = (parse_bytes(limit) if limit else d.available for d in self.cluster.devices)
         return any(1.5 * peak > room for peak, room in zip(plan.peak_bytes, limits, strict=True))
 
-    def plan_untraced(self, model: Untraced) -> Plan:
-        """Spreads the weights of a model that has no graph over the ranks, module by module."""
+    def plan_untraced(
+        self, model: Untraced, inputs: Inputs | None, loss_fn: Callable[..., Any] | None = None
+    ) -> Plan:
+        """Spreads a model that has no graph over the ranks, by the costs of a run on `inputs`."""
         if self.parallelism.tensor > 1:
             raise ValueError(
                 f"tensor_parallel={self.parallelism.tensor} needs the model's graph, and there is "
                 f"none because {model.reason}. Change that code, or use tensor_parallel=1."
             )
-        chain = chain_of_modules(self.model, self.cluster.devices)
+        modules = ModuleChain(self.model, self.cluster, whole_blocks=not self.constraints.split_at)
         note = (
             f"The model runs as it is, with its weights spread over the devices and no overlap "
-            f"between them, because {model.reason}. Times count only the weights."
+            f"between them, because {model.reason}."
         )
+        # Code that needs real weights can be counted only while one process has them all.
+        self._counted = (inputs and modules.of_run(inputs, loss_fn)) or self._counted
+        chain = self._counted
+        if chain is None or chain.weights != modules.of_weights().weights:
+            chain, note = modules.of_weights(), f"{note} Times count only the weights."
+        backward = torch.is_grad_enabled() and any(weight.trainable for weight in chain.weights)
         constraints = replace(self.constraints, schedule="fthenb", recompute=False)
-        request = self._request(constraints, lambda count: chain, rows=1, backward=True)
+        request = self._request(constraints, lambda count: chain, rows=1, backward=backward)
         return self._search(replace(request, notes=(note,)), [{path} for path in chain.modules])
 
     def cuts(self, plan: Plan, names: Sequence[str]) -> tuple[int, ...]:

@@ -26,7 +26,7 @@ from fxpipe.runtime.call import PipelineCall, WeightedBatch, explaining_batch_mi
 from fxpipe.runtime.execution.loss import check_loss
 from fxpipe.runtime.execution.python_run import PythonRun
 from fxpipe.runtime.execution.step import PipelineStep
-from fxpipe.runtime.execution.untraced import run_untraced
+from fxpipe.runtime.execution.untraced import UntracedModel
 from fxpipe.runtime.lazy_calls.driver import LazyDriver
 from fxpipe.runtime.lowering.cache import ExecutableCache
 from fxpipe.runtime.lowering.instructions import Executable
@@ -71,6 +71,7 @@ class Engine:
         self._compile = compile
         self._executables = ExecutableCache(runner.placement, runner.spans_processes)
         self.lazy = LazyDriver(program_cache, runner, self._executables)
+        self._untraced = UntracedModel(program_cache.model, program_cache.loss_fn, runner)
         self._retries = RetryPolicy(runner)
         self._warnings: set[str] = set()
         if compile:
@@ -283,17 +284,11 @@ class Engine:
         return outcome.result
 
     def _run_untraced(self, call: PipelineCall, untraced: Untraced) -> Any:
-        cache, runner = self.program_cache, self.runner
-        plan = own_plan = cache.plan_untraced(untraced)
-        if runner.rounds:
-            plan = runner.rounds.agree_on_plan(None, own_plan, lambda: own_plan)
-        self._publish(plan, None, untraced.reason)
-        with (
-            runner.placement.running_unsplit(untraced.reason),
-            explaining_batch_mismatch(call.inputs),
-            call.seed.unmanaged(),
-        ):
-            return run_untraced(cache.model, cache.loss_fn, call, runner.devices)
+        cache, rounds = self.program_cache, self.runner.rounds
+        agree = partial(rounds.agree_on_plan, None) if rounds else None
+        self._publish(cache.plan_untraced(untraced, call, agree), None, untraced.reason)
+        with explaining_batch_mismatch(call.inputs), call.seed.unmanaged():
+            return self._untraced.run(call, untraced.reason)
 
     def _publish(self, plan: Plan, executable: Executable | None, obstacle: str | None) -> None:
         """Makes these the pipeline's latest, and warns once if it overlaps less than was asked.

@@ -33,7 +33,7 @@ def _write(cache: ProgramCache, inputs: Inputs, folder: Path) -> Path:
     with torch.inference_mode(False), torch.enable_grad():
         trace, point = cache.traces.get(inputs, None, StepSeed(), for_export=True)
         if isinstance(trace, Untraced):
-            plan = cache.plan_untraced(trace)
+            plan = cache.planner.plan_untraced(trace, inputs)
             return export(folder, PackageSource(cache.model, inputs, None, (), plan))
         cached = cache.program_for(trace, for_loss=False)
         plan = cache.describe(cached, point)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import copy
 import inspect
 import operator
-import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -74,9 +73,7 @@ class ProgramCache:
         self.choice = LazyChoice(LazyModel(model, loss_fn, batch_axes, device), self.planner)
         self.lazy_plans = LazyPlans(self.planner, device)
         self._programs: OrderedDict[tuple[Trace, bool], CachedProgram] = OrderedDict()
-        self._untraced_plans: weakref.WeakKeyDictionary[Untraced, Plan] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._untraced_plans: dict[Hashable, Plan] = {}  # the latest last
 
     def without_traces(self, split: Container[str] | None = None) -> ProgramCache:
         """An empty cache with the same planner, and so the same placement.
@@ -161,7 +158,7 @@ class ProgramCache:
             return partial(self.plan, static, point, barrier=False)
         if static.error and self.traces.original_device.type == "meta":
             raise static.error
-        return partial(self.plan_untraced, static)
+        return partial(self.plan_untraced, static, call)
 
     def _first_program(self, call: PipelineCall) -> tuple[CachedProgram | Untraced, SizePoint]:
         try:
@@ -185,7 +182,7 @@ class ProgramCache:
         if (reason := self.choice.reason(call)) is None:
             return None
         if rehearsal is None:
-            return partial(self.plan_untraced, Untraced(reason))
+            return partial(self.plan_untraced, Untraced(reason), call)
         purpose = Purpose(reason, barrier=False, stateful=rehearsal.writes_weights)
         return partial(self.lazy_plans.first, rehearsal.graph, purpose)
 
@@ -267,10 +264,23 @@ class ProgramCache:
         cached.keep_plan(point, barrier, plan)
         return plan
 
-    def plan_untraced(self, model: Untraced) -> Plan:
-        if model not in self._untraced_plans:
-            self._untraced_plans[model] = self.planner.plan_untraced(model)
-        return self._untraced_plans[model]
+    def plan_untraced(
+        self,
+        model: Untraced,
+        call: PipelineCall,
+        agree: Callable[[Plan | None, MakePlan], Plan] | None = None,
+    ) -> Plan:
+        """The plan for a call that runs the model's own code. `agree` is as in `plan`."""
+        shapes = tuple(tensor.shape for tensor in call.inputs.tensors)
+        key = model.reason, shapes, call.for_loss, torch.is_grad_enabled()
+        inputs = None if call.batches else call.inputs
+        loss_fn = self.loss_fn if call.for_loss else None
+        make = partial(self.planner.plan_untraced, model, inputs, loss_fn)
+        known = self._untraced_plans.pop(key, None)
+        plan = self._untraced_plans[key] = agree(known, make) if agree else known or make()
+        if len(self._untraced_plans) > CAPACITY:
+            del self._untraced_plans[next(iter(self._untraced_plans))]
+        return plan
 
     def describe(self, cached: CachedProgram, point: SizePoint) -> Plan:
         """Where a program's nodes fall, for code that runs it on the whole batch at once."""

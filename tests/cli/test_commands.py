@@ -11,6 +11,7 @@ import torch
 
 from fxpipe import Plan, auto_pipeline, make_plan, recommend
 from fxpipe.cli.terminal import Progress
+from fxpipe.runtime.lazy.switch import lazy_execution
 
 
 def test_help_imports_no_torch():
@@ -93,10 +94,11 @@ def test_the_recommended_layout_is_the_librarys(fxpipe):
     assert f"Fastest: {best.parallelism} x" in text and text.count("Next:") == len(others)
 
 
-def test_an_untraced_model_is_not_said_to_fit(fxpipe):
-    text = fxpipe("plan nets.py:untraceable --devices 2xH100").text
-    assert "its activations and its speed are unknown" in text
-    assert "Fits" not in text and "rows/s" not in text
+def test_an_untraced_model_is_given_a_speed(fxpipe):
+    with lazy_execution("never"):
+        text = fxpipe("plan nets.py:untraceable --devices 2xH100").text
+    assert "runs as it is" in text and "only the weights" not in text
+    assert "Fits on 2xH100" in text and "rows/s" in text
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxpipe._torch import compat, remote_parameters, rng
+from fxpipe._torch import compat, remote_parameters
 from fxpipe._torch.functional_call import swapped_weights
 from fxpipe.comm.backend import contiguous_spec
 from fxpipe.comm.distributed_group import MeshGroups
@@ -32,15 +32,12 @@ class DistributedPlacement(ParameterPlacement):
     A parameter has values only in its owner's process, and is a `RemoteParameter` in the others. A
     buffer is in all processes, and its owner keeps it up to date. A parameter that the model gains
     after its placement has no owner, and is in all processes.
-
-    `memory` is that of the pipeline's smallest device, in bytes.
     """
 
-    def __init__(self, model: nn.Module, groups: MeshGroups, memory: float) -> None:
+    def __init__(self, model: nn.Module, groups: MeshGroups) -> None:
         super().__init__(model, [groups.device] * groups.pipeline.size)
         self._groups = groups
         self._pipeline = groups.pipeline
-        self._memory = memory
         self._inventory = ModelInventory(model)  # as the ranks last compared it
         self._tensor_parallel_names: Collection[str] = ()
         self._clipper = GradientClipper(model, groups)
@@ -152,22 +149,6 @@ class DistributedPlacement(ParameterPlacement):
                 copies[id(parameter)] = nn.Parameter(values.to(device), parameter.requires_grad)
         self._groups.synchronize()  # before anything is computed from them, or written
         with swapped_weights(self.model, lambda weight: copies.get(id(weight), weight)):
-            yield
-
-    @contextmanager
-    def running_unsplit(self, reason: str) -> Iterator[None]:
-        """Every process computes everything, from one RNG state, and keeps its own gradients."""
-        world = self._groups.world
-        needed = 2 * sum(p.numel() * p.element_size() for p in self.model.parameters())
-        if world.size > self._pipeline.size or needed > self._memory:
-            raise ValueError(
-                f"This model cannot run across these processes, because {reason}. Its forward must "
-                "then run whole on each, which needs room for all the weights and gradients, and "
-                "rules out data and tensor parallelism. If the batch is not at fault, move that "
-                "line into a small submodule."
-            )
-        rng.align(world.all_gather_object, world.device)
-        with self.whole():
             yield
 
     def _remote_test(self) -> Callable[[Any], bool]:

@@ -84,10 +84,6 @@ class ParameterPlacement:
         """
         return nullcontext()
 
-    def running_unsplit(self, reason: str) -> AbstractContextManager[None]:
-        """Surrounds a call of the model's own `forward`, which `reason` has made necessary."""
-        return nullcontext()
-
     def local_keys(self) -> set[str]:
         """The keys of the model's state dict whose tensors are whole in this process."""
         return {

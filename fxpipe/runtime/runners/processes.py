@@ -69,8 +69,7 @@ class ProcessRunner(Runner):
         with groups.job.collective_section():
             self.cluster = self._gather_cluster(model)
             consistency.broadcast_weights(groups.world, consistency.initial_tensors(model, loss_fn))
-        memory = min(each.memory for each in self.cluster.devices)
-        self.placement = DistributedPlacement(model, groups, memory)
+        self.placement = DistributedPlacement(model, groups)
         self.replicas = Replicas(groups.data) if groups.data.size > 1 else None
         self.rounds = ControlRounds(groups, self.placement, self.rollback)
 
