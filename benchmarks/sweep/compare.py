@@ -16,11 +16,13 @@ from fxpipe import auto_pipeline
 from fxpipe.partition.plan import Plan
 
 RANKS = 3
+MOST_TURNS = 3  # each read of a value drains the pipeline, so many leave it no overlap
 # Many models compute their norms and their loss in float32, whatever their weights are.
 TOLERANCES = {torch.float32: 1e-5, torch.float64: 1e-6}
 
 _RUNS_AS_IT_IS = "The model runs as it is"
 _STANDS_FOR_BATCH = "Each micro-batch stands for"
+_IN_TURNS = "The stages run in"
 _ONE_MICROBATCH = "One micro-batch"
 
 
@@ -111,6 +113,8 @@ def _assess(plan: Plan) -> tuple[str, str]:
         return "unsplit", "a rank holds no parameter"
     if plan.microbatches == 1:
         return "serial", _note(plan, _ONE_MICROBATCH) or "the planner chose one micro-batch"
+    if (note := _note(plan, _IN_TURNS)) and int(note.split()[4]) > MOST_TURNS:
+        return "serial", note
     return "right", ""
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 VERDICTS = {
     "right": "equal to the unsplit model, really split, and several micro-batches at every step",
-    "serial": "equal and really split, but a step has one micro-batch, so stages do not overlap",
+    "serial": "equal and really split, but in some step the stages take turns",
     "batchnorm": "equal and really split, but batch norm in training needs the whole batch",
     "mixing": "equal, but the unsplit model lets one row or document change another",
     "unsplit": "equal, but not really split",

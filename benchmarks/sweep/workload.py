@@ -63,6 +63,8 @@ class Workload:
         twin = copy.deepcopy(self)
         if dtype is torch.float32:
             return twin
+        if dtype is torch.float64 and hasattr(twin.model, "set_experts_implementation"):
+            twin.model.set_experts_implementation("eager")  # the grouped kernel has no float64
         batches = [batch.to(dtype) for batch in twin.batches]
         return replace(twin, model=twin.model.to(dtype), batches=batches)
 
