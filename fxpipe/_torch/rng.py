@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 CPU = torch.device("cpu")
 
@@ -30,6 +31,7 @@ class StepSeed:
 
     def __init__(self) -> None:
         self._seed: int | None = None
+        self._generator_states: tuple[Tensor, Tensor] | None = None  # before and after its draw
         self.used = False  # whether any operation has been seeded from it
 
     @staticmethod
@@ -48,6 +50,15 @@ class StepSeed:
     def adopt(self, seed: int) -> None:
         """Takes the seed that all processes have agreed on."""
         self._seed = seed
+
+    def put_back(self) -> None:
+        """Undoes the draw, unless others have followed it. It is for a trace that goes unused."""
+        if self._generator_states:
+            before, after = self._generator_states
+            with lock(CPU):
+                if torch.get_rng_state().equal(after):
+                    torch.set_rng_state(before)
+                    self._seed, self._generator_states, self.used = None, None, False
 
     def for_replica(self, index: int) -> StepSeed:
         """The seed for one data-parallel replica, whose rows need random numbers of their own."""
@@ -78,7 +89,9 @@ class StepSeed:
         if self._seed is None:
             with lock(CPU), drawing_from(torch.default_generator):
                 if self._seed is None:  # another thread may have drawn it meanwhile
+                    before = torch.get_rng_state()
                     self._seed = self.draw()
+                    self._generator_states = before, torch.get_rng_state()
         self.used = True
         return hash((self._seed, *key))
 

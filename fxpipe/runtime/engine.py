@@ -279,6 +279,7 @@ class Engine:
         return step
 
     def _run_lazily(self, call: PipelineCall, reason: str) -> Any:
+        call.seed.put_back()  # so that the model's Python draws what the unsplit model's would
         outcome = self.lazy.run(call, reason, announce=partial(setattr, self, "plan"))
         self._publish(outcome.plan, outcome.executable, outcome.obstacle)
         return outcome.result

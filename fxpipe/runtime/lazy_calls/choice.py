@@ -29,6 +29,7 @@ from fxpipe.runtime.lazy_calls.python_state import Irreversible
 from fxpipe.runtime.lazy_calls.recording import LazyModel
 from fxpipe.runtime.lazy_calls.rehearsal import Rehearsal, rehearse
 from fxpipe.tracer.replay.lookup import TraceMatch
+from fxpipe.tracer.replay.value_guards import guard_left_to_chance
 
 # A kind of call that needs this many traces within this many calls will go on needing new ones.
 _MANY_TRACES, _FEW_CALLS = 4, 12
@@ -189,13 +190,17 @@ class LazyChoice:
 
     def _of_program(self, program: Program, point: SizePoint, retraces: bool) -> Shortfall | None:
         wanted = self._wanted
-        if _surely_mixes(program) and (program.per_microbatch or not retraces):
+        guard = guard_left_to_chance(program.trace)
+        if _surely_mixes(program) and (program.per_microbatch or not (retraces or guard)):
             return None
         try:
             count = min(most_microbatches(program, point, self._planner.constraints), wanted)
         except ValueError:  # a refusal of the micro-batches that the user has asked for
             return Shortfall(f"in its trace, {program.obstacle}", min(wanted, 2))
         exact = program.per_microbatch
+        if guard:
+            place = where(info(guard.node).module, info(guard.node).line)
+            return Shortfall(f"{place} branches on a random number", count, exact)
         if retraces:
             return Shortfall("new shapes or values keep ending its traces", count, exact)
         if wanted == 1:
