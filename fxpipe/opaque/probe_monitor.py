@@ -73,7 +73,7 @@ class ProbeMonitor(CallMonitor):
         self.stopped_kernel = False
         self._fault = fault
         self._on_extension = on_extension
-        self._refusal: Untraceable | None = None
+        self._refusal: BaseException | None = None
         self._suppressed_streams: tuple[Any, ...] = ()
 
     @contextmanager

@@ -24,7 +24,8 @@ from fxpipe.state.watcher import StateWatcher
 ShadowedBuiltin = tuple[dict[str, Any], str]  # a Python module's globals, and a builtin's name
 
 OPENS_A_FILE = "opens a file"
-WRITES_TO_A_FILE = "writes to a file"
+SEEDS_TORCH = "seeds torch's generator"
+DROPS_PADDING = "zeroes its padding, but not when it is traced"
 _EXTERNAL_EFFECTS: dict[object, str] = {
     print: "prints",
     open: OPENS_A_FILE,
@@ -92,11 +93,11 @@ class CallMonitor:
                 raise Untraceable("swaps two tensors")
         elif event == "c_call":
             writes = callee.__name__ == "write" and isinstance(callee.__self__, io.IOBase)
-            effect = WRITES_TO_A_FILE if writes else _EXTERNAL_EFFECTS.get(callee)
+            effect = "writes to a file" if writes else _EXTERNAL_EFFECTS.get(callee)
             if callee.__name__ == "manual_seed" and callee.__self__ is torch.default_generator:
-                self._on_effect("seeds torch's generator")
+                self._on_effect(SEEDS_TORCH)
             elif callee is torch.overrides.has_torch_function and _would_drop_padding(frame):
-                self._on_effect("zeroes its padding, but not when it is traced")
+                self._on_effect(DROPS_PADDING)
             elif effect and is_called_by_user(frame):
                 self._on_effect(effect)
 

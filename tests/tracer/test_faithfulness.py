@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from fxpipe import auto_pipeline
+from fxpipe.runtime.lazy.switch import lazy_execution
 from fxpipe.runtime.runners import threads as thread_runner
 from tests.compare import assert_close, check_call, check_step, split, square
 from tests.models import WIDTH, Layer, Net, rows
@@ -190,10 +191,12 @@ def test_mixing_code_gets_one_microbatch_and_is_named(name, device):
     model.blocks[1] = Layer(MIXING[name])
     del model.blocks[2:]
     pipe, twin = split(model, device, 2, loss_fn=square)
-    check_step(pipe, twin, rows(device))
+    with lazy_execution("never"):
+        check_step(pipe, twin, rows(device))
     assert any(
         note.startswith("One micro-batch") and "blocks.1" in note for note in pipe.plan.notes
     )
+    check_step(pipe, twin, rows(device, 5))  # which may be recorded, and must be as exact
 
 
 class Overwrites(nn.Module):

@@ -25,15 +25,15 @@ from fxpipe.partition.microbatching import most_microbatches
 from fxpipe.partition.planner import Planner
 from fxpipe.runtime.call import PipelineCall
 from fxpipe.runtime.lazy.switch import ALWAYS, NEVER, VARIABLE, lazy_setting
-from fxpipe.runtime.lazy_calls.python_state import Irreversible
 from fxpipe.runtime.lazy_calls.recording import LazyModel
 from fxpipe.runtime.lazy_calls.rehearsal import Rehearsal, rehearse
+from fxpipe.runtime.lazy_calls.sandbox import Irreversible
 from fxpipe.tracer.replay.lookup import TraceMatch
 from fxpipe.tracer.replay.value_guards import guard_left_to_chance
 
 # A kind of call that needs this many traces within this many calls will go on needing new ones.
 _MANY_TRACES, _FEW_CALLS = 4, 12
-# If reads of values leave no larger share of the calls together, the stages take turns.
+# If reads of values leave no larger share of the layers together, the stages take turns.
 _SHORT_STRETCH = 1 / 3
 # A division can find a way round these, but `microbatches=N` has a meaning for them already.
 _MIXING = ("batch_norm", "flip", "roll")
@@ -215,7 +215,8 @@ class LazyChoice:
     def _judge(self, call: PipelineCall, shortfall: Shortfall, rehearsal: Rehearsal) -> _Verdict:
         if not shortfall.microbatches:
             return _Verdict(shortfall.reason)
-        if rehearsal.longest_stretch < _SHORT_STRETCH:
+        # A read between layers sees the whole batch, and so may mix its rows unseen.
+        if rehearsal.longest_stretch < (1 if shortfall.exact else _SHORT_STRETCH):
             return _Verdict(None)
         division = rehearsal.graph.divide(max(self._wanted, 2))
         in_tail = {value.weight for each in division.tail for value in each.inputs}

@@ -151,8 +151,8 @@ def _has_gradients(division: Division) -> bool:
     return any(value.meta.requires_grad for value in division.joined)
 
 
-def in_turn(plans: Sequence[Plan], placement: Plan, note: str) -> Plan:
-    """Describes a call whose evaluations run these plans, one after another."""
+def in_turn(plans: Sequence[Plan], placement: Plan, cause: str) -> Plan:
+    """Describes a call whose evaluations run these plans one after another, as `cause` has it."""
     main = max(plans, key=lambda plan: plan.step_seconds)
     seconds = sum(plan.step_seconds for plan in plans)
     resident = [0] * len(main.stages)
@@ -174,6 +174,9 @@ def in_turn(plans: Sequence[Plan], placement: Plan, note: str) -> Plan:
             memory_bytes=stage.memory_bytes + held,
         )
         stages.append(stage)
+    note = f"The stages run in {len(plans)} turns, because {cause}."
+    if main.microbatches == 1:
+        note = f"One micro-batch, so stages do not overlap: {cause}."
     return replace(
         main,
         stages=tuple(stages),
@@ -182,5 +185,5 @@ def in_turn(plans: Sequence[Plan], placement: Plan, note: str) -> Plan:
         peak_bytes=tuple(peaks),
         even_split_seconds=None,
         one_rank_seconds=sum(plan.one_rank_seconds or 0 for plan in plans),
-        notes=(*main.notes, note),
+        notes=(*(each for each in main.notes if "though microbatches=" not in each), note),
     )

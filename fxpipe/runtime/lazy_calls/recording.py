@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxpipe.ir.graph import LOSS
+from fxpipe.ir.graph import LOSS, Untraceable
 from fxpipe.ir.inputs import Inputs
+from fxpipe.ir.pytree import flatten
 from fxpipe.lazy.division.divide import divide, divide_each
 from fxpipe.lazy.division.result import Division
-from fxpipe.lazy.graph import Evaluator, Value
+from fxpipe.lazy.graph import Evaluator, Value, calls_for
 from fxpipe.lazy.recording.recorder import LazyRecorder
 from fxpipe.passes.batch_dim.candidates import check_batch_axes
-from fxpipe.runtime.call import PipelineCall, explaining_batch_mismatch
+from fxpipe.runtime.call import PipelineCall, WeightedBatch, explaining_batch_mismatch
 from fxpipe.runtime.execution.loss import check_loss
 from fxpipe.tracer.request import default_loss
 
@@ -86,15 +87,12 @@ class CallRecording:
         Without `needs_loss`, a model that turns out to have no loss gives its output.
         """
         with self.recorder.recording():
-            if not call.batches:
-                return self._run_batch(call.inputs, call.for_loss, needs_loss)
-            for inputs, _ in call.batches:
-                self._losses.append(self._run_batch(inputs, for_loss=True, needs_loss=True))
-                self._finished.append((set(self._unclaimed(self.recorder.alive())), self._rows))
-            self._is_complete = True
-            pairs = zip(self._losses, call.batches, strict=True)
-            terms = [loss.sum() * batch.weight for loss, batch in pairs]
-            return sum(terms[1:], start=terms[0])
+            if call.batches:
+                result = self._run_batches(call.batches)
+            else:
+                result = self._run_batch(call.inputs, call.for_loss, needs_loss)
+        self._check_kept_gradients(result, call.for_loss)
+        return result
 
     def graph(self, results: Sequence[Value], loss: Value | None = None) -> RecordedGraph:
         """These values of the recording so far, sorted by their batches."""
@@ -102,6 +100,15 @@ class CallRecording:
         if not self._is_complete:
             batches.append((self._unclaimed(results), self._rows))
         return RecordedGraph(results, [batch for batch in batches if batch[0]], loss)
+
+    def _run_batches(self, batches: Sequence[WeightedBatch]) -> Tensor:
+        for inputs, _ in batches:
+            self._losses.append(self._run_batch(inputs, for_loss=True, needs_loss=True))
+            self._finished.append((set(self._unclaimed(self.recorder.alive())), self._rows))
+        self._is_complete = True
+        pairs = zip(self._losses, batches, strict=True)
+        terms = [loss.sum() * batch.weight for loss, batch in pairs]
+        return sum(terms[1:], start=terms[0])
 
     def _run_batch(self, inputs: Inputs, for_loss: bool, needs_loss: bool) -> Any:
         module, loss_fn, batch_axes, _ = self._model
@@ -118,8 +125,30 @@ class CallRecording:
             check_loss(loss, loss_fn is not None)
         return loss if isinstance(loss, Tensor) else output
 
+    def _check_kept_gradients(self, result: Any, for_loss: bool) -> None:
+        """Refuses a model that has kept a tensor whose autograd history could be used.
+
+        A kept tensor is a copy beside the graph. Its gradient is not that of what the model went on
+        with, and it would not follow a weight that it is a view of.
+        """
+        recorder = self.recorder
+        values = recorder.alive()
+        returned = {recorder.value_of(t) for t in flatten(result)[0] if recorder.is_lazy(t)}
+        if not (kept := [v for v in values if v.meta.requires_grad and v not in returned]):
+            return
+        read = set() if for_loss else {v for call in calls_for(values) for v in call.inputs}
+        for value in kept:
+            if value.call and (value in read or _is_view_of_weight(value)):
+                raise Untraceable("keeps a tensor that has a gradient", place=value.call.place)
+
     def _unclaimed(self, values: Sequence[Value]) -> list[Value]:
         return [v for v in values if not any(v in own for own, _ in self._finished)]
+
+
+def _is_view_of_weight(value: Value) -> bool:
+    while value.call and (aten := value.call.signature.aten) and aten.op.is_view:
+        value = value.call.inputs[0]
+    return value.weight is not None
 
 
 def likely_batch_sizes(inputs: Inputs, batch_axes: Mapping[str, int | None]) -> list[int]:

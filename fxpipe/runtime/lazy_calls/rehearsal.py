@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from fxpipe._torch.remote_parameters import has_values
+from fxpipe.ir.graph import Untraceable
 from fxpipe.lazy.graph import Call, Value, calls_for
 from fxpipe.lazy.recording.checks import NotFinite
 from fxpipe.lazy.recording.local import run_calls
 from fxpipe.runtime.call import PipelineCall
-from fxpipe.runtime.lazy_calls.python_state import without_effects
 from fxpipe.runtime.lazy_calls.recording import CallRecording, LazyModel, RecordedGraph
+from fxpipe.runtime.lazy_calls.sandbox import sandbox
+from fxpipe.state.call_monitor import DROPS_PADDING, SEEDS_TORCH
 
 _MOST_GUESSES = 5_000  # reads that get zeros, with which a loop may never end
 
@@ -25,7 +27,7 @@ class Rehearsal:
     """What a dry run has found."""
 
     graph: RecordedGraph  # as if no read had interrupted it
-    longest_stretch: float  # the largest share of its calls that no read interrupts
+    longest_stretch: float  # the largest share of its layers that no read comes between
     writes_weights: bool
 
 
@@ -40,30 +42,39 @@ def _rehearse(model: LazyModel, call: PipelineCall, expects_finite: bool) -> Reh
     evaluator = _StandIn(model.device)
     recording = CallRecording(model, evaluator, expects_finite)
     recorder, copy = recording.recorder, call.copied()
-    with without_effects(model, call):
+    with sandbox(model, call) as effects:
         try:
             result = recording.run(copy, needs_loss=False)
             results = list(recorder.alive())
             is_loss = call.for_loss and isinstance(result, Tensor) and recorder.is_lazy(result)
             loss = recorder.value_of(result) if is_loss else None
-            recorder.abandon()
         except (Exception, NotFinite):
             if not evaluator.guesses:
                 raise
             results, loss = [], None  # Zeros have led it astray, so what it has read must do.
-    stretches = [*evaluator.stretches, len(calls_for(results))]
+        finally:
+            recorder.abandon()
+    stretches = [*evaluator.stretches, _count_layers(calls_for(results))]
     known_loss = loss if loss in results else None
     results = list(dict.fromkeys([*evaluator.latest, *results]))
     evaluator.reconnect()
-    longest = max(stretches) / max(sum(stretches), 1)
+    if DROPS_PADDING in effects:
+        raise Untraceable(DROPS_PADDING, place="a layer")
+    if SEEDS_TORCH in effects and any(call.signature.random for call in calls_for(results)):
+        raise Untraceable(f"{SEEDS_TORCH}, which the stages do not draw from", place="the model")
+    longest = max(stretches) / sum(stretches) if any(stretches) else 1
     return Rehearsal(recording.graph(results, known_loss), longest, recorder.writes_weights)
+
+
+def _count_layers(calls: Sequence[Call]) -> int:
+    return sum(any(value.weight for value in call.inputs) for call in calls)
 
 
 class _StandIn:
     """Serves a rehearsal's reads in this thread, or with zeros if the weights are not here."""
 
     def __init__(self, device: torch.device) -> None:
-        self.stretches: list[int] = []  # the number of calls in each evaluation
+        self.stretches: list[int] = []  # the number of layers in each evaluation
         self.latest: list[Value] = []  # the values of the latest evaluation
         self.guesses = 0
         self._device = device
@@ -71,7 +82,7 @@ class _StandIn:
 
     def compute(self, values: Sequence[Value]) -> None:
         calls = calls_for(values)
-        self.stretches.append(len(calls))
+        self.stretches.append(_count_layers(calls))
         self.latest = list(values)
         self._origins.update((value, value.call) for value in values)
         sources = (value.tensor for call in calls for value in call.inputs)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fxpipe._text import counted
 from fxpipe._torch import patches
 from fxpipe.ir.pytree import flatten, unflatten
 from fxpipe.lazy.division.result import Division
@@ -93,8 +92,7 @@ class LazyStep:
         cause = (
             f"{self._recording.recorder.reads[0]} reads a value in Python, and has to wait for it"
         )
-        note = f"The stages run in {counted(len(plans), 'turn')}, because {cause}."
-        plan = in_turn(plans, placement, note)
+        plan = in_turn(plans, placement, cause)
         return plan, next(filter(None, obstacles), cause) if plan.microbatches == 1 else None
 
     def _train(self, lazy_loss: Tensor) -> Tensor:

@@ -71,7 +71,7 @@ def test_a_failed_call_leaves_the_model_as_it_was():
 def test_a_test_for_overflow_costs_overlap_only_once_it_has_found_some():
     class Guarded(Decoder):
         def forward(self, ids, scale):
-            x = self.layers[0](self.embed(ids))
+            x = self.layers[2](self.embed(ids))
             if not (x * scale).isfinite().all():
                 x = x.clamp(-0.5, 0.5)
             return self.score(x, ids)

@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from fxpipe.runtime.lazy.switch import lazy_execution
 from tests.compare import assert_close, assert_same_state, check_call, check_step, square
 from tests.models import WIDTH, Layer, Net, rows
 from tests.opaque.pipelines import split
@@ -462,6 +463,7 @@ def test_numbers_and_functions_that_each_call_makes_cost_no_overlap(device):
     assert pipe.traces == 2 and pipe.plan.microbatches == 2
 
 
+@lazy_execution("never")
 def test_one_call_that_cannot_be_traced_ends_no_overlap_for_the_rest(capsys):
     def body(net, x):
         if net.debug:
