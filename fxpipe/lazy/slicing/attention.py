@@ -7,7 +7,6 @@ product with the values leave out the hidden keys, and the calls before them fol
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,8 +14,8 @@ from torch import Tensor
 
 from fxpipe.ir.axis_rules.axis_map import AxisMap, right_aligned
 from fxpipe.lazy.graph import Signature
-from fxpipe.lazy.regions import Positions, Region, as_array, contains, size_of, union
-from fxpipe.lazy.slicing.labelled import Chosen, LabelledSlicer
+from fxpipe.lazy.regions import Positions, Region, as_array, contains, size_of
+from fxpipe.lazy.slicing.labelled import Chosen, LabelledSlicer, in_signature_order, include
 from fxpipe.lazy.slicing.pieces import Run, aten_of, changing, replaced, with_arguments
 from fxpipe.lazy.slicing.slicer import Documents, Regions, SlicedCall
 from fxpipe.lazy.slicing.visibility import Visibility
@@ -26,23 +25,26 @@ _QUERIES = "queries"
 
 
 class VisibleKeysSlicer(LabelledSlicer):
-    """For a call whose output has an axis of queries and then one more, and that reads `KEYS`."""
+    """For a call that works across the axis labelled `KEYS`, and to which hidden keys add nothing.
+
+    Its output has the axes of the queries, and at most one more.
+    """
 
     def __init__(self, signature: Signature, axis_map: AxisMap, visible: Visibility | None) -> None:
         super().__init__(signature, axis_map)
-        self.visible = visible and visible.broadcast_to(signature.outputs[0].shape[:-1])
+        rank = max(len(signature.outputs[0].shape) - 1, len(visible.shape) if visible else 0)
+        self.visible = visible and visible.broadcast_to(signature.outputs[0].shape[:rank])
 
     def choose(self, wanted: Regions) -> Chosen:
         chosen = super().choose(wanted)
         if self.visible and KEYS in self.lengths:
-            keys = self.visible.keys(self.queries(chosen))
-            (chosen[KEYS],) = union((keys,), (chosen.get(KEYS, keys),)) or ()
+            include(chosen, KEYS, self.visible.keys(self.queries(chosen)))
         return chosen
 
     def queries(self, chosen: Chosen) -> Region:
-        """The output's region along all axes but the last."""
-        axes = zip(self.axis_map.outputs[0], self.signature.outputs[0].shape, strict=True)
-        return tuple(chosen.get(label, range(length)) for label, length in axes)[:-1]
+        assert self.visible is not None
+        axes = zip(self.axis_map.outputs[0], self.visible.shape, strict=False)
+        return tuple(chosen.get(label, range(length)) for label, length in axes)
 
     def image(self, owned: Regions) -> Regions | None:
         """The keys may be divided too, if the queries see only those that go with them."""
@@ -73,12 +75,13 @@ class VisibleKeysSlicer(LabelledSlicer):
 
 
 class RowSlicer(VisibleKeysSlicer):
-    """For the softmax or the maximum of each query's scores."""
+    """For the softmax of each query's scores, or for a reduction such as their maximum."""
 
     def __init__(self, signature: Signature, visible: Visibility) -> None:
         shape = signature.inputs[0].shape
         scores = (*range(len(shape) - 1), KEYS)
-        result = scores if signature.outputs[0].shape == shape else (*scores[:-1], None)
+        output = signature.outputs[0].shape
+        result = scores if output == shape else (*scores[:-1], None)[: len(output)]
         super().__init__(signature, AxisMap((scores,), (result,) * len(signature.outputs)), visible)
 
     def slice_nonempty(self, wanted: Regions) -> SlicedCall:
@@ -111,12 +114,10 @@ class AttentionSlicer(VisibleKeysSlicer):
         output = (*right_aligned(len(call.outputs[0].shape) - 2), _QUERIES, None)
         # Grouped heads have several lengths under one label, so they stay whole.
         axis_map = AxisMap(tuple(labels[tensor.id] for tensor in call.inputs), (output,))
-        axis_map = axis_map.with_broadcasting(call)
-        in_order = dict(zip((tensor.id for tensor in call.inputs), axis_map.inputs, strict=True))
-        inputs = tuple(labels for _, labels in sorted(in_order.items()))
+        axis_map = in_signature_order(axis_map.with_broadcasting(call), call)
         self._is_causal = call.arguments["is_causal"]
         visible = None if self._is_causal else visible
-        super().__init__(signature, replace(axis_map, inputs=inputs), visible)
+        super().__init__(signature, axis_map, visible)
         self._mask = call.arguments["attn_mask"]
         self._has_only_mask = has_only_mask
 

@@ -90,5 +90,5 @@ def _read(key: SameMemory) -> HostArray:
         if tensor.shape[axis] > 1:
             first = tensor.narrow(axis, 0, 1)
             tensor = first if torch.equal(tensor, first.expand_as(tensor)) else tensor
-    is_mask = tensor.dtype in (torch.bool, torch.uint8)
-    return HostArray(np.array(tensor.cpu().numpy(), dtype=bool if is_mask else np.int64))
+    dtype = bool if tensor.dtype == torch.bool else np.int64
+    return HostArray(np.array(tensor.cpu().numpy(), dtype=dtype))

@@ -26,7 +26,6 @@ from fxpipe.lazy.slicing.slicer import SlicedCall, Slicer
 Indices = Mapping[
     int, np.ndarray
 ]  # by their places among the inputs, as `constants.read` gives them
-INDEX_ARGUMENTS = "index", "indices", "mask"
 _MOST_PLACES = 2**24  # a larger table would cost more than it saves
 
 # Each takes the slicer that knows no values, and the values of all indices.
@@ -177,7 +176,7 @@ class _AdvancedIndex:
 
 @LOOKUPS.register("index _unsafe_index index_put _unsafe_index_put")
 def _advanced(plain: Slicer, indices: Indices) -> Slicer | None:
-    if any(index.dtype == bool for index in indices.values()):
+    if _has_masks(plain.signature):
         return None
     layout = _AdvancedIndex(plain.signature)
     given, base = layout.call.arguments, _moved(layout.base, list(layout.indices))
@@ -241,8 +240,7 @@ def _counted(like: Tensor) -> Tensor:
 def advanced_index_slicer(signature: Signature, indices: Indices) -> Slicer:
     """`indices` has the values of those that are constants."""
     call = aten_of(signature)
-    tensors = [index for index in call.arguments["indices"] if index]
-    if any(index.dtype in (torch.bool, torch.uint8) for index in tensors):
+    if _has_masks(signature):
         return _masked_write_slicer(signature)
     lengths = call.inputs[0].shape
     counting: dict[int, int] = {}  # by the axis of the result that each counts along
@@ -252,6 +250,11 @@ def advanced_index_slicer(signature: Signature, indices: Indices) -> Slicer:
         if np.array_equal(_values(index, indices).ravel(), np.arange(lengths[axis])):
             counting[int(np.argmax(index.shape)) - len(index.shape)] = index.id
     return AdvancedIndexSlicer(signature, list(counting.values()))
+
+
+def _has_masks(signature: Signature) -> bool:
+    indices = filter(None, aten_of(signature).arguments["indices"])
+    return any(index.dtype in (torch.bool, torch.uint8) for index in indices)
 
 
 def _masked_write_slicer(signature: Signature) -> Slicer:

@@ -11,15 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxpipe.ir.axis_rules.axis_map import AxisMap, AxisRule, Label, Labels, Reduction
-from fxpipe.ir.graph import TensorMeta
+from fxpipe.ir.axis_rules.axis_map import AxisMap, Label, Labels, Reduction
+from fxpipe.ir.graph import AtenCall, TensorMeta
 from fxpipe.lazy.graph import Signature
 from fxpipe.lazy.regions import Positions, Region, shape_of, size_of, union
 from fxpipe.lazy.slicing.pieces import (
     PartSlicer,
     Run,
     aten_of,
-    changing,
     filled,
     no_part,
     with_arguments,
@@ -79,8 +78,7 @@ class LabelledSlicer(PartSlicer):
                 continue
             for label, positions in zip(labels, region, strict=True):
                 if label in self._kept:
-                    both = union((chosen.get(label, positions),), (positions,))
-                    (chosen[label],) = both or ()
+                    include(chosen, label, positions)
         return chosen
 
     def restricted(self, chosen: Chosen) -> SlicedCall:
@@ -159,18 +157,25 @@ class LabelledSlicer(PartSlicer):
         return scaled
 
 
+class DenseSlicer(LabelledSlicer):
+    """For a kernel that takes only contiguous tensors."""
+
+    def run_for(self, inputs: Sequence[Region], outputs: Sequence[Region]) -> Run:
+        signature = self.signature
+        if "N" in aten_of(signature).arguments:  # the size of the batch
+            signature = with_arguments(signature, N=len(inputs[0][0]))
+        return lambda pieces, device: signature.run([p.contiguous() for p in pieces], device)
+
+
 class SizedSlicer(LabelledSlicer):
-    """For an operator that is told a size along a labelled axis."""
+    """For an operator that is told the size of its output."""
 
     sets_sizes = True
 
     def run_for(self, inputs: Sequence[Region], outputs: Sequence[Region]) -> Run:
-        call, shape = aten_of(self.signature), shape_of(outputs[0])
-        if "N" in call.arguments:
-            sized = with_arguments(self.signature, N=shape[0])
-            return changing(sized.run, 0, Tensor.contiguous)
-        if "theta" in call.arguments:  # the size is that of the images which the grid is for
-            shape = (shape[0], *call.arguments["size"][1:])
+        given, shape = aten_of(self.signature).arguments, shape_of(outputs[0])
+        if "theta" in given:  # the size is that of the images which the grid is for
+            shape = (shape[0], *given["size"][1:])
         return with_arguments(self.signature, size=list(shape)).run
 
 
@@ -192,10 +197,13 @@ class TemplateSlicer(LabelledSlicer):
         return SlicedCall((None, *inputs[1:]), outputs, run)
 
 
-def axis_map_of(signature: Signature, rule: AxisRule) -> AxisMap:
-    """A rule's labels for a call, with the inputs in the order of the signature."""
-    call = aten_of(signature)
-    axis_map = rule.axis_map(call)
+def include(chosen: Chosen, label: Any, positions: Positions) -> None:
+    """Adds to the positions that have been chosen so far."""
+    (chosen[label],) = union((chosen.get(label, positions),), (positions,)) or ()
+
+
+def in_signature_order(axis_map: AxisMap, call: AtenCall) -> AxisMap:
+    """A map for the inputs in the order of the operator's schema, as the axis rules give it."""
     labels = {tensor.id: own for tensor, own in zip(call.inputs, axis_map.inputs, strict=True)}
     return replace(axis_map, inputs=tuple(labels[index] for index in range(len(labels))))
 

@@ -15,10 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fxpipe.lazy.graph import Signature
 from fxpipe.lazy.regions import Region, as_array, positions_of, shape_of, size_of
+from fxpipe.lazy.slicing.constants import HostArray
 from fxpipe.lazy.slicing.pieces import (
     Index,
     PartSlicer,
+    aten_of,
     closure,
     compact,
     filled,
@@ -27,6 +30,7 @@ from fxpipe.lazy.slicing.pieces import (
     on_device,
     only,
     pick,
+    with_arguments,
 )
 from fxpipe.lazy.slicing.reshapes import reshaping, same_elements
 from fxpipe.lazy.slicing.slicer import Regions, SlicedCall, Slicer
@@ -193,6 +197,43 @@ class ScatterSlicer(PartSlicer):
         table = np.full(base.moving_shape, -1)
         table.reshape(-1)[self._writes] = self._reads
         return base.following(source, _without_gaps(table).ravel(), region)
+
+
+class BagSlicer(PartSlicer):
+    """For `embedding_bag`, whose constant `offsets` say which indices each of its rows combines.
+
+    Its other outputs serve only its backward pass, and are left out unless they are wanted.
+    """
+
+    def __init__(self, signature: Signature, offsets: HostArray) -> None:
+        super().__init__(signature)
+        self._given = given = aten_of(signature).arguments
+        ends = np.append(
+            np.broadcast_to(offsets.array, given["offsets"].shape), given["indices"].shape
+        )
+        self._lengths = np.diff(ends[: signature.outputs[0].shape[0] + 1])
+
+    def slice_nonempty(self, wanted: Regions) -> SlicedCall:
+        given, everything = self._given, Slicer.slice(self, wanted)
+        if wanted[0] is None or any(region is not None for region in wanted[1:]):
+            return everything
+        bags = as_array(wanted[0][0])
+        bag_of_index = np.repeat(np.arange(len(self._lengths)), self._lengths)
+        own = positions_of(np.flatnonzero(np.isin(bag_of_index, bags)))
+        offsets = np.append(0, self._lengths[bags].cumsum())
+        inputs = list(everything.inputs)
+        inputs[given["offsets"].id] = None
+        for tensor in filter(None, (given["indices"], given["per_sample_weights"])):
+            inputs[tensor.id] = (own,)
+        combine = with_arguments(self.signature, include_last_offset=True).run
+
+        def run(pieces: Sequence[Any], device: torch.device) -> list[Tensor | None]:
+            dense = [piece if piece is None else piece.contiguous() for piece in pieces]
+            dense[given["offsets"].id] = on_device(offsets, device).to(given["indices"].dtype)
+            return [combine(dense, device)[0], *(None for _ in wanted[1:])]
+
+        output = wanted[0][0], range(self.signature.outputs[0].shape[1])
+        return SlicedCall(tuple(inputs), only(len(wanted), {0: output}), run)
 
 
 def _write(flat: Tensor, axis: int, places: Index, values: Tensor, alpha: Any) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from fxpipe.ir.axis_rules.axis_map import AxisMap, Labels, Reduction
 from fxpipe.lazy.graph import Signature
 from fxpipe.lazy.regions import Region, as_array, embed, positions_of, size_of, whole
+from fxpipe.lazy.slicing.constants import HostArray
 from fxpipe.lazy.slicing.labelled import LabelledSlicer
 from fxpipe.lazy.slicing.pieces import (
     Run,
@@ -33,11 +34,11 @@ _NO_REDUCTION, _MEAN, _SUM = range(3)  # the values of ATen's `reduction` argume
 class ClassLossSlicer(LabelledSlicer):
     """For `cross_entropy_loss` and the `nll_loss` kernels, which also give the targets' weight."""
 
-    def __init__(self, signature: Signature, target: np.ndarray) -> None:
+    def __init__(self, signature: Signature, target: HostArray) -> None:
         given = aten_of(signature).arguments
         self._logits, self._target, self._weight = given["self"], given["target"], given["weight"]
         self._reduction = given["reduction"]
-        self._classes = np.broadcast_to(target, self._target.shape)
+        self._classes = np.broadcast_to(target.array, self._target.shape)
         self._is_scored = self._classes != given["ignore_index"]
         self._axes = axes = tuple(range(len(self._target.shape)))
         labels = {self._logits.id: (0, None, *axes[1:]), self._target.id: axes}
@@ -73,9 +74,9 @@ class ClassLossSlicer(LabelledSlicer):
             return None
         if (chosen := self.owned_loops(owned, set(self._axes))) is None:
             return None
-        if self._weight and owned[self._logits.id] is None and owned[self._target.id] is None:
-            return None
-        return self._term(tuple(chosen.get(axis, range(0)) for axis in self._axes))
+        is_empty = not all(map(len, chosen.values()))
+        everything = whole(0 if is_empty else length for length in self._target.shape)
+        return self._term(tuple(map(chosen.get, self._axes, everything)))
 
     def _term(self, region: Region) -> SlicedCall:
         """What these targets add to the loss, and to their total weight."""
@@ -121,9 +122,9 @@ class ClassLossSlicer(LabelledSlicer):
 class CtcLossSlicer(LabelledSlicer):
     """For `ctc_loss`, whose targets may be joined in one vector, and whose lengths may be lists."""
 
-    def __init__(self, signature: Signature, target_lengths: np.ndarray) -> None:
+    def __init__(self, signature: Signature, target_lengths: HostArray) -> None:
         self._given = given = aten_of(signature).arguments
-        self._lengths = np.broadcast_to(target_lengths, given["log_probs"].shape[1:2])
+        self._lengths = np.broadcast_to(target_lengths.array, given["log_probs"].shape[1:2])
         labels: dict[int, Labels] = {
             given["log_probs"].id: (None, "row", None),
             given["targets"].id: ("row", None)[-len(given["targets"].shape) :],

@@ -76,10 +76,12 @@ class SelectionSlicer(PartSlicer):
         if self._is_plain(wanted, held):
             return SlicedCall(inputs, wanted, self.signature.run)
 
+        regions = [each.needed for each in selected if each and each.needed]
+
         def run(pieces: Sequence[Any], device: torch.device) -> list[Tensor | None]:
-            piece = pieces[0][(None,) * self._added] if held and self._added else pieces[0]
+            parts = iter(self._parts(pieces[0], held, regions) if held else ())
             return [
-                each and each.convert(each.needed and take(piece, held, each.needed), device)
+                each and each.convert(next(parts) if each.needed else None, device)
                 for each in selected
             ]
 
@@ -100,6 +102,18 @@ class SelectionSlicer(PartSlicer):
             else:
                 outputs.append(region[: self._dropped] + region[self._dropped + 1 :])
         return tuple(outputs)
+
+    def _parts(self, piece: Tensor, held: Region, regions: Sequence[Region]) -> Sequence[Tensor]:
+        """The pieces that the outputs read. Several of them follow one another along one axis."""
+        if len(regions) == 1:
+            return [piece[(None,) * self._added] if self._added else piece]
+        (axis,) = self._sources[0]
+        # The backward pass of one `split` is one `cat`, while each `narrow` would fill in zeros.
+        parts = piece.split([len(region[axis]) for region in regions], axis)
+        return [
+            take(part, replaced(held, axis, region[axis]), region)
+            for part, region in zip(parts, regions, strict=True)
+        ]
 
     def _is_plain(self, wanted: Regions, held: Region | None) -> bool:
         """Whether the call itself does the work, since it is not sliced along a moving axis."""

@@ -1,52 +1,19 @@
-"""Which keys each query of an attention sees, as far as constant masks decide it.
-
-A finite penalty hides a key only if no score can outweigh it. Products of queries and keys cannot.
-But a learnt bias may be -inf for all other keys, so beside one only a penalty of -inf counts.
-"""
+"""`Visibility`: which keys each query of an attention sees, as a summary of its mask."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fxpipe.ir.graph import AtenCall, leaves_of
-from fxpipe.lazy.graph import Signature, Value
 from fxpipe.lazy.regions import Positions, Region, as_array, positions_of
-from fxpipe.lazy.slicing.constants import HostArray, SameMemory, once, unexpanded
+from fxpipe.lazy.slicing.constants import HostArray, unexpanded
 from fxpipe.lazy.slicing.slicer import Documents
-from fxpipe.passes.unpad.masks import hiding_gap
 
-# Operators, as `AtenCall.name` has them
-_RESHAPES = {"reshape", "view", "unsafe_view", "squeeze", "unsqueeze"}
-_COPIES = {"clone", "alias", "detach", "to_copy"}
-_VIEWS = _RESHAPES | {"expand", "permute", "transpose", "t", "slice", "select"}
-# Whatever these read, their results hide no key.
-_SCORES = {"matmul", "bmm", "mm", "linear", "addmm", "convolution", "tanh", "sigmoid"}
-# These take scores to scores, and do to a mask among them what they would do to the mask alone.
-_POINTWISE = _COPIES | {
-    *("add", "sub", "mul", "div", "neg", "masked_fill", "where", "maximum", "minimum", "clamp"),
-    *("clamp_min", "clamp_max"),
-}
-_MOVES = {
-    "embedding",
-    "index",
-    "index_select",
-    "gather",
-    "cat",
-    "constant_pad_nd",
-    "repeat",
-    "flip",
-}
-_DEEPEST = 12  # calls between the scores and their softmax
-_LARGE = 1e9  # a factor that may turn scores into a mask
 _CHUNK = 2**24  # elements of a mask that are examined at once
-_MOST_ELEMENTS = 2**28  # of a mask that is put together from smaller ones
+_BLOCK = 128  # keys that are counted in one byte
 
 
 @dataclass(frozen=True)
@@ -109,202 +76,61 @@ class Visibility:
         return Documents(row_axis, len(leading), offsets * (rows // len(offsets)))
 
 
-def visibility_of_scores(value: Value) -> Visibility | None:
-    """For a mask, or for scores to which masks have been applied."""
-    shape = value.meta.shape
-    if len(shape) < 2 or shape[-1] < 2 or 0 in shape:
+def summarise(mask: Tensor, shape: tuple[int, ...], gap: float = 0) -> Visibility | None:
+    """For a mask that broadcasts to scores of this shape. None if it treats all keys alike.
+
+    A boolean mask is true for the visible keys. An additive one hides those that lie `gap` or more
+    below their query's highest. It is examined on its own device, with one wait for that.
+    """
+    mask = unexpanded(mask)
+    if mask.shape[-1] == 1:
         return None
-    call, inputs = _origin(value)
-    if call is not None and _keeps_rows_of_scores(call):
-        inner = visibility_of_scores(inputs[0])
-        return inner and inner.reshaped(shape[:-1])
-    if call is not None and call.name == "cat" and call.arguments["dim"] in (-1, len(shape) - 1):
-        inner = visibility_of_scores(inputs[0])  # the others are attention sinks
-        if inner is not None and not inner.shared:
-            return replace(inner, shared=range(inputs[0].meta.shape[-1], shape[-1]))
-    if call is not None and call.name == "sub" and _is_maximum_of(inputs[-1], inputs[0]):
-        return visibility_of_scores(inputs[0])
-    mask = _mask_in(value, _DEEPEST)
-    return None if isinstance(mask, _Scores) else once(_visibility, mask, shape, value.meta.dtype)
-
-
-def visibility_of_weights(value: Value) -> Visibility | None:
-    """For the result of a softmax, and for what keeps its zeros."""
-    shape = value.meta.shape
-    for _ in range(_DEEPEST):
-        call, inputs = _origin(value)
-        if call is None or not inputs:
-            return None
-        source, result = inputs[0].meta.shape, value.meta.shape
-        if is_row_softmax(call) and result[-1:] == shape[-1:]:
-            inner = visibility_of_scores(inputs[0])
-            return inner and inner.reshaped(shape[:-1])
-        if call.name == "slice" and source[-1] > result[-1] == shape[-1]:
-            is_prefix = not call.arguments["start"] and call.arguments["step"] == 1
-            inner = visibility_of_weights(inputs[0]) if is_prefix else None
-            if inner is None or inner.shared != range(result[-1], source[-1]):
-                return None
-            return replace(inner, shared=range(0)).reshaped(shape[:-1])  # it drops the sinks
-        if not (_keeps_order(call) or (source == result and _keeps_zeros(call, value.index))):
-            return None
-        value = inputs[0]
-    return None
-
-
-def _origin(value: Value) -> tuple[AtenCall | None, Sequence[Value]]:
-    """The operator that computes a value, and its inputs in the order of its schema."""
-    if value.call is None or (call := value.call.signature.aten) is None:
-        return None, ()
-    return call, [value.call.inputs[tensor.id] for tensor in call.inputs]
-
-
-def _keeps_order(call: AtenCall) -> bool:
-    """Whether a call gives its input's elements in the same order, perhaps rounded."""
-    if len(call.inputs) != 1 or not call.outputs[0].dtype.is_floating_point:
-        return False
-    source, result = call.inputs[0].shape, call.outputs[0].shape
-    if call.name in ("permute", "transpose") and source:
-        order = [axis for axis in call.axis_order if source[axis] != 1]
-        return order == sorted(order)
-    if call.name in ("expand", "slice"):
-        return math.prod(source) == math.prod(result)
-    is_reshape = call.name in _RESHAPES and call.inputs[0].dtype == call.outputs[0].dtype
-    return is_reshape or call.name in _COPIES
-
-
-def _keeps_rows_of_scores(call: AtenCall) -> bool:
-    if not _keeps_order(call) or not call.inputs[0].dtype.is_floating_point:
-        return False
-    return call.inputs[0].shape[-1:] == call.outputs[0].shape[-1:]
-
-
-def _keeps_zeros(call: AtenCall, output: int) -> bool:
-    if call.name == "masked_fill":
-        return call.arguments["value"] == 0
-    return output == 0 and call.name in ("dropout", "native_dropout", "mul")
-
-
-def _is_maximum_of(value: Value, scores: Value) -> bool:
-    call, inputs = _origin(value)
-    return call is not None and is_row_maximum(call) and value.index == 0 and inputs[0] is scores
-
-
-def is_row_softmax(call: AtenCall) -> bool:
-    return call.name in ("softmax", "safe_softmax") and _is_along_rows(call)
-
-
-def is_row_maximum(call: AtenCall) -> bool:
-    return call.name in ("max", "amax") and _is_along_rows(call) and call.arguments["keepdim"]
-
-
-def _is_along_rows(call: AtenCall) -> bool:
-    return call.named_axes in ([-1], [len(call.inputs[0].shape) - 1])
-
-
-# The mask among some scores is what the same calls would give if all scores were zero.
-
-
-@dataclass(frozen=True)
-class _Scores:
-    """A value in which no mask is known. Unless it is `bounded`, it may have one all the same."""
-
-    rank: int
-    dtype: torch.dtype
-    bounded: bool
-
-
-class _Applied(NamedTuple):
-    signature: Signature
-    inputs: tuple[Any, ...]
-
-
-_Mask = SameMemory | _Scores | _Applied
-
-
-def _mask_in(value: Value, depth: int) -> _Mask:
-    if value.constant is not None:
-        return SameMemory(value.constant)
-    unknown = _Scores(len(value.meta.shape), value.meta.dtype, bounded=False)
-    call, inputs = _origin(value)
-    if value.call is None or call is None or not value.meta.dtype.is_floating_point or not depth:
-        return unknown
-    if call.name in _SCORES or (call.name == "baddbmm" and call.arguments["beta"] == 0):
-        return replace(unknown, bounded=True)
-    if call.name == "baddbmm" and call.arguments["beta"] == 1:
-        return _mask_in(inputs[0], depth - 1) if len(inputs[0].meta.shape) == 3 else unknown
-    if call.name not in _POINTWISE and call.name not in _VIEWS and call.name not in _MOVES:
-        return unknown
-    is_move = call.name in _MOVES
-    data = [each for each in value.call.inputs if each.meta.dtype.is_floating_point or not is_move]
-    masks = [_mask_in(each, depth - 1) for each in data]
-    scores = [mask for mask in masks if isinstance(mask, _Scores)]
-    if any(not mask.dtype.is_floating_point for mask in scores):  # as a condition is
-        return unknown
-    if call.name == "div" and len(masks) > 1 and not isinstance(masks[1], SameMemory):
-        return unknown
-    if len(scores) == len(masks):
-        is_small = all(abs(number) < _LARGE for number in leaves_of(call.arguments, float))
-        return replace(unknown, bounded=is_small and all(mask.bounded for mask in scores))
-    is_product = call.name == "mul" and not any(isinstance(mask, SameMemory) for mask in masks)
-    if is_move or (is_product and len(masks) > 1):
-        return unknown
-    return _Applied(value.call.signature, tuple(masks))
-
-
-def _visibility(mask: _Mask, shape: tuple[int, ...], dtype: torch.dtype) -> Visibility | None:
-    constants = [key.tensor for key in leaves_of(mask, SameMemory)]
-    is_bounded = all(scores.bounded for scores in leaves_of(mask, _Scores))
-    gap = hiding_gap(dtype) if is_bounded else math.inf
-    tensor = _evaluate(mask, max(constants, key=Tensor.numel).device)
-    if tensor is None or tensor.shape[-1] == 1:
-        return None
-    tensor = unexpanded(tensor)
-    rows = tensor.expand(*tensor.shape[:-1], shape[-1]).flatten(0, -2)
-    chunks = rows.split(max(_CHUNK // shape[-1], 1))
-    table = torch.cat([_summary(chunk, gap) for chunk in chunks], dim=1).cpu().numpy()
-    table = table.reshape(4, *tensor.shape[:-1])
+    chunks = mask.flatten(0, -2).split(max(_CHUNK // shape[-1], 1))
+    table = torch.cat([_table(chunk, gap) for chunk in chunks], dim=1).cpu().numpy()
+    table = table.reshape(4, *mask.shape[:-1])
     own_key = np.arange(table.shape[-1]).clip(max=shape[-1] - 1)
-    table[:2] = np.where(table[1] > table[0], table[:2], own_key)  # an empty span in its document
+    table[:2] = np.where(table[1] > table[0], table[:2], own_key)  # an empty span, in its document
     return Visibility(shape[:-1], HostArray(_collapsed(table)))
 
 
-def _evaluate(mask: _Mask, device: torch.device) -> Tensor | None:
-    """The mask, with size 1 along the axes that it is broadcast along. None if it is too large."""
-    if isinstance(mask, SameMemory):
-        return unexpanded(mask.tensor).to(device)
-    if isinstance(mask, _Scores):
-        return torch.zeros((1,) * mask.rank, dtype=mask.dtype, device=device)
-    call, tensors = mask.signature.aten, [_evaluate(each, device) for each in mask.inputs]
-    known = [tensor for tensor in tensors if tensor is not None]
-    if call is None or len(known) < len(tensors):
-        return None
-    if call.name in _VIEWS:
-        size = math.prod(call.inputs[0].shape)
-        if call.name in _RESHAPES and size > _MOST_ELEMENTS:  # it may have to copy
-            return None
-        known = [known[0].expand(call.inputs[0].shape)]
-    else:
-        size = math.prod(torch.broadcast_shapes(*(tensor.shape for tensor in known)))
-        if size > max(_MOST_ELEMENTS, *map(Tensor.numel, known)):
-            return None
-    return unexpanded(mask.signature.run(known, device)[0])
-
-
-def _summary(rows: Tensor, gap: float) -> Tensor:
+def _table(rows: Tensor, gap: float) -> Tensor:
     """The table of a `Visibility`, for a matrix that has each query's mask."""
     if rows.dtype == torch.bool:
-        visible = untouched = rows
-        is_blind = ~rows.any(1)
+        start, stop, count = _extent(rows)
+        is_blind = count == 0
     else:
-        rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
-        highest = rows.amax(1, keepdim=True)
-        visible = ~((rows == -math.inf) | (highest - rows >= gap))
-        untouched, is_blind = rows == 0, highest[:, 0] <= -gap
-    sees, length = visible.any(1), rows.shape[1]
-    start = visible.to(torch.uint8).argmax(1)
-    stop = torch.where(sees, length - visible.flip(1).to(torch.uint8).argmax(1), start)
-    is_plain = sees & ((visible & untouched).sum(1) == stop - start)
+        highest = rows.amax(1).to(torch.promote_types(rows.dtype, torch.float32))
+        is_hidden = rows <= (highest - gap).to(rows.dtype)[:, None]
+        start, stop, _ = _extent(is_hidden.logical_not_())
+        count = _block_counts(rows == 0).sum(1) * (highest == 0)
+        is_blind = highest <= -gap
+    is_plain = (count > 0) & (count == stop - start)
     return torch.stack([start, stop, is_plain.long(), is_blind.long()])
+
+
+def _extent(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Where each row's true entries start and stop, and their number.
+
+    `argmax` and wide sums are slow, so they see only the blocks' counts, and one block at each end.
+    """
+    counts = _block_counts(rows)
+    has_any, within = counts.clamp(max=1), torch.arange(_BLOCK, device=rows.device)
+
+    def first_true(block: Tensor, order: Tensor) -> Tensor:
+        keys = (block * _BLOCK + order).clamp(max=rows.shape[1] - 1)
+        return keys.gather(1, rows.gather(1, keys).view(torch.uint8).argmax(1, keepdim=True))[:, 0]
+
+    start = first_true(has_any.argmax(1, keepdim=True), within)
+    last_block = counts.shape[1] - 1 - has_any.flip(1).argmax(1, keepdim=True)
+    stop, count = first_true(last_block, within.flip(0)) + 1, counts.sum(1)
+    return start, torch.where(count > 0, stop, start), count
+
+
+def _block_counts(rows: Tensor) -> Tensor:
+    blocks = rows.shape[1] // _BLOCK
+    full, rest = rows.view(torch.uint8).tensor_split([blocks * _BLOCK], dim=1)
+    parts = full.unflatten(1, (blocks, _BLOCK)), rest[:, None]
+    return torch.cat([part.sum(2, dtype=torch.uint8) for part in parts], dim=1)
 
 
 def _collapsed(table: np.ndarray) -> np.ndarray:

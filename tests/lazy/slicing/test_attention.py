@@ -10,6 +10,8 @@ import torch
 from fxpipe.lazy.graph import calls_for
 from fxpipe.lazy.regions import contains, take, union, whole
 from fxpipe.lazy.slicing.table import slicer_for
+from fxpipe.lazy.slicing.visibility import summarise
+from fxpipe.passes.unpad.masks import hiding_gap
 from tests.lazy.slicing.checks import (
     activation,
     assert_same,
@@ -123,6 +125,17 @@ def with_sinks(scores):
     return record(aten.slice.Tensor, softmax(record(aten.sub.Tensor, joined, highest)), -1, 0, -1)
 
 
+def by_hand(scores):
+    highest = record(aten.detach.default, record(aten.amax.default, scores, [-1], True))
+    weights = record(aten.exp.default, record(aten.sub.Tensor, scores, highest))
+    return record(aten.div.Tensor, weights, record(aten.sum.dim_IntList, weights, [-1], True))
+
+
+def gated(scores):
+    gate = record(aten.sigmoid.default, record(aten.logsumexp.default, scores, [-1]))
+    return record(aten.mul.Tensor, softmax(scores), record(aten.unsqueeze.default, gate, -1))
+
+
 def reshape(*shape):
     return lambda value: record(aten.reshape.default, value, list(shape))
 
@@ -141,6 +154,10 @@ FORMS = {
     "two masks": [add(additive(SAME)), add(additive(torch.ones(8, 8).tril().bool())), softmax],
     "merged heads": [add(additive(CAUSAL)), reshape(4, 8, 8), softmax, reshape(2, 2, 8, 8)],
     "any bias": [add(unknown(torch.randn(8, 8))), add(additive(CAUSAL, -math.inf)), softmax],
+    "by hand": [add(additive(CAUSAL)), by_hand],
+    "gated": [add(additive(CAUSAL)), gated],
+    "decayed": [lambda s: record(aten.mul.Tensor, s, CAUSAL * torch.linspace(1, 2, 8))],
+    "zeroed": [lambda s: record(aten.masked_fill.Scalar, s, ~CAUSAL, 0)],
     "sinks": [add(additive(CAUSAL)), with_sinks],
 }
 WITHOUT_DOCUMENTS = {
@@ -210,3 +227,23 @@ def test_trailing_padding_stays_with_the_last_document():
     inputs = [x(1, 2, 8, 4) for _ in range(3)]
     (offsets,) = slicer_for(record(attend, *inputs, mask).call).documents().offsets
     assert np.array_equal(offsets, [0, 5, 8])
+
+
+def test_a_constant_matrix_reads_only_what_it_picks():
+    call = record(aten.mm.default, SAME[0, 0].double(), x(8, 4)).call
+    assert check_slice(call, (SECOND[2:],)).inputs[1] == SECOND[2:]
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("length", [5, 128, 300])
+def test_the_summary_of_a_mask_has_each_querys_span(length, dtype, device):
+    keys = torch.arange(length)
+    start = torch.randint(length, (40, 1))
+    stop = (start + torch.randint(1, length, (40, 1))).clamp(max=length)
+    start[0], stop[0] = 0, length
+    has_hole = (stop - start > 2) & (torch.arange(40)[:, None] % 2 == 1)
+    mask = (keys >= start) & (keys < stop) & ~(has_hole & (keys == start + 1))
+    if dtype != torch.bool:
+        mask = torch.zeros(mask.shape, dtype=dtype).masked_fill(~mask, torch.finfo(dtype).min)
+    found = summarise(mask.to(device), (40, length), hiding_gap(dtype)).table.array
+    assert found[:3].tolist() == torch.cat([start, stop, ~has_hole], 1).T.tolist()

@@ -61,6 +61,10 @@ def test_ignored_targets_need_no_logits():
     assert term.run(term.inputs, "cpu") == [0]
 
 
+def test_targets_may_be_bytes():
+    check(record(cross_entropy, activation(4, 3), torch.tensor([2, 0, 1, 2]).byte(), None, MEAN, 2))
+
+
 def test_a_mean_over_unknown_targets_has_no_terms():
     for reduction in (MEAN, SUM):
         target = unknown(torch.tensor([-100, 0, 1, 2, -100]))

@@ -151,3 +151,20 @@ def test_an_index_out_of_range_is_still_an_error():
     index[1] = 3
     with pytest.raises(IndexError):
         check_slice(call, ((range(1, 2), range(2)),))
+
+
+@pytest.mark.parametrize("mode", range(3), ids=["sum", "mean", "max"])
+@pytest.mark.parametrize("has_last_offset", [False, True])
+def test_bags_need_only_their_own_indices(mode, has_last_offset):
+    offsets = torch.tensor([0, 2, 2, 5, 7][: 4 + has_last_offset])
+    weights = activation(7) if mode == 0 else None
+    inputs = activation(6, 3), torch.randint(6, (7,)), offsets
+    call = call_of(
+        record(aten._embedding_bag.default, *inputs, False, mode, False, weights, has_last_offset)
+    )
+    for bags, indices in [
+        (range(1, 3), range(2, 5)),
+        (range(1, 2), range(0)),
+        (range(4), range(7)),
+    ]:
+        assert check_slice(call, ((bags, range(3)), None, None, None)).inputs[1] == (indices,)
