@@ -70,7 +70,10 @@ def _workload(kind: str, class_name: str, recipe: Recipe) -> Workload:
 
 
 def _backbone(default: transformers.PreTrainedConfig, recipe: Recipe) -> Any:
-    """A plain vision transformer keeps its kind. Any feature pyramid becomes a small ResNet."""
+    """A vision transformer keeps its kind. A convolutional one becomes a small ResNet."""
+    if isinstance(default, transformers.SwinConfig):
+        sizes = {"embed_dim": 8, "depths": [1] * 4, "num_heads": [1] * 4, "window_size": 2}
+        return transformers.SwinConfig(**sizes, out_indices=[1, 2, 3, 4])
     if hasattr(default, "num_windows"):
         windows = 4 if default.num_windows == 16 else 2  # in all, or along each side
         return shrink(default, recipe, num_windows=windows, **_VISION_TRANSFORMER)

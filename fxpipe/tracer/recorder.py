@@ -123,6 +123,9 @@ class Recorder(TorchFunctionMode):
         self._inside_call = False  # what a canonical form calls is not on the tape
         self._regions: dict[object, int] = {}  # numbers the checkpointed calls
         self._reentrant_region: object | None = None
+        # The proxies that a reentrant checkpoint has made and not returned, by their `tape_index`.
+        # Torch makes them without gradients, and keeps the second ones that it makes to itself.
+        self._escaped: set[int] = set()
         # The caller's settings, which the model must leave as they are.
         self._interceptors = compat.interceptors()
         self._default_dtype = torch.get_default_dtype()
@@ -183,10 +186,15 @@ class Recorder(TorchFunctionMode):
             self.writer.add_event(CHECKPOINTS, (), self._module)
         outer = self._reentrant_region
         self._reentrant_region = outer or object()
+        first = self.writer.proxies
         try:
-            return run_checkpointed(*args)
+            result = run_checkpointed(*args)
         finally:
             self._reentrant_region = outer
+        returned = result if isinstance(result, tuple) else (result,)
+        indices = {item.tape_index for item in returned if type(item) is Proxy}
+        self._escaped |= set(range(first, self.writer.proxies)) - indices
+        return result
 
     def claims_fake(self, proxy: Tensor) -> bool:
         """The answer to code that asks whether a tensor is fake."""
@@ -402,6 +410,10 @@ class Recorder(TorchFunctionMode):
                 )
             if tensor.grad_fn is not None and not self._prober.state.holds(tensor):
                 raise Untraceable("calls compiled code")
+        if type(tensor) is Proxy and tensor.tape_index in self._escaped:
+            self._escaped.remove(tensor.tape_index)
+            if value(self.node_of(tensor)).requires_grad:
+                self.tracker.rebind(tensor, self.track(self.call(Tensor.detach, (tensor,), {})))
         return self.tracker.track(tensor)
 
     def node_of(self, tensor: Tensor) -> Node:

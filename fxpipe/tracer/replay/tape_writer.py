@@ -50,12 +50,12 @@ class TapeWriter:
         self._read_modes = mode_reader(device)
         self._dynamic_sites = dynamic_sites
         self._has_whole_batch = has_whole_batch
-        self._proxies = 0
+        self.proxies = 0  # that the model has been given
 
     def add_proxy(self, proxy: Proxy) -> TensorMeta:
         """Gives the next `tape_index` to a proxy that the model is about to get."""
-        proxy.tape_index = self._proxies
-        self._proxies += 1
+        proxy.tape_index = self.proxies
+        self.proxies += 1
         meta = self._meta(proxy)
         if depends_on_data(meta.shape):
             self.tape.data_dependent.add(proxy.tape_index)
@@ -69,7 +69,7 @@ class TapeWriter:
         signature = CallSignature(func, self._read_modes(), [], [])
         arguments = (*args, kwargs) if kwargs else args
         add_arguments(arguments, signature.kinds, signature.values, self.tape.objects)
-        call = TapedCall(signature, module, current_line(), self._proxies)
+        call = TapedCall(signature, module, current_line(), self.proxies)
         original_values = list(signature.values)
         positions = itertools.count()
 
@@ -106,7 +106,7 @@ class TapeWriter:
     def add_event(self, event: str, values: Iterable[Any], module: str) -> None:
         """Adds an event that has no result, such as `RETURNS`."""
         signature = event_signature(event, values, self.tape.objects)
-        self._append(TapedCall(signature, module, None, self._proxies))
+        self._append(TapedCall(signature, module, None, self.proxies))
 
     def _append(self, call: TapedCall) -> None:
         call.signature.values[:] = map(self._capture, call.signature.values)

@@ -1,4 +1,4 @@
-"""One trace serves batches of many shapes, and what a model is passed ends up as in eager mode."""
+"""What training scripts do: new shapes, checkpointing, and arguments that the model changes."""
 
 import pytest
 import torch
@@ -86,6 +86,24 @@ def test_an_opaque_module_inside_a_checkpointed_call(device, static_only):
         return checkpoint(lambda h: net.first(h.sin()), net.middle(x), use_reentrant=False)
 
     model = Net(CountsRows(WIDTH, WIDTH), body)
+    pipe, twin = split(model, device, 2, loss_fn=square, microbatches=2)
+    check_step(pipe, twin, noise(device, 6, WIDTH))
+    assert pipe.plan.microbatches == 2
+
+
+def test_what_escapes_a_reentrant_checkpoint_has_no_gradient(device, static_only):
+    def body(net, x):
+        shared = {}
+
+        def block(h):
+            shared["keys"] = net.first(h)
+            shared["result"] = shared["keys"].sin() + h
+            return shared["result"]
+
+        h = checkpoint(block, net.middle(x), use_reentrant=True)
+        return h * shared["keys"] + shared["result"]
+
+    model = Net(nn.Linear(WIDTH, WIDTH), body)
     pipe, twin = split(model, device, 2, loss_fn=square, microbatches=2)
     check_step(pipe, twin, noise(device, 6, WIDTH))
     assert pipe.plan.microbatches == 2
