@@ -20,6 +20,7 @@ _MODEL = (
 )
 _EXAMPLES = """examples:
   fxpipe plan HuggingFaceTB/SmolLM2-135M-Instruct --devices 8xH100 --batch 64 --seq 2048
+  fxpipe plan Qwen/Qwen2.5-VL-7B-Instruct --devices 4xH100 --images 2 --image-size 480x640
   fxpipe plan vit_base_patch16_224 --devices 4xA100 -o plan.json -o plan.html
   fxpipe verify my_model.py:build
   fxpipe export distilbert/distilgpt2 stages"""
@@ -95,7 +96,10 @@ def _add_model(parser: argparse.ArgumentParser, batch: str, seq: str, runs: bool
     add = parser.add_argument_group("the model and its batch").add_argument
     add("--batch", "--batch-size", type=_count(2**20), metavar="N", help=f"rows (default: {batch})")
     add("--seq", "--seq-len", type=_count(2**24), metavar="N", help=f"positions (default: {seq})")
-    add("--image-size", type=_count(2**14), metavar="N", help="pixels a side (default: its own)")
+    add("--images", type=_count(2**10), metavar="N", help="in each row of a vision-language model")
+    add(
+        "--image-size", type=_sides, metavar="HxW", help="such as 448 or 480x640 (default: its own)"
+    )
     add(
         "--input",
         type=_input,
@@ -203,6 +207,12 @@ def _count(most: int) -> Callable[[str], int]:
         return number
 
     return count
+
+
+def _sides(text: str) -> tuple[int, int]:
+    """Reads an image's height and width. One number is both."""
+    height, separator, width = text.lower().partition("x")
+    return _count(2**14)(height), _count(2**14)(width if separator else height)
 
 
 def _devices(text: str) -> int | str:

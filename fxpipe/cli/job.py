@@ -128,6 +128,7 @@ class CommandJob:
             precise=options.command == "verify",  # Half precision hides faults, and invents some.
             batch=options.batch and options.batch // self.replicas,
             seq=options.seq,
+            images=options.images or 0,
             image_size=options.image_size,
             inputs=options.input or (),
             settings=dict(options.set or ()),
@@ -135,6 +136,11 @@ class CommandJob:
         )
         torch.manual_seed(0)
         workload = by_name.load(options.model, spec)
+        if options.images and not workload.images:
+            raise ValueError(
+                "--images is for a transformers model that reads both text and images, without "
+                "--input. For a model of images alone, --batch counts them."
+            )
         workload.model.train(self.trains)
         if not self.trains:
             workload.loss_fn = None

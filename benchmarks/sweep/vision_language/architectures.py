@@ -19,7 +19,7 @@ from benchmarks.sweep.vision_language.settings import (
     Architecture,
     Settings,
 )
-from benchmarks.sweep.vision_language.tokenizer import IMAGE_TOKEN_ID
+from fxpipe.cli.models.image_text.tokenizer import IMAGE_TOKEN_ID
 
 CODES = 16  # in the codebook of a model that turns images into tokens
 FIRST_CODE = VOCABULARY - 2 * CODES

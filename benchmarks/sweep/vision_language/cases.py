@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import inspect
 import itertools
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -29,7 +28,6 @@ from benchmarks.sweep.language import MAX_WEIGHTS
 from benchmarks.sweep.vision_language.architectures import ARCHITECTURES
 from benchmarks.sweep.vision_language.processors import tiny_processor
 from benchmarks.sweep.vision_language.settings import CONFIG, Architecture
-from benchmarks.sweep.vision_language.tokenizer import WORDS, random_words
 from benchmarks.sweep.workload import (
     Batch,
     Unbuildable,
@@ -38,13 +36,12 @@ from benchmarks.sweep.workload import (
     first_that_trains,
     prepare,
 )
+from fxpipe.cli.models.image_text.processor import special_token_ids
+from fxpipe.cli.models.image_text.tokenizer import WORDS, random_words
 
 # The images in each row. The first batch has as many images as rows, but not one in each.
 COUNTS = ((1, 0, 2, 1), (2, 0, 0))
 SIZES = ((16, 16), (32, 16), (16, 24), (24, 32), (16, 32))  # taken in turn
-_TOKEN_FIELD = re.compile(
-    r"(?!pad|bos|eos|decoder_start)([a-z]\w*?)(_token_(id|index)|(?<!layer)_id)"
-)
 
 
 def vision_language_cases() -> dict[str, Callable[[], Workload]]:
@@ -93,12 +90,7 @@ def _token_ids(
 ) -> dict[str, Any]:
     """The processor's number for each special token that the configuration names."""
     tokenizer, ids = processor.tokenizer, {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    for name in vars(config):
-        if role := _TOKEN_FIELD.fullmatch(name):
-            token = f"{role[1]}_token"
-            text = getattr(processor, token, None) or getattr(tokenizer, token)
-            own = getattr(processor, f"{token}_id", None)
-            ids[name] = own or tokenizer.convert_tokens_to_ids(str(text))
+    ids |= special_token_ids(config, processor)
     return ids | tree_map(tokenizer.convert_tokens_to_ids, architecture.tokens)
 
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.sweep.vision_language.settings import Images, Prompts, Settings
-from benchmarks.sweep.vision_language.tokenizer import random_words
+from fxpipe.cli.models.image_text.tokenizer import random_words
 
 ACTIONS = (4, 32)  # a robot's steps, and the numbers in each
 

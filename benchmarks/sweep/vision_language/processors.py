@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-from unittest import mock
-
 import transformers
 from transformers import BaseImageProcessor, ProcessorMixin
 from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
@@ -12,27 +9,17 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
 from benchmarks.sweep.configs import like
 from benchmarks.sweep.vision_language.settings import AREAS, IMAGES, PATCH, SIDE, Architecture
-from benchmarks.sweep.vision_language.tokenizer import OpenTokenizer
-
-_TOKEN_COUNTS = ("image_seq_length", "image_seq_len", "num_image_tokens", "num_query_tokens")
+from fxpipe.cli.models.image_text.processor import TOKEN_COUNTS, assemble_processor
+from fxpipe.cli.models.image_text.tokenizer import OpenTokenizer
 
 
 def tiny_processor(kind: str, architecture: Architecture) -> ProcessorMixin:
     cls = getattr(transformers, architecture.processor_class or PROCESSOR_MAPPING_NAMES[kind])
     images = _image_processor(kind, architecture)
-    known = {
-        "image_processor": images,
-        "video_processor": images,  # some copy its settings, but it is given no video
-        "tokenizer": OpenTokenizer(architecture.tokens),
-        "qformer_tokenizer": OpenTokenizer({}),
-        "patch_size": PATCH,
-        "img_size": SIDE,
-        **dict.fromkeys(_TOKEN_COUNTS, architecture.image_tokens),
-    }
-    names = inspect.signature(cls).parameters
-    arguments = dict.fromkeys(cls.get_attributes()) | {n: known[n] for n in names if n in known}
-    with mock.patch.object(cls, "check_argument_for_proper_class"):
-        return cls(**arguments | architecture.processor)
+    known = {"patch_size": PATCH, "img_size": SIDE}
+    known |= dict.fromkeys(TOKEN_COUNTS, architecture.image_tokens)
+    tokenizer = OpenTokenizer(architecture.tokens)
+    return assemble_processor(cls, images, tokenizer, known, **architecture.processor)
 
 
 def _image_processor(kind: str, architecture: Architecture) -> BaseImageProcessor:

@@ -60,7 +60,7 @@ def load(name: str, spec: WorkloadSpec) -> Workload:
             notes.append(f"Weights that its files lack are random: {', '.join(missing):.200}.")
     else:
         model = spec.build(lambda: model_class._from_config(config, dtype=dtype or torch.float32))
-    workload = with_batch(model, "transformers", spec)
+    workload = with_batch(model, "transformers", spec, location)
     workload.notes += notes
     return workload
 

@@ -8,7 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxpipe.cli.models.workload import Workload, WorkloadSpec, any_loss, with_described_inputs
+from fxpipe.cli.models.workload import (
+    Workload,
+    WorkloadSpec,
+    any_loss,
+    require,
+    with_described_inputs,
+)
 
 TEXT_TASKS = (
     "SEQ_TO_SEQ_CAUSAL_LM",
@@ -23,8 +29,13 @@ _LONGEST = ("max_target_positions", "max_position_embeddings")
 _FEATURES = ("input_feat_per_channel", "feature_projection_input_dim", "num_mel_bins")
 
 
-def with_batch(model: Any, source: str, spec: WorkloadSpec) -> Workload:
-    """The model with the batch that its tokenizer or processor would make."""
+def with_batch(
+    model: Any, source: str, spec: WorkloadSpec, location: str | None = None
+) -> Workload:
+    """The model with the batch that its tokenizer or processor would make.
+
+    `location` is the folder or the hub name that it came from.
+    """
     if spec.inputs:
         return with_described_inputs(model, source, spec)
     config = model.config
@@ -37,6 +48,12 @@ def with_batch(model: Any, source: str, spec: WorkloadSpec) -> Workload:
     inputs = workload.kwargs
 
     contrastive = "return_loss" in parameters and "pixel_values" in parameters  # as CLIP is
+    reads_images = any("pixel" in name or "patches" in name for name in parameters)
+    if spec.images and "input_ids" in parameters and not contrastive and reads_images:
+        require("torchvision", "--images")  # as transformers' image processors do
+        from fxpipe.cli.models.image_text.batch import with_images  # which imports transformers
+
+        return with_images(model, source, location, spec)
     if main == "input_ids" or contrastive:
         reader = getattr(config, "encoder", None) or text
         inputs |= _text_inputs(reader, parameters, seq, spec)
@@ -45,7 +62,9 @@ def with_batch(model: Any, source: str, spec: WorkloadSpec) -> Workload:
         name = "pixel_values" if contrastive else main
         inputs[name] = spec.floats(model, *_media_shape(config, name, seq, spec))
     elif "pixel_values" in parameters:
-        workload.notes.append("The batch is text alone, so the vision tower holds only weights.")
+        workload.notes.append(
+            "The batch is text alone, so the vision tower holds only weights. --images N adds some."
+        )
     if spec.labelled and getattr(config, "apply_spec_augment", False):
         workload.notes.append(
             "If SpecAugment keeps it from being traced, pass --set apply_spec_augment=false."

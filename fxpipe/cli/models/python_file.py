@@ -118,7 +118,7 @@ def _with_guessed_batch(model: nn.Module, source: str, spec: WorkloadSpec) -> Wo
         example = spec.integers(first.num_embeddings, spec.seq or spec.default_seq)
         workload.tokens = example.numel()
     elif isinstance(first, nn.Conv2d):
-        example = spec.floats(model, first.in_channels, *[spec.image_size or 224] * 2)
+        example = spec.floats(model, first.in_channels, *(spec.image_size or (224, 224)))
     elif isinstance(first, nn.Linear):
         example = spec.floats(model, *filter(None, [spec.seq]), first.in_features)
     else:

@@ -62,7 +62,7 @@ def from_torchvision(name: str, spec: WorkloadSpec) -> Workload:
     if "weights_backbone" in inspect.signature(builder).parameters:
         settings["weights_backbone"] = None  # By default, these alone are downloaded.
     if spec.image_size and task == "vision_transformer" and not pretrained:
-        settings["image_size"] = spec.image_size
+        settings["image_size"] = spec.image_size[0]
     model = spec.build(partial(builder, **settings | dict(spec.settings)))
     transform = weights["DEFAULT"].transforms() if weights else None
     crop = [getattr(model, "image_size", None) or getattr(transform, "crop_size", [224])[0]] * 2
@@ -81,8 +81,7 @@ def _workload(
     """The model with inputs of shape [rows, *leading, *sides], unless options say otherwise."""
     workload = with_described_inputs(model.to(spec.dtype), source, spec)
     if not spec.inputs:
-        sides = [spec.image_size] * 2 if spec.image_size else sides
-        workload.args = (spec.floats(model, *leading, *sides),)
+        workload.args = (spec.floats(model, *leading, *(spec.image_size or sides)),)
     if spec.pretrained and not pretrained:
         tag = "resnet18.a1_in1k" if source == "timm" else "resnet18.DEFAULT"
         workload.notes.append(f"The weights are random. A tag names trained ones, as in {tag}.")

@@ -33,7 +33,8 @@ class WorkloadSpec:
     default_seq: int
     batch: int | None = None
     seq: int | None = None
-    image_size: int | None = None
+    images: int = 0  # in each row of text
+    image_size: tuple[int, int] | None = None
     inputs: Sequence[InputOption] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)  # for its config or constructor
     dtype: torch.dtype | None = None
@@ -84,6 +85,7 @@ class Workload:
     notes: list[str] = field(default_factory=list)  # where it is not quite what the user named
     rows: int | None = None  # where they are known
     tokens: int | None = None  # in the batch
+    images: int = 0  # in each row of text
 
     def shapes(self) -> str:
         """Such as "input_ids [8, 12], labels [8, 12]"."""

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 from transformers import BatchEncoding, PreTrainedTokenizer
+
+from fxpipe._torch.compat import tree_leaves
 
 WORDS = [f"w{number}" for number in range(32)]
 _FIRST_TOKENS = ["<pad>", "<s>", "</s>", "<unk>", *WORDS, "<image>"]
