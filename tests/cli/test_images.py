@@ -46,7 +46,8 @@ def test_the_tower_is_costed_for_its_images(fxpipe):
 
 
 @pytest.mark.parametrize(
-    ("config", "expected"), [(gemma3, "pixel_values [4, 3, 16, 16]"), (qwen, "pixel_values [96, 1536]")]
+    ("config", "expected"),
+    [(gemma3, "pixel_values [4, 3, 16, 16]"), (qwen, "pixel_values [96, 1536]")],
 )
 def test_the_model_accepts_the_batch(fxpipe, config, expected):
     config().save_pretrained("model")

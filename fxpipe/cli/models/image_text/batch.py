@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from typing import Any
 
 import torch
@@ -70,12 +71,13 @@ def _renumbered(ids: Tensor, is_word: Tensor, config: Any, processor: Any) -> Te
     numbers = {
         own: getattr(config, name) for name, own in special_token_ids(config, processor).items()
     }
-    if not is_word.all():
-        numbers[int(ids[~is_word].mode().values)] = getattr(config, "image_token_id", None)
+    vocabulary = getattr(config.get_text_config(), "vocab_size", math.inf)
+    numbers = {own: n for own, n in numbers.items() if isinstance(n, int) and n < vocabulary}
+    if not is_word.all() and (placeholder := getattr(config, "image_token_id", None)) is not None:
+        numbers[int(ids[~is_word].mode().values)] = placeholder
     renumbered = ids.clone()
     for own, number in numbers.items():
-        if isinstance(number, int):
-            renumbered[ids == own] = number
+        renumbered[ids == own] = number
     return renumbered
 
 

@@ -61,26 +61,41 @@ def processor_for(config: Any, location: str | None) -> tuple[Any, bool]:
 
     Otherwise they are the architecture's defaults, changed to suit the config.
     """
-    kind = config.model_type
-    if not PROCESSOR_MAPPING_NAMES.get(kind) or kind not in IMAGE_PROCESSOR_MAPPING_NAMES:
-        raise ValueError(f"transformers has no processor of images and text for {kind}")
     saved = _saved_settings(location, "processor_config.json")
     saved_images = saved.get("image_processor") or _saved_settings(
         location, "preprocessor_config.json"
     )
-    images_class = getattr(transformers, min(IMAGE_PROCESSOR_MAPPING_NAMES[kind].values(), key=len))
+    names = _entry(IMAGE_PROCESSOR_MAPPING_NAMES, config.model_type) or {}
+    default = min(names.values(), key=len, default=None)
+    images_class = _first_class(default, saved_images.get("image_processor_type"))
     if saved_images:
         images = images_class.from_dict(saved_images)
     else:
         images = images_class(**_image_settings(config, images_class().to_dict()))
+    images.image_seq_length = getattr(images, "image_seq_length", None) or _tokens_per_tile(config)
     known = _processor_settings(config) | {n: item for n, item in saved.items() if item is not None}
-    cls = getattr(transformers, PROCESSOR_MAPPING_NAMES[kind])
+    named = (saved_images | saved).get("processor_class")
+    cls = _first_class(_entry(PROCESSOR_MAPPING_NAMES, config.model_type), named)
     return assemble_processor(cls, images, OpenTokenizer({}), known), bool(saved_images)
 
 
 def image_side(config: Any) -> int | None:
     """The pixels along a side of the images or tiles that the tower takes, if that is fixed."""
     return _first_number(_setting(config, "image_size"))
+
+
+def _entry(mapping: Mapping[str, Any], kind: str) -> Any:
+    """A variant, such as `x_moe`, that has no entry shares the processor of `x`."""
+    while kind and not mapping.get(kind):
+        kind = kind.rpartition("_")[0]
+    return mapping.get(kind)
+
+
+def _first_class(*names: str | None) -> Any:
+    for name in filter(None, names):
+        if found := getattr(transformers, name.removesuffix("Fast"), None):
+            return found
+    raise ValueError("transformers has no processor of images and text for it")
 
 
 def _saved_settings(location: str | None, file: str) -> dict[str, Any]:
@@ -97,7 +112,6 @@ def _image_settings(config: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
         "temporal_patch_size": _setting(config, "temporal_patch_size"),
         "merge_size": _setting(config, "spatial_merge_size"),
         "image_grid_pinpoints": _setting(config, "image_grid_pinpoints"),
-        "image_seq_length": _tokens_per_tile(config),
     }
     if "merge_size" not in defaults:  # With one, `size` bounds the area of an image of any shape.
         tile = "max_image_size" if defaults.get("max_image_size") else "size"
