@@ -75,8 +75,10 @@ def check_layers(device):
     )
 
 
-def interpret_one_kernel_at_a_time():
-    """The interpreter keeps its state in globals, and stages are threads."""
+def prepare_the_interpreter():
+    """It keeps its state in globals, though stages are threads; and it lacks CUDA's library."""
+    import triton.language as tl
+    from triton.language.extra import libdevice
     from triton.runtime.interpreter import GridExecutor
 
     lock, launch = threading.Lock(), GridExecutor.__call__
@@ -86,11 +88,12 @@ def interpret_one_kernel_at_a_time():
             return launch(*args, **kwargs)
 
     GridExecutor.__call__ = locked
+    libdevice.rsqrt, libdevice.tanh = lambda x: tl.rsqrt(x), lambda x: 2 / (1 + tl.exp(-2 * x)) - 1
 
 
 if __name__ == "__main__":
     if os.environ.get("TRITON_INTERPRET"):
-        interpret_one_kernel_at_a_time()
+        prepare_the_interpreter()
     Prober.run = None  # declared kernels are never probed
     for each in check_losses, check_layers, check_llama:
         torch.manual_seed(0)

@@ -7,6 +7,7 @@ probed           other custom functions and operators, and expert layers. It use
   probing          puts the questions to `fxpipe.opaque`, for all sizes at once
   size_patterns    guesses which axes of a call's tensors are rows and tokens
 attached_losses  functions that pass a tensor on, and give a loss a gradient on the way back
+padding          flash attention's functions for padding, as plain indexing
 flex             flex attention. It uses:
   flex_mods        makes a `mask_mod` or a `score_mod` independent of the tensors that it holds
 """

@@ -25,6 +25,7 @@ from fxpipe.ir.graph import Untraceable, leaves_of, op_name, reachable
 from fxpipe.ir.pytree import Constant, TreeSpec, flatten, paths
 from fxpipe.lazy.foreign.declared import declared_target
 from fxpipe.lazy.foreign.flex import FlexCalls, flex_functions
+from fxpipe.lazy.foreign.padding import plain_form
 from fxpipe.lazy.foreign.probed import ProbedCalls, ProbedState, ProbedTarget
 from fxpipe.lazy.foreign.target import ForeignTarget
 from fxpipe.lazy.graph import Call, Signature, Value
@@ -108,6 +109,8 @@ class ForeignCalls:
 
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
         """For an autograd function's class or a custom operator, with some lazy argument."""
+        if form := plain_form(function):
+            return form(*args, **kwargs)
         tensors, arguments = flatten((args, kwargs))
         inputs = [self._host.value_of(tensor) for tensor in tensors]
         target = _declared(declaration_of(function), arguments, inputs)

@@ -40,6 +40,7 @@ from fxpipe.state.watcher import StateWatcher
 
 _KEPT = 8  # outcomes for one kind of call, and targets for one outcome
 _KINDS = 4096
+_FEW = 64
 
 _restoring = threading.RLock()
 
@@ -185,9 +186,10 @@ class ProbedCalls:
     ) -> ProbedTarget | None:
         inputs, (shapes, sizes) = request.inputs, request.pattern
         kinds = [(v.meta.dtype, v.meta.requires_grad, v.constant is None) for v in inputs]
+        key = callee, arguments, shapes, *kinds, *_settings(request), request.context
         if len(self._outcomes) > _KINDS:  # as when a number among the arguments keeps changing
             self._outcomes.clear()
-        outcomes = self._outcomes[callee, arguments, shapes, tuple(kinds), request.context]
+        outcomes = self._outcomes[key]
         for outcome in outcomes:
             if (
                 outcome.findings is None or outcome.findings.holds(sizes)
@@ -238,6 +240,17 @@ def _request(
     )
     pattern = guess_pattern([value.meta for value in inputs], data, main)
     return ProbeRequest(callee, arguments, inputs, weights, pattern, current_context(device))
+
+
+def _settings(request: ProbeRequest) -> list[Hashable]:
+    """The values of the few integers in tensors without rows, which count as Python's would."""
+    given = zip(request.inputs[: request.weights], request.pattern.shapes, strict=False)
+    fixed = (value.constant for value, shape in given if all(type(n) is int for n in shape))
+    return [
+        tuple(tensor.flatten().tolist())
+        for tensor in fixed
+        if tensor is not None and not tensor.is_floating_point() and tensor.numel() <= _FEW
+    ]
 
 
 def _may_select(findings: Findings, request: ProbeRequest) -> bool:

@@ -68,6 +68,26 @@ def flash_attn_varlen_kvpacked_func(q, kv, cu_seqlens_q, cu_seqlens_k, max_seqle
     return flash_attn_varlen_func(q, *kv.unbind(1), *lengths)
 
 
+class IndexPutFirstAxis(torch.autograd.Function):
+    __module__ = "flash_attn.bert_padding"
+
+    @staticmethod
+    def forward(ctx, values, indices, length):
+        ctx.save_for_backward(indices)
+        return values.new_zeros(length, *values.shape[1:]).index_put_((indices,), values)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad[ctx.saved_tensors[0]], None, None
+
+
+index_put_first_axis = IndexPutFirstAxis.apply
+
+
+def pad_input(hidden_states, indices, batch, seqlen):
+    return index_put_first_axis(hidden_states, indices, batch * seqlen).unflatten(0, (batch, -1))
+
+
 def flash_attn_package():
     package = types.ModuleType("flash_attn")
     vars(package).update({name: f for name, f in globals().items() if name.endswith("_func")})

@@ -52,6 +52,27 @@ def tokens(rows, length):
     return ids, labels
 
 
+def offsets(lengths, device):
+    return torch.tensor([0, *lengths], device=device).cumsum(0, dtype=torch.int32)
+
+
+def llama_batch(kind, step):
+    lengths = torch.randint(2, 9, (5 + step,))
+    if kind in ("dense", "padded"):
+        ids = torch.randint(32, (len(lengths), 9 + step))
+        mask = torch.arange(9 + step) < lengths[:, None] + 99 * (kind == "dense")
+        return dict(input_ids=ids, labels=ids.masked_fill(~mask, -100), attention_mask=mask)
+    ids = torch.randint(32, (1, lengths.sum()))
+    positions = torch.cat([torch.arange(length) for length in lengths])[None]
+    batch = dict(input_ids=ids, labels=ids, position_ids=positions)
+    if kind == "cu_seqlens":
+        cu, longest = offsets(lengths.tolist(), "cpu"), int(lengths.max())
+        batch |= dict(
+            cu_seq_lens_q=cu, cu_seq_lens_k=cu, max_length_q=longest, max_length_k=longest
+        )
+    return batch
+
+
 def twins(model, device="cpu", dtype=torch.float64):
     model = model.to(device, dtype)
     return model, copy.deepcopy(model)

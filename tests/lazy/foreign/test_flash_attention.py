@@ -9,7 +9,16 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from tests.compare import check_step, on, split
 from tests.lazy.foreign import stand_ins
-from tests.lazy.foreign.support import Calls, Stack, assert_overlaps, check, tokens, twins
+from tests.lazy.foreign.support import (
+    Calls,
+    Stack,
+    assert_overlaps,
+    check,
+    llama_batch,
+    offsets,
+    tokens,
+    twins,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -17,10 +26,6 @@ def no_faults():
     stand_ins.FAULTS.value = 0
     yield
     assert not stand_ins.FAULTS.value
-
-
-def offsets(lengths, device):
-    return torch.tensor([0, *lengths], device=device).cumsum(0, dtype=torch.int32)
 
 
 def dense(weight, x):
@@ -53,23 +58,6 @@ def test_the_package_when_it_is_called_directly(attend, shape, device, monkeypat
     assert_overlaps(check(*twins(Stack(lambda: Calls(attend)), device), *tokens(*shape)))
 
 
-def llama_batch(kind, step):
-    lengths = torch.randint(2, 9, (5 + step,))
-    if kind in ("dense", "padded"):
-        ids = torch.randint(32, (len(lengths), 9 + step))
-        mask = torch.arange(9 + step) < lengths[:, None] + 99 * (kind == "dense")
-        return dict(input_ids=ids, labels=ids.masked_fill(~mask, -100), attention_mask=mask)
-    ids = torch.randint(32, (1, lengths.sum()))
-    positions = torch.cat([torch.arange(length) for length in lengths])[None]
-    batch = dict(input_ids=ids, labels=ids, position_ids=positions)
-    if kind == "cu_seqlens":
-        cu, longest = offsets(lengths.tolist(), "cpu"), int(lengths.max())
-        batch |= dict(
-            cu_seq_lens_q=cu, cu_seq_lens_k=cu, max_length_q=longest, max_length_k=longest
-        )
-    return batch
-
-
 @pytest.mark.parametrize(
     "kind",
     [
@@ -84,7 +72,7 @@ def test_llama_with_flash_attention_2(kind, device, monkeypatch):
     for name, item in vars(integration).copy().items():  # so that they are put back
         if name.endswith("_fn") or name == "_loaded_implementation":
             monkeypatch.setattr(integration, name, item if name.endswith("_fn") else None)
-    padding = integration._pad_input, integration._unpad_input
+    padding = stand_ins.pad_input, integration._unpad_input
     monkeypatch.setattr(integration, "_lazy_imports", lambda *args, **kwargs: (*kernels, *padding))
     integration.lazy_import_flash_attention("flash_attention_2")
 
