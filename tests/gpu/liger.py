@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 
+import numpy as np
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -76,18 +77,25 @@ def check_layers(device):
 
 
 def prepare_the_interpreter():
-    """It keeps its state in globals, though stages are threads; and it lacks CUDA's library."""
+    """It keeps its state in globals, leaves floats as they are, and lacks CUDA's library."""
     import triton.language as tl
     from triton.language.extra import libdevice
-    from triton.runtime.interpreter import GridExecutor
+    from triton.runtime import interpreter
 
-    lock, launch = threading.Lock(), GridExecutor.__call__
+    lock, launch = threading.Lock(), interpreter.GridExecutor.__call__
+    convert = interpreter._implicit_cvt
 
-    def locked(*args, **kwargs):
+    def launch_alone(*args, **kwargs):
         with lock:
             return launch(*args, **kwargs)
 
-    GridExecutor.__call__ = locked
+    def convert_floats_too(argument):
+        if type(argument) is not float:
+            return convert(argument)
+        handle = interpreter.TensorHandle(np.array([argument], np.float32), tl.float32)
+        return tl.tensor(handle, tl.float32)
+
+    interpreter.GridExecutor.__call__, interpreter._implicit_cvt = launch_alone, convert_floats_too
     libdevice.rsqrt, libdevice.tanh = lambda x: tl.rsqrt(x), lambda x: 2 / (1 + tl.exp(-2 * x)) - 1
 
 
