@@ -26,7 +26,8 @@ from fxpipe.ir.pytree import Constant, TreeSpec, flatten, paths
 from fxpipe.lazy.foreign.declared import declared_target
 from fxpipe.lazy.foreign.flex import FlexCalls, flex_functions
 from fxpipe.lazy.foreign.padding import plain_form
-from fxpipe.lazy.foreign.probed import ProbedCalls, ProbedState, ProbedTarget
+from fxpipe.lazy.foreign.probed import ProbedCalls, ProbedTarget
+from fxpipe.lazy.foreign.probed_state import ProbedState
 from fxpipe.lazy.foreign.target import ForeignTarget
 from fxpipe.lazy.graph import Call, Signature, Value
 from fxpipe.opaque.declared.declaration import Declaration

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextvars
-import threading
+import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,7 @@ from fxpipe.ir.graph import (
     leaves_of,
 )
 from fxpipe.ir.pytree import Constant, TreeSpec, flatten, paths, unflatten
+from fxpipe.lazy.foreign.probed_state import ProbedState
 from fxpipe.lazy.foreign.probing import Findings, ProbeRequest, SharedProbes, probe
 from fxpipe.lazy.foreign.size_patterns import guess_pattern
 from fxpipe.lazy.foreign.target import ForeignTarget, laid_out_as
@@ -35,41 +37,13 @@ from fxpipe.lazy.slicing.slicer import Slicer
 from fxpipe.opaque.module import OpaqueModule
 from fxpipe.opaque.periodic_weights import PeriodicWeights
 from fxpipe.opaque.probe import Prober
-from fxpipe.state.guard import StateGuard
 from fxpipe.state.watcher import StateWatcher
 
 _KEPT = 8  # outcomes for one kind of call, and targets for one outcome
 _KINDS = 4096
 _FEW = 64
 
-_restoring = threading.RLock()
-
-
-class ProbedState:
-    """The Python state that a callee can reach, as it was when the callee was probed."""
-
-    def __init__(self, state: StateWatcher, callee: Any) -> None:
-        modules = callee.modules() if isinstance(callee, nn.Module) else ()
-        tables = (table for module in modules for table in compat.weight_tables(module))
-        self._state = state
-        self._guard = StateGuard(state, state.containers, {(id(table), None) for table in tables})
-        self._snapshot = state.snapshot()
-        self.may_change = False  # between a call's being recorded and its running
-
-    def holds(self) -> bool:
-        return self._guard.holds()
-
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        """Puts it back for a while, as when a model has switched its adapters after the call."""
-        with _restoring:
-            changed = {key for (key, _), _ in self._guard.changes()}
-            present = {key: self._state.containers[key].read() for key in changed}
-            self._state.restore(self._snapshot, changed)
-            try:
-                yield
-            finally:
-                self._state.restore(present, changed)
+_unpredictable: WeakSet[Any] = WeakSet()  # callees that have not done as their probes did
 
 
 @dataclass(eq=False)
@@ -99,11 +73,12 @@ class ProbedTarget(ForeignTarget):
         self.is_module = isinstance(callee, nn.Module)
         self.summary = findings.op
         self.carrier = findings.carrier
-        self.divides = bool(findings.independent)
+        # Code that cannot be tracked may have effects on a path that no probe has taken.
+        is_known = findings.routes or math.isinf(findings.most_elements)
+        self.divides = bool(findings.independent) and is_known
         self.state = outcome.state
         self._result = findings.op.result
         self._invoke = invoke
-        self._outcome = outcome
         self._is_weight = [value.weight is not None for value in inputs]
         self._slicer = IndependentAxesSlicer(self.signature, *findings.axes(sizes))
 
@@ -115,15 +90,22 @@ class ProbedTarget(ForeignTarget):
     ) -> list[Tensor]:
         given = zip(tensors, self.signature.inputs, self._is_weight, strict=True)
         pieces = [t if is_weight else laid_out_as(t, meta) for t, meta, is_weight in given]
+        versions = _versions(pieces)
         with self.state.restored() if self.state.may_change else nullcontext():
+            was_intact = self.state.holds()
             results = flatten(self._invoke(pieces))[0]
+            surprise = self.state.undo_changes() if was_intact else None
         found = [tuple(result.shape) for result in results]
         pairs = zip(shapes, found, strict=False)
         if len(found) != len(shapes) or any(want not in (None, have) for want, have in pairs):
-            self._outcome.findings = None
+            surprise = f"returns the shapes {found} in place of {list(shapes)}"
+        if _versions(pieces) != versions:
+            surprise = "writes to an input, a buffer or a parameter"
+        if surprise:
+            _unpredictable.add(self.callee)
             raise RuntimeError(
-                f"{self.name} returned the shapes {found}, and not {list(shapes)} as its probes "
-                "did, so they depend on its data. Make this call again: it will not be divided."
+                f"{self.name} {surprise}, which it did in none of its probes, so it cannot run on "
+                "micro-batches. Make this call again: it will now run once, on the whole batch."
             )
         return results
 
@@ -184,6 +166,9 @@ class ProbedCalls:
         invoke: Callable[[Sequence[Tensor]], Any],
         device: torch.device,
     ) -> ProbedTarget | None:
+        parts = callee.modules() if isinstance(callee, nn.Module) else [callee]
+        if _unpredictable and any(part in _unpredictable for part in parts):
+            return None
         inputs, (shapes, sizes) = request.inputs, request.pattern
         kinds = [(v.meta.dtype, v.meta.requires_grad, v.constant is None) for v in inputs]
         key = callee, arguments, shapes, *kinds, *_settings(request), request.context
@@ -224,7 +209,9 @@ class ProbedCalls:
             findings = None
         if findings and _may_select(findings, request):
             findings = None
-        return _Outcome(ProbedState(state, callee), findings)
+        return _Outcome(
+            ProbedState(state, callee, findings.caches if findings else set()), findings
+        )
 
 
 def _request(
@@ -240,6 +227,10 @@ def _request(
     )
     pattern = guess_pattern([value.meta for value in inputs], data, main)
     return ProbeRequest(callee, arguments, inputs, weights, pattern, current_context(device))
+
+
+def _versions(tensors: Sequence[Tensor]) -> list[int]:
+    return [compat.version(tensor) for tensor in tensors if not tensor.is_inference()]
 
 
 def _settings(request: ProbeRequest) -> list[Hashable]:

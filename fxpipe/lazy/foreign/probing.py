@@ -24,9 +24,11 @@ from fxpipe.lazy.graph import Value
 from fxpipe.lazy.slicing.foreign import Factors, TensorAxes
 from fxpipe.opaque.backward_checks import carrier_of_attached_loss, has_linear_backward
 from fxpipe.opaque.op_inference import InferredOp, OpInference, ProbedOp
-from fxpipe.opaque.probe import Prober
+from fxpipe.opaque.probe import Prober, ProbeRun
 from fxpipe.opaque.row_independence import independent_outputs
+from fxpipe.state.containers import StateAddress
 
+_CHOICES = ("aten.topk.", "aten.sort.", "aten.argmax.", "aten.max.dim", "aten.bincount.")
 _MOST_GROWTH = 2  # code that cannot be tracked is tested again on this many times the elements
 
 
@@ -51,7 +53,9 @@ class Findings:
     # For each size whose positions are independent, the outputs for which they are.
     independent: dict[sympy.Symbol, list[bool]] = field(default_factory=dict)
     carrier: int | None = None  # the input that it passes on, if it only attaches a loss
-    most_elements: float = math.inf
+    most_elements: float = math.inf  # finite if some of its code could not be tracked
+    routes: bool = False  # it chooses among experts, or is told of that choice
+    caches: set[StateAddress] = field(default_factory=set)  # state that it writes, but only once
 
     def holds(self, sizes: Sequence[int]) -> bool:
         point = self._point(sizes)
@@ -135,7 +139,9 @@ def probe(
     call = graph.create_node("call_function", request.callee, *arguments, name="call")
     call.meta["info"] = NodeInfo("", request.context, op=op, operands=tuple(nodes))
     findings = Findings(op, symbols.finish(), [value(node).shape for node in nodes])
+    findings.caches = inferred.state_writes
     with prober.state.sandbox():
+        findings.routes = _routes(request.inputs, inference.rerun(0))
         if op.injects_gradient:
             findings.carrier = carrier_of_attached_loss(inference.rerun, prober)
             is_usable = findings.carrier is not None
@@ -147,6 +153,12 @@ def probe(
     if inferred in shared.inferred.values():
         shared.findings[key] = found
     return found
+
+
+def _routes(inputs: Sequence[Value], run: ProbeRun) -> bool:
+    computed = (each for each in inputs if each.constant is None and each.weight is None)
+    is_told = any(not each.meta.dtype.is_floating_point for each in computed)
+    return is_told or any(str(op).startswith(_CHOICES) for op, *_ in run.aten_calls)
 
 
 def _known_values(given: Value) -> Tensor | None:
