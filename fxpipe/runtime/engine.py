@@ -125,9 +125,10 @@ class Engine:
         if isinstance(prepared, _Lazily):
             try:
                 return self._run_lazily(call, prepared.reason)
-            except Untraceable as refusal:  # at a line that its rehearsal did not reach
-                self.program_cache.choice.refuse(call, refusal)
-            prepared = self._prepare_anew(call, python)
+            except Untraceable as error:  # at a line that its rehearsal did not reach
+                refusal = str(error)
+            with self.program_cache.choice.despite(call, refusal):
+                prepared = self._prepare_anew(call, python)
         if isinstance(prepared, Untraced):
             return None if call.batches else self._run_untraced(call, prepared)
         assert isinstance(prepared, PreparedCall)
@@ -281,6 +282,7 @@ class Engine:
     def _run_lazily(self, call: PipelineCall, reason: str) -> Any:
         call.seed.put_back()  # so that the model's Python draws what the unsplit model's would
         outcome = self.lazy.run(call, reason, announce=partial(setattr, self, "plan"))
+        self.program_cache.choice.note_success(call)
         self._publish(outcome.plan, outcome.executable, outcome.obstacle)
         return outcome.result
 

@@ -7,6 +7,7 @@ import inspect
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -27,6 +28,7 @@ from fxpipe.partition.microbatching import most_microbatches
 from fxpipe.partition.parallelism import Parallelism
 from fxpipe.partition.plan import Plan
 from fxpipe.partition.planner import Planner
+from fxpipe.partition.search.result import DoesNotFit
 from fxpipe.passes.tensor_parallel.collectives import TensorGroup
 from fxpipe.passes.tensor_parallel.tp_plan import TensorPlan
 from fxpipe.runtime.cached_program import CachedProgram, PreparedCall
@@ -153,12 +155,24 @@ class ProgramCache:
         if shortfall := choice.shortfall(call, program, point):
             rehearsal = choice.decide(call, shortfall, program, point)
             if make := self._first_lazy_plan(call, rehearsal):
-                return make
+                if isinstance(static, Untraced):
+                    return make
+                return partial(self._plan_either, make, static, point)
         if isinstance(static, CachedProgram):
             return partial(self.plan, static, point, barrier=False)
         if static.error and self.traces.original_device.type == "meta":
             raise static.error
         return partial(self.plan_untraced, static, call)
+
+    def _plan_either(self, make_lazy: MakePlan, cached: CachedProgram, point: SizePoint) -> Plan:
+        """A trace can be cut in more places than a recording, as between two activations."""
+        try:
+            return make_lazy()
+        except ValueError as error:
+            if not isinstance(error, DoesNotFit):
+                with suppress(ValueError):
+                    return self.describe(cached, point)
+            raise
 
     def _first_program(self, call: PipelineCall) -> tuple[CachedProgram | Untraced, SizePoint]:
         try:

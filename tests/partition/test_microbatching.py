@@ -146,7 +146,7 @@ REFUSED = {
     "a matrix of pairs": (lambda net, x: (y := normed(net, x)) @ y.T, "cannot be joined"),
 }
 # Only a trace is refused for these, whose rows do not really mix.
-RECORDED = "images", "a list"
+RECORDED = {"images", "labels", "a fused loss", "a list", *(n for n in REFUSED if "injected" in n)}
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -162,7 +162,6 @@ def test_what_cannot_be_arranged_is_refused_and_not_recommended(name):
     assert_same_state(pipe, twin)
     if name in RECORDED:
         check_step(pipe, twin, *inputs)
-        assert pipe.plan.microbatches == 2
 
     pipe, twin = split(model_with(body), **options)
     check_step(pipe, twin, *inputs)

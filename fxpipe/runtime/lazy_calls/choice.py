@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -35,6 +36,7 @@ from fxpipe.tracer.replay.value_guards import guard_left_to_chance
 _MANY_TRACES, _FEW_CALLS = 4, 12
 # If reads of values leave no larger share of the layers together, the stages take turns.
 _SHORT_STRETCH = 1 / 3
+_PATIENCE = 3  # calls in a row that the recorder may refuse before their kind is given up
 # A division can find a way round these, but `microbatches=N` has a meaning for them already.
 _MIXING = ("batch_norm", "flip", "roll")
 
@@ -47,6 +49,7 @@ class Shortfall(NamedTuple):
     reason: str
     microbatches: int = 0  # that the division must have at least; 0 if any recording is better
     exact: bool = False  # it must repeat no work, since rows that mix have a meaning already
+    has_no_answer: bool = False  # the trace gives an error, or runs untraced, so turns will do
     few_rows: bool = False  # is the cause, so that another batch may be divided where this is not
     tail_weights: frozenset[str] = frozenset()  # that it must keep out of its tail
 
@@ -63,7 +66,18 @@ class _Kind:
 
     reason: str | None = None  # for running lazily
     refusal: str | None = None  # why the recorder cannot run it
+    refusals: int = 0  # of its latest calls
     traced_at: deque[int] = field(default_factory=lambda: deque(maxlen=_MANY_TRACES))
+    shortcuts: str | None = None  # that its latest trace takes
+
+    def note_trace(self, trace: Trace | Untraced, call: int) -> bool:
+        """Notes the new trace of the call with this number. Says whether there are too many."""
+        if isinstance(trace, Untraced):
+            return False
+        former, self.shortcuts = self.shortcuts, repr([g.value for g in trace.guards if g.shortcut])
+        if former in (None, self.shortcuts):  # The tracer itself gives up shortcuts that vary.
+            self.traced_at.append(call)
+        return len(self.traced_at) == _MANY_TRACES and call - self.traced_at[0] < _FEW_CALLS
 
 
 @dataclass
@@ -71,7 +85,8 @@ class _Backoff:
     """Counts down the calls until a trace is compared with a rehearsal again."""
 
     interval: float = 0
-    left: float = 0
+    left: float = math.inf
+    is_due: bool = False
 
 
 class LazyChoice:
@@ -102,9 +117,8 @@ class LazyChoice:
         is_forced = call.batches or lazy_setting() == ALWAYS
         if not is_forced or not self.is_possible or self._kind(call).refusal:
             return None
-        return Shortfall(
-            "several batches make one step" if call.batches else f"{VARIABLE}={ALWAYS}"
-        )
+        reason = "several batches make one step" if call.batches else f"{VARIABLE}={ALWAYS}"
+        return Shortfall(reason, has_no_answer=True)
 
     def is_due(self, match: TraceMatch | None) -> bool:
         """Counts a call, given its trace if it has found one. Says whether to rehearse it."""
@@ -114,7 +128,8 @@ class LazyChoice:
         if not (backoff := self._trials.get(match.trace, {}).get(_rows(match.trace, match.point))):
             return False
         backoff.left -= 1
-        return backoff.left <= 0
+        backoff.is_due = backoff.left == 0
+        return backoff.is_due
 
     def shortfall(
         self, call: PipelineCall, static: Program | Untraced, point: SizePoint
@@ -126,16 +141,14 @@ class LazyChoice:
             _add_refusal(static, kind.refusal)
             return None
         trace = _trace_of(static)
-        if is_new := trace not in self._trials:
-            kind.traced_at.append(self._calls)
+        retraces = trace not in self._trials and kind.note_trace(trace, self._calls)
         backoff = self._trials.setdefault(trace, {}).get(_rows(trace, point))
-        if backoff and backoff.left > 0:
+        if backoff and not backoff.is_due:
             found = None
         elif isinstance(static, Untraced):
-            found = Shortfall(static.reason)
+            found = Shortfall(static.reason, has_no_answer=True)
         else:
-            lately = [at for at in kind.traced_at if self._calls - at < _FEW_CALLS]
-            found = self._of_program(static, point, is_new and len(lately) == _MANY_TRACES)
+            found = self._of_program(static, point, retraces)
         return next(filter(None, self.gather("has traced", found)), None)
 
     def decide(
@@ -153,7 +166,7 @@ class LazyChoice:
         try:
             rehearsal = rehearse(self.model, call)
         except Irreversible:  # Only the call itself can tell.
-            verdict = _Verdict(None if shortfall.microbatches else shortfall.reason)
+            verdict = _Verdict(shortfall.reason if shortfall.has_no_answer else None)
         except Untraceable as refusal:
             verdict = _Verdict(None, refusal=str(refusal))
         except Exception:  # The other ways of running the model raise it too, if it is the user's.
@@ -174,13 +187,26 @@ class LazyChoice:
             trials = self._trials.setdefault(trace, {})
             backoff = trials.setdefault(_rows(trace, point or {}), _Backoff())
             backoff.interval = 2 * backoff.interval + 1 if verdict.may_change else math.inf
-            backoff.left = backoff.interval
+            backoff.left, backoff.is_due = backoff.interval, False
         return rehearsal
 
-    def refuse(self, call: PipelineCall, refusal: Untraceable) -> None:
-        """The recorder has refused a call that was to run lazily, so no more of its kind will."""
+    def note_success(self, call: PipelineCall) -> None:
+        self._kind(call).refusals = 0
+
+    @contextmanager
+    def despite(self, call: PipelineCall, refusal: str) -> Iterator[None]:
+        """Inside, a call that the recorder has refused does not run lazily.
+
+        The next of its kind tries again, since the cause may be a rare branch.
+        """
         kind = self._kind(call)
-        kind.reason, kind.refusal = None, str(refusal)
+        reason, kind.reason, kind.refusal = kind.reason, None, refusal
+        kind.refusals += 1
+        try:
+            yield
+        finally:
+            if kind.refusals < _PATIENCE:
+                kind.reason, kind.refusal = reason, None
 
     @property
     def _wanted(self) -> int:
@@ -196,7 +222,7 @@ class LazyChoice:
         try:
             count = min(most_microbatches(program, point, self._planner.constraints), wanted)
         except ValueError:  # a refusal of the micro-batches that the user has asked for
-            return Shortfall(f"in its trace, {program.obstacle}", min(wanted, 2))
+            return Shortfall(f"in its trace, {program.obstacle}", 2, has_no_answer=True)
         exact = program.per_microbatch
         if guard:
             place = where(info(guard.node).module, info(guard.node).line)
@@ -216,7 +242,8 @@ class LazyChoice:
         if not shortfall.microbatches:
             return _Verdict(shortfall.reason)
         # A read between layers sees the whole batch, and so may mix its rows unseen.
-        if rehearsal.longest_stretch < (1 if shortfall.exact else _SHORT_STRETCH):
+        takes_turns = rehearsal.longest_stretch < (1 if shortfall.exact else _SHORT_STRETCH)
+        if takes_turns and not shortfall.has_no_answer:
             return _Verdict(None)
         division = rehearsal.graph.divide(max(self._wanted, 2))
         in_tail = {value.weight for each in division.tail for value in each.inputs}
@@ -254,8 +281,8 @@ def _rows(trace: Trace | Untraced, point: SizePoint) -> int:
 def _surely_mixes(program: Program) -> bool:
     """Whether rows mix by the very nature of a call, and do not just seem to, as in a reshape."""
     live = set(program.body)
-    mixing = [info(node) for node in program.batching.cross_batch_nodes if node in live]
-    steps = (mixing and mixing[0].op and mixing[0].op.steps) or ()
+    ops = (info(node).op for node in program.batching.cross_batch_nodes if node in live)
+    steps = (step for op in ops if op for step in op.steps or ())
     return any(name in step.name for step in steps for name in _MIXING)
 
 

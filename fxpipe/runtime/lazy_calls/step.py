@@ -86,14 +86,13 @@ class LazyStep:
         """The plan that describes the whole call, and why it has one micro-batch, if it has."""
         placement = self._cache.planner.placement
         assert placement
-        if len(self._evaluations) < 2:
-            return self._evaluations[0] if self._evaluations else (placement, None)
-        plans, obstacles = zip(*self._evaluations, strict=True)
-        cause = (
-            f"{self._recording.recorder.reads[0]} reads a value in Python, and has to wait for it"
-        )
+        plans, obstacles = zip(*self._evaluations or [(placement, None)], strict=True)
+        reads, obstacle = self._recording.recorder.reads, next(filter(None, obstacles), None)
+        if not reads or (len(plans) == 1 and (plans[0].microbatches > 1 or obstacle)):
+            return plans[0], obstacle
+        cause = f"{reads[0]} has to wait for a value"
         plan = in_turn(plans, placement, cause)
-        return plan, next(filter(None, obstacles), cause) if plan.microbatches == 1 else None
+        return plan, obstacle or cause if plan.microbatches == 1 else None
 
     def _train(self, lazy_loss: Tensor) -> Tensor:
         recorder = self._recording.recorder

@@ -148,6 +148,17 @@ def test_a_call_that_the_recorder_refuses_only_later_goes_to_the_last_resort():
     assert is_lazy(pipe)
     check_step(pipe, twin, rows(6))
     assert "runs a backward pass inside" in pipe.plan.notes[0]
+    check_step(pipe, twin, rows(8))
+    assert pipe.plan.microbatches == 4
+
+
+def test_more_ranks_than_layers_are_placed_by_the_trace():
+    def pairs(self, x):
+        return x.sin().flatten()[torch.arange(x.numel()) ^ 1].view_as(x)
+
+    pipe, twin = split(Stack(pairs), ranks=4, microbatches=4, loss_fn=square)
+    check_step(pipe, twin, rows())
+    assert is_lazy(pipe) and pipe.plan.microbatches == 4
 
 
 def test_the_switch_forbids_and_forces_it(monkeypatch):
