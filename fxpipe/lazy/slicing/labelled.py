@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,11 +21,13 @@ from fxpipe.lazy.slicing.pieces import (
     aten_of,
     filled,
     no_part,
+    on_contiguous,
     with_arguments,
 )
 from fxpipe.lazy.slicing.slicer import Regions, SlicedCall
 
-Chosen = dict[Label, Positions]  # the part of a call's loops; a label that is left out is whole
+# A part of a call's loops. A label that is left out is whole, and so is None.
+Chosen = dict[Label | None, Positions]
 
 
 class LabelledSlicer(PartSlicer):
@@ -48,7 +50,7 @@ class LabelledSlicer(PartSlicer):
         if not self.sets_sizes:
             fixed |= set(lengths).difference(*axis_map.inputs)
         # A label has several lengths where one tensor reads just the start of another.
-        self.lengths: dict[Label, int] = {
+        self.lengths: dict[Label | None, int] = {
             label: min(found)
             for label, found in lengths.items()
             if label is not None and label not in fixed and len(found) == 1
@@ -60,7 +62,7 @@ class LabelledSlicer(PartSlicer):
         ]
         self.axis_map = axis_map
         self._kept = set(self.lengths).intersection(*results)
-        self._summed = {
+        self._summed: dict[Label | None, Reduction] = {
             label: reduction
             for label, reduction in axis_map.reductions.items()
             if label in self.lengths and reduction is not Reduction.CONTRACTION
@@ -114,7 +116,7 @@ class LabelledSlicer(PartSlicer):
         term = self.restricted(chosen)
         return term if share == 1 else term._replace(run=self._scaled(term.run, share))
 
-    def owned_loops(self, owned: Regions, allowed: set[Label]) -> Chosen | None:
+    def owned_loops(self, owned: Regions, allowed: set[Label | None]) -> Chosen | None:
         """The part of the loops that goes with these regions, if they divide only `allowed` labels.
 
         The input with the most positions along those decides. Where none of it is owned, some
@@ -164,7 +166,7 @@ class DenseSlicer(LabelledSlicer):
         signature = self.signature
         if "N" in aten_of(signature).arguments:  # the size of the batch
             signature = with_arguments(signature, N=len(inputs[0][0]))
-        return lambda pieces, device: signature.run([p.contiguous() for p in pieces], device)
+        return on_contiguous(signature.run)
 
 
 class SizedSlicer(LabelledSlicer):
@@ -197,7 +199,7 @@ class TemplateSlicer(LabelledSlicer):
         return SlicedCall((None, *inputs[1:]), outputs, run)
 
 
-def include(chosen: Chosen, label: Any, positions: Positions) -> None:
+def include(chosen: Chosen, label: Label | None, positions: Positions) -> None:
     """Adds to the positions that have been chosen so far."""
     (chosen[label],) = union((chosen.get(label, positions),), (positions,)) or ()
 
@@ -209,7 +211,7 @@ def in_signature_order(axis_map: AxisMap, call: AtenCall) -> AxisMap:
 
 
 def _regions(
-    metas: Sequence[TensorMeta], labels: Sequence[Labels], chosen: Mapping[Any, Positions]
+    metas: Sequence[TensorMeta], labels: Sequence[Labels], chosen: Chosen
 ) -> tuple[Region, ...]:
     return tuple(
         tuple(chosen.get(label, range(n)) for label, n in zip(own, meta.shape, strict=True))

@@ -27,6 +27,7 @@ from fxpipe.lazy.slicing.pieces import (
     filled,
     flat_positions,
     no_part,
+    on_contiguous,
     on_device,
     only,
     pick,
@@ -225,12 +226,12 @@ class BagSlicer(PartSlicer):
         inputs[given["offsets"].id] = None
         for tensor in filter(None, (given["indices"], given["per_sample_weights"])):
             inputs[tensor.id] = (own,)
-        combine = with_arguments(self.signature, include_last_offset=True).run
+        combine = on_contiguous(with_arguments(self.signature, include_last_offset=True).run)
 
         def run(pieces: Sequence[Any], device: torch.device) -> list[Tensor | None]:
-            dense = [piece if piece is None else piece.contiguous() for piece in pieces]
-            dense[given["offsets"].id] = on_device(offsets, device).to(given["indices"].dtype)
-            return [combine(dense, device)[0], *(None for _ in wanted[1:])]
+            pieces = list(pieces)
+            pieces[given["offsets"].id] = on_device(offsets, device).to(given["indices"].dtype)
+            return [combine(pieces, device)[0], *(None for _ in wanted[1:])]
 
         output = wanted[0][0], range(self.signature.outputs[0].shape[1])
         return SlicedCall(tuple(inputs), only(len(wanted), {0: output}), run)

@@ -14,13 +14,14 @@ from fxpipe.ir.axis_rules.axis_map import AxisMap, Labels, Reduction
 from fxpipe.lazy.graph import Signature
 from fxpipe.lazy.regions import Region, as_array, embed, positions_of, size_of, whole
 from fxpipe.lazy.slicing.constants import HostArray
-from fxpipe.lazy.slicing.labelled import LabelledSlicer
+from fxpipe.lazy.slicing.labelled import DenseSlicer, LabelledSlicer
 from fxpipe.lazy.slicing.pieces import (
     Run,
     aten_of,
     changing,
     compact,
     filled,
+    on_contiguous,
     on_device,
     only,
     pick,
@@ -31,7 +32,7 @@ from fxpipe.lazy.slicing.slicer import Regions, SlicedCall
 _NO_REDUCTION, _MEAN, _SUM = range(3)  # the values of ATen's `reduction` argument
 
 
-class ClassLossSlicer(LabelledSlicer):
+class ClassLossSlicer(DenseSlicer):
     """For `cross_entropy_loss` and the `nll_loss` kernels, which also give the targets' weight."""
 
     def __init__(self, signature: Signature, target: HostArray) -> None:
@@ -61,7 +62,7 @@ class ClassLossSlicer(LabelledSlicer):
 
         def run(pieces: Sequence[Any], device: torch.device) -> list[Tensor | None]:
             found: Any = losses(pieces, device)[0]
-            return [embed(found, scored, region), *wanted[1:]]  # type: ignore[list-item]
+            return [embed(found, scored, region), *(None for _ in wanted[1:])]
 
         return SlicedCall(inputs, wanted, run)
 
@@ -87,7 +88,8 @@ class ClassLossSlicer(LabelledSlicer):
             return filled(signature, outputs, math.nan if is_undefined else 0, 0)
         dtype = signature.outputs[0].dtype
         wide = torch.promote_types(dtype, torch.float32)  # a sum in half precision may overflow
-        losses = with_arguments(signature, reduction=_SUM if dtype == wide else _NO_REDUCTION).run
+        reduction = _SUM if dtype == wide else _NO_REDUCTION
+        losses = on_contiguous(with_arguments(signature, reduction=reduction).run)
         counts = self._counts(scored) if len(outputs) > 1 else None
 
         def run(pieces: Sequence[Any], device: torch.device) -> list[Tensor]:

@@ -284,9 +284,10 @@ def _flip(signature: Signature) -> PartSlicer:
 
 @MOVES.register("roll")
 def _roll(signature: Signature) -> PartSlicer | None:
-    call, sources = aten_of(signature), {}
+    call = aten_of(signature)
     if not call.arguments["dims"]:  # it rolls the flattened tensor
         return None
+    sources: dict[int, np.ndarray] = {}
     for dim, shift in zip(call.arguments["dims"], call.arguments["shifts"], strict=True):
         axis, length = _axis_and_length(call, dim)
         sources[axis] = np.roll(sources.get(axis, np.arange(length)), shift)

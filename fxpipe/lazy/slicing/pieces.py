@@ -68,6 +68,11 @@ def changing(run: Run, index: int, change: Callable[[Tensor], Tensor]) -> Run:
     )
 
 
+def on_contiguous(run: Run) -> Run:
+    """`run`, for a kernel that takes only contiguous tensors."""
+    return lambda pieces, device: run([p if p is None else p.contiguous() for p in pieces], device)
+
+
 def only(count: int, regions: dict[int, Region | None]) -> Regions:
     """Regions for `count` tensors, of which just these have one."""
     return tuple(map(regions.get, range(count)))

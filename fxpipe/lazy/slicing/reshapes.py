@@ -23,6 +23,7 @@ from fxpipe.lazy.slicing.pieces import (
     index_of,
     is_whole,
     no_part,
+    on_contiguous,
     pick,
 )
 from fxpipe.lazy.slicing.slicer import Regions, SlicedCall
@@ -56,7 +57,7 @@ class ReinterpretSlicer(LabelledSlicer):
     def run_for(self, inputs: Sequence[Region], outputs: Sequence[Region]) -> Run:
         signature = self.signature
         if signature.outputs[0].dtype.itemsize < signature.inputs[0].dtype.itemsize:
-            return changing(signature.run, 0, Tensor.contiguous)
+            return on_contiguous(signature.run)
         # A copy is aligned for the wider elements too.
         return changing(signature.run, 0, lambda x: x.clone(memory_format=torch.contiguous_format))
 

@@ -66,7 +66,8 @@ def _rules_for(signature: Signature) -> tuple[ValueRule | None, Slicer | None]:
 
 _LABELLED: OperatorTable[Callable[[Signature, AxisMap], Slicer]] = OperatorTable()
 _LABELLED.register("expand affine_grid_generator")(SizedSlicer)
-_LABELLED.register("native_group_norm lstm gru rnn_tanh rnn_relu _cdist_forward")(DenseSlicer)
+_LABELLED.register("native_group_norm nll_loss2d_forward _cdist_forward")(DenseSlicer)
+_LABELLED.register("lstm gru rnn_tanh rnn_relu")(DenseSlicer)
 _LABELLED.register(
     "fill zero empty_like zeros_like ones_like full_like rand_like randn_like "
     "new_empty new_zeros new_ones new_full"
@@ -138,7 +139,7 @@ def _product(call: Call, aten: AtenCall) -> Slicer | None:
     if (layer := _layer(call, aten)) or len(aten.inputs[1].shape) < 2:
         return layer
     visible = visibility_of_weights(_input(call, aten.inputs[0]))
-    return visible and _shared(_weighted_sum, call.signature, visible)
+    return _shared(_weighted_sum, call.signature, visible) if visible else None
 
 
 def _weighted_sum(signature: Signature, visible: Visibility) -> Slicer:
@@ -157,7 +158,7 @@ def _attention(call: Call, aten: AtenCall) -> Slicer:
 @_VALUE_RULES.register("_softmax _safe_softmax max amax logsumexp")
 def _across_scores(call: Call, aten: AtenCall) -> Slicer | None:
     visible = visibility_of_scores(call.inputs[0]) if is_along_keys(aten) else None
-    return visible and _shared(RowSlicer, call.signature, visible)
+    return _shared(RowSlicer, call.signature, visible) if visible else None
 
 
 @_VALUE_RULES.register("sum")
@@ -168,7 +169,7 @@ def _sum(call: Call, aten: AtenCall) -> Slicer | None:
     if not origin or origin.name != "exp" or not is_along_keys(aten):
         return None
     visible = visibility_of_weights(weights)
-    return visible and _shared(RowSlicer, call.signature, visible)
+    return _shared(RowSlicer, call.signature, visible) if visible else None
 
 
 @_VALUE_RULES.register("cross_entropy_loss nll_loss_forward nll_loss2d_forward")

@@ -76,9 +76,15 @@ def fresh_inputs(call):
     return [value.tensor.detach().requires_grad_(value.meta.requires_grad) for value in call.inputs]
 
 
+def with_other_strides(piece):
+    """The last axis stays innermost, or attention would change its kernel."""
+    order = [*reversed(range(piece.dim() - 1)), -1][: piece.dim()]
+    return piece.permute(order).contiguous().permute(order)
+
+
 def run_sliced(call, sliced, tensors):
     pieces = [
-        None if region is None else take(tensor, whole(tensor.shape), region)
+        None if region is None else with_other_strides(take(tensor, whole(tensor.shape), region))
         for tensor, region in zip(tensors, sliced.inputs, strict=True)
     ]
     results = sliced.run(pieces, tensors[0].device)
