@@ -114,6 +114,14 @@ class OpaqueModule(OpaqueTarget):
         leaves = paths(flatten(settings)[1])
         return tuple((path, _class_if_module(leaf)) for path, leaf in leaves)
 
+    def numbers(self) -> tuple[int, ...] | None:
+        """The integers that `kind` leaves out. None if it holds tensors other than parameters."""
+        modules = self.callee.modules() if isinstance(self.callee, nn.Module) else ()
+        items = [item for module in modules for item in vars(module).values()]
+        if any(not isinstance(tensor, nn.Parameter) for tensor in flatten(items)[0]):
+            return None
+        return tuple(item for item in items if type(item) is int)
+
     def __call__(self, leaves: Sequence[Any], parameters: Mapping[str, Tensor]) -> Any:
         """Makes the call for a probe. Raises `Untraceable` if the module changes an object that it
         is passed, since a stage will give it a copy."""

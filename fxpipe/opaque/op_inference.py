@@ -16,6 +16,7 @@ import torch
 from torch.fx import Node
 
 from fxpipe._torch import compat
+from fxpipe._torch.remote_parameters import has_values
 from fxpipe.ir.fake_tensors import dense_meta
 from fxpipe.ir.graph import CallSummary, InnerTensor, Untraceable, Work, current_context, value
 from fxpipe.ir.pytree import Constant, flatten, paths
@@ -83,6 +84,9 @@ class OpInference:
         if declared := declared_summary(self._call, self._arguments, self._operands, self._sizes):
             shapes = InferredShapes([meta.shape for meta in declared.outputs])
             return InferredOp(declared, shapes, set(), set(), keeps_graph=False)
+        twin = self._twin_key(kind)
+        if twin in known:
+            return known[twin]
         with self._prober.state.sandbox():
             first = self._first_run()
             is_shareable = kind is not None and not (first.state_writes or first.has_effects)
@@ -119,7 +123,17 @@ class OpInference:
         )
         if key and not op.effects and not inferred.state_writes:
             known[key] = inferred
+            if twin:
+                known[twin] = inferred
         return inferred
+
+    def _twin_key(self, kind: Hashable) -> Hashable:
+        """Equal for calls whose probes cannot differ, as all their tensors are made up alike."""
+        real = map(self._prober.real, self._operands)
+        if kind is None or any(tensor is not None and has_values(tensor) for tensor in real):
+            return None
+        numbers = self._call.numbers() if isinstance(self._call, OpaqueModule) else None
+        return None if numbers is None else (kind, numbers)
 
     def rerun(self, seed: int) -> ProbeRun:
         """After `run`: makes the call again at the smallest sizes, on a seed's data."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -396,6 +396,9 @@ class Recorder(TorchFunctionMode):
             self._fakes.known[key] = op
         if not self._may_select and _selects_by_parameters(op, nodes):
             raise Untraceable("selects by value, so a shape depends on data")
+        if func is compat.grouped_mm and self._calls_left < math.inf and _has_chosen_indices(nodes):
+            # The batch-axis pass would find this too, but only after all experts had been traced.
+            raise Untraceable("routes rows by their values")
         # `contiguous` does nothing to a fake tensor, but a real one may be laid out differently.
         if op.returns and len(op.outputs) == 1 and not op.writes and func is not Tensor.contiguous:
             return unflatten(op.result, [originals[op.returns[0]]])  # as `.float()` on a float
@@ -470,8 +473,7 @@ class Recorder(TorchFunctionMode):
         if (key := (key, dims)) not in known:
             linked = map_leaves(lambda a: a.node if isinstance(a, TrackedTensor) else a, arguments)
             inference = OpInference(func, linked, nodes, self._prober, self._symbols)
-            with _outside_checkpoints():
-                known[key] = inference.run(known, (kind, dims) if kind else None)
+            known[key] = inference.run(known, (kind, dims) if kind else None)
         known[key].constrain_sizes(self._symbols)
         return known[key]
 
@@ -512,11 +514,9 @@ def _refuse(effect: str) -> None:
     raise Untraceable(effect)
 
 
-def _outside_checkpoints() -> AbstractContextManager[None]:
-    """Or a probe's backward pass would recompute the checkpointed call around it, on proxies."""
-    if compat.checkpoint_region() is None:
-        return nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+def _has_chosen_indices(operands: list[Node]) -> bool:
+    chosen = (value(node) for node in operands if not info(node).parameter_free)
+    return any(not meta.dtype.is_floating_point for meta in chosen)
 
 
 def _reduced_precision_backends() -> set[int]:

@@ -19,10 +19,9 @@ MATMULS = {
     *(torch.matmul, torch.mm, torch.bmm),
     *(Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm),
 }
-TRANSPOSES = {
-    *(torch.t, torch.transpose, Tensor.t, Tensor.transpose),
-    *(Tensor.T.__get__, Tensor.mT.__get__),  # type: ignore[attr-defined]
-}
+_TRANSPOSES_MATRICES = Tensor.mT.__get__  # type: ignore[attr-defined]
+_REVERSES = {torch.t, Tensor.t, Tensor.T.__get__}  # type: ignore[attr-defined]
+TRANSPOSES = {torch.transpose, Tensor.transpose, _TRANSPOSES_MATRICES, *_REVERSES}
 
 
 class WeightPart(NamedTuple):
@@ -103,9 +102,14 @@ class WeightProductMode(TorchFunctionMode):
             if isinstance(index, Tensor) and index.dtype == torch.int64 and index.dim() < 2:
                 return WeightPart(weight, index.clone())  # the code may go on to write to it
         elif func in TRANSPOSES and args and (part := self._part(args[0])) and result.dim() > 1:
-            source = args[0]
-            is_swapped = (result.mT.shape, result.mT.stride()) == (source.shape, source.stride())
-            return part.swapped() if is_swapped and result.stride() != source.stride() else None
+            axes = {axis % result.dim() for axis in args[1:] if isinstance(axis, int)}
+            is_last_two = axes == {result.dim() - 2, result.dim() - 1}
+            if (
+                is_last_two
+                or func == _TRANSPOSES_MATRICES
+                or (func in _REVERSES and result.dim() == 2)
+            ):
+                return part.swapped()
         return None
 
     def _as_product(self, func: Any, args: Any, kwargs: dict[str, Any]) -> WeightProduct | None:

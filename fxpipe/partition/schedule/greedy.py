@@ -11,17 +11,14 @@ from __future__ import annotations
 import heapq
 from collections import deque
 from collections.abc import Collection, Sequence
-from functools import lru_cache
 from math import inf
 
 from fxpipe.partition.schedule.actions import Action, B, F, I, R, W
-from fxpipe.partition.schedule.simulate import Simulator, StageCost, Timeline
+from fxpipe.partition.schedule.simulate import Simulator, StageCost, Timeline, cached_action
 
 # Hops that a micro-batch may trail the one before it, per stage on the rank, and still go first.
 # Much less starves the later stages at the start; much more starves the earlier ones at the end.
 _PACE = 0.7
-
-_action = lru_cache(maxsize=2**15)(Action)  # Looking one up is quicker than making it.
 
 
 def greedy_schedule(
@@ -57,7 +54,7 @@ def greedy_schedule(
             continue
         kind, stage, microbatch = action
         if stage in recompute and kind in (B, I):
-            simulator.run(Action(R, stage, microbatch))
+            simulator.run(cached_action(R, stage, microbatch))
         simulator.run(action)
         heapq.heappush(wakeups, (free_at[rank], rank))
         hop = simulator.effects[stage][kind].hop
@@ -87,7 +84,7 @@ def greedy_forward_schedule(stages: Sequence[StageCost], microbatches: int) -> T
         due = [(m, s) for m, s in waiting if ready_at[s][m] <= now]
         if due and now >= free_at[rank]:
             microbatch, stage = min(due)
-            simulator.run(_action(F, stage, microbatch))
+            simulator.run(cached_action(F, stage, microbatch))
             done[stage] += 1
             heapq.heappush(wakeups, (free_at[rank], rank))
             if stage + 1 < len(stages):
@@ -157,8 +154,8 @@ class _RankScheduler:
             return self.deferred.popleft()
         (self.forwards if kind is F else self.backwards)[stage] += 1
         if kind is I:
-            self.deferred.append(_action(W, stage, microbatch))
-        return _action(kind, stage, microbatch)
+            self.deferred.append(cached_action(W, stage, microbatch))
+        return cached_action(kind, stage, microbatch)
 
     def _most_in_flight(self, wanted: dict[int, float], room: float) -> dict[int, int]:
         """The most micro-batches in flight at each stage: as many as wanted, or as fit."""

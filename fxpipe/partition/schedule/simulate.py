@@ -26,8 +26,7 @@ from fxpipe.partition.schedule.actions import (
     dependency_order,
 )
 
-# The search simulates a few schedules with many different cuts.
-_cached_dependency_order = lru_cache(maxsize=16)(dependency_order)
+cached_action = lru_cache(maxsize=2**17)(Action)  # Looking one up is quicker than making it.
 
 
 class MessageCost(NamedTuple):
@@ -103,15 +102,26 @@ class Timeline:
         return max(0.0, 1 - sum(self.busy_seconds) / capacity) if capacity else 0.0
 
 
-def simulate(stages: Sequence[StageCost], schedule: Schedule) -> Timeline:
-    """Simulates one step of a valid schedule."""
-    order = _cached_dependency_order(schedule)
-    counts = Counter(map(itemgetter(0, 1), order))  # by kind and stage
-    recompute = {stage for kind, stage in counts if kind is R}
-    simulator = Simulator(stages, counts[F, 0], recompute, backward=len(counts) > len(stages))
+def simulate(
+    stages: Sequence[StageCost], schedule: Schedule, recompute: Collection[int] = ()
+) -> Timeline:
+    """Simulates one step of a valid schedule, as `with_recomputation` in `recompute` makes it."""
+    order, counts = _order_and_counts(schedule)
+    written = {stage for kind, stage in counts if kind is R}
+    added = set(recompute) - written
+    simulator = Simulator(stages, counts[F, 0], written | added, backward=len(counts) > len(stages))
     for action in order:
+        if action[1] in added and action[0] in (B, I):
+            simulator.run(cached_action(R, action[1], action[2]))
         simulator.run(action)
     return simulator.timeline()
+
+
+@lru_cache(maxsize=16)  # The search simulates a few schedules with many different cuts.
+def _order_and_counts(schedule: Schedule) -> tuple[list[Action], Counter[tuple[ActionKind, int]]]:
+    """The actions in an order in which they can run, and how many there are by kind and stage."""
+    order = dependency_order(schedule)
+    return order, Counter(map(itemgetter(0, 1), order))
 
 
 def uniform_stages(ranks: Sequence[int]) -> list[StageCost]:

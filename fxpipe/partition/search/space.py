@@ -17,7 +17,6 @@ from fxpipe.partition.schedule.actions import (
     as_schedule,
     forwards_first,
     recomputing_stages,
-    with_recomputation,
 )
 from fxpipe.partition.schedule.greedy import greedy_forward_schedule, greedy_schedule
 from fxpipe.partition.schedule.named import SCHEDULES
@@ -171,9 +170,7 @@ class SearchSpace:
         if schedule.name == "forward" and len(ranks) > len(set(ranks)):
             both = simulate(stages, actions), greedy_forward_schedule(stages, microbatches)
             return min(both, key=lambda timeline: timeline.step_seconds)
-        if recompute:
-            actions = with_recomputation(actions, recompute - recomputing_stages(actions))
-        return simulate(stages, actions)
+        return simulate(stages, actions, recompute)
 
     def needs_extra_forward(self, schedule: Schedule) -> bool:
         """Whether the step must begin with a forward pass without gradients, to get the loss."""

@@ -74,6 +74,7 @@ def _renumbered(ids: Tensor, is_word: Tensor, config: Any, processor: Any) -> Te
     vocabulary = getattr(config.get_text_config(), "vocab_size", math.inf)
     numbers = {own: n for own, n in numbers.items() if isinstance(n, int) and n < vocabulary}
     if not is_word.all() and (placeholder := getattr(config, "image_token_id", None)) is not None:
+        numbers = {own: number for own, number in numbers.items() if number != placeholder}
         numbers[int(ids[~is_word].mode().values)] = placeholder
     renumbered = ids.clone()
     for own, number in numbers.items():
