@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fxpipe._torch import compat
-from fxpipe.lazy.recording.tracker import ValueTracker
+from fxpipe.lazy.recording.tensors.tracker import ValueTracker
 
 aten = torch.ops.aten
 Form = Callable[..., Any]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fxpipe.ir.graph import map_leaves
 from fxpipe.lazy.graph import Value
 
 aten = torch.ops.aten
@@ -22,6 +23,14 @@ class DeferredCheck(NamedTuple):
     function: Callable[..., Any]
     arguments: Any  # (args, kwargs), with a `Value` for each tensor
     place: str
+
+    def run(self, fetch: Callable[[Value], Tensor]) -> None:
+        args, kwargs = map_leaves(lambda x: fetch(x) if isinstance(x, Value) else x, self.arguments)
+        try:
+            self.function(*args, **kwargs)
+        except Exception as error:
+            error.add_note(f"The check was made by {self.place}.")
+            raise
 
 
 class NotFinite(BaseException):

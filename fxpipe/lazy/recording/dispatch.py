@@ -11,10 +11,10 @@ from torch import Tensor
 
 from fxpipe._torch import compat
 from fxpipe.ir.axis_rules.table import rule_for
-from fxpipe.ir.graph import ExecutionContext, InnerTensor, entering, leaves_of, map_leaves
-from fxpipe.lazy.recording.aliasing import TensorState
+from fxpipe.ir.graph import ExecutionContext, InnerTensor, leaves_of, map_leaves
 from fxpipe.lazy.recording.canonical import CANONICAL_FORMS
 from fxpipe.lazy.recording.checks import DeferredCheck
+from fxpipe.lazy.recording.eager import run_eagerly
 from fxpipe.lazy.recording.operators import (
     OperatorTraits,
     WritingToCopies,
@@ -23,33 +23,27 @@ from fxpipe.lazy.recording.operators import (
     traits_of,
     written_in,
 )
+from fxpipe.lazy.recording.reads import ValueReader
 from fxpipe.lazy.recording.signatures import InferredCall
-from fxpipe.lazy.recording.strided import Geometry, cast
-from fxpipe.lazy.recording.tensor import LazyTensor
-from fxpipe.lazy.recording.tracker import ValueTracker
+from fxpipe.lazy.recording.tensors.aliasing import TensorState
+from fxpipe.lazy.recording.tensors.lazy import LazyTensor
+from fxpipe.lazy.recording.tensors.strided import Geometry
 
 aten = torch.ops.aten
-_LIFT_FRESH, _DETACH = aten.lift_fresh.default, aten.detach.default
-_TAKES_ANY_DEVICE = {
-    "to", "copy_", "type_as", "expand_as", "view_as", "reshape_as", "_pack_padded_sequence",
-    "_pad_packed_sequence",
-}  # fmt: skip
-_UNINITIALISED = {
-    aten.empty.memory_format, aten.empty_like.default, aten.empty_strided.default,
-    aten.empty_permuted.default, aten.new_empty.default, aten.new_empty_strided.default,
-}  # fmt: skip
+_AS_STRIDED, _DETACH = aten.as_strided.default, aten.detach.default
 _has_autocast_kernel = cache(compat.has_autocast_kernel)
 
 
 class RecordingMode(compat.UncompiledDispatchMode):
     """It runs below autograd, where composite operators are whole, and below autocast."""
 
-    def __init__(self, tracker: ValueTracker, call_foreign: Callable[[Any, Any, Any], Any]) -> None:
+    def __init__(self, reader: ValueReader, call_foreign: Callable[[Any, Any, Any], Any]) -> None:
         super().__init__()
         self.autocasts = False  # for the call that is being made. In here, torch always says no
-        self._tracker = tracker
-        self._builder = tracker.builder
-        self._device = tracker.builder.device
+        self._reader = reader
+        self._tracker = reader.tracker
+        self._builder = reader.tracker.builder
+        self._device = self._builder.device
         self._call_foreign = call_foreign
         self._may_need_gradients = torch.is_grad_enabled()
 
@@ -61,9 +55,7 @@ class RecordingMode(compat.UncompiledDispatchMode):
         if not any(map(self._tracker.is_lazy, tensors)):
             return self._run(op, traits, args, kwargs, tensors)
         if self._may_need_gradients and compat.inside_custom_function():
-            raise self._builder.refusal(
-                "uses weights in a custom autograd function that is not given them"
-            )
+            raise self._builder.refusal("uses weights that its autograd function is not passed")
         if (form := CANONICAL_FORMS.get(op)) is not None:
             result = self._reentering(op, form, self._tracker, *args, **kwargs)
             if result is not NotImplemented:
@@ -82,7 +74,7 @@ class RecordingMode(compat.UncompiledDispatchMode):
             return self._evaluate(op, args, kwargs, tensors)
         if traits.is_view:
             return self._view(op, args, kwargs)
-        return self._record(op, args, kwargs, tensors, traits.is_composite)
+        return self._record(op, args, kwargs, tensors)
 
     def _autocasts_inside(self, op: compat.OpOverload) -> bool:
         """Whether autocast has passed a composite operator by, and applies to its parts."""
@@ -102,28 +94,11 @@ class RecordingMode(compat.UncompiledDispatchMode):
             compat.pop_dispatch_mode(None)
             self.autocasts = outer
 
-    # Real calls
-
     def _run(self, op: Any, traits: OperatorTraits, args: Any, kwargs: Any, tensors: Any) -> Any:
-        real = self._tracker.real
-        written = written_in(op, args, kwargs) if traits.writes else ()
-        for tensor in written:
-            (real.release if traits.reshapes_in_place else real.before_write)(tensor)
-        if len(tensors) > 1 and self._device.type != "cpu":
-            args, kwargs = _colocated(op, args, kwargs, written or tensors, tensors)
-        with compat.tracking_views():
-            if traits.is_composite and self._autocasts_inside(op):
-                with _autocast_enabled(self._device):
-                    result = op(*args, **kwargs)
-            else:
-                result = op(*args, **kwargs)
-        if op in _UNINITIALISED and result.layout == torch.strided:
-            result.zero_()  # so that all processes have the same constants
-        if op is _LIFT_FRESH:  # from `torch.tensor`, or from NumPy, whose memory is not new
-            real.note_results([result], () if result.untyped_storage().resizable() else tensors)
-        elif traits.is_composite or not (traits.is_view or written):
-            real.note_results(leaves_of(result, Tensor), tensors)
-        return result
+        if traits.is_composite and self._autocasts_inside(op):
+            with _autocast_enabled(self._device):
+                return run_eagerly(self._tracker.real, op, args, kwargs, tensors)
+        return run_eagerly(self._tracker.real, op, args, kwargs, tensors)
 
     # Recorded calls
 
@@ -137,15 +112,17 @@ class RecordingMode(compat.UncompiledDispatchMode):
 
         return [*map(convert, args)], {name: convert(item) for name, item in kwargs.items()}
 
-    def _record(
-        self, target: Any, args: Any, kwargs: Any, tensors: Any, is_composite: bool = False
-    ) -> Any:
-        casts = is_composite and self._autocasts_inside(target)
+    def _context(self, target: Any) -> ExecutionContext:
+        """Autocast's own casts are calls of the graph, so it stays on only for a composite."""
+        is_operator = self.autocasts and isinstance(target, compat.OpOverload)
+        casts = is_operator and traits_of(target).is_composite and self._autocasts_inside(target)
         autocast = torch.get_autocast_dtype(self._device.type) if casts else None
-        context = self._builder.context(torch.is_grad_enabled(), autocast)
+        return self._builder.context(torch.is_grad_enabled(), autocast)
+
+    def _record(self, target: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         if kwargs.get("generator") is not None:
             return self._evaluate(target, args, kwargs, tensors)
-        values = self._values(args, kwargs)
+        context, values = self._context(target), self._values(args, kwargs)
         try:
             inferred, inputs = self._builder.infer(target, *values, context)
         except Exception:  # It needs values; or it is a mistake, which the real call will name.
@@ -179,7 +156,7 @@ class RecordingMode(compat.UncompiledDispatchMode):
         tracker, base = self._tracker, args[0]
         grad = torch.is_grad_enabled()
         device, state = tracker.device_of(base), tracker.state_of(base)
-        if op is aten.as_strided.default:
+        if op is _AS_STRIDED:
             geometry = _strided_geometry(state, *args[1:], **kwargs)
             whole = state.view(tracker.states.read(state), 0, grad)
             return tracker.new_tensor(TensorState.within(whole.shared()[0], geometry), device)
@@ -204,7 +181,7 @@ class RecordingMode(compat.UncompiledDispatchMode):
     def _check(self, op: compat.OpOverload, args: Any, kwargs: Any) -> None:
         if op is not aten.record_stream.default:
             check = DeferredCheck(op, self._values(args, kwargs), self._builder.place)
-            self._tracker.checks.append(check)
+            self._reader.checks.append(check)
 
     def _evaluate(self, target: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         """For a call whose results cannot be described without values."""
@@ -214,13 +191,10 @@ class RecordingMode(compat.UncompiledDispatchMode):
         ]
         indices = [t for t in unknown if not (t.is_floating_point() or t.is_complex())]
         if isinstance(target, compat.OpOverload) and 0 < len(indices) < len(unknown):
-            tracker.read(indices)  # which mostly settle the shapes, and are small
+            self._reader.read(indices)  # which mostly settle the shapes, and are small
             if all(tracker.value_of(index).constant is not None for index in indices):
                 return self._dispatch(target, args, kwargs)
-        context = self._builder.context(torch.is_grad_enabled())
-        real_args, real_kwargs = tracker.with_real_tensors((args, kwargs))
-        with self._builder.paused(), entering(context, self._device):
-            return target(*real_args, **real_kwargs)
+        return self._reader.run_now(target, args, kwargs, self._context(target))
 
     # Writes
 
@@ -262,7 +236,7 @@ class RecordingMode(compat.UncompiledDispatchMode):
             return
         value = self._tracker.value_of(new)
         if new.dtype != tensor.dtype:
-            value = cast(self._builder, value, tensor.dtype)
+            value = self._builder.call(compat.aten("_to_copy"), value, dtype=tensor.dtype)
         self._tracker.write(tensor, value, torch.is_grad_enabled())
 
     def _reshape_in_place(self, op: compat.OpOverload, args: Any, kwargs: Any) -> Tensor:
@@ -281,7 +255,7 @@ class RecordingMode(compat.UncompiledDispatchMode):
         elif tensor.requires_grad or id(tensor) in tracker.real.weights:
             raise self._builder.refusal("reshapes a weight or an input in place")
         else:  # its storage is pending, and any geometry on that will do
-            return self._run(op, traits_of(op), args, kwargs, [tensor])
+            return run_eagerly(tracker.real, op, args, kwargs, [tensor])
         compat.set_geometry(tensor, view.shape, view.stride(), view.storage_offset())
         tensor.lazy_state = view.lazy_state
         if tensor.is_leaf:
@@ -305,12 +279,3 @@ def _strided_geometry(
 
 def _autocast_enabled(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.get_autocast_dtype(device.type))
-
-
-def _colocated(op: Any, args: Any, kwargs: Any, anchors: Any, tensors: Any) -> tuple[Any, Any]:
-    """A real call's arguments on one accelerator, since the stages' buffers lie on several."""
-    devices = {tensor.device for tensor in tensors if tensor.dim() or not tensor.is_cpu}
-    if len(devices) < 2 or op.overloadpacket.__name__ in _TAKES_ANY_DEVICE:
-        return args, kwargs
-    device = next((tensor for tensor in anchors if not tensor.is_cpu), anchors[0]).device
-    return map_leaves(lambda x: x.to(device) if isinstance(x, Tensor) else x, (args, kwargs))

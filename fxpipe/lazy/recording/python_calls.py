@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,15 +14,23 @@ from torch.overrides import TorchFunctionMode
 
 from fxpipe._torch import compat
 from fxpipe._torch.remote_parameters import RemoteParameter
-from fxpipe.ir.graph import ROOT, Untraceable, current_context, entering, leaves_of, where
-from fxpipe.lazy.graph import calls_for
-from fxpipe.lazy.recording.aliasing import TensorState
+from fxpipe.ir.graph import (
+    ROOT,
+    Untraceable,
+    current_context,
+    entering,
+    leaves_of,
+    map_leaves,
+    where,
+)
 from fxpipe.lazy.recording.dispatch import RecordingMode
-from fxpipe.lazy.recording.tensor import LazyTensor, PostponedTensor, postponed_in
-from fxpipe.lazy.recording.tracker import ValueTracker, retain_grad
+from fxpipe.lazy.recording.gradients import retain_grad
+from fxpipe.lazy.recording.reads import ValueReader
+from fxpipe.lazy.recording.tensors.aliasing import TensorState
+from fxpipe.lazy.recording.tensors.lazy import LazyTensor, PostponedTensor, postponed_in
 from fxpipe.state.call_stack import current_line
 
-Handler = Callable[..., Any]  # takes the tracker, the function, and the function's arguments
+Handler = Callable[..., Any]  # takes the reader, the function, and the function's arguments
 _HANDLERS: dict[Any, Handler] = {}
 _COND = torch.ops.higher_order.cond
 
@@ -30,26 +38,26 @@ _COND = torch.ops.higher_order.cond
 class PythonCallMode(TorchFunctionMode):
     """Answers those functions, and lets all others through to the `RecordingMode`."""
 
-    def __init__(self, tracker: ValueTracker, below: RecordingMode) -> None:
+    def __init__(self, reader: ValueReader, below: RecordingMode) -> None:
         super().__init__()
-        self._tracker = tracker
+        self._reader = reader
         self._below = below
-        self._device_type = tracker.builder.device.type
+        self._device_type = reader.tracker.builder.device.type
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _COND:
             with self:
                 return args[1 if args[0] else 2](*args[3])
         if (handler := _HANDLERS.get(func)) is not None:
-            func = partial(handler, self._tracker, func)
+            func = partial(handler, self._reader, func)
         elif isinstance(func, compat.HigherOrderOperator) and not compat.inside_functorch():
-            func = partial(_higher_order, self._tracker, func)
+            func = partial(_higher_order, self._reader, func)
         self._below.autocasts = autocasts = torch.is_autocast_enabled(self._device_type)
         if autocasts:  # its cache would take each lazy tensor for a weight that cannot change
             torch.set_autocast_cache_enabled(False)
         if types:
             for tensor in postponed_in((args, kwargs)) if PostponedTensor in types else ():
-                self._tracker.adopt(tensor)
+                self._reader.tracker.adopt(tensor)
             if any(issubclass(kind, RemoteParameter) for kind in types):
                 with compat.without_subclass_functions():  # it refuses use, but is only named
                     return func(*args, **(kwargs or {}))
@@ -68,8 +76,9 @@ def _getters(*names: str) -> list[Any]:
     return [getattr(Tensor, name).__get__ for name in names]
 
 
-def _higher_order(tracker: ValueTracker, op: Any, *args: Any, **kwargs: Any) -> Any:
+def _higher_order(reader: ValueReader, op: Any, *args: Any, **kwargs: Any) -> Any:
     """An operator that takes functions, such as `scan`."""
+    tracker = reader.tracker
     if any(map(tracker.is_lazy, leaves_of((args, kwargs), Tensor))):
         raise tracker.builder.refusal(f"calls the higher-order operator {op.__name__}")
     context = current_context(tracker.builder.device)
@@ -84,12 +93,13 @@ def _higher_order(tracker: ValueTracker, op: Any, *args: Any, **kwargs: Any) -> 
     Tensor.tolist, Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__bool__,
     Tensor.item, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.__complex__,
 )  # fmt: skip
-def _read(tracker: ValueTracker, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _read(reader: ValueReader, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    tracker = reader.tracker
     if tracker.is_lazy(tensor):
         is_flag = func is Tensor.__bool__ or (func is Tensor.item and tensor.dtype == torch.bool)
-        if is_flag and (answer := tracker.predict(tensor)) is not None:
+        if is_flag and (answer := reader.predict(tensor)) is not None:
             return answer
-        tensor = tracker.read_values(tensor)
+        tensor = reader.peek(tensor)
     elif not compat.is_functorch_wrapper(tensor) and type(tensor) is Tensor:
         with compat.without_dispatch_modes():
             return func(tensor, *args, **kwargs)
@@ -98,31 +108,41 @@ def _read(tracker: ValueTracker, func: Any, tensor: Tensor, *args: Any, **kwargs
 
 
 @_handles(Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
-def _share(tracker: ValueTracker, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _share(reader: ValueReader, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Whoever gets the memory may write to it unseen."""
+    tracker = reader.tracker
     is_lazy = tracker.is_lazy(tensor)
     if is_lazy:
-        tensor = tracker.read_values(tensor)
-    else:
-        tracker.real.release(tensor)
+        tensor = reader.peek(tensor)
     with tracker.builder.paused():
+        if not is_lazy:
+            tracker.real.before_write(tensor)
         return func(tensor.clone() if is_lazy else tensor, *args, **kwargs)
 
 
 @_handles(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
-def _from_data(tracker: ValueTracker, func: Any, *args: Any, **kwargs: Any) -> Any:
+def _from_data(reader: ValueReader, func: Any, *args: Any, **kwargs: Any) -> Any:
     """The tensors in a list are read as numbers, out of the dispatcher's sight."""
+    tracker = reader.tracker
     if func is Tensor.new_tensor:
         kwargs.setdefault("device", tracker.device_of(args[0]))
-    arguments = [tracker.with_real_tensors(a) if type(a) in (list, tuple) else a for a in args]
-    return func(*arguments, **kwargs)
+
+    def known(leaf: Any) -> Any:
+        return reader.peek(leaf) if isinstance(leaf, Tensor) and tracker.is_lazy(leaf) else leaf
+
+    return func(*(map_leaves(known, a) if type(a) in (list, tuple) else a for a in args), **kwargs)
 
 
 @_handles(Tensor.data_ptr, Tensor.untyped_storage)
-def _address(tracker: ValueTracker, func: Any, tensor: Tensor) -> Any:
+def _address(reader: ValueReader, func: Any, tensor: Tensor) -> Any:
+    tracker = reader.tracker
     caller = sys._getframe(2).f_globals.get("__name__", "")
-    if caller.startswith("fxpipe.") or not tracker.is_lazy(tensor):
+    if caller.startswith("fxpipe."):
         return func(tensor)
+    if not tracker.is_lazy(tensor):
+        with tracker.builder.paused():
+            tracker.real.before_write(tensor)  # which a kernel may make
+            return func(tensor)
     if caller.startswith("triton."):
         raise tracker.builder.refusal("launches a Triton kernel outside an autograd function")
     if id(tensor) in tracker.real.weights:
@@ -131,20 +151,22 @@ def _address(tracker: ValueTracker, func: Any, tensor: Tensor) -> Any:
 
 
 @_handles(Tensor.__deepcopy__)
-def _deepcopy(tracker: ValueTracker, func: Any, tensor: Tensor, memo: dict[int, Any]) -> Any:
-    if tracker.is_lazy(tensor):
+def _deepcopy(reader: ValueReader, func: Any, tensor: Tensor, memo: dict[int, Any]) -> Any:
+    if reader.tracker.is_lazy(tensor):
         return _requires_grad_(
-            tracker, func, tensor.detach().clone(), _requires_grad(tracker, func, tensor)
+            reader, func, tensor.detach().clone(), _requires_grad(reader, func, tensor)
         )
-    with tracker.builder.paused():
+    with reader.tracker.builder.paused():
         return func(tensor, memo)
 
 
 @_handles(Tensor.data.__set__)  # type: ignore[attr-defined]
-def _set_data(tracker: ValueTracker, func: Any, tensor: Tensor, data: Tensor) -> None:
+def _set_data(reader: ValueReader, func: Any, tensor: Tensor, data: Tensor) -> None:
+    tracker = reader.tracker
     if not tracker.is_lazy(tensor) and not tracker.is_lazy(data):
-        tracker.real.release(tensor)
-        return func(tensor, data)
+        with tracker.builder.paused():
+            tracker.real.before_rebinding(tensor)
+            return func(tensor, data)
     if tracker.is_lazy(tensor) and tracker.is_lazy(data):
         (own, place), (other, other_place) = (tracker.state_of(t).shared() for t in (tensor, data))
         if own.memory is other.memory and place == other_place:
@@ -162,27 +184,34 @@ def _set_data(tracker: ValueTracker, func: Any, tensor: Tensor, data: Tensor) ->
 
 
 @_handles(compat.is_left_aligned)
-def _may_nest(tracker: ValueTracker, func: Any, tensor: Tensor, is_token: Tensor) -> bool:
+def _may_nest(reader: ValueReader, func: Any, tensor: Tensor, is_token: Tensor) -> bool:
     """The encoder's fast path gives zeros at the padding. No mode lets it take that path."""
-    if (torch.is_grad_enabled() and _requires_grad(tracker, func, tensor)) or is_token.all():
+    if (torch.is_grad_enabled() and _requires_grad(reader, func, tensor)) or is_token.all():
         return False
-    raise tracker.builder.refusal("may run nn.TransformerEncoder on nested tensors")
+    raise reader.tracker.builder.refusal("may run nn.TransformerEncoder on nested tensors")
 
 
 # Devices
 
 
 @_handles(*_getters("device", "is_cuda", "is_cpu", "is_meta", "is_xpu"), Tensor.get_device)
-def _device(tracker: ValueTracker, func: Any, tensor: Tensor) -> Any:
-    if id(tensor) in tracker.real.weights:
-        tensor = tracker.stand_in
-    return func(tensor)
+def _device(reader: ValueReader, func: Any, tensor: Tensor) -> Any:
+    return func(
+        _empty_on(reader.tracker.builder.device)
+        if id(tensor) in reader.tracker.real.weights
+        else tensor
+    )
+
+
+@cache
+def _empty_on(device: torch.device) -> Tensor:
+    return torch.empty(0, device=device)
 
 
 @_handles(Tensor.to)
-def _to(tracker: ValueTracker, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _to(reader: ValueReader, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if args and isinstance(args[0], Tensor):
-        args = (tracker.device_of(args[0]), args[0].dtype, *args[1:])
+        args = (reader.tracker.device_of(args[0]), args[0].dtype, *args[1:])
     return func(tensor, *args, **kwargs)
 
 
@@ -190,8 +219,9 @@ def _to(tracker: ValueTracker, func: Any, tensor: Tensor, *args: Any, **kwargs: 
 
 
 @_handles(*_getters("requires_grad"))
-def _requires_grad(tracker: ValueTracker, func: Any, tensor: Tensor) -> bool:
+def _requires_grad(reader: ValueReader, func: Any, tensor: Tensor) -> bool:
     """A write to another view of its memory may have given a tensor a history."""
+    tracker = reader.tracker
     if tensor.requires_grad or id(tensor) in tracker.real.weights or not tracker.is_lazy(tensor):
         return tensor.requires_grad
     return tracker.value_of(tensor).meta.requires_grad
@@ -199,17 +229,17 @@ def _requires_grad(tracker: ValueTracker, func: Any, tensor: Tensor) -> bool:
 
 @_handles(Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 def _requires_grad_(
-    tracker: ValueTracker, func: Any, tensor: Tensor, requires_grad: bool = True
+    reader: ValueReader, func: Any, tensor: Tensor, requires_grad: bool = True
 ) -> Any:
-    if _requires_grad(tracker, func, tensor) == requires_grad:
+    tracker = reader.tracker
+    if _requires_grad(reader, func, tensor) == requires_grad:
         return tensor
     if type(tensor) is not LazyTensor:
         if tracker.real.is_in_use(tensor):
             raise tracker.builder.refusal("freezes or thaws a tensor that it has already used")
         return tensor.requires_grad_(requires_grad)
-    tensor.requires_grad = requires_grad
     if requires_grad:
-        tracker.thaw(tensor)
+        reader.leaves.add(tensor)
     else:
         tracker.detach(tensor)
     return tensor
@@ -233,39 +263,30 @@ class _RecordedBackward(metaclass=_Nameless):
 
 
 @_handles(*_getters("grad_fn"))
-def _grad_fn(tracker: ValueTracker, func: Any, tensor: Tensor) -> Any:
-    if tensor.grad_fn is not None or _is_leaf(tracker, func, tensor):
+def _grad_fn(reader: ValueReader, func: Any, tensor: Tensor) -> Any:
+    if tensor.grad_fn is not None or _is_leaf(reader, func, tensor):
         return tensor.grad_fn
     return _RecordedBackward()
 
 
 @_handles(*_getters("is_leaf"))
-def _is_leaf(tracker: ValueTracker, func: Any, tensor: Tensor) -> bool:
+def _is_leaf(reader: ValueReader, func: Any, tensor: Tensor) -> bool:
     if type(tensor) is not LazyTensor and tensor.requires_grad:
         return tensor.is_leaf
-    return not _requires_grad(tracker, func, tensor)
+    return not _requires_grad(reader, func, tensor)
 
 
 @_handles(Tensor.register_hook, Tensor.retain_grad)
-def _hook(tracker: ValueTracker, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The tensor is computed, so that the gradients of its later uses meet in a real one."""
-    if type(tensor) is not LazyTensor and (tensor.requires_grad or not tracker.is_lazy(tensor)):
+def _hook(reader: ValueReader, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if type(tensor) is not LazyTensor and (
+        tensor.requires_grad or not reader.tracker.is_lazy(tensor)
+    ):
         return func(tensor, *args, **kwargs)
-    value = tracker.value_of(tensor)
-    if value not in tracker.hooked:
-        calls = calls_for(tracker.needed_later())
-        if value.call is None or any(value in call.inputs for call in calls):
-            raise tracker.builder.refusal("hooks the gradient of a tensor that it has already used")
-        (value.tensor,), value.rank = tracker.read([tensor]), None
-        if value.meta.requires_grad and not value.tensor.requires_grad:  # in a dry run
-            value.tensor.requires_grad_()
-        tracker.hooked.add(value)
-    assert value.tensor is not None
     if func is Tensor.register_hook:
-        return value.tensor.register_hook(*args, **kwargs)
-    return retain_grad(weakref.ref(tensor), value.tensor)
+        return reader.hookable(tensor).register_hook(*args, **kwargs)
+    return retain_grad(weakref.ref(tensor), reader.hookable(tensor))
 
 
 @_handles(Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-def _backward(tracker: ValueTracker, func: Any, *args: Any, **kwargs: Any) -> Any:
-    raise tracker.builder.refusal("runs a backward pass inside the forward pass")
+def _backward(reader: ValueReader, func: Any, *args: Any, **kwargs: Any) -> Any:
+    raise reader.tracker.builder.refusal("runs a backward pass inside the forward pass")

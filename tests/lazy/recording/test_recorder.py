@@ -1,6 +1,7 @@
 """What the recorder makes of a model's Python, compared with running it."""
 
 import copy
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -276,6 +277,40 @@ def test_a_custom_function_is_one_call_even_by_an_alias(device):
     compare(body, device)
 
 
+class Counted(torch.autograd.Function):
+    """It has an effect, so it runs at once."""
+
+    calls: ClassVar[list[None]] = []
+
+    @staticmethod
+    def forward(ctx, x):
+        Counted.calls.append(None)
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 5
+
+
+def test_a_call_that_runs_at_once_may_write_in_place():
+    def body(net, x):
+        h = net.first(x)
+        row = h[0]
+        return Counted.apply(h).relu_(), row * 1
+
+    compare(body, reads=1)
+
+
+def test_a_packed_sequence():
+    def body(net, x):
+        packed = nn.utils.rnn.pack_padded_sequence(net.first(x).view(4, 2, 3), [4, 2])
+        return nn.utils.rnn.pad_packed_sequence(recurrent(packed)[0])[0]
+
+    recurrent = nn.GRU(3, 2).double()
+    compare(body, reads=None)
+
+
 def test_compiled_code_is_recorded_as_it_is_written():
     model, x = build(torch.compile(lambda net, x: net.first(x).sin(), fullgraph=True))
     recorder, _output = record(model, x)
@@ -319,7 +354,8 @@ def test_an_abandoned_recording_leaves_no_trace():
             cache.extend([net.second.weight.sum(0), torch.zeros(6).add_(1)])
         x[:, 0] += 1
         net.total.add_(1)
-        return net.norm(net.first(x)) + cache[0] + cache[1]
+        net.total.data = net.total * 2
+        return net.norm(net.first(x.unsqueeze_(0)[0])) + cache[0] + cache[1]
 
     cache = []
     model, x = build(body)
@@ -370,7 +406,7 @@ def has_a_backward_hook(net, x):
         (lambda net, x: net.first(x).data_ptr(), "memory"),
         (lambda net, x: x.to_sparse() @ net.first.weight, "sparse"),
         (lambda net, x: type(net.first(x).grad_fn).__name__, "history"),
-        (hooks_too_late, "already used"),
+        (hooks_too_late, "has used"),
         (has_a_backward_hook, "backward hook"),
     ],
 )

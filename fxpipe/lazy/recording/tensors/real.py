@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,15 +14,16 @@ from torch import Tensor, nn
 from fxpipe._torch import compat
 from fxpipe._torch.remote_parameters import has_values, is_plain
 from fxpipe.lazy.graph import Value
-from fxpipe.lazy.recording.aliasing import (
+from fxpipe.lazy.recording.builder import CallBuilder
+from fxpipe.lazy.recording.signatures import describe
+from fxpipe.lazy.recording.tensors.aliasing import (
     Functionalizer,
     SharedHistory,
     SharedMemory,
     TensorState,
 )
-from fxpipe.lazy.recording.builder import CallBuilder
-from fxpipe.lazy.recording.signatures import describe
-from fxpipe.lazy.recording.strided import Geometry
+from fxpipe.lazy.recording.tensors.strided import Geometry, geometry_of
+from fxpipe.lazy.recording.tensors.undo import WriteLog
 
 
 class WriteBack(NamedTuple):
@@ -38,6 +39,7 @@ class _Variable(NamedTuple):
     tensor: Tensor
     source: Value
     state: TensorState
+    is_rebound: bool = False  # it was assigned other `.data`
 
 
 @dataclass
@@ -56,30 +58,28 @@ class RealTensors:
         self._builder = builder
         self._states = states
         without_values = ((name, each) for name, each in model.named_buffers() if each.is_meta)
-        self.weights = {id(t): name for name, t in (*model.named_parameters(), *without_values)}
+        self._named = [*model.named_parameters(), *without_values]  # so that no id is reused
+        self.weights = {id(tensor): name for name, tensor in self._named}
+        self.log = WriteLog()
         self._variables: dict[int, _Variable] = {}
-        self._pending: weakref.WeakKeyDictionary[object, _PendingStorage]
+        self._pending: weakref.WeakKeyDictionary[torch.UntypedStorage, _PendingStorage]
         self._pending = weakref.WeakKeyDictionary()
         self._sources: defaultdict[int, dict[Hashable, Value]] = defaultdict(dict)  # by storage
-        self._fresh: set[int] = set()  # the storages that this recording has allocated
-        self._originals: dict[Hashable, tuple[Tensor, Tensor]] = {}  # of the others, once written
 
     def is_lazy(self, tensor: Tensor) -> bool:
         if tensor.requires_grad or id(tensor) in self.weights or id(tensor) in self._variables:
             return True
-        return bool(self._pending.data) and self._is_pending(tensor)  # type: ignore[attr-defined]
+        return self._is_pending(tensor)
 
     def _is_pending(self, tensor: Tensor) -> bool:
-        return compat.has_storage(tensor) and tensor.untyped_storage() in self._pending
+        if not self._pending or not compat.has_storage(tensor):
+            return False
+        return tensor.untyped_storage() in self._pending
 
     def value_of(self, tensor: Tensor) -> Value:
-        if (variable := self._variables.get(id(tensor))) is not None:
-            return self._states.read(variable.state)
-        return (
-            self._states.read(self.state_of(tensor))
-            if self.is_lazy(tensor)
-            else self._constant(tensor)
-        )
+        if self.is_lazy(tensor):
+            return self._states.read(self.state_of(tensor))
+        return self._constant(tensor)
 
     def state_of(self, tensor: Tensor) -> TensorState:
         """For a tensor that is lazy, or that is about to get a lazy value."""
@@ -106,7 +106,7 @@ class RealTensors:
     def rebind(self, tensor: Tensor, value: Value) -> None:
         """Parts a tensor from its views, and gives it a value, as assigning to `.data` does."""
         variable = self._variables.get(id(tensor)) or self._add_variable(tensor)
-        self._variables[id(tensor)] = variable._replace(state=TensorState(value))
+        self._variables[id(tensor)] = variable._replace(state=TensorState(value), is_rebound=True)
 
     def _add_variable(self, tensor: Tensor) -> _Variable:
         source = Value(describe(tensor), tensor=tensor, weight=self.weights.get(id(tensor)))
@@ -122,7 +122,8 @@ class RealTensors:
         meta, storage = describe(tensor), tensor.untyped_storage()
         if tensor.is_meta:  # computed from a weight's device, in a model that is only planned
             return Value(meta, tensor=tensor, rank=0)
-        sources, key = self._sources[compat.storage_id(tensor)], (meta, tensor.storage_offset())
+        sources = self._sources[compat.storage_id(tensor)]
+        key = meta, tensor.storage_offset(), storage.resizable()
         source = sources.get(key)
         if storage.resizable():
             return source or sources.setdefault(key, Value(meta, tensor=tensor))
@@ -145,52 +146,46 @@ class RealTensors:
 
     def _take_over(self, base: Tensor) -> SharedMemory:
         """A memory with the present contents of a tensor's storage."""
-        self.release(base)
+        self._release(base)
         with self._builder.paused():
             cover = _covering(base)
             copy = cover.detach().clone()
             source = Value(describe(copy), tensor=copy, rank=0 if copy.is_meta else None)
             return SharedMemory(geometry_of(cover), source)
 
-    def release(self, tensor: Tensor) -> None:
+    def _release(self, tensor: Tensor) -> None:
         """Gives the graph copies of what it reads from a storage that is about to be changed."""
-        if compat.has_storage(tensor) and (
-            sources := self._sources.pop(compat.storage_id(tensor), None)
-        ):
+        storage = compat.storage_id(tensor) if compat.has_storage(tensor) else -1
+        for source in self._sources.pop(storage, {}).values():
+            assert source.tensor is not None
+            variable = self._variables.get(id(source.tensor))
+            if variable and not _is_written(variable):
+                del self._variables[id(source.tensor)]
             with self._builder.paused():
-                for key, source in sources.items():
-                    source.tensor = source.tensor.clone()  # type: ignore[union-attr]
-                    variable = self._variables.get(key)  # type: ignore[call-overload]
-                    if variable and not _is_written(variable):
-                        del self._variables[key]  # type: ignore[arg-type]
+                source.tensor = source.tensor.clone()
 
     def before_write(self, tensor: Tensor) -> None:
         """For a write that is made at once."""
-        self.release(tensor)
-        if not compat.has_storage(tensor) or (storage := compat.storage_id(tensor)) in self._fresh:
-            return
-        if (key := (storage, geometry_of(tensor))) not in self._originals:
-            self._originals[key] = tensor.detach(), tensor.clone()
+        self._release(tensor)
+        self.log.before_write(tensor)
 
-    def note_results(self, results: Iterable[Tensor], arguments: Iterable[Tensor]) -> None:
-        """Notes the storages that a real call has allocated."""
-        made = {compat.storage_id(each) for each in results if compat.has_storage(each)}
-        made.difference_update(compat.storage_id(t) for t in arguments if compat.has_storage(t))
-        self._fresh |= made
-
-    def undo_writes(self) -> None:
-        """Puts back what the model has written to tensors that are older than the recording."""
-        with torch.inference_mode():
-            for tensor, original in reversed(self._originals.values()):
-                distinct = [slice(None if step else 1) for step in tensor.stride()]
-                tensor[*distinct].copy_(original[*distinct])
-        self._originals.clear()
+    def before_rebinding(self, tensor: Tensor) -> None:
+        """For a change of shape, strides or storage that is made at once."""
+        self._release(tensor)
+        self.log.before_rebinding(tensor)
 
     # Pending writes
 
     @property
     def writes_weights(self) -> bool:
         return any(each.source.weight and _is_written(each) for each in self._variables.values())
+
+    def is_weight_as_it_was(self, memory: SharedMemory) -> bool:
+        """Whether a memory is that of a weight which the recording has not changed."""
+        if memory.value.weight is None:
+            return False
+        variable = self._variables.get(id(memory.value.tensor))
+        return variable is None or not _is_written(variable)
 
     def written_states(self) -> Iterator[TensorState]:
         yield from (each.state for each in self._variables.values() if _is_written(each))
@@ -201,33 +196,40 @@ class RealTensors:
     def write_backs(self) -> list[WriteBack]:
         """The writes that real tensors are still to get, in order."""
         found = []
-        for variable in filter(_is_written, list(self._variables.values())):
-            tensor, _, state = variable
-            if variable.source.weight or (tensor.is_leaf and tensor.requires_grad):
-                history, _ = state.shared()
-                history.memory.value = self._states.detached(history.memory.value)
-                found.append(WriteBack(tensor, history.memory.value))
-            else:
-                found.append(WriteBack(tensor, self._states.read(state)))
         for storage, pending in list(self._pending.items()):
             memory = pending.memory
-            bases = [
-                (t, state) for ref, state in pending.bases.values() if (t := ref()) is not None
-            ]
+            known = ((holder(), state) for holder, state in pending.bases.values())
+            bases = [(base, state) for base, state in known if base is not None]
             if all(state.geometry != memory.geometry for _, state in bases):
-                memory.value = self._states.detached(memory.value)
-                found.append(WriteBack(_tensor_on(storage, memory.geometry), memory.value))  # type: ignore[arg-type]
+                found.append(self._values_only(_tensor_on(storage, memory.geometry), memory))
             found += [WriteBack(base, self._states.read(state)) for base, state in bases]
+        for tensor, _, state, is_rebound in filter(_is_written, list(self._variables.values())):
+            if is_rebound or self._keeps_its_history(tensor):
+                found.append(self._values_only(tensor, state.shared()[0].memory))
+            else:
+                found.append(WriteBack(tensor, self._states.read(state)))
         return found
 
+    def _values_only(self, tensor: Tensor, memory: SharedMemory) -> WriteBack:
+        memory.value = self._states.detached(memory.value)
+        return WriteBack(tensor, memory.value)
+
+    def _keeps_its_history(self, tensor: Tensor) -> bool:
+        return id(tensor) in self.weights or (tensor.is_leaf and tensor.requires_grad)
+
     def write_back(self, tensor: Tensor, result: Tensor) -> None:
-        self.release(tensor)
         if not has_values(tensor):
             return
-        if id(tensor) in self.weights or (tensor.is_leaf and tensor.requires_grad):
-            tensor = tensor.data  # whose version is its own, so a backward pass may still come
+        variable = self._variables.get(id(tensor))
+        if variable and variable.is_rebound and variable.source.weight is None:
+            self.before_rebinding(tensor)
+            tensor.data = result.detach().clone()
+            return
+        self.before_write(tensor)
+        # The version of `.data` is its own, so a backward pass through a weight may still come.
+        target = tensor.data if self._keeps_its_history(tensor) else tensor
         with torch.inference_mode(tensor.is_inference()):
-            tensor.copy_(result)
+            target.copy_(result)
 
     def forget(self) -> None:
         for table in (self._variables, self._pending, self._sources):
@@ -235,13 +237,7 @@ class RealTensors:
 
 
 def _is_written(variable: _Variable) -> bool:
-    history = variable.state.history
-    return history is None or history.memory.value is not variable.source
-
-
-def geometry_of(tensor: Tensor) -> Geometry:
-    offset = int(tensor.storage_offset()) * tensor.element_size()
-    return Geometry(tuple(tensor.shape), tensor.stride(), tensor.dtype, offset)
+    return variable.is_rebound or variable.state.shared()[0].memory.version > 0
 
 
 def _covering(tensor: Tensor) -> Tensor:

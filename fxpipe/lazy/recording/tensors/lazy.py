@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fxpipe._torch import compat
 from fxpipe.ir.graph import TensorMeta, leaves_of
-from fxpipe.lazy.recording.aliasing import TensorState
 from fxpipe.lazy.recording.local import LocalEvaluator, run_calls
+from fxpipe.lazy.recording.tensors.aliasing import TensorState
 from fxpipe.tracer.special_functions import SHAPE_QUERIES
 
 

@@ -11,8 +11,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from fxpipe._torch import compat
 from fxpipe.ir.graph import TensorMeta
 from fxpipe.lazy.graph import Value
 from fxpipe.lazy.recording.builder import CallBuilder
@@ -53,6 +53,11 @@ class Geometry(NamedTuple):
         return all(
             n <= 1 or a == b for n, a, b in zip(self.shape, self.stride, dense.stride, strict=True)
         )
+
+
+def geometry_of(tensor: Tensor) -> Geometry:
+    offset = int(tensor.storage_offset()) * tensor.element_size()
+    return Geometry(tuple(tensor.shape), tensor.stride(), tensor.dtype, offset)
 
 
 class _Box(NamedTuple):
@@ -184,8 +189,3 @@ class StridedAccess:
             for axis, (size, step) in enumerate(zip(view.shape, view.stride, strict=True)):
                 positions.movedim(axis, -1).add_(torch.arange(size, device="cpu"), alpha=step)
             return Value(describe(positions), tensor=positions)
-
-
-def cast(builder: CallBuilder, value: Value, dtype: torch.dtype) -> Value:
-    """A copy of a value in another type."""
-    return builder.call(compat.aten("_to_copy"), value, dtype=dtype)

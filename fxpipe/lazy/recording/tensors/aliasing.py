@@ -15,7 +15,7 @@ from fxpipe.lazy.graph import Value
 from fxpipe.lazy.recording.builder import CallBuilder
 from fxpipe.lazy.recording.operators import WITH_VALUES
 from fxpipe.lazy.recording.signatures import interned_meta
-from fxpipe.lazy.recording.strided import Geometry, StridedAccess
+from fxpipe.lazy.recording.tensors.strided import Geometry, StridedAccess
 
 _STALE = -1
 
