@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -26,7 +26,7 @@ class CallBuilder:
         self.device = device
         self.module = ROOT
         self.is_paused = False
-        self._callers_state = compat.DispatchState()
+        self._callers_modes: Callable[[], AbstractContextManager[None]] = nullcontext
         self._regions: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._region_count = 0
         self._reentrant_region: int | None = None
@@ -38,9 +38,14 @@ class CallBuilder:
     def refusal(self, reason: str) -> Untraceable:
         return Untraceable(reason, place=self.place)
 
-    def begin(self) -> None:
+    @contextmanager
+    def recording(self) -> Iterator[None]:
         """Takes the present modes for the caller's."""
-        self._callers_state = compat.DispatchState()
+        self._callers_modes = compat.DispatchState().restored
+        try:
+            yield
+        finally:
+            self._callers_modes = nullcontext
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -48,7 +53,7 @@ class CallBuilder:
         was_paused, self.is_paused = self.is_paused, True
         try:
             with (
-                self._callers_state.restored(),
+                self._callers_modes(),
                 entering(ExecutionContext(True, None, None), self.device),
             ):
                 yield

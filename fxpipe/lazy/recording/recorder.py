@@ -64,13 +64,13 @@ class LazyRecorder:
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Records this thread's torch calls. A failure abandons the recording."""
-        self._builder.begin()
         interceptor = CallInterceptor(self._model, self._tracker, self._foreign)
         below = RecordingMode(self._reader, interceptor.call_operator)
         caches_casts = torch.is_autocast_cache_enabled()
         try:
             with patches.paused_garbage_collection():
                 with (
+                    self._builder.recording(),
                     patches.suspend_compilation(),
                     interceptor.installed(),
                     compat.below_autograd(),
