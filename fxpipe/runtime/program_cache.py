@@ -178,10 +178,10 @@ class ProgramCache:
         try:
             trace, point = self.trace(call.inputs, call.seed, call.for_loss)
         except Exception as error:
-            if self.traces.original_device.type != "meta":
+            if (failure := self.traces.unchecked_failure) is None:
                 raise
             # With no weights to run it on, the error may be the user's or only the tracer's.
-            return Untraced(f"it does not run on fake tensors ({type(error).__name__})", error), {}
+            return Untraced(failure.reason, error), {}
         if isinstance(trace, Untraced):
             return trace, point
         cached = self.program_for(trace, trace.loss is not None and call.for_loss)

@@ -50,6 +50,7 @@ class TraceCache:
         self.device = device
         self.original_device = next((p.device for p in model.parameters()), device)
         self.made = 0  # traces so far
+        self.unchecked_failure: Untraced | None = None  # of a model with no weights to run
         self._hints = TracingHints(
             batch_axes=batch_axes, split_weights=split_weights, has_replicas=has_replicas, cuts=cuts
         )
@@ -257,6 +258,7 @@ class TraceCache:
         self.made += 1
         if isinstance(made, Untraced) and made.error:  # which may be the user's own mistake
             if self.original_device.type == "meta":
+                self.unchecked_failure = made
                 raise made.error
             if all(map(has_values, self.model.parameters())):
                 request.run_for_real()

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from types import FrameType
+from typing import Any, NoReturn
 
 from fxpipe._torch import patches, rng
 from fxpipe.opaque.probe_monitor import ProbeMonitor
 from fxpipe.runtime.call import PipelineCall
 from fxpipe.runtime.lazy_calls.recording import LazyModel
+from fxpipe.state.code_origin import FXPIPE_FOLDER
 from fxpipe.state.watcher import StateWatcher
 
 
@@ -39,6 +41,11 @@ class _Monitor(ProbeMonitor):
     def __init__(self, state: StateWatcher) -> None:
         super().__init__(state, fault=None, on_extension=lambda: None)
         self.effects: set[str] = set()
+
+    def _hook(self, frame: FrameType, event: str, callee: Any) -> None:
+        # Most events are the recorder's own, and a large model makes millions.
+        if event.endswith("call") and not frame.f_code.co_filename.startswith(FXPIPE_FOLDER):
+            super()._hook(frame, event, callee)
 
     def _note_effect(self, effect: str) -> None:
         self.effects.add(effect)
