@@ -142,6 +142,8 @@ def _compare(engine: Engine, inputs: Inputs) -> VerifyReport:
     with _restoring_state(model, loss_fn):
         found.returns = _module_outputs(engine, inputs.without_target().copied(), lazy_reason)
 
+    if expected.has_loss:  # Libraries compute it in float32, even for a model in float64.
+        precision = max(precision, torch.finfo(expected.results[0].dtype).eps)
     return _judge(expected, found, precision**0.5, rounding)
 
 
