@@ -76,7 +76,7 @@ class LabelledSlicer(PartSlicer):
         """The positions to loop over, for these regions of the outputs."""
         chosen: Chosen = {}
         for region, labels in zip(wanted, self.axis_map.outputs, strict=True):
-            if region is None or not size_of(region):
+            if region is None:
                 continue
             for label, positions in zip(labels, region, strict=True):
                 if label in self._kept:

@@ -240,7 +240,7 @@ class BagSlicer(PartSlicer):
 def _write(flat: Tensor, axis: int, places: Index, values: Tensor, alpha: Any) -> Tensor:
     if alpha is not None:
         return flat.index_add(axis, on_device(places, flat.device), values, alpha=alpha)
-    if isinstance(places, range):
+    if isinstance(places, range) and not flat.is_complex():  # for which it has no gradient
         return flat.slice_scatter(values, axis, places.start, places.stop)
     return flat.index_copy(axis, on_device(places, flat.device), values)
 

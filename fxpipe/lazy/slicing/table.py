@@ -66,8 +66,10 @@ def _rules_for(signature: Signature) -> tuple[ValueRule | None, Slicer | None]:
 
 _LABELLED: OperatorTable[Callable[[Signature, AxisMap], Slicer]] = OperatorTable()
 _LABELLED.register("expand affine_grid_generator")(SizedSlicer)
-_LABELLED.register("native_group_norm nll_loss2d_forward _cdist_forward")(DenseSlicer)
-_LABELLED.register("lstm gru rnn_tanh rnn_relu")(DenseSlicer)
+_LABELLED.register(
+    "native_group_norm nll_loss2d_forward _cdist_forward max_unpool2d max_unpool3d "
+    "lstm gru rnn_tanh rnn_relu"
+)(DenseSlicer)
 _LABELLED.register(
     "fill zero empty_like zeros_like ones_like full_like rand_like randn_like "
     "new_empty new_zeros new_ones new_full"

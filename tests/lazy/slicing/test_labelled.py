@@ -71,6 +71,7 @@ CALLS = {
     "lstm": lambda: lstm(batch_first=False),
     "lstm, batch first": lambda: lstm(batch_first=True),
     "no elements": lambda: record(aten.add.Tensor, x(4, 0), x(4, 1)),
+    "an output without elements": lambda: record(aten.linalg_inv_ex.default, x(4, 0, 0)),
     "no rule": lambda: record(aten.trace.default, x(4, 4)),
 }
 

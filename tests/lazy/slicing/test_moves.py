@@ -74,6 +74,9 @@ def others(device):
         "index_put of one token": lambda: record(put, x(4, 5, 3), tokens, x(3)),
         "index_put of one feature": lambda: record(put, x(4, 5, 3), tokens, x(7, 1)),
         "accumulate": lambda: record(put, x(4, 5, 3), [None, ints(5, (8,))], x(4, 8, 3), True),
+        "complex": lambda: record(
+            put, x(4, 3, dtype=torch.complex128), [rows[1:3]], x(2, 3, dtype=torch.complex128)
+        ),
         "index_copy": lambda: record(aten.index_copy.default, x(4, 5), 1, distinct, x(4, 3)),
         "index_add": lambda: record(
             aten.index_add.default, x(4, 3), 0, ints(4, (6,)), x(6, 3), alpha=2
