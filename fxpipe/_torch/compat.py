@@ -64,10 +64,14 @@ else:
     def __getattr__(name: str) -> Any:
         if name not in _SLOW_IMPORTS:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        # All at once, when tracing begins, so that no import happens in the middle of a trace.
-        for each, module in _SLOW_IMPORTS.items():
-            globals()[each] = getattr(importlib.import_module(module), each)
+        load_slow_imports()
         return globals()[name]
+
+
+def load_slow_imports() -> None:
+    """All at once, before a model's Python runs, so that no import happens in the middle of it."""
+    for name, module in _SLOW_IMPORTS.items():
+        globals()[name] = getattr(importlib.import_module(module), name)
 
 
 def symbolic_expression(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.Basic:

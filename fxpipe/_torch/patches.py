@@ -75,7 +75,8 @@ if TYPE_CHECKING:
 ApplyHandler = Callable[..., Any]  # takes a custom function's class, then the call's arguments
 OutputFilter = Callable[[FrameType], bool]  # says whether to drop what a frame writes
 
-_lock = threading.Lock()  # for the patches that several threads may hold at once
+# For the patches that several threads may hold at once. A profile hook may patch meanwhile.
+_lock = threading.RLock()
 
 
 # Custom autograd functions

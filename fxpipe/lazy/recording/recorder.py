@@ -41,6 +41,7 @@ class LazyRecorder:
         expects_finite: bool = False,
     ) -> None:
         """`expects_finite`: tests for overflow pass at once, and may raise `NotFinite` later."""
+        compat.load_slow_imports()
         self.device = torch.device(device)
         self._model = model
         self._builder = CallBuilder(self.device)
