@@ -138,8 +138,9 @@ class TracedStepState(StepState):
                 continue
             feeds |= {feed: [part.detach() for part in parts] for feed, parts in trained.items()}
             context = self._context_for(stage.outline, seed)
-            code = self.shard and cross_replica_code(self.shard, stage.segment, stage.device)
-            code = code or stage.code
+            shard = self.shard
+            wrapper = cross_replica_code(shard, stage.segment, stage.device) if shard else None
+            code: StageCode = wrapper or stage.code
             self.bindings.append((code, self.parameters.for_stage(stage.outline, context)))
             work = [
                 StageWork(

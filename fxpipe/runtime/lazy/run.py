@@ -142,7 +142,7 @@ class LazyRun:
         staged = StagedDivision(division, sources, StageAssigner(plan), runner, draws)
         self.executable = executable = self._executables.for_outline(staged.outline, plan, mode)
         weights = TracedWeights()
-        weights.update((value.weight, value.tensor) for value in sources if value.weight)
+        weights.update((v.weight, v.tensor) for v in sources if v.weight and v.tensor is not None)
         group = runner.pipeline_group
         parameters = ParameterFetcher(weights, executable, runner.placement, group, in_place)
         on_host = host_constants(division.body, self._device)

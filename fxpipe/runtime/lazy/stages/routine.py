@@ -63,7 +63,7 @@ class Routine:
                     lines.append((operation, {*operation.inputs, *operation.outputs} - live))
                     live.update(operation.inputs)
         by_modes = groupby(reversed(lines), lambda line: line[0].context[:2])
-        self._blocks = [(*modes, list(block)) for modes, block in by_modes]
+        self._blocks = [(grad, dtype, list(block)) for (grad, dtype), block in by_modes]
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         """Runs with autocast off, and with gradients on only if the caller has them on."""

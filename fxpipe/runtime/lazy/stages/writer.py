@@ -72,7 +72,8 @@ class _Writer:
 
     def add_step(self, step: SlicedStep) -> None:
         call, sliced, shares_seed = step
-        run, values, context = sliced.run, call.inputs, call.context
+        values: Sequence[Value] = call.inputs
+        run, context = sliced.run, call.context
         substitutes = self._script.substitutes
         if substitutes and (found := substitutes.find(call, sliced, self._inputs)):
             run, values, context = found
