@@ -28,6 +28,7 @@ from fxpipe.ir.graph import (
 )
 from fxpipe.ir.pytree import children
 from fxpipe.ir.sizes import Dim, SymbolicSize
+from fxpipe.opaque.declared.declaration import Declaration
 from fxpipe.opaque.module import OpaqueModule
 from fxpipe.ops.substitution import ANCHOR, Substitute, substitute
 
@@ -126,8 +127,10 @@ class ExpressionEmitter:
             tokens, rest = self.shape(shape[: packing.axes]), self.shape(shape[packing.axes :])
             return f"{self._packer(node)}.reshape({code}, {tokens}, {rest})"
         if isinstance(target, AutogradFunctionCall):
-            given = self._arguments(node)
-            return f"{self._target.emit_object(target.function)}.apply({', '.join(given)})"
+            function, given = target.function, ", ".join(self._arguments(node))
+            if isinstance(function, Declaration) and not function.first_result:
+                return f"{self._target.emit_object(function.function)}({given})"
+            return f"{self._target.emit_object(function)}.apply({given})"
         if chosen:
             given = [*map(emit, chosen.first), *self._arguments(node)]
             return f"{emit(chosen.layer)}({', '.join(given)})"

@@ -53,7 +53,7 @@ def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _apply_declared(declaration: Declaration, /, *args: Any, **kwargs: Any) -> Any:
     """A Python function that has a declaration becomes one node, as an autograd function does."""
-    if (recorder := listener()) is not None:
+    if (recorder := listener()) is not None and declaration.covers(args, kwargs):
         return recorder.apply(declaration, *args, **kwargs)
     return declaration.apply(*args, **kwargs)
 

@@ -102,7 +102,7 @@ def prepare_the_interpreter():
 if __name__ == "__main__":
     if os.environ.get("TRITON_INTERPRET"):
         prepare_the_interpreter()
-    Prober.run = None  # declared kernels are never probed
+    Prober.run = lambda *args, **kwargs: sys.exit("A declared kernel was probed.")
     for each in check_losses, check_layers, check_llama:
         torch.manual_seed(0)
         each(sys.argv[1])

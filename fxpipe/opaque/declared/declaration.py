@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fxpipe._torch import compat
 from fxpipe._torch.redirect import unredirected
-from fxpipe.ir.graph import InnerTensor, TensorMeta
+from fxpipe.ir.graph import InnerTensor, TensorMeta, map_leaves
 from fxpipe.ir.pytree import flatten, unflatten
 from fxpipe.ir.sizes import Dim
 from fxpipe.opaque.declared.formula import DeclaredAxes, Formula
@@ -64,6 +64,16 @@ class Declaration:
         """Raises `ValueError` for whatever is wrong with it for every call."""
         if isinstance(self.formula, str) and not callable(self.rows):
             self._parse(self.formula, self.rows)
+
+    def covers(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Whether it has a formula for a call with these arguments."""
+        if isinstance(self.formula, str):
+            return True
+
+        def hidden(leaf: Any) -> Any:
+            return InnerTensor(-1, leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf
+
+        return _evaluate(self.formula, self.named(*map_leaves(hidden, (args, kwargs)))) is not None
 
     def bind(
         self,

@@ -77,6 +77,17 @@ def test_independent_rows_in_a_trace_and_lazily(function, device):
     assert scale.__code__ is code
 
 
+def test_a_call_without_a_formula_is_traced_as_usual():
+    def shift(x, amount):
+        return x + amount
+
+    fxpipe.declare_rows(shift, lambda x: "x: t d -> t d" if len(x.shape) == 2 else None)
+    pipe, twin = split(Stack(lambda: Calls(lambda w, x: shift(x, w))), ranks=2, microbatches=3)
+    for _ in range(2):
+        check_step(pipe, twin, *tokens(6, 5), loss_fn=lambda loss: loss)
+    assert (pipe.plan.microbatches, pipe.traces) == (3, 1)
+
+
 def fused_loss(x, weight, labels, reduction):
     x.data_ptr()
     assert len(x) == len(labels) > 0
