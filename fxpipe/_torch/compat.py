@@ -466,6 +466,14 @@ COMPILER_MODULES = ("torch._dynamo", "torch._inductor")
 COMPILED_CALL_MODULE = "torch._dynamo.eval_frame"  # from which a compiled `forward` is called
 
 
+def is_called_compiled() -> bool:
+    """Whether the caller was reached through the result of `torch.compile`."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "compile_wrapper":
+        frame = frame.f_back
+    return frame is not None
+
+
 def compiler_configs() -> tuple[Any, Any]:
     """The configuration modules of Dynamo and of AOTAutograd."""
     return torch._dynamo.config, torch._functorch.config

@@ -14,7 +14,7 @@ from fxpipe._torch import compat
 from fxpipe._torch.compat import storage_of
 from fxpipe._torch.remote_parameters import has_values, is_plain
 from fxpipe.ir.fake_tensors import bind_arguments, is_random_op, written_by
-from fxpipe.ir.graph import leaves_of
+from fxpipe.ir.graph import Untraceable, leaves_of
 from fxpipe.opaque.periodic_weights import PeriodicWeights
 from fxpipe.opaque.work.tally import WorkTally
 from fxpipe.state.call_monitor import ProfileHookPaused
@@ -22,6 +22,8 @@ from fxpipe.state.call_monitor import ProfileHookPaused
 
 class DispatchLog(compat.TorchDispatchMode):
     """Notes the operations, random draws, allocations and writes of one probe."""
+
+    supports_higher_order_operators = True  # or torch's error would pass for the user's
 
     def __init__(
         self,
@@ -48,6 +50,8 @@ class DispatchLog(compat.TorchDispatchMode):
         kwargs = kwargs or {}
         if self._paused:
             return op(*args, **kwargs)
+        if not isinstance(op, compat.OpOverload):
+            raise Untraceable(f"calls {op}, which a probe cannot look into")
         if op.namespace != "aten":  # it may run the user's Python, which has to be monitored
             return self._run(op, args, kwargs)
         with ProfileHookPaused():

@@ -14,8 +14,10 @@ from typing import Any, NoReturn
 import torch
 
 from fxpipe._torch import compat, patches
+from fxpipe._torch.redirect import redirect_functions
 from fxpipe.ir.graph import Untraceable
 from fxpipe.opaque.declared.declaration import Declaration
+from fxpipe.opaque.declared.libraries import flex_functions
 from fxpipe.opaque.declared.registry import intercepting_declared
 from fxpipe.state.call_monitor import OPENS_A_FILE, CallMonitor, tensor_len
 from fxpipe.state.watcher import StateWatcher
@@ -82,7 +84,11 @@ class ProbeMonitor(CallMonitor):
         with patches.redirect_stderr(io.StringIO()), self._checking_prints():
             self._suppressed_streams = sys.stdout, sys.stderr
             try:
-                with intercepting_declared(self._call_declared), super().installed():
+                with (
+                    intercepting_declared(self._call_declared),
+                    redirect_functions(flex_functions(), self._call_flex),
+                    super().installed(),
+                ):
                     yield
             finally:
                 if self._refusal:
@@ -108,6 +114,9 @@ class ProbeMonitor(CallMonitor):
         if self._fault:
             self._refuse_kernel()
         return declaration.apply(*args, **kwargs)
+
+    def _call_flex(self, *call: Any) -> NoReturn:
+        self._refuse("calls flex attention, whose mods are about the whole batch")
 
     def _note_effect(self, effect: str) -> None:
         if effect == OPENS_A_FILE:  # which may empty it

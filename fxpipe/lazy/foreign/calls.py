@@ -24,13 +24,14 @@ from fxpipe._torch.redirect import redirect_functions, unredirected
 from fxpipe.ir.graph import Untraceable, leaves_of, op_name, reachable
 from fxpipe.ir.pytree import Constant, TreeSpec, flatten, paths
 from fxpipe.lazy.foreign.declared import declared_target
-from fxpipe.lazy.foreign.flex import FlexCalls, flex_functions
+from fxpipe.lazy.foreign.flex import FlexCalls
 from fxpipe.lazy.foreign.padding import plain_form
 from fxpipe.lazy.foreign.probed import ProbedCalls, ProbedTarget
 from fxpipe.lazy.foreign.probed_state import ProbedState
 from fxpipe.lazy.foreign.target import ForeignTarget
 from fxpipe.lazy.graph import Call, Signature, Value
 from fxpipe.opaque.declared.declaration import Declaration
+from fxpipe.opaque.declared.libraries import flex_functions
 from fxpipe.opaque.declared.registry import declaration_of, intercepting_declared
 from fxpipe.opaque.module import OpaqueModule
 

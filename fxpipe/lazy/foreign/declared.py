@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fxpipe.ir.axis_rules.axis_map import Label, Reduction
-from fxpipe.ir.graph import TensorMeta
+from fxpipe.ir.graph import TensorMeta, map_leaves
 from fxpipe.ir.pytree import TreeSpec, unflatten
 from fxpipe.lazy.foreign.target import ForeignTarget, laid_out_as
 from fxpipe.lazy.graph import Call
@@ -112,7 +112,7 @@ class DeclaredTarget(ForeignTarget):
         needed = arguments_for(find, given)
         if any(item is _UNKNOWN for item in needed.values()):
             return None
-        weights = find(**needed)
+        weights = find(**map_leaves(lambda x: x.cpu() if isinstance(x, Tensor) else x, needed))
         with self._declaration.explaining(self._formula.text):
             if not isinstance(weights, Tensor) or weights.shape != tuple(sizes.values()):
                 raise ValueError(f"weights= must give a tensor of shape {list(sizes.values())}")

@@ -33,16 +33,11 @@ from fxpipe.lazy.slicing.foreign import (
 )
 from fxpipe.lazy.slicing.slicer import Documents, SlicedCall, Slicer
 from fxpipe.lazy.slicing.visibility import Visibility
+from fxpipe.opaque.declared.libraries import FLEX_MODULE
 
-_MODULE = "torch.nn.attention.flex_attention"
 _CHUNK = 2**26  # elements of a mask that are made at once
 
 _compiling = threading.Lock()  # even uncompiled flex attention traces its mods, with global flags
-
-
-def flex_functions() -> list[FunctionType]:
-    """`flex_attention`, if the model's code has imported it."""
-    return [sys.modules[_MODULE].flex_attention] if _MODULE in sys.modules else []
 
 
 class FlexCalls:
@@ -61,7 +56,7 @@ class FlexCalls:
         sizes = {ROWS: query.shape[0]}
         if query.shape[2] == key.shape[2]:
             sizes[TOKENS] = query.shape[2]
-        is_compiled = _is_called_compiled()
+        is_compiled = compat.is_called_compiled()  # so the model asks for the fused kernel
         score, mask = score_mod and lift(score_mod, True, sizes), None
         if blocks is not None:
             if (known := (id(blocks), *query.shape[:3])) not in self._masks:
@@ -251,7 +246,7 @@ class _FlexSlicer(IndependentAxesSlicer):
 
 
 def _flex() -> Any:
-    return sys.modules[_MODULE]
+    return sys.modules[FLEX_MODULE]
 
 
 @cache
@@ -262,11 +257,3 @@ def _compiled(function: FunctionType) -> Callable[..., Any]:
 def _numbers(positions: Positions, device: torch.device) -> Tensor:
     """A tensor even for a run, since the compiler would specialise on where a run starts."""
     return torch.from_numpy(as_array(positions).astype(np.int32)).to(device, non_blocking=True)
-
-
-def _is_called_compiled() -> bool:
-    """Whether the model has asked for the fused kernel, by calling through `torch.compile`."""
-    frame = sys._getframe().f_back
-    while frame and frame.f_globals.get("__name__") != compat.COMPILED_CALL_MODULE:
-        frame = frame.f_back
-    return frame is not None

@@ -51,8 +51,13 @@ class _Outcome:
     """One round of probes. It has no findings if the call cannot be a `Call`."""
 
     state: ProbedState
+    settings: list[Hashable]
     findings: Findings | None
     targets: dict[Hashable, ProbedTarget] = field(default_factory=dict)
+
+    def holds(self, sizes: Sequence[int], settings: list[Hashable]) -> bool:
+        has_sizes = self.findings is None or self.findings.holds(sizes)
+        return has_sizes and settings == self.settings and self.state.holds()
 
 
 class ProbedTarget(ForeignTarget):
@@ -171,16 +176,13 @@ class ProbedCalls:
             return None
         inputs, (shapes, sizes) = request.inputs, request.pattern
         kinds = [(v.meta.dtype, v.meta.requires_grad, v.constant is None) for v in inputs]
-        key = callee, arguments, shapes, *kinds, *_settings(request), request.context
+        key = callee, arguments, shapes, *kinds, request.context
         if len(self._outcomes) > _KINDS:  # as when a number among the arguments keeps changing
             self._outcomes.clear()
         outcomes = self._outcomes[key]
-        for outcome in outcomes:
-            if (
-                outcome.findings is None or outcome.findings.holds(sizes)
-            ) and outcome.state.holds():
-                break
-        else:
+        settings = _settings(request)
+        outcome = next((each for each in outcomes if each.holds(sizes, settings)), None)
+        if outcome is None:
             if len(outcomes) == _KEPT and not any(each.findings for each in outcomes):
                 return None
             outcome = _in_own_thread(partial(self._probe, callee, arguments, request, device))
@@ -200,8 +202,9 @@ class ProbedCalls:
         passed = (leaf.value for _, leaf in paths(arguments) if isinstance(leaf, Constant))
         state = StateWatcher.around(callee, *passed)
         prober = Prober(state, device, self._periodic_weights)
-        is_module = isinstance(request.callee, OpaqueModule)
-        kind = (request.callee.kind(), arguments, request.context) if is_module else None  # type: ignore[attr-defined]
+        kind = None
+        if isinstance(request.callee, OpaqueModule):
+            kind = request.callee.kind(), arguments, request.context
         try:
             with device_guard(device), entering(request.context, device):
                 findings = probe(request, prober, self._shared, kind)
@@ -209,9 +212,8 @@ class ProbedCalls:
             findings = None
         if findings and _may_select(findings, request):
             findings = None
-        return _Outcome(
-            ProbedState(state, callee, findings.caches if findings else set()), findings
-        )
+        caches = findings.caches if findings else set()
+        return _Outcome(ProbedState(state, callee, caches), _settings(request), findings)
 
 
 def _request(

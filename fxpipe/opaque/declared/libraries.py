@@ -18,6 +18,8 @@ from fxpipe.opaque.declared.declaration import Declaration
 
 Declare = Callable[[Any], Declaration]
 
+FLEX_MODULE = "torch.nn.attention.flex_attention"
+
 _KERNELS: dict[str, dict[str, Declare]] = {}  # by their Python module, and their name in it
 
 
@@ -30,6 +32,12 @@ def imported_kernels() -> dict[Hashable, Declaration]:
                 if isinstance(function := vars(loaded).get(name), (type, FunctionType)):
                     found.setdefault(function, declare(function))
     return found
+
+
+def flex_functions() -> list[FunctionType]:
+    """`flex_attention`, if it has been imported. No formula can describe its mods."""
+    function = getattr(sys.modules.get(FLEX_MODULE), "flex_attention", None)
+    return [function] if isinstance(function, FunctionType) else []
 
 
 def _declare(modules: str, names: str, formula: Any, random: Any = False, **settings: Any) -> None:

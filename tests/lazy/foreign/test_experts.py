@@ -115,7 +115,7 @@ def test_an_effect_that_no_probe_could_see_is_an_error_once():
     assert_overlaps(check(model, twin, *tokens(6, 5)))
     for each in model, twin:
         each.mixers[1].bias.data.fill_(1e7)
-    with pytest.raises(RuntimeError, match="Alarmed writes 'alarms'.* Make this call again"):
+    with pytest.raises(RuntimeError, match=r"Alarmed writes 'alarms'.* Make this call again"):
         check(model, twin, *tokens(6, 5))
     check(model, twin, *tokens(6, 5))
     assert [block.experts.alarms for block in model.blocks] == [0, 1]

@@ -6,7 +6,10 @@ from torch import nn
 from torch.nn.attention import flex_attention as flex
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from tests.lazy.foreign.support import WIDTH, Stack, assert_overlaps, check, tokens, twins
+from fxpipe._torch.redirect import unredirected
+from fxpipe.lazy.foreign import flex as lazy_flex
+from tests.compare import check_step, split
+from tests.lazy.foreign.support import WIDTH, Calls, Stack, assert_overlaps, check, tokens, twins
 
 
 @pytest.fixture(autouse=True)
@@ -53,13 +56,46 @@ def test_transformers_integration(is_packed):
     sizes = dict(hidden_size=32, intermediate_size=16, num_attention_heads=2, num_key_value_heads=1)
     config = LlamaConfig(vocab_size=32, num_hidden_layers=2, use_cache=False, **sizes)
     config._attn_implementation = "flex_attention"
-    model, twin = twins(LlamaForCausalLM(config), dtype=torch.float32)
+    pipe, twin = split(LlamaForCausalLM(config), ranks=2, microbatches=4, schedule="1f1b")
     if is_packed:
         batch = dict(position_ids=torch.cat([torch.arange(n) for n in (5, 3, 6, 4, 2)])[None])
     else:
         batch = dict(attention_mask=torch.arange(7) >= torch.arange(4)[:, None])
     ids = torch.randint(32, next(iter(batch.values())).shape)
-    with torch.compiler.set_stance("force_eager"):
-        assert_overlaps(
-            check(model, twin, input_ids=ids, labels=ids, **batch, loss_of=lambda o: o.loss)
-        )
+    with torch.compiler.set_stance("force_eager"):  # the CPU's fused kernel has no backward pass
+        check_step(pipe, twin, input_ids=ids, labels=ids, **batch, loss_fn=lambda out: out.loss)
+    assert pipe.plan.microbatches == 4
+
+
+@pytest.mark.slow
+def test_a_compiled_kernel_is_not_compiled_again_for_new_masks(monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    kernel = torch.compile(unredirected(flex.flex_attention), backend=backend)
+    monkeypatch.setattr(lazy_flex, "_compiled", lambda function: kernel)
+    compiled = torch.compile(flex.flex_attention, backend="eager")
+
+    class Model(Stack):
+        def forward(self, ids, labels, documents):
+            def mask_mod(b, h, q, k):
+                return documents[b, q] == documents[b, k]
+
+            blocks = flex.create_block_mask(mask_mod, 1, None, *[ids.shape[1]] * 2, "cpu")
+            return super().forward(ids, labels, blocks)
+
+    def attend(weight, x, blocks):
+        q = (x * weight)[:, None]
+        return compiled(q, q.sin(), q.cos(), block_mask=blocks)[:, 0]
+
+    pipe, twin = split(Model(lambda: Calls(attend)), ranks=2, microbatches=2, schedule="1f1b")
+    counts = []
+    for lengths in [3, 9, 4], [6, 3, 7], [2, 5, 4, 5], [11, 5]:
+        documents = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))[None]
+        check_step(pipe, twin, *tokens(1, 16), documents, loss_fn=torch.clone)
+        counts.append(len(graphs))
+    assert pipe.plan.microbatches == 2
+    assert 0 < counts[1] == counts[-1]
