@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from fxpipe.runtime.call import PipelineCall, WeightedBatch, explaining_batch_mi
 from fxpipe.runtime.execution.loss import check_loss
 from fxpipe.tracer.request import default_loss
 
+_LIST_ITEM = re.compile(r"(?P<list>.*?)\.(?P<index>\d+)(\.|$)")  # as in `targets.2.boxes`
 _MOST_BATCH_SIZES = 3  # to try
 
 
@@ -159,9 +161,12 @@ def likely_batch_sizes(inputs: Inputs, batch_axes: Mapping[str, int | None]) -> 
             return [shapes[name][axis]]
     shapes = {n: shape for n, shape in shapes.items() if shape and n not in batch_axes}
     # A list with a tensor for each row, such as each picture's boxes, must not outvote the rest.
-    outer = [shape for name, shape in shapes.items() if not name.split(".")[-1].isdigit()]
+    items = {name: found for name in shapes if (found := _LIST_ITEM.match(name))}
+    lengths = {found["list"]: int(found["index"]) + 1 for found in items.values()}
+    outer = [shape for name, shape in shapes.items() if name not in items]
     votes = Counter(shape[0] for shape in outer if len(shape) > 1)
     sizes = [size for size, _ in votes.most_common()] + [shape[0] for shape in outer]
     if outer and len(outer[0]) > 1 and outer[0][0] > 1:
         sizes.insert(len(votes), outer[0][1])  # as in [length, batch, features]
+    sizes += [*lengths.values(), *(shapes[name][0] for name in items)]
     return list(dict.fromkeys(sizes))[:_MOST_BATCH_SIZES]
