@@ -86,7 +86,7 @@ class ProbeMonitor(CallMonitor):
             try:
                 with (
                     intercepting_declared(self._call_declared),
-                    redirect_functions(flex_functions(), self._call_flex),
+                    redirect_functions([*flex_functions(), torch.cond], self._call_compiler),
                     super().installed(),
                 ):
                     yield
@@ -115,8 +115,9 @@ class ProbeMonitor(CallMonitor):
             self._refuse_kernel()
         return declaration.apply(*args, **kwargs)
 
-    def _call_flex(self, *call: Any) -> NoReturn:
-        self._refuse("calls flex attention, whose mods are about the whole batch")
+    def _call_compiler(self, function: Any, args: Any, kwargs: Any) -> NoReturn:
+        """These compile the functions that they are passed, which fails under a probe's modes."""
+        self._refuse(f"calls {function.__name__}, which a probe cannot look into")
 
     def _note_effect(self, effect: str) -> None:
         if effect == OPENS_A_FILE:  # which may empty it

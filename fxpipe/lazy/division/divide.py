@@ -144,7 +144,7 @@ class _Phases:
 
     def _is_sum(self, call: Call, inputs: tuple[Parts, ...]) -> bool:
         terms = self._propagator.partial(call, inputs)
-        if terms is None or call.signature.random or not reads_only_own(terms, inputs):
+        if terms is None or not reads_only_own(terms, inputs):
             return False
         self.sums[call] = terms
         return True

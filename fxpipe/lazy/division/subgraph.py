@@ -41,5 +41,7 @@ class Subgraph:
         # A constant with a weight's shape is taken for a mask on it.
         if all(v.constant is not None and v.meta.shape in ((), *weights) for v in data):
             self.on_weights.add(call)
-        elif any(len(shape) > 1 for shape in weights):
+        elif any(len(shape) > 1 for shape in weights) and all(
+            m.shape for m in call.signature.outputs
+        ):
             self.layers.append(call)
