@@ -327,7 +327,7 @@ def has_autocast_kernel(op: OpOverload, device_type: str) -> bool:
     return _C._dispatch_has_kernel_for_dispatch_key(op.name(), getattr(_Key, key))
 
 
-def set_geometry(wrapper: Tensor, shape: Any, stride: Any, offset: int) -> None:
+def set_geometry(wrapper: Tensor, shape: Any, stride: Any, offset: Any) -> None:
     """Changes the sizes and strides of a tensor that has no data."""
     with without_dispatch_modes(), _C._IncludeDispatchKeyGuard(_Key.Meta):
         wrapper.as_strided_(shape, stride, offset)

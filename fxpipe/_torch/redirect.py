@@ -23,8 +23,11 @@ _handlers: dict[tuple[int, FunctionType], list[Handler]] = {}  # by thread, inne
 
 
 @contextmanager
-def redirect_functions(functions: Iterable[FunctionType], handler: Handler) -> Iterator[None]:
-    """Turns this thread's `function(*args, **kwargs)` into `handler(function, args, kwargs)`."""
+def redirect_functions(functions: Iterable[Any], handler: Handler) -> Iterator[None]:
+    """Turns this thread's `function(*args, **kwargs)` into `handler(function, args, kwargs)`.
+
+    Each must be a Python function.
+    """
     thread, distinct = threading.get_ident(), set(functions)
     with _lock:
         for function in distinct:

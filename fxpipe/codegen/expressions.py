@@ -132,8 +132,8 @@ class ExpressionEmitter:
                 return f"{self._target.emit_object(function.function)}({given})"
             return f"{self._target.emit_object(function)}.apply({given})"
         if chosen:
-            given = [*map(emit, chosen.first), *self._arguments(node)]
-            return f"{emit(chosen.layer)}({', '.join(given)})"
+            given = ", ".join([*map(emit, chosen.first), *self._arguments(node)])
+            return f"{emit(chosen.layer)}({given})"
         return syntax.call(target, args, node.kwargs, emit)
 
     def _arguments(self, node: Node) -> list[str]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,7 +57,7 @@ def _backward(
     if not roots or not sources:
         return [], {}
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-    given = [
+    given: list[Any] = [
         _SCALE * sum(torch.randn(root.shape, generator=each).to(root) for each in generators)
         for root in roots
     ]

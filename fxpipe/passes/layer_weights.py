@@ -86,7 +86,8 @@ def _embedding_table(node: Node) -> Node | None:
 def _stack_part(node: Node) -> Node | None:
     if node.target not in (*MATMULS, compat.grouped_mm):
         return None
-    return next(filter(_is_from_stack, reversed(node.args[:2])), None)  # type: ignore[arg-type]
+    operands = (each for each in reversed(node.args[:2]) if isinstance(each, Node))
+    return next(filter(_is_from_stack, operands), None)
 
 
 def _is_from_stack(node: object) -> bool:

@@ -71,7 +71,9 @@ class Engine:
         self._compile = compile
         self._executables = ExecutableCache(runner.placement, runner.spans_processes)
         self.lazy = LazyDriver(program_cache, runner, self._executables)
-        self._untraced = UntracedModel(program_cache.model, program_cache.loss_fn, runner)
+        self._untraced = UntracedModel(
+            program_cache.model, program_cache.loss_fn, runner, program_cache.planner.cluster
+        )
         self._retries = RetryPolicy(runner)
         self._warnings: set[str] = set()
         if compile:

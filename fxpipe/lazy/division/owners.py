@@ -92,7 +92,8 @@ def _slice_layers(graph: Subgraph, criterion: Criterion, propagator: Propagator)
 def _unreached_outputs(graph: Subgraph, found: BackwardSlice) -> list[Value]:
     """The outputs of the layers that have not been sliced and that no layer reads, latest first."""
     read: set[Call | None] = set()
-    layers, outputs = set(graph.layers), []
+    outputs: list[Value] = []
+    layers = set(graph.layers)
     for call in reversed(graph.calls):
         if call in read or call in layers:
             if call not in read and call not in found.calls:

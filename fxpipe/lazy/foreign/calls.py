@@ -124,8 +124,7 @@ class ForeignCalls:
             )
         if target is None:
             self.before_read()
-            call = function.apply if isinstance(function, type) else function
-            return self._host.run_now(call, args, kwargs)
+            return self._host.run_now(getattr(function, "apply", function), args, kwargs)
         return self._record(target, inputs)
 
     def call_module(
@@ -266,8 +265,10 @@ class ForeignCalls:
 def _declared(
     declaration: Declaration | None, arguments: TreeSpec, inputs: Sequence[Value]
 ) -> ForeignTarget | None:
+    if declaration is None:
+        return None
     metas = tuple(value.meta for value in inputs)
-    return declaration and declared_target(declaration, arguments, metas, torch.is_grad_enabled())
+    return declared_target(declaration, arguments, metas, torch.is_grad_enabled())
 
 
 def _shuffles(call: Call) -> bool:

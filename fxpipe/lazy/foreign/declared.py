@@ -37,8 +37,9 @@ def declared_target(
     declaration: Declaration, arguments: TreeSpec, inputs: tuple[TensorMeta, ...], grad: bool
 ) -> DeclaredTarget | None:
     """None if nothing is declared about such a call. `grad` is the present gradient mode."""
-    declared = declaration.bind(*unflatten(arguments, placeholders(inputs)), inputs)
-    return declared and DeclaredTarget(declared, arguments, inputs)
+    args, kwargs = unflatten(arguments, placeholders(inputs))
+    declared = declaration.bind(args, kwargs, inputs)
+    return DeclaredTarget(declared, arguments, inputs) if declared else None
 
 
 class DeclaredTarget(ForeignTarget):

@@ -157,7 +157,8 @@ class ProbedCalls:
 
         def invoke(tensors: Sequence[Tensor]) -> Any:
             leaves, weights = split(tensors)
-            return opaque.invoke(weights, *unflatten(opaque.arguments, leaves), nullcontext())
+            args, kwargs = unflatten(opaque.arguments, leaves)
+            return opaque.invoke(weights, args, kwargs, nullcontext())
 
         request = _request(opaque, lambda nodes: (split(nodes), {}), inputs, first, device)
         target = self._target(opaque.callee, opaque.arguments, request, invoke, device)

@@ -136,7 +136,8 @@ def probe(
         return shared.findings[key]
 
     inferred.constrain_sizes(symbols)
-    call = graph.create_node("call_function", request.callee, *arguments, name="call")
+    args, kwargs = arguments
+    call = graph.create_node("call_function", request.callee, args, kwargs, name="call")
     call.meta["info"] = NodeInfo("", request.context, op=op, operands=tuple(nodes))
     findings = Findings(op, symbols.finish(), [value(node).shape for node in nodes])
     findings.caches = inferred.state_writes

@@ -12,8 +12,13 @@ from fxpipe.ir.graph import map_leaves
 from fxpipe.lazy.graph import Value
 
 aten = torch.ops.aten
-_IF_FINITE = {aten.isfinite.default: True, aten.isnan.default: False, aten.isinf.default: False}
-_WITH_ITSELF = {aten.eq.Tensor: True, aten.ne.Tensor: False}  # as `torch.distributions` tests
+_IF_FINITE: dict[Any, bool] = {
+    aten.isfinite.default: True,
+    aten.isnan.default: False,
+    aten.isinf.default: False,
+}
+# As `torch.distributions` tests for NaN.
+_WITH_ITSELF: dict[Any, bool] = {aten.eq.Tensor: True, aten.ne.Tensor: False}
 _LONGEST_CONDITION = 8  # calls, from a test of finiteness to the flag that Python reads
 
 
@@ -51,10 +56,9 @@ def if_finite(value: Value, device: torch.device, depth: int = 0) -> Tensor | No
         return torch.full((), flag, device=device).expand(value.meta.shape)  # type: ignore[arg-type]
     inputs = []
     for each in call.inputs:
-        if (
-            each.meta.dtype.is_floating_point
-            or (known := if_finite(each, device, depth + 1)) is None
-        ):
+        if each.meta.dtype.is_floating_point:
+            return None
+        if (known := if_finite(each, device, depth + 1)) is None:
             return None
         inputs.append(known)
     return call.signature.run(inputs, device)[value.index] if inputs else None

@@ -192,7 +192,7 @@ class OffsetsSlicer(IndependentAxesSlicer):
 
     def documents(self) -> Documents | None:
         for axis, ((label, _), *_) in enumerate(self.outputs[0]):
-            if label in self._offsets:
+            if label is not None and label in self._offsets:
                 return Documents(None, axis, [np.unique(self._offsets[label])])
         return None
 

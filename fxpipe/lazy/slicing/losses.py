@@ -94,7 +94,7 @@ class ClassLossSlicer(DenseSlicer):
 
         def run(pieces: Sequence[Any], device: torch.device) -> list[Tensor]:
             weight = pieces[self._weight.id].to(wide) if self._weight else None
-            total = losses(pieces, device)[0]
+            total: Any = losses(pieces, device)[0]
             total = total if dtype == wide else total.sum(dtype=wide)
             if is_mean:
                 total = total / _total_weight(self._all_counts, weight)

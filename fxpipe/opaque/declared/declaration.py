@@ -57,8 +57,7 @@ class Declaration:
         if isinstance(self.function, FunctionType):
             result = unredirected(self.function)(*args, **kwargs)
             return result[0] if self.first_result and isinstance(result, tuple) else result
-        call = self.function.apply if isinstance(self.function, type) else self.function
-        return call(*args, **kwargs)
+        return getattr(self.function, "apply", self.function)(*args, **kwargs)
 
     def check(self) -> None:
         """Raises `ValueError` for whatever is wrong with it for every call."""
@@ -117,8 +116,9 @@ class Declaration:
         """How a call's real arguments disagree with each other, if they do."""
         tensors, spec = flatten((args, kwargs))
         metas = [TensorMeta(tuple(t.shape), (), t.dtype, False) for t in tensors]
+        hidden_args, hidden_kwargs = unflatten(spec, placeholders(metas))
         try:
-            call = self.bind(*unflatten(spec, placeholders(metas)), metas)
+            call = self.bind(hidden_args, hidden_kwargs, metas)
         except ValueError:
             return "operands of different lengths"
         if call is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -113,7 +113,9 @@ class Formula:
             )
         leading = right_aligned(sum(isinstance(label, int) for label in found.sizes))
         for term in self.tensors:
-            axes = [a for word in term.words for a in (leading if word == _ANY_AXES else (word,))]
+            axes: list[Any] = []
+            for word in term.words:
+                axes += leading if word == _ANY_AXES else [word]
             if missing := [a for a in axes if a not in found.sizes and not _is_number(a)]:
                 raise ValueError(f"no tensor of this call gives the size of {missing[0]!r}")
             found.shapes.append(tuple(int(a) if _is_number(a) else found.sizes[a] for a in axes))

@@ -25,10 +25,10 @@ TRANSPOSES = {torch.transpose, Tensor.transpose, _TRANSPOSES_MATRICES, *_REVERSE
 
 
 class WeightPart(NamedTuple):
-    """`weight[index]`, perhaps with its last two axes swapped. An index of None takes it all."""
+    """`weight[key]`, perhaps with its last two axes swapped. A key of None takes it all."""
 
     weight: Tensor
-    index: int | Tensor | None = None
+    key: int | Tensor | None = None
     transposed: bool = False
 
     def swapped(self) -> WeightPart:

@@ -68,8 +68,8 @@ class _Product(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, matrix, offsets)
         ctx.part, ctx.mode = part, mode
-        if isinstance(part.index, Tensor) and not part.index.dim():
-            ctx.part = part._replace(index=int(part.index))  # indexing has read it already
+        if isinstance(part.key, Tensor) and not part.key.dim():
+            ctx.part = part._replace(key=int(part.key))  # indexing has read it already
         return call().detach()  # autograd refuses writes to a view that was made in here
 
     @staticmethod
@@ -99,16 +99,16 @@ def _add_gradient(
     left, right = (grad, x) if part.transposed else (x, grad)
     if weight.dim() == 2:
         add_product(weight, as_matrix(left).t(), as_matrix(right))
-    elif part.index is None:
+    elif part.key is None:
         accumulate(weight, _multiply(left.mT, right, offsets))
-    elif isinstance(part.index, Tensor):
+    elif isinstance(part.key, Tensor):
         terms = _multiply(left.mT, right, offsets).to(weight.dtype)
-        _total(weight).index_put_((part.index,), terms, accumulate=True)
+        _total(weight).index_put_((part.key,), terms, accumulate=True)
     elif left.dtype == weight.dtype:
-        _total(weight)[part.index].addmm_(as_matrix(left).t(), as_matrix(right))
+        _total(weight)[part.key].addmm_(as_matrix(left).t(), as_matrix(right))
     else:
         term = kernels_for(left.dtype, left.is_cpu).mm(as_matrix(left).t(), as_matrix(right))
-        _total(weight)[part.index].add_(term)
+        _total(weight)[part.key].add_(term)
 
 
 def _total(weight: Tensor) -> Tensor:

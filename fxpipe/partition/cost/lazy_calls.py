@@ -173,13 +173,13 @@ class CallCosts:
         def fill(leaf: Any) -> Any:
             return operands[leaf.id] if isinstance(leaf, InnerTensor) else leaf
 
-        arguments = map_leaves(fill, (signature.args, signature.kwargs))
+        args, kwargs = map_leaves(fill, (signature.args, signature.kwargs))
         target = _FUNCTIONS.get(signature.target, signature.target)
-        node = graph.create_node("call_function", target, *arguments, name="call")
+        node = graph.create_node("call_function", target, args, kwargs, name="call")
         known = _summaries.setdefault(signature, {})
         setting = context.grad, context.autocast, self._fakes.device
         if (op := known.get(setting)) is None:
-            op = known[setting] = self._summarize(call, arguments, operands)
+            op = known[setting] = self._summarize(call, (args, kwargs), operands)
         result = op.outputs[0] if op.outputs else None
         about = node.meta["info"] = NodeInfo(call.module, context, result, op, tuple(operands))
         if context.grad and op.steps and (weight_node := layer_weight(node)):

@@ -188,7 +188,7 @@ class LazyCosts:
             piece = cost.piece(sliced, devices, self._corrections)
             tally.seconds[unit] += piece.seconds
             tally.python[unit] += cost.python
-            inputs = [v.call and storages.get((v.call, v.index)) for v in call.inputs]
+            inputs = [storages.get((v.call, v.index)) if v.call else None for v in call.inputs]
             outputs = [
                 inputs[cost.aliases[index]] if index in cost.aliases else _Storage(nbytes)
                 for index, nbytes in enumerate(piece.output_bytes)
@@ -215,8 +215,8 @@ class LazyCosts:
                     tally.saved[unit] += storage.nbytes
 
             if not cost.aliases:
-                pairs_ = zip(piece.input_bytes, cost.is_weight, strict=True)
-                data = sum(piece.output_bytes) + sum(n for n, weight in pairs_ if not weight)
+                sizes = zip(piece.input_bytes, cost.is_weight, strict=True)
+                data = sum(piece.output_bytes) + sum(n for n, weight in sizes if not weight)
                 tally.scratch[unit] = max(tally.scratch[unit], data + piece.inner_bytes)
                 tally.deferred[unit] += data if cost.defers else 0
         for edge, storage in crossing:

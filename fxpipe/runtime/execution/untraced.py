@@ -15,6 +15,7 @@ from fxpipe._torch.colocate import colocate_model_calls
 from fxpipe._torch.devices import device_guard
 from fxpipe.comm.distributed_group import DistributedGroup
 from fxpipe.ir.pytree import flatten, unflatten
+from fxpipe.partition.hardware.devices import Cluster
 from fxpipe.runtime.call import PipelineCall
 from fxpipe.runtime.execution.loss import back_propagate_loss, check_loss
 from fxpipe.runtime.runners.runner import Runner
@@ -31,8 +32,9 @@ class UntracedModel:
     """Runs the model on its placed weights, with no overlap. Processes take turns (`turns`)."""
 
     def __init__(
-        self, model: nn.Module, loss_fn: Callable[..., Any] | None, runner: Runner
+        self, model: nn.Module, loss_fn: Callable[..., Any] | None, runner: Runner, cluster: Cluster
     ) -> None:
+        self._memory = min(device.memory for device in cluster.devices)
         self._model = model
         self._loss_fn = loss_fn
         self._runner = runner
@@ -81,7 +83,7 @@ class UntracedModel:
         names = self._gathered.union(need.names)
         weights = (weight for name, weight in self._model.named_parameters() if name in names)
         needed = sum(p.numel() * p.itemsize * (1 + p.requires_grad) for p in weights)
-        if needed > min(device.memory for device in self._runner.cluster.devices):
+        if needed > self._memory:
             raise ValueError(
                 f"{need.names[0]} {need.why}, so every process must hold it. Such weights and "
                 f"their gradients take {format_bytes(needed)}, which does not fit. Move that code "

@@ -41,6 +41,7 @@ def call_of_batches(
 
 
 def _inputs(cache: ProgramCache, index: int, batch: Any) -> Inputs:
+    args: tuple[Any, ...]
     match batch:
         case Mapping():
             args, kwargs = (), dict(batch)

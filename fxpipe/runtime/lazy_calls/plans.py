@@ -57,9 +57,8 @@ class LazyPlans:
         size = purpose, graph.loss is None, len(graph.batches), stages, work.bit_length()
         count = self._counts.get(size) or self._given_count(graph)
         if len(stages) < 2 <= len(self._placement.stages) and graph.loss is None:
-            count = self._counts.get(
-                size, 1
-            )  # between two reads of values, with no other stage to overlap
+            # It lies between two reads of values, with no other stage to overlap.
+            count = self._counts.get(size, 1)
         division = graph.divide(count or self._ample)
         while division.microbatches:
             key = size, len(division.microbatches), division.obstacle, _has_gradients(division)
@@ -139,10 +138,8 @@ class LazyPlans:
         except DoesNotFit:
             if searches or count >= (planner.constraints.count or math.inf):
                 raise
-            if (
-                len((finer := graph.divide(planner.constraints.count or 2 * count)).microbatches)
-                <= count
-            ):
+            finer = graph.divide(planner.constraints.count or 2 * count)
+            if len(finer.microbatches) <= count:
                 raise
         return self._make(graph, purpose, finer, searches=False)
 
