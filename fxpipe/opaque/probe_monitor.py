@@ -115,7 +115,7 @@ class ProbeMonitor(CallMonitor):
             self._refuse_kernel()
         return declaration.apply(*args, **kwargs)
 
-    def _call_compiler(self, function: Any, args: Any, kwargs: Any) -> NoReturn:
+    def _call_compiler(self, function: Any, args: Any, kwargs: Any) -> Any:
         """These compile the functions that they are passed, which fails under a probe's modes."""
         self._refuse(f"calls {function.__name__}, which a probe cannot look into")
 

@@ -37,6 +37,7 @@ from fxpipe.lazy.slicing.slicer import Slicer
 from fxpipe.opaque.module import OpaqueModule
 from fxpipe.opaque.periodic_weights import PeriodicWeights
 from fxpipe.opaque.probe import Prober
+from fxpipe.state.call_monitor import ProfileHookPaused
 from fxpipe.state.watcher import StateWatcher
 
 _KEPT = 8  # outcomes for one kind of call, and targets for one outcome
@@ -258,5 +259,5 @@ def _may_select(findings: Findings, request: ProbeRequest) -> bool:
 
 def _in_own_thread(work: Callable[[], _Outcome]) -> _Outcome:
     """A new thread has none of the recorder's modes, nor the model's saved-tensor hooks."""
-    with ThreadPoolExecutor(1, "fxpipe-probe") as thread:
+    with ProfileHookPaused(), ThreadPoolExecutor(1, "fxpipe-probe") as thread:
         return thread.submit(contextvars.copy_context().run, work).result()

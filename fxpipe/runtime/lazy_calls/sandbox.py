@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from fxpipe._torch import patches, rng
+from fxpipe._torch.redirect import unredirected
 from fxpipe.opaque.probe_monitor import ProbeMonitor
 from fxpipe.runtime.call import PipelineCall
 from fxpipe.runtime.lazy_calls.recording import LazyModel
@@ -46,6 +47,9 @@ class _Monitor(ProbeMonitor):
         # Most events are the recorder's own, and a large model makes millions.
         if event.endswith("call") and not frame.f_code.co_filename.startswith(FXPIPE_FOLDER):
             super()._hook(frame, event, callee)
+
+    def _call_compiler(self, function: Any, args: Any, kwargs: Any) -> Any:
+        return unredirected(function)(*args, **kwargs)
 
     def _note_effect(self, effect: str) -> None:
         self.effects.add(effect)
