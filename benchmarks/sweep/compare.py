@@ -31,7 +31,11 @@ class _RowsMix(Exception):
 
 
 def judge(workload: Workload, result: Result) -> Result:
-    """A difference in float32 is put down to rounding only if it is gone in float64."""
+    """A difference in float32 is put down to rounding only if it is gone in float64.
+
+    Some models cast to other types themselves, and so fail in float64. For those it must be within
+    four times what a change in the weights' last bit does to the unsplit model.
+    """
     single = _compare(workload, torch.float32, result)
     if single.verdict != "wrong":
         return single
@@ -39,14 +43,16 @@ def judge(workload: Workload, result: Result) -> Result:
         return replace(single, verdict="skipped", reason="two unsplit runs differ")
     try:
         return _compare(workload, torch.float64, result)
-    except Exception as error:
-        reason = f"{single.reason}; unsplit, it fails in float64 with {describe(error)}"
-        return replace(single, reason=reason)
+    except Exception:  # of the unsplit model
+        return _compare(workload, torch.float32, result, 4 * _rounding_error(workload))
 
 
-def _compare(workload: Workload, dtype: torch.dtype, result: Result) -> Result:
+def _compare(
+    workload: Workload, dtype: torch.dtype, result: Result, tolerance: float | None = None
+) -> Result:
     """Asks for two micro-batches, unless rows mix."""
-    result = replace(result, dtype=str(dtype).removeprefix("torch."))
+    tolerance = tolerance or TOLERANCES[dtype]
+    result = replace(result, dtype=str(dtype).removeprefix("torch."), tolerance=tolerance)
     if _has_batch_statistics(workload):
         found = _run(workload, dtype, None, result)
         return replace(found, verdict="batchnorm") if found.verdict == "serial" else found
@@ -96,7 +102,7 @@ def _run(
             traces=[*result.traces, pipe.traces],
             notes=list(dict.fromkeys([*result.notes, *pipe.plan.notes])),
         )
-        if errors[worst] > TOLERANCES[dtype]:
+        if errors[worst] > result.tolerance:
             reason = f"{worst} differs by {errors[worst]:.1e} in {result.dtype}"
             return replace(result, verdict="wrong", reason=reason)
         if result.verdict == "right":
@@ -139,6 +145,18 @@ def _is_random(workload: Workload) -> bool:
     losses = [twin.step(twin.batches[0]) for twin in (first, second)]
     errors = _errors(losses[0], first.model, losses[1], second.model)
     return max(errors.values()) > TOLERANCES[torch.float32]
+
+
+def _rounding_error(workload: Workload) -> float:
+    """How far the unsplit model's results move if each weight is rounded the other way."""
+    exact, nudged = workload.copy(), workload.copy()
+    for weight in nudged.model.parameters():
+        weight.data = weight.data.nextafter(math.inf * torch.randn_like(weight))
+    worst = 0.0
+    for batch, same_batch in zip(nudged.batches, exact.batches, strict=True):
+        errors = _errors(nudged.step(batch), nudged.model, exact.step(same_batch), exact.model)
+        worst = max(worst, *errors.values())
+    return worst
 
 
 def _reseed(*_: object) -> None:

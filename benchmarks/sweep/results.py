@@ -27,6 +27,7 @@ class Result:
     model: str = ""
     dtype: str = ""  # that decided the verdict
     error: float | None = None  # the largest relative difference
+    tolerance: float = 0  # for that
     microbatches: list[int] = field(default_factory=list)  # of each step
     seconds: list[float] = field(default_factory=list)  # of processor time, for each step
     traces: list[int] = field(default_factory=list)  # made by the end of each step

@@ -53,10 +53,18 @@ def find_owners(
 
 
 def repeated_share(graph: Subgraph, found: BackwardSlice) -> float:
-    """The layers' work that is done again, as a share of their work. Outputs stand for work."""
-    work = sum(math.prod(meta.shape) for call in graph.layers for meta in call.signature.outputs)
-    again = sum(found.calls[call].repeated for call in graph.layers if call in found.calls)
-    return again / max(work, 1)
+    """The layers' work that is done again, as a share of their work."""
+    work = sum(
+        cost * math.prod(meta.shape)
+        for layer, cost in graph.layers.items()
+        for meta in layer.signature.outputs
+    )
+    return sum(_repeated_work(graph, found).values()) / max(work, 1)
+
+
+def _repeated_work(graph: Subgraph, found: BackwardSlice) -> dict[Call, float]:
+    layers = (layer for layer in graph.layers if layer in found.calls)
+    return {layer: graph.layers[layer] * found.calls[layer].repeated for layer in layers}
 
 
 def stay_apart(graph: Subgraph, found: BackwardSlice, count: int) -> bool:
@@ -64,15 +72,17 @@ def stay_apart(graph: Subgraph, found: BackwardSlice, count: int) -> bool:
 
 
 def describe_mixing(graph: Subgraph, found: BackwardSlice) -> str:
-    """Names the first call that has divided outputs, after the last layer that is repeated."""
-    last = next(c for c in reversed(graph.layers) if c in found.calls and found.calls[c].repeated)
-    after = {last}
+    """Names the first call that has a divided output, after the layer that is repeated most."""
+    repeated = _repeated_work(graph, found)
+    layer = max(repeated, key=repeated.__getitem__)
+    after = {layer}
     for call in graph.calls:
-        if call in found.calls and (call is last or any(v.call in after for v in call.inputs)):
-            if all(are_disjoint(found.needs.get(v, ())) for v in graph.outputs[call] if v):
+        if call in found.calls and (call is layer or any(v.call in after for v in call.inputs)):
+            needs = (found.needs.get(value, ()) for value in graph.outputs[call] if value)
+            if any(len(parts) > 1 and are_disjoint(parts) for parts in needs):
                 return f"{call.place} mixes the rows of the batch"
             after.add(call)
-    return f"{last.place} mixes the rows of the batch"
+    return f"{layer.place} mixes the rows of the batch"
 
 
 def _slice_layers(graph: Subgraph, criterion: Criterion, propagator: Propagator) -> BackwardSlice:

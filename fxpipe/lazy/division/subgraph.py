@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
+from fxpipe.ir.axis_rules.kinds import Pointwise
+from fxpipe.ir.axis_rules.table import rule_for
+from fxpipe.ir.flops import LOOKUPS
 from fxpipe.lazy.graph import Call, Value, calls_for
 
 
@@ -22,7 +26,7 @@ class Subgraph:
                 self.outputs[value.call][value.index] = value
 
         self.on_weights: set[Call] = set()  # they make a weight from others, as weight norm does
-        self.layers: list[Call] = []
+        self.layers: dict[Call, float] = {}  # each with the work for an element of its output
         for call in self.calls:
             self._classify(call)
         self.before_layers: set[Call] = set(self.layers)
@@ -41,7 +45,15 @@ class Subgraph:
         # A constant with a weight's shape is taken for a mask on it.
         if all(v.constant is not None and v.meta.shape in ((), *weights) for v in data):
             self.on_weights.add(call)
-        elif any(len(shape) > 1 for shape in weights) and all(
-            m.shape for m in call.signature.outputs
-        ):
-            self.layers.append(call)
+            return
+        matrices = [shape for shape in weights if len(shape) > 1]
+        if matrices and all(meta.shape for meta in call.signature.outputs):
+            self.layers[call] = _work_per_element(call, matrices)
+
+
+def _work_per_element(layer: Call, weights: Sequence[Sequence[int]]) -> float:
+    """Roughly: a product sums over all but one axis of its weight, and a lookup only copies."""
+    aten = layer.signature.aten
+    if aten and (aten.name in LOOKUPS or isinstance(rule_for(aten.op), Pointwise)):
+        return 1
+    return sum(math.prod(shape) / max(*shape, 1) for shape in weights)
