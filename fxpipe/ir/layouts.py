@@ -29,10 +29,7 @@ class BatchShard:
     numbered: bool = False  # each row holds its own number, as in `arange(batch)`
 
     def offset(self, row: int, rows: int, length: int) -> int:
-        """Where `row` begins among the `length` positions that all `rows` take up.
-
-        Rows are equal in size. Unequal rows would need a field here that names their offsets.
-        """
+        """Where `row` begins among the `length` positions that all `rows` take up."""
         return length // rows * row
 
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, Protocol
+from functools import cached_property, wraps
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -28,6 +28,8 @@ from fxpipe.ir.graph import (
     where,
 )
 
+T = TypeVar("T")
+
 _serials = itertools.count()
 
 
@@ -44,6 +46,7 @@ class Signature:
     inputs: tuple[TensorMeta, ...]
     outputs: tuple[TensorMeta, ...]  # the tensors of its result, in order
     random: bool = False
+    memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def aten(self) -> AtenCall | None:
@@ -65,6 +68,18 @@ class Signature:
 
         args, kwargs = map_leaves(fill, (self.args, self.kwargs))
         return leaves_of(self.target(*args, **kwargs), Tensor)
+
+
+def per_signature(function: Callable[[Signature], T]) -> Callable[[Signature], T]:
+    """Caches results on the signature. A global cache would keep opaque modules alive."""
+
+    @wraps(function)
+    def cached(signature: Signature) -> T:
+        if function not in signature.memo:
+            signature.memo[function] = function(signature)
+        return signature.memo[function]
+
+    return cached
 
 
 @dataclass(eq=False, slots=True)

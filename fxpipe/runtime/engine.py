@@ -70,11 +70,11 @@ class Engine:
         self.latest_inputs: Inputs | None = None  # for export, which traces them again
         self._compile = compile
         self._executables = ExecutableCache(runner.placement, runner.spans_processes)
-        self.lazy = LazyDriver(program_cache, runner, self._executables)
         self._untraced = UntracedModel(
             program_cache.model, program_cache.loss_fn, runner, program_cache.planner.cluster
         )
         self._retries = RetryPolicy(runner)
+        self.lazy = LazyDriver(program_cache, runner, self._executables, self._retries)
         self._warnings: set[str] = set()
         if compile:
             program_cache.lazy_plans.notes = (_NOT_COMPILED,)
@@ -100,13 +100,18 @@ class Engine:
                         retries.undoing(),
                         self.runner.calling(call.description, call, readback),
                     ):
-                        result = self._attempt(call, python, readback)
+                        prepared, result = self._prepare_or_run(call, python, readback)
+                        if prepared:
+                            step = self._step(call, prepared)
+                            with step.undone_on_failure(retries):
+                                result = step.finish(step.forward(), python)
                         latest = call.batches[-1].inputs if call.batches else call.inputs
                         self.latest_inputs = latest.detached()
                     return result
                 except Exception as error:
-                    result = None  # the next attempt may need its memory
-                    if not retries.recover(error, self.program_cache.traces):
+                    step = result = None  # the next attempt may need their memory
+                    cache = self.program_cache
+                    if not retries.recover(error, cache.traces, cache.choice.model.known.probed):
                         raise
 
     def call_batches(self, call: PipelineCall) -> Tensor:
@@ -120,23 +125,25 @@ class Engine:
                 losses.append(self.call(own).sum() * weight)
             return sum(losses[1:], start=losses[0])
 
-    def _attempt(self, call: PipelineCall, python: PythonRun, readback: Readback) -> Any:
-        """Runs the call in the best way that the model allows. Several batches that cannot be
-        recorded are not run, and give None."""
+    def _prepare_or_run(
+        self, call: PipelineCall, python: PythonRun, readback: Readback
+    ) -> tuple[PreparedCall | None, Any]:
+        """A traced call, ready to run; or else the result of running it lazily or untraced.
+
+        Several batches that cannot be recorded are not run, and give None.
+        """
         prepared = self._prepare(call, python, readback)
         if isinstance(prepared, _Lazily):
             try:
-                return self._run_lazily(call, prepared.reason)
+                return None, self._run_lazily(call, prepared.reason)
             except Untraceable as error:  # at a line that its rehearsal did not reach
                 refusal = str(error)
             with self.program_cache.choice.despite(call, refusal):
                 prepared = self._prepare_anew(call, python)
         if isinstance(prepared, Untraced):
-            return None if call.batches else self._run_untraced(call, prepared)
+            return None, (None if call.batches else self._run_untraced(call, prepared))
         assert isinstance(prepared, PreparedCall)
-        step = self._step(call, prepared)
-        with step.undone_on_failure(self._retries):
-            return step.finish(step.forward(), python)
+        return prepared, None
 
     @contextmanager
     def running(self, what: str, inputs: Inputs, seed: StepSeed) -> Iterator[None]:

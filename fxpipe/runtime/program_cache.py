@@ -22,6 +22,7 @@ from fxpipe.ir.inputs import Inputs
 from fxpipe.ir.program import Program
 from fxpipe.ir.sizes import SizePoint
 from fxpipe.ir.trace import Trace, Untraced
+from fxpipe.lazy.foreign.calls import KnownCalls
 from fxpipe.partition.constraints import Constraints
 from fxpipe.partition.hardware.devices import Cluster
 from fxpipe.partition.microbatching import most_microbatches
@@ -72,7 +73,8 @@ class ProgramCache:
             TraceCache, model, device, batch_axes, has_replicas=shards, cuts=constraints.split_at
         )
         self.traces = self._new_traces(self.planner.split_axes)
-        self.choice = LazyChoice(LazyModel(model, loss_fn, batch_axes, device), self.planner)
+        lazy_model = LazyModel(model, loss_fn, batch_axes, device, KnownCalls(model))
+        self.choice = LazyChoice(lazy_model, self.planner)
         self.lazy_plans = LazyPlans(self.planner, device)
         self._programs: OrderedDict[tuple[Trace, bool], CachedProgram] = OrderedDict()
         self._untraced_plans: dict[Hashable, Plan] = {}  # the latest last
@@ -155,9 +157,10 @@ class ProgramCache:
         if shortfall := choice.shortfall(call, program, point):
             rehearsal = choice.decide(call, shortfall, program, point)
             if make := self._first_lazy_plan(call, rehearsal):
-                if isinstance(static, Untraced):
+                if isinstance(static, CachedProgram):
+                    return partial(self._plan_either, make, static, point)
+                if static.error is None or (rehearsal and rehearsal.is_complete):
                     return make
-                return partial(self._plan_either, make, static, point)
         if isinstance(static, CachedProgram):
             return partial(self.plan, static, point, barrier=False)
         if static.error and self.traces.original_device.type == "meta":

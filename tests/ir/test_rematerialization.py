@@ -42,9 +42,9 @@ def sizes(monkeypatch):
     """Watches the stages' threads too."""
     seen, call = set(), GeneratedModule.__call__
 
-    def watched(*args):
+    def watched(*args, **kwargs):
         with Sizes(seen):
-            return call(*args)
+            return call(*args, **kwargs)
 
     monkeypatch.setattr(GeneratedModule, "__call__", watched)
     return Sizes(seen)

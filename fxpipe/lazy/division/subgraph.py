@@ -42,8 +42,8 @@ class Subgraph:
         if not weights:
             return
         data = (value for value in call.inputs if not self.is_weight(value))
-        # A constant with a weight's shape is taken for a mask on it.
-        if all(v.constant is not None and v.meta.shape in ((), *weights) for v in data):
+        masks = weights if _is_pointwise(call) else ()  # as pruning applies
+        if all(v.constant is not None and v.meta.shape in ((), *masks) for v in data):
             self.on_weights.add(call)
             return
         matrices = [shape for shape in weights if len(shape) > 1]
@@ -51,9 +51,14 @@ class Subgraph:
             self.layers[call] = _work_per_element(call, matrices)
 
 
+def _is_pointwise(call: Call) -> bool:
+    aten = call.signature.aten
+    return aten is not None and isinstance(rule_for(aten.op), Pointwise)
+
+
 def _work_per_element(layer: Call, weights: Sequence[Sequence[int]]) -> float:
     """Roughly: a product sums over all but one axis of its weight, and a lookup only copies."""
     aten = layer.signature.aten
-    if aten and (aten.name in LOOKUPS or isinstance(rule_for(aten.op), Pointwise)):
+    if _is_pointwise(layer) or (aten and aten.name in LOOKUPS):
         return 1
     return sum(math.prod(shape) / max(*shape, 1) for shape in weights)

@@ -9,7 +9,6 @@ then on its Python runs only in the stages.
 from __future__ import annotations
 
 import inspect
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -56,7 +55,7 @@ class Host(Protocol):
         """Computes the arguments, and makes the call for real."""
 
 
-class _Knowledge:
+class KnownCalls:
     """What the recordings of one model have learnt."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -85,16 +84,13 @@ class _BecomesOpaque(BaseException):
         self.call = call
 
 
-_known: weakref.WeakKeyDictionary[nn.Module, _Knowledge] = weakref.WeakKeyDictionary()
-
-
 class ForeignCalls:
     """Serves one recording of a model."""
 
-    def __init__(self, host: Host, model: nn.Module) -> None:
+    def __init__(self, host: Host, model: nn.Module, known: KnownCalls) -> None:
         self._host = host
         self._model = model
-        self._known = _known.get(model) or _known.setdefault(model, _Knowledge(model))
+        self._known = known
         self._flex = FlexCalls(host.value_of)
         self._open: list[_ModuleCall] = []
         self._states: set[ProbedState] = set()  # that the recorded calls rely on

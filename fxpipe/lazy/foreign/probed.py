@@ -11,7 +11,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -44,7 +43,13 @@ _KEPT = 8  # outcomes for one kind of call, and targets for one outcome
 _KINDS = 4096
 _FEW = 64
 
-_unpredictable: WeakSet[Any] = WeakSet()  # callees that have not done as their probes did
+
+class UnforeseenCall(RuntimeError):
+    """A foreign call has not done as its probes did. `callee` names it for all processes."""
+
+    def __init__(self, message: str, callee: str) -> None:
+        super().__init__(message)
+        self.callee = callee
 
 
 @dataclass(eq=False)
@@ -67,6 +72,7 @@ class ProbedTarget(ForeignTarget):
     def __init__(
         self,
         callee: Any,
+        label: str,
         invoke: Callable[[Sequence[Tensor]], Any],
         inputs: Sequence[Value],
         sizes: Sequence[int],
@@ -84,6 +90,7 @@ class ProbedTarget(ForeignTarget):
         self.divides = bool(findings.independent) and is_known
         self.state = outcome.state
         self._result = findings.op.result
+        self._label = label
         self._invoke = invoke
         self._is_weight = [value.weight is not None for value in inputs]
         self._slicer = IndependentAxesSlicer(self.signature, *findings.axes(sizes))
@@ -108,11 +115,8 @@ class ProbedTarget(ForeignTarget):
         if _versions(pieces) != versions:
             surprise = "writes to an input, a buffer or a parameter"
         if surprise:
-            _unpredictable.add(self.callee)
-            raise RuntimeError(
-                f"{self.name} {surprise}, which it did in none of its probes, so it cannot run on "
-                "micro-batches. Make this call again: it will now run once, on the whole batch."
-            )
+            message = f"{self._label} {surprise}, which it did in none of its probes."
+            raise UnforeseenCall(message, self._label)
         return results
 
     def result(self, tensors: Sequence[Tensor]) -> Any:
@@ -128,7 +132,12 @@ class ProbedCalls:
     def __init__(self) -> None:
         self._outcomes: dict[Hashable, deque[_Outcome]] = defaultdict(partial(deque, maxlen=_KEPT))
         self._shared = SharedProbes()
+        self._distrusted: set[str] = set()
         self._periodic_weights = PeriodicWeights()
+
+    def distrust(self, callee: str) -> None:
+        """Has the callee of an `UnforeseenCall` run at once from now on, on the whole batch."""
+        self._distrusted.add(callee)
 
     def function_target(
         self, function: Any, arguments: TreeSpec, inputs: Sequence[Value], device: torch.device
@@ -144,7 +153,8 @@ class ProbedCalls:
         if len(leaves_of(place(inputs), Value)) != len(inputs):  # some are inside other objects
             return None
         request = _request(call, place, inputs, len(inputs), device)
-        return self._target(function, arguments, request, invoke, device)
+        label = getattr(function, "__qualname__", None) or str(function)
+        return self._target(function, label, arguments, request, invoke, device)
 
     def module_target(
         self, opaque: OpaqueModule, inputs: Sequence[Value], device: torch.device
@@ -162,19 +172,19 @@ class ProbedCalls:
             return opaque.invoke(weights, args, kwargs, nullcontext())
 
         request = _request(opaque, lambda nodes: (split(nodes), {}), inputs, first, device)
-        target = self._target(opaque.callee, opaque.arguments, request, invoke, device)
+        target = self._target(opaque.callee, opaque.path, opaque.arguments, request, invoke, device)
         return target if target and target.divides else None
 
     def _target(
         self,
         callee: Any,
+        label: str,
         arguments: TreeSpec,
         request: ProbeRequest,
         invoke: Callable[[Sequence[Tensor]], Any],
         device: torch.device,
     ) -> ProbedTarget | None:
-        parts = callee.modules() if isinstance(callee, nn.Module) else [callee]
-        if _unpredictable and any(part in _unpredictable for part in parts):
+        if any(f"{each}.".startswith(f"{label}.") for each in self._distrusted):  # or its parent
             return None
         inputs, (shapes, sizes) = request.inputs, request.pattern
         kinds = [(v.meta.dtype, v.meta.requires_grad, v.constant is None) for v in inputs]
@@ -195,7 +205,7 @@ class ProbedCalls:
         if metas not in outcome.targets:
             if len(outcome.targets) == _KEPT:
                 del outcome.targets[next(iter(outcome.targets))]
-            outcome.targets[metas] = ProbedTarget(callee, invoke, inputs, sizes, outcome)
+            outcome.targets[metas] = ProbedTarget(callee, label, invoke, inputs, sizes, outcome)
         return outcome.targets[metas]
 
     def _probe(

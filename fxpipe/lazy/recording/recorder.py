@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fxpipe._torch import compat, patches
 from fxpipe.ir.graph import current_context
-from fxpipe.lazy.foreign.calls import ForeignCalls
+from fxpipe.lazy.foreign.calls import ForeignCalls, KnownCalls
 from fxpipe.lazy.graph import Evaluator, Signature, Value
 from fxpipe.lazy.recording.builder import CallBuilder
 from fxpipe.lazy.recording.dispatch import RecordingMode
@@ -39,14 +39,16 @@ class LazyRecorder:
         device: torch.device,
         evaluator: Evaluator,
         expects_finite: bool = False,
+        known: KnownCalls | None = None,
     ) -> None:
-        """`expects_finite`: tests for overflow pass at once, and may raise `NotFinite` later."""
+        """`expects_finite`: tests for overflow pass at once, and may raise `NotFinite` later.
+        `known` is shared with the model's other recordings, and spares them its probes."""
         compat.load_slow_imports()
         self.device = torch.device(device)
         self._model = model
         self._builder = CallBuilder(self.device)
         self._tracker = ValueTracker(model, self._builder)
-        self._foreign = ForeignCalls(weakref.proxy(self), model)
+        self._foreign = ForeignCalls(weakref.proxy(self), model, known or KnownCalls(model))
         before_read = self._foreign.before_read
         self._reader = ValueReader(self._tracker, evaluator, before_read, expects_finite)
         self._survivors: list[tuple[LazyTensor, Value]] = []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from functools import lru_cache
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -15,7 +14,7 @@ from fxpipe.ir.axis_rules.operator_table import OperatorTable
 from fxpipe.ir.axis_rules.reshape import Reshape
 from fxpipe.ir.axis_rules.table import rule_for
 from fxpipe.ir.graph import AtenCall, InnerTensor, leaves_of
-from fxpipe.lazy.graph import Call, Signature, Value
+from fxpipe.lazy.graph import Call, Signature, Value, per_signature
 from fxpipe.lazy.slicing.attention import AttentionSlicer, RowSlicer, VisibleKeysSlicer
 from fxpipe.lazy.slicing.constants import HostArray, read
 from fxpipe.lazy.slicing.indexing import LOOKUPS, advanced_index_slicer
@@ -51,7 +50,7 @@ def slicer_for(call: Call) -> Slicer:
     return (rule and rule(call, aten_of(signature))) or plain
 
 
-@lru_cache(maxsize=8192)
+@per_signature
 def _rules_for(signature: Signature) -> tuple[ValueRule | None, Slicer | None]:
     """The rule that reads values, and the slicer without them. A foreign call has its own."""
     if hasattr(signature.target, "slicer"):

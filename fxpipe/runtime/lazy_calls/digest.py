@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from fxpipe._torch.devices import Readback
 from fxpipe.lazy.division.result import Division
-from fxpipe.lazy.graph import Signature, Value
+from fxpipe.lazy.graph import Signature, Value, per_signature
 from fxpipe.lazy.regions import size_of
 from fxpipe.runtime.consistency import TensorDigests, text_digest
 
@@ -61,7 +60,7 @@ class DivisionDigest:
         return all(math.isclose(own, theirs, rel_tol=_ROUNDING) for own, theirs in pairs)
 
 
-@lru_cache(4096)
+@per_signature
 def _signature_digest(signature: Signature) -> int:
     target = signature.target
     name = target if signature.aten else getattr(target, "name", type(target).__name__)

@@ -13,6 +13,7 @@ from fxpipe.runtime.lazy_calls.step import LazyOutcome, LazyStep
 from fxpipe.runtime.lowering.cache import ExecutableCache
 from fxpipe.runtime.program_cache import ProgramCache
 from fxpipe.runtime.runners.runner import Runner
+from fxpipe.runtime.side_effects.retries import RetryPolicy
 from fxpipe.state.rollback import StateRollback
 from fxpipe.state.watcher import StateWatcher
 
@@ -20,10 +21,17 @@ from fxpipe.state.watcher import StateWatcher
 class LazyDriver:
     """Runs the lazy calls of one pipeline."""
 
-    def __init__(self, cache: ProgramCache, runner: Runner, executables: ExecutableCache) -> None:
+    def __init__(
+        self,
+        cache: ProgramCache,
+        runner: Runner,
+        executables: ExecutableCache,
+        retries: RetryPolicy,
+    ) -> None:
         self._cache = cache
         self._runner = runner
         self._executables = executables
+        self._retries = retries
         self._expects_finite = True  # until one of the model's tests for overflow has found any
 
     def run(
@@ -50,6 +58,7 @@ class LazyDriver:
             except BaseException as error:
                 rng.set_state(generators, devices)
                 if not isinstance(error, NotFinite):
+                    self._retries.begin_step(None, repeatable=not step.has_added_in_place)
                     raise
             self._expects_finite = False
             if step.has_added_in_place:

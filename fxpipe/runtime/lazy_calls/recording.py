@@ -16,6 +16,7 @@ from fxpipe.ir.inputs import Inputs
 from fxpipe.ir.pytree import flatten
 from fxpipe.lazy.division.divide import divide, divide_each
 from fxpipe.lazy.division.result import Division
+from fxpipe.lazy.foreign.calls import KnownCalls
 from fxpipe.lazy.graph import Evaluator, Value, calls_for
 from fxpipe.lazy.recording.recorder import LazyRecorder
 from fxpipe.passes.batch_dim.candidates import check_batch_axes
@@ -34,6 +35,7 @@ class LazyModel(NamedTuple):
     loss_fn: Callable[..., Any] | None
     batch_axes: Mapping[str, int | None]
     device: torch.device
+    known: KnownCalls
 
 
 @dataclass
@@ -74,7 +76,7 @@ class CallRecording:
 
     def __init__(self, model: LazyModel, evaluator: Evaluator, expects_finite: bool) -> None:
         self.recorder = LazyRecorder(
-            model.module, model.device, evaluator, expects_finite=expects_finite
+            model.module, model.device, evaluator, expects_finite, model.known
         )
         self._model = model
         self._rows: Sequence[int] = ()  # the likely sizes of the latest batch
@@ -113,7 +115,7 @@ class CallRecording:
         return sum(terms[1:], start=terms[0])
 
     def _run_batch(self, inputs: Inputs, for_loss: bool, needs_loss: bool) -> Any:
-        module, loss_fn, batch_axes, _ = self._model
+        module, loss_fn, batch_axes, *_ = self._model
         check_batch_axes(inputs, batch_axes)
         self._rows = likely_batch_sizes(inputs, batch_axes)
         args, kwargs, target = inputs.call()

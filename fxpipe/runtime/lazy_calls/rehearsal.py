@@ -29,6 +29,7 @@ class Rehearsal:
     graph: RecordedGraph  # as if no read had interrupted it
     longest_stretch: float  # the largest share of its layers that no read comes between
     writes_weights: bool
+    is_complete: bool  # or else the model failed, perhaps on the zeros that stood for its values
 
 
 def rehearse(model: LazyModel, call: PipelineCall) -> Rehearsal:
@@ -42,6 +43,7 @@ def _rehearse(model: LazyModel, call: PipelineCall, expects_finite: bool) -> Reh
     evaluator = _StandIn(model.device)
     recording = CallRecording(model, evaluator, expects_finite)
     recorder, copy = recording.recorder, call.copied()
+    is_complete = True
     with sandbox(model, call) as effects:
         try:
             result = recording.run(copy, needs_loss=False)
@@ -51,7 +53,7 @@ def _rehearse(model: LazyModel, call: PipelineCall, expects_finite: bool) -> Reh
         except (Exception, NotFinite):
             if not evaluator.guesses:
                 raise
-            results, loss = [], None  # Zeros have led it astray, so what it has read must do.
+            results, loss, is_complete = [], None, False  # What it has read must do.
         finally:
             recorder.abandon()
     stretches = [*evaluator.stretches, _count_layers(calls_for(results))]
@@ -63,7 +65,8 @@ def _rehearse(model: LazyModel, call: PipelineCall, expects_finite: bool) -> Reh
     if SEEDS_TORCH in effects and any(call.signature.random for call in calls_for(results)):
         raise Untraceable(f"{SEEDS_TORCH}, which the stages do not draw from", place="the model")
     longest = max(stretches) / sum(stretches) if any(stretches) else 1
-    return Rehearsal(recording.graph(results, known_loss), longest, recorder.writes_weights)
+    graph = recording.graph(results, known_loss)
+    return Rehearsal(graph, longest, recorder.writes_weights, is_complete)
 
 
 def _count_layers(calls: Sequence[Call]) -> int:

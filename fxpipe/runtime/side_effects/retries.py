@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from fxpipe._torch.export_support import ShapeError
 from fxpipe.comm import RankFailure
+from fxpipe.lazy.foreign.probed import ProbedCalls, UnforeseenCall
 from fxpipe.opaque.module import ObservedEffects
 from fxpipe.runtime.runners.runner import Runner
 from fxpipe.runtime.side_effects.findings import EffectFinding, UnforeseenEffect
@@ -21,7 +22,7 @@ from fxpipe.tracer.cache import TraceCache
 
 # A module whose effects are at least this many calls apart gets its micro-batches back in between.
 _RARE_INTERVAL = 100
-_RECOVERABLE = ShapeError, UnforeseenEffect
+_RECOVERABLE = ShapeError, UnforeseenEffect, UnforeseenCall
 _CALL_AGAIN = "Clear the gradients and call again: it will run on the whole batch."
 
 
@@ -31,6 +32,7 @@ class _Report(NamedTuple):
     findings: dict[str, EffectFinding]  # by module
     wrong_shape: str | None  # the module that returned one
     repeatable: bool
+    unforeseen: str | None = None  # the callee that has surprised a lazy call
 
 
 class RetryPolicy:
@@ -82,7 +84,7 @@ class RetryPolicy:
                 self._journal.undo()
             raise
 
-    def recover(self, error: BaseException, traces: TraceCache) -> bool:
+    def recover(self, error: BaseException, traces: TraceCache, probed: ProbedCalls) -> bool:
         """Learns from an attempt's error, with all processes. Returns whether to try again."""
         if not _is_recoverable(error):
             return False
@@ -90,9 +92,12 @@ class RetryPolicy:
         wrong_shapes = [report.wrong_shape for report in reports if report.wrong_shape]
         for module in wrong_shapes:
             traces.report_wrong_shape(module)
+        unforeseen = [report.unforeseen for report in reports if report.unforeseen]
+        for callee in unforeseen:
+            probed.distrust(callee)
         before = self.expected
         paths = self._learn(reports, self._journal)
-        has_learnt = self.expected != before or bool(wrong_shapes)
+        has_learnt = self.expected != before or bool(wrong_shapes or unforeseen)
         tries_again = has_learnt and all(report.repeatable for report in reports)
         if self._is_nested:
             error.add_note("Call the pipeline on this batch first: it will run the module whole.")
@@ -129,6 +134,7 @@ class RetryPolicy:
             findings=journal.findings if journal else {},
             wrong_shape=error.module if isinstance(error, ShapeError) else None,
             repeatable=repeatable and (not journal or journal.is_complete),
+            unforeseen=error.callee if isinstance(error, UnforeseenCall) else None,
         )
         with self._runner.operation("recovers"):
             return self._runner.world.all_gather_object("tells what went wrong", own)

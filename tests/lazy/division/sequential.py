@@ -1,11 +1,13 @@
 """Runs divisions one micro-batch after another, with no stages."""
 
 import copy
+import weakref
 
 import torch
 
 from fxpipe.ir.graph import entering
 from fxpipe.lazy.division.divide import divide
+from fxpipe.lazy.foreign.calls import KnownCalls
 from fxpipe.lazy.recording.recorder import LazyRecorder
 from fxpipe.lazy.regions import join, shape_of, take, whole
 from tests.compare import assert_close, assert_same_state
@@ -69,8 +71,12 @@ def _piece(value, region, held):
     return take(*held[value.call, value.index], region)
 
 
+_known = weakref.WeakKeyDictionary()
+
+
 def call_lazily(model, evaluator, *args, **kwargs):
-    recorder = LazyRecorder(model, evaluator.device, evaluator)
+    known = _known.setdefault(model, KnownCalls(model))
+    recorder = LazyRecorder(model, evaluator.device, evaluator, known=known)
     with recorder.recording():
         output = model(*args, **kwargs)
     evaluator.compute(recorder.alive())

@@ -1,6 +1,5 @@
 """Expert layers become opaque calls if they keep rows apart, and are right in any case."""
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -100,25 +99,6 @@ def test_a_module_with_effects_is_left_to_ordinary_reads():
             n for each in check(model, twin, *tokens(4, 3)) for n in foreign_names(each.body)
         ]
     assert [block.experts.calls for block in model.blocks] == [2, 2]
-
-
-def test_an_effect_that_no_probe_could_see_is_an_error_once():
-    class Alarmed(Looped):
-        alarms = 0
-
-        def forward(self, x):
-            if np.abs(x.detach().numpy()).max() > 1e6:
-                self.alarms += 1
-            return super().forward(x)
-
-    model, twin = twins(Stack(lambda: Block(Alarmed())))
-    assert_overlaps(check(model, twin, *tokens(6, 5)))
-    for each in model, twin:
-        each.mixers[1].bias.data.fill_(1e7)
-    with pytest.raises(RuntimeError, match=r"Alarmed writes 'alarms'.* Make this call again"):
-        check(model, twin, *tokens(6, 5))
-    check(model, twin, *tokens(6, 5))
-    assert [block.experts.alarms for block in model.blocks] == [0, 1]
 
 
 @pytest.mark.parametrize("form", ["eager", "batched_mm", "grouped_mm"])

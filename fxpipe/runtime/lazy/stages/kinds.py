@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 
 import torch
 
 from fxpipe.ir.graph import InnerTensor
 from fxpipe.lazy.foreign.target import ForeignTarget
-from fxpipe.lazy.graph import Call, Signature, Value
+from fxpipe.lazy.graph import Call, Signature, Value, per_signature
 
 # The arguments of ATen's operators that must be on the host, wherever the others are.
 _HOST_ARGUMENTS = ("lengths", "batch_sizes", "tensor_indices_or_sections")
@@ -36,14 +35,15 @@ def host_constants(calls: Iterable[Call], inputs_device: torch.device) -> set[Va
     return {
         value
         for call in calls
-        for index in _host_inputs(call.signature, is_deliberate)
+        if is_deliberate or not is_foreign(call.signature)
+        for index in _host_inputs(call.signature)
         if (tensor := (value := call.inputs[index]).constant) is not None and tensor.is_cpu
     }
 
 
-@lru_cache(maxsize=4096)
-def _host_inputs(signature: Signature, is_deliberate: bool) -> Sequence[int]:
+@per_signature
+def _host_inputs(signature: Signature) -> Sequence[int]:
     if signature.aten is None:
-        return range(len(signature.inputs) if is_deliberate and is_foreign(signature) else 0)
+        return range(len(signature.inputs) if is_foreign(signature) else 0)
     named = map(signature.aten.arguments.get, _HOST_ARGUMENTS)
     return [tensor.id for tensor in named if isinstance(tensor, InnerTensor)]

@@ -4,7 +4,7 @@ node. With them, a stage leaves its layers' weight gradients to the schedule."""
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fxpipe import ops
 from fxpipe.ir.graph import AtenCall, ExecutionContext
-from fxpipe.lazy.graph import Call, Signature, Value
+from fxpipe.lazy.graph import Call, Signature, Value, per_signature
 from fxpipe.lazy.regions import whole
 from fxpipe.lazy.slicing.slicer import SlicedCall
 from fxpipe.ops.matmul import HALF_DTYPES
@@ -115,7 +115,7 @@ def _is_autocast(call: Call) -> bool:
     return source.dtype == torch.float32 and result.dtype in HALF_DTYPES and result.requires_grad
 
 
-@lru_cache(maxsize=4096)
+@per_signature
 def _classify(signature: Signature) -> tuple[_Layer | None, bool]:
     """The call as a layer, if it is one, and whether it multiplies matrices."""
     aten = signature.aten
