@@ -20,6 +20,7 @@ from fxpipe.ir.inputs import Inputs
 from fxpipe.ir.program import Program
 from fxpipe.ir.sizes import SizePoint
 from fxpipe.ir.trace import Trace, Untraced
+from fxpipe.lazy.recording.builder import is_recording
 from fxpipe.partition.plan import Plan
 from fxpipe.runtime.cached_program import CachedProgram, PreparedCall
 from fxpipe.runtime.call import PipelineCall, WeightedBatch, explaining_batch_mismatch
@@ -86,7 +87,7 @@ class Engine:
 
     def call(self, call: PipelineCall) -> Any:
         """The model's output; or for a `train_step`, the loss, having back-propagated it."""
-        if is_tracing():
+        if is_tracing() or is_recording():
             raise Untraceable("calls another pipeline, whose output is better passed as a target")
         retries = self._retries
         with self.lock, retries.calling():

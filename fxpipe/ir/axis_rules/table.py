@@ -148,6 +148,7 @@ register("diag_embed", DiagonalEmbed())
 register("sum", Along(Reduction.SUM, tensor_parallel=True))
 register("mean", Along(Reduction.MEAN, tensor_parallel=True))
 register(
+    "_softmax_backward_data _log_softmax_backward_data "
     "_softmax _log_softmax _safe_softmax cumsum select unbind split split_with_sizes unsafe_split "
     "flip roll glu amax amin max min var std var_mean logsumexp linalg_vector_norm",
     Along(tensor_parallel=True),

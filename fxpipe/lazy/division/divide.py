@@ -109,8 +109,8 @@ class _Phases:
         whole_batch: set[Call | None] = set()  # the calls whose outputs exist only once joined
         for call in graph.calls:
             if call in self.body:
-                continue
-            if any(value.call in whole_batch for value in call.inputs):
+                self._assign_spare_outputs(call)
+            elif any(value.call in whole_batch for value in call.inputs):
                 whole_batch.add(call)
             elif any(inputs := tuple(map(self._ownership.of, call.inputs))):
                 if self._continues(call, inputs) or self._is_sum(call, inputs):
@@ -128,6 +128,16 @@ class _Phases:
             for value in (*read, *graph.results)
             if value.call in self.body
         }
+
+    def _assign_spare_outputs(self, call: Call) -> None:
+        """Gives owners to the outputs that no layer needs, such as an unused part of a `split`."""
+        needs, outputs = self._ownership.needs, self._graph.outputs[call]
+        if all(value is None or needs.get(value) for value in outputs):
+            return
+        inputs = tuple(map(self._ownership.of, call.inputs))
+        if any(inputs) and (image := self._propagator.image(call, inputs)):
+            pairs = zip(outputs, image, strict=True)
+            needs.update((value, parts) for value, parts in pairs if value and not needs.get(value))
 
     def _continues(self, call: Call, inputs: tuple[Parts, ...]) -> bool:
         """Gives the call's outputs owners, if it keeps the micro-batches apart."""

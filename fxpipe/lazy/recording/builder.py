@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache, partial
@@ -17,6 +18,13 @@ from fxpipe.lazy.recording.signatures import SIGNATURES, InferredCall, arguments
 from fxpipe.state.call_stack import current_line
 
 _interned_context = lru_cache(maxsize=4096)(ExecutionContext)
+_thread = threading.local()
+
+
+def is_recording() -> bool:
+    """Whether this thread's torch calls are being recorded."""
+    builder = getattr(_thread, "builder", None)
+    return builder is not None and not builder.is_paused
 
 
 class CallBuilder:
@@ -42,9 +50,11 @@ class CallBuilder:
     def recording(self) -> Iterator[None]:
         """Takes the present modes for the caller's."""
         self._callers_modes = compat.DispatchState().restored
+        outer, _thread.builder = getattr(_thread, "builder", None), self
         try:
             yield
         finally:
+            _thread.builder = outer
             self._callers_modes = nullcontext
 
     @contextmanager
