@@ -19,6 +19,7 @@ from torch import nn
 from fxpipe._torch.rng import StepSeed
 from fxpipe.ir.inputs import Inputs
 from fxpipe.opaque.probe import Prober
+from fxpipe.runtime.lazy.switch import lazy_execution
 from fxpipe.tracer.cache import TraceCache
 from tests import simulated
 from tests.compare import check_step, square
@@ -292,7 +293,10 @@ def test_a_garbage_collectors_callback_is_not_taken_for_the_model():
     assert pauses and pipe.plan.microbatches == 2
 
 
-def test_what_a_probe_prints_is_dropped_and_the_model_is_still_traced(capsys):
+@pytest.mark.parametrize(
+    ("lazy", "note"), [("never", "opaque call: blocks.1"), ("auto", "2 turns")]
+)
+def test_what_a_probe_prints_is_dropped(lazy, note, capsys):
     def prints(layer, x):
         print(len(x.tolist()))
         print("error", file=sys.stderr)
@@ -301,6 +305,7 @@ def test_what_a_probe_prints_is_dropped_and_the_model_is_still_traced(capsys):
     model = Net()
     model.blocks[1] = Layer(prints)
     pipe, _ = split(model, loss_fn=square)
-    pipe.train_step(rows())
+    with lazy_execution(lazy):
+        pipe.train_step(rows())
     assert tuple(capsys.readouterr()) == ("6\n", "error\n")
-    assert any("opaque call: blocks.1" in note for note in pipe.plan.notes)
+    assert any(note in each for each in pipe.plan.notes)

@@ -35,6 +35,11 @@ def test_no_difference_in_threads(device):
     assert fired >= expected
 
 
+def test_no_difference_when_run_lazily(device):
+    outcomes = {seed: check(seed, device, lazy=True) for seed in SEEDS[:20]}
+    assert not {seed: each.difference for seed, each in outcomes.items() if each.difference}
+
+
 @pytest.mark.parametrize("seed", FOUND)
 def test_programs_that_have_shown_a_fault(seed):
     assert check(seed).difference is None

@@ -341,7 +341,7 @@ def test_an_expert_layer_with_its_own_balancing_loss_keeps_microbatches(device):
 
     pipe, twin = split(Net(body, Experts), device, microbatches=3)
     check_step(pipe, twin, rows(device, 12), loss_fn=lambda loss: loss)
-    assert "blocks.0" in str(pipe.plan) and "opaque" in str(pipe.plan)
+    assert pipe.plan.microbatches == 3
 
 
 def test_a_shape_that_depends_on_data_is_never_cut(device):

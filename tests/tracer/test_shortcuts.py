@@ -104,9 +104,9 @@ def in_stages(monkeypatch):
     """The forms of attention that stages run, on whichever thread."""
     seen, call = set(), GeneratedModule.__call__
 
-    def spied(*args):
+    def spied(*args, **kwargs):
         with AttentionSpy(seen):
-            return call(*args)
+            return call(*args, **kwargs)
 
     monkeypatch.setattr(GeneratedModule, "__call__", spied)
     return seen

@@ -24,7 +24,7 @@ from fxpipe.runtime.lazy.stages.routine import Run
 _PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm", "baddbmm", "conv", "scaled_dot_product")
 
 
-class Substitute(NamedTuple):
+class SubstituteCall(NamedTuple):
     """What runs in place of a call. `inputs` are its own, or a weight in place of its cast."""
 
     run: Run
@@ -50,7 +50,9 @@ class Substitutes:
         # By the id of a sliced call, which the division keeps alive and which equal calls share.
         self._known: dict[int, tuple[_Layer | None, Run | None]] = {}
 
-    def find(self, call: Call, sliced: SlicedCall, at_hand: Container[Value]) -> Substitute | None:
+    def find(
+        self, call: Call, sliced: SlicedCall, at_hand: Container[Value]
+    ) -> SubstituteCall | None:
         """None if the call's own `sliced.run` should run. `at_hand` has the stage's inputs."""
         if is_opaque(call.signature):
             return _deferring_products(call, sliced)
@@ -64,8 +66,8 @@ class Substitutes:
                 context = context._replace(autocast=weight.meta.dtype)  # The ops cast once a step.
                 weight = inputs[layer.weight] = weight.call.inputs[0]
             if weight.weight is not None and weight.meta.requires_grad and weight in at_hand:
-                return Substitute(layer.run, inputs, context)
-        return Substitute(wrapped, call.inputs, call.context) if wrapped else None
+                return SubstituteCall(layer.run, inputs, context)
+        return SubstituteCall(wrapped, call.inputs, call.context) if wrapped else None
 
     def _candidates(
         self, signature: Signature, sliced: SlicedCall
@@ -80,7 +82,7 @@ class Substitutes:
         return layer if layer and _fits(layer, signature, sliced) else None, wrapped
 
 
-def _deferring_products(call: Call, sliced: SlicedCall) -> Substitute | None:
+def _deferring_products(call: Call, sliced: SlicedCall) -> SubstituteCall | None:
     """For one of the model's own modules, such as a layer of experts."""
     weights = [
         index
@@ -92,7 +94,7 @@ def _deferring_products(call: Call, sliced: SlicedCall) -> Substitute | None:
         with DeferringProducts(tensors[index] for index in weights if tensors[index] is not None):
             return sliced.run(tensors, device)
 
-    return Substitute(run, call.inputs, call.context) if weights and call.context.grad else None
+    return SubstituteCall(run, call.inputs, call.context) if weights and call.context.grad else None
 
 
 def _fits(layer: _Layer, signature: Signature, sliced: SlicedCall) -> bool:
