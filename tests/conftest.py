@@ -34,6 +34,10 @@ def pytest_configure(config):
         simulated.install()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or extensions report leaks at exit
+
+
 def pytest_generate_tests(metafunc):
     """A test that takes `device` runs on the CPU and on the first accelerator, if there is one."""
     chosen = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
@@ -50,6 +54,13 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def device(request):
     return request.param
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Keeps full collections quick, whatever libraries and caches the earlier tests have left."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

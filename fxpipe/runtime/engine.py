@@ -110,7 +110,7 @@ class Engine:
                         self.latest_inputs = latest.detached()
                     return result
                 except Exception as error:
-                    step = result = None  # the next attempt may need their memory
+                    step = result = None  # type: ignore[assignment]  # frees them for a retry
                     cache = self.program_cache
                     if not retries.recover(error, cache.traces, cache.choice.model.known.probed):
                         raise

@@ -294,7 +294,7 @@ def test_a_garbage_collectors_callback_is_not_taken_for_the_model():
 
 
 @pytest.mark.parametrize(
-    ("lazy", "note"), [("never", "opaque call: blocks.1"), ("auto", "2 turns")]
+    ("lazy", "note"), [("never", "opaque call: blocks.1"), ("auto", "has to wait for a value")]
 )
 def test_what_a_probe_prints_is_dropped(lazy, note, capsys):
     def prints(layer, x):
@@ -308,4 +308,4 @@ def test_what_a_probe_prints_is_dropped(lazy, note, capsys):
     with lazy_execution(lazy):
         pipe.train_step(rows())
     assert tuple(capsys.readouterr()) == ("6\n", "error\n")
-    assert any(note in each for each in pipe.plan.notes)
+    assert note in " ".join(pipe.plan.notes)

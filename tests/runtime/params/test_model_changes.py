@@ -111,7 +111,9 @@ def test_changes_before_the_first_call_count_and_one_sided_ones_are_refused():
 
 def total_norms(device):
     # Copies are told by their shapes, so no rank of any pipeline may have just the head's.
+    gc.unfreeze()  # a search for thread-local values refreezes whatever is alive
     gc.collect()
+    gc.freeze()
     pipe, twin = spread(Net(), device, loss_fn=square, split_at="blocks.2")
     step(pipe, twin, device)
     for order in (1, 2, float("inf")):
