@@ -18,7 +18,15 @@ from torch.fx import Node
 from fxpipe._torch import compat
 from fxpipe._torch.remote_parameters import has_values
 from fxpipe.ir.fake_tensors import dense_meta
-from fxpipe.ir.graph import CallSummary, InnerTensor, Untraceable, Work, current_context, value
+from fxpipe.ir.graph import (
+    CallSummary,
+    InnerTensor,
+    Untraceable,
+    Work,
+    current_context,
+    info,
+    value,
+)
 from fxpipe.ir.pytree import Constant, flatten, paths
 from fxpipe.ir.sizes import Dim, SizePoint, SizeSymbols
 from fxpipe.opaque.argument_check import InconsistentArguments
@@ -129,11 +137,17 @@ class OpInference:
 
     def _twin_key(self, kind: Hashable) -> Hashable:
         """Equal for calls whose probes cannot differ, as all their tensors are made up alike."""
-        real = map(self._prober.real, self._operands)
-        if kind is None or any(tensor is not None and has_values(tensor) for tensor in real):
+        if kind is None or any(map(self._has_true_value, self._operands)):
             return None
         numbers = self._call.numbers() if isinstance(self._call, OpaqueModule) else None
         return None if numbers is None else (kind, numbers)
+
+    def _has_true_value(self, node: Node) -> bool:
+        """Tells without computing it, which for the whole batch's mask would take much memory."""
+        if node.op != "get_attr":
+            return info(node).parameter_free
+        weight = self._prober.real(node)
+        return weight is not None and has_values(weight)
 
     def rerun(self, seed: int) -> ProbeRun:
         """After `run`: makes the call again at the smallest sizes, on a seed's data."""
