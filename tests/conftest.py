@@ -68,6 +68,8 @@ def repeatable(tmp_path_factory, monkeypatch):
     """Seeded, in full float32 precision, and away from the user's cache of measured costs."""
     torch.manual_seed(0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    # DeepSpeed sets this as it loads. Without a driver, each fake tensor then searches for NVML.
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
     monkeypatch.setenv("FXPIPE_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
 
 

@@ -13,6 +13,7 @@ import gc
 import importlib
 import multiprocessing
 import os
+import signal
 import socket
 import traceback
 import warnings
@@ -104,6 +105,10 @@ class Ranks:
                 assert not failure, f"rank {self.pipes.index(pipe)} failed:\n{failure}"
         return [results[index] for index in sorted(results)]
 
+    def signal(self, number):
+        for process in self.processes:
+            os.kill(process.pid, number)
+
     def close(self):
         for process in self.processes:
             process.kill()
@@ -125,11 +130,14 @@ def pooled(size, simulated, function, args, kwargs):
     if key not in _pools:
         _pools[key] = Ranks(size, simulated=simulated)
         atexit.register(_pools[key].close)
+    _pools[key].signal(signal.SIGCONT)
     try:
-        return _pools[key].run(function, *args, **kwargs)
+        results = _pools[key].run(function, *args, **kwargs)
     except BaseException:
         _pools.pop(key).close()  # they may be out of step
         raise
+    _pools[key].signal(signal.SIGSTOP)  # gloo's threads poll, so idle pools would fill a core
+    return results
 
 
 def _serve(pipe, settings, simulated):

@@ -29,6 +29,7 @@ def test_the_peers_stages_give_the_unsplit_models_loss_and_gradients():
     assert printed.count("is right under") == 2 * 7
 
 
+@pytest.mark.slow
 def test_a_run_adds_to_earlier_results_and_fills_the_page(tmp_path):
     results, page = tmp_path / "results.jsonl", tmp_path / "page.md"
     earlier = {"shape": "", "sides": {}}
@@ -70,6 +71,7 @@ for name in ("fxpipe", "ZB-V"):
 """
 
 
+@pytest.mark.slow
 def test_both_runtimes_run_each_pass_of_an_emulated_stage_once():
     asked = [float(seconds) for seconds in run("-c", EMULATE).split()]
     assert asked == pytest.approx([2 * 4 * 0.007] * 4)

@@ -6,7 +6,7 @@ from tests.zoo import CASES
 
 SLOW = {
     *("diffusers_unet2d_condition", "hf_detr", "hf_mixtral", "hf_switch", "hf_wav2vec2"),
-    *("timm_convnext", "tv_mobilenet_v3"),
+    *("timm_convnext", "timm_efficientnet", "tv_mobilenet_v3", "tv_shufflenet"),
 }
 
 
@@ -45,6 +45,7 @@ def test_outputs_and_gradients_with_uneven_microbatches(name, ranks, device):
     check_call(pipe, twin, *args, loss_fn=case.loss, **kwargs)
 
 
+@pytest.mark.slow
 def test_experts_keep_their_microbatches_in_half_precision(device):
     """In bfloat16 the routing traces as a sort over all rows, and only a probe sees it undone."""
     case = CASES["hf_mixtral"]()

@@ -84,6 +84,7 @@ def hosts():
             ip(f"netns delete {name}", check=False)
 
 
+@pytest.mark.slow
 def test_two_hosts(hosts, expected):
     launchers = [
         torchrun(

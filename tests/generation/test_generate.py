@@ -114,6 +114,7 @@ def generate_on_a_mesh(**sizes):
     check(pipe, twin, prompts(lengths=[5, 3 + pipe.data_rank]), max_new_tokens=3 + pipe.data_rank)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [{}, dict(data_parallel=2, fsdp=True), dict(tensor_parallel=2)])
 def test_four_ranks_in_any_arrangement(sizes):
     on_ranks(4, generate_on_a_mesh, **sizes)

@@ -78,6 +78,7 @@ def test_each_aten_rule_names_an_argument_of_its_operator():
             assert rule.argument_names & names, key
 
 
+@pytest.mark.slow
 def test_rules_agree_with_numbers_on_a_sample_of_torchs_operators():
     pytest.importorskip("expecttest")
     command = [sys.executable, "-m", "tests.ir.operator_oracle", "--samples=2", "--share=0.1"]

@@ -310,6 +310,7 @@ def test_the_plan_counts_attentions_copies_and_not_the_whole_mask():
     assert max(planned_peak(padded, 64, checkpointed=range(4))) < first - 7 * square
 
 
+@pytest.mark.slow
 def test_compiled_stages_rematerialize_too(monkeypatch, device):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     pipe, twin = split(Decoder(padded, checkpointed=[1]), device, 2, microbatches=2, compile=True)

@@ -86,6 +86,7 @@ def test_a_zero_bubble_schedule_defers_the_experts(form, checkpoints, device, mo
     assert len(deferred) == 4  # two stacks in each layer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["eager", "grouped_mm"])
 def test_experts_cost_their_flops(form):
     width, inner, tokens, rate = 1024, 8192, 2**14, 1e9

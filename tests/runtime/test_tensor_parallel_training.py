@@ -97,6 +97,7 @@ def train_in_three_dimensions(device, **options):
     assert_same_weights(pipe, twin)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_three_dimensions_with_interleaving_recomputation_and_accumulation(fsdp, device):
     on_ranks(8, train_in_three_dimensions, device, fsdp=fsdp)

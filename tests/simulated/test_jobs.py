@@ -102,6 +102,7 @@ def whole_demo(folder):
     return {str(parameter.device) for parameter in pipe.parameters()}
 
 
+@pytest.mark.slow
 @either_way
 def test_the_demo_uses_every_device(run, tmp_path):
     assert set().union(*run(whole_demo, tmp_path / "stages")) == set(simulated.DEVICES)
@@ -113,6 +114,7 @@ def every_schedule():
         train(pipe, twin, adam(pipe, twin), steps=1)
 
 
+@pytest.mark.slow
 @either_way
 def test_every_schedule_and_recomputation(run):
     run(every_schedule)
@@ -145,6 +147,7 @@ def load_save_resume_verify_generate(folder):
     assert torch.equal(found.cpu(), twin.eval().generate(prompt, **options))
 
 
+@pytest.mark.slow
 @either_way
 def test_meta_loading_checkpoints_verify_and_generate(run, tmp_path):
     run(load_save_resume_verify_generate, tmp_path)
@@ -194,6 +197,7 @@ def fine_tuned(run, layout):
     return run(fine_tune, layout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["replicas", "fsdp", "tensor"])
 def test_replicas_fsdp_and_tensor_parallelism(layout):
     found = [devices for devices, _ in fine_tuned(in_processes, layout)]

@@ -329,6 +329,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("name", CASES if metafunc.config.getoption("whole_zoo") else sample)
 
 
+@pytest.mark.slow
 def test_a_zoo_model_matches_the_unsplit_model(name, device):
     on_ranks(2, zoo_case, device, name)
 
