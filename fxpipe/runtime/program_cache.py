@@ -34,7 +34,7 @@ from fxpipe.passes.tensor_parallel.collectives import TensorGroup
 from fxpipe.passes.tensor_parallel.tp_plan import TensorPlan
 from fxpipe.runtime.cached_program import CachedProgram, PreparedCall
 from fxpipe.runtime.call import PipelineCall, WeightedBatch, explaining_batch_mismatch
-from fxpipe.runtime.lazy_calls.choice import LazyChoice
+from fxpipe.runtime.lazy_calls.choice import LazyChoice, Shortfall
 from fxpipe.runtime.lazy_calls.plans import LazyPlans, Purpose
 from fxpipe.runtime.lazy_calls.recording import LazyModel
 from fxpipe.runtime.lazy_calls.rehearsal import Rehearsal
@@ -42,6 +42,7 @@ from fxpipe.runtime.microbatches import dense
 from fxpipe.runtime.replicas.one_row import with_one_row, with_two_rows
 from fxpipe.tracer.cache import CAPACITY, TraceCache
 from fxpipe.tracer.replay.lookup import TraceMatch
+from fxpipe.tracer.trace import TracingStopped
 
 MakePlan = Callable[[], Plan]
 
@@ -152,7 +153,14 @@ class ProgramCache:
             return make
         if call.batches:
             call = replace(call, inputs=call.batches[0].inputs, batches=())
-        static, point = self._first_program(call)
+        try:
+            with self.traces.stoppable(choice.may_skip_trace):
+                static, point = self._first_program(call)
+        except TracingStopped as reason:
+            rehearsal = choice.decide(call, Shortfall(str(reason), microbatches=2))
+            if make := self._first_lazy_plan(call, rehearsal):
+                return make
+            static, point = self._first_program(call)
         program = static if isinstance(static, Untraced) else static.program
         if shortfall := choice.shortfall(call, program, point):
             rehearsal = choice.decide(call, shortfall, program, point)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Container, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -56,6 +57,15 @@ class TraceCache:
         )
         self._entries: list[CacheEntry] = []  # the latest used first
         self._missed: TraceLookup | None = None  # a failed `find`, from which `match` goes on
+
+    @contextmanager
+    def stoppable(self, may_stop: bool) -> Iterator[None]:
+        """Inside, and if `may_stop`, tracing may raise `TracingStopped`."""
+        self._hints.may_stop = may_stop
+        try:
+            yield
+        finally:
+            self._hints.may_stop = False
 
     def get(
         self,
@@ -254,8 +264,8 @@ class TraceCache:
         hints = self._hints
         if for_export:
             hints = replace(hints, varying_numbers=set(), has_replicas=False)
-        made = trace(request, hints, fixed_sizes)
         self.made += 1
+        made = trace(request, hints, fixed_sizes)
         if isinstance(made, Untraced) and made.error:  # which may be the user's own mistake
             if self.original_device.type == "meta":
                 self.unchecked_failure = made

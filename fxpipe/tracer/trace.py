@@ -22,7 +22,7 @@ from torch import nn
 from torch.fx import Node
 
 from fxpipe.ir.fake_tensors import FakeTensorRunner
-from fxpipe.ir.graph import ROOT, Untraceable, info, listing, value, where
+from fxpipe.ir.graph import LOSS, ROOT, Untraceable, info, listing, value, where
 from fxpipe.ir.sizes import SizesTooComplex, SizeSymbols
 from fxpipe.ir.trace import Trace, Untraced
 from fxpipe.opaque.periodic_weights import PeriodicWeights
@@ -40,6 +40,12 @@ from fxpipe.tracer.restart import RestartState
 from fxpipe.tracer.shortcuts import CallStack, is_no_worse, with_most_shortcuts
 
 _MAX_ATTEMPTS = 40  # an attempt finds all the opaque modules that it can, so a few are usual
+_MANY_ATTEMPTS = 6
+_MASKED_SCATTERS = torch.masked_scatter, torch.Tensor.masked_scatter, torch.Tensor.masked_scatter_
+
+
+class TracingStopped(BaseException):
+    """Says why a trace is unlikely to repay the time that it would still take."""
 
 
 class SymbolicAxes(enum.Enum):
@@ -133,7 +139,7 @@ class Tracer:
         """The first attempt that learns nothing new, and has no effect that a replay gets wrong."""
         prober = self._prober(state)
         caches_are_cold = True  # a first run may fill a cache, and so differ from all later ones
-        for _ in range(_MAX_ATTEMPTS):
+        for earlier in range(_MAX_ATTEMPTS):
             try:
                 attempt = self._attempt(prober, restart)
             except Untraceable:
@@ -141,6 +147,8 @@ class Tracer:
                     raise
                 restart = RestartState(unrolls=True)
                 continue
+            if self.hints.may_stop:
+                self._stop_if_unpromising(attempt, earlier + 1)
             if attempt.cached_random_value and caches_are_cold:  # it is a constant from now on
                 caches_are_cold = False
                 continue
@@ -170,6 +178,17 @@ class Tracer:
         )
         self._current.run(self._is_symbolic, is_trial=self.tries_images)
         return self._current
+
+    def _stop_if_unpromising(self, attempt: TraceAttempt, attempts: int) -> None:
+        """No trace can divide a `masked_scatter`, unless a small module around it is opaque."""
+        if attempt.must_restart and attempts >= _MANY_ATTEMPTS:
+            raise TracingStopped(f"its tracing has had to start again {attempts} times")
+        for node in attempt.graph.nodes:
+            if node.target not in _MASKED_SCATTERS or (about := info(node)).module == LOSS:
+                continue
+            if self.request.is_large(about.module) and not info(about.operands[-1]).parameter_free:
+                place = where(about.module, about.line)
+                raise TracingStopped(f"{place} places activations by a mask")
 
     def _analyse(self, attempt: TraceAttempt) -> _Candidate:
         """Runs the passes up to the batch axis, by which recordings are compared."""

@@ -108,6 +108,11 @@ class LazyChoice:
         """Replicas and tensor ranks need a static trace."""
         return self._planner.parallelism.copies == 1 and lazy_setting() != NEVER
 
+    @property
+    def may_skip_trace(self) -> bool:
+        """Whether a trace with one micro-batch is of no use. Some of `split_at`'s cuts need one."""
+        return self.is_possible and self._wanted > 1 and not self._planner.constraints.split_at
+
     def reason(self, call: PipelineCall) -> str | None:
         """Why calls of this kind run lazily, if that has been decided."""
         return self._kind(call).reason if self._is_in_use and self.is_possible else None

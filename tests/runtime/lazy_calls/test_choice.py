@@ -61,6 +61,38 @@ def test_a_model_that_traces_well_is_never_rehearsed(rehearsals):
     assert not is_lazy(pipe) and not rehearsals
 
 
+class Scatters(Stack):
+    def __init__(self):
+        super().__init__(None)
+
+    def forward(self, x, mask):
+        placed = x.masked_scatter(mask[:, None], self.first(x[mask.argsort(descending=True)]))
+        return self.third(self.second(placed).tanh())
+
+
+def test_tracing_stops_at_a_scatter_of_activations():
+    pipe, twin = split(Scatters(), loss_fn=square, microbatches=2)
+    check_step(pipe, twin, rows(), torch.arange(8) % 3 > 0, loss_fn=square)
+    assert "places activations by a mask" in pipe.plan.notes[0]
+    assert pipe.plan.microbatches == 2
+
+
+def test_tracing_goes_on_past_a_scatter_if_the_recorder_refuses():
+    pipe, twin = split(Scatters(), loss_fn=square)
+    pipe.second.register_full_backward_hook(lambda *_: None)
+    check_step(pipe, twin, rows(), torch.arange(8) % 3 > 0, loss_fn=square)
+    assert not is_lazy(pipe) and pipe.instructions()
+
+
+def test_a_scatter_in_the_loss_does_not_stop_tracing():
+    def loss_fn(output):
+        return square(torch.zeros_like(output).masked_scatter(output > 0, output))
+
+    pipe, twin = split(Stack(lambda _, x: x), loss_fn=loss_fn, microbatches=4)
+    check_step(pipe, twin, rows(), loss_fn=loss_fn)
+    assert not is_lazy(pipe) and pipe.plan.microbatches == 4
+
+
 def test_a_rehearsal_prints_stores_and_draws_nothing(capsys, lazily):
     class Noisy(Chatty):
         def forward(self, ids):
