@@ -13,7 +13,6 @@ import gc
 import importlib
 import multiprocessing
 import os
-import signal
 import socket
 import traceback
 import warnings
@@ -105,10 +104,6 @@ class Ranks:
                 assert not failure, f"rank {self.pipes.index(pipe)} failed:\n{failure}"
         return [results[index] for index in sorted(results)]
 
-    def signal(self, number):
-        for process in self.processes:
-            os.kill(process.pid, number)
-
     def close(self):
         for process in self.processes:
             process.kill()
@@ -128,16 +123,16 @@ def on_ranks(size, function, *args, **kwargs):
 def pooled(size, simulated, function, args, kwargs):
     key = size, simulated
     if key not in _pools:
+        # gloo's threads poll, so idle ranks take time. Most tests use two, and those stay.
+        for other in [other for other in _pools if other[0] > 2]:
+            _pools.pop(other).close()
         _pools[key] = Ranks(size, simulated=simulated)
         atexit.register(_pools[key].close)
-    _pools[key].signal(signal.SIGCONT)
     try:
-        results = _pools[key].run(function, *args, **kwargs)
+        return _pools[key].run(function, *args, **kwargs)
     except BaseException:
         _pools.pop(key).close()  # they may be out of step
         raise
-    _pools[key].signal(signal.SIGSTOP)  # gloo's threads poll, so idle pools would fill a core
-    return results
 
 
 def _serve(pipe, settings, simulated):
