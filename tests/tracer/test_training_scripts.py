@@ -70,7 +70,7 @@ def test_halves_of_the_batch_in_a_loss_need_no_new_trace(device, static_only):
 
 class CountsRows(nn.Linear):
     def forward(self, x):
-        return super().forward(x) + x.new_tensor([1.0] * len(x))[:, None]
+        return super().forward(x) + torch.stack([x.new_ones(1)] * len(x))
 
 
 def test_the_module_that_fixes_another_inputs_rows_is_the_opaque_one(device, static_only):
@@ -79,6 +79,7 @@ def test_the_module_that_fixes_another_inputs_rows_is_the_opaque_one(device, sta
     for rows in (6, 5):
         check_step(pipe, twin, noise(device, rows, WIDTH), noise(device, rows, WIDTH))
     assert pipe.traces == 1 and pipe.plan.microbatches == 2
+    assert any("first uses the batch size" in note for note in pipe.plan.notes)
 
 
 def test_an_opaque_module_inside_a_checkpointed_call(device, static_only):
