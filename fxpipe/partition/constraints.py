@@ -109,7 +109,10 @@ class Constraints(SearchOptions):
         asked = f"though microbatches={self.microbatches}"
         if count > 1:
             return f"{count} micro-batches, {asked}: the batch has only {count} rows or documents"
-        cause = obstacle or "the batch has one row, or no axis of it divides the model's work"
+        cause = obstacle or (
+            "the batch has one row with no documents that the model keeps apart, or no axis of it "
+            "divides the model's work"
+        )
         return f"one micro-batch, {asked}: {cause}"
 
     def cuts(self, model: nn.Module, unit_modules: Sequence[Collection[str]]) -> tuple[int, ...]:

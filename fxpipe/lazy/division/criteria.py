@@ -45,10 +45,13 @@ def criteria(
         if size > 1
         for criterion in itertools.islice(_by_rows(graph, count, size), _ROW_GUESSES)
     )
-    by_documents = itertools.islice(_by_documents(graph, count, slicer), _DOCUMENT_GUESSES)
+    by_attention, by_joins = (
+        itertools.islice(_by_documents(graph, count, slicer, is_attention), _DOCUMENT_GUESSES)
+        for is_attention in (True, False)
+    )
     if sizes and sizes[0] >= count:
-        return itertools.chain(by_rows, by_documents)
-    return itertools.chain(by_documents, by_rows)
+        return itertools.chain(by_rows, by_attention, by_joins)
+    return itertools.chain(by_attention, by_rows, by_joins)
 
 
 def row_parts(shape: Sequence[int], axis: int, rows: int, count: int) -> Parts:
@@ -85,7 +88,7 @@ def _by_rows(graph: Subgraph, count: int, rows: int) -> Iterator[Criterion]:
 
 
 def _by_documents(
-    graph: Subgraph, count: int, slicer: Callable[[Call], Slicer]
+    graph: Subgraph, count: int, slicer: Callable[[Call], Slicer], is_attention: bool
 ) -> Iterator[Criterion]:
     seen = set()
     for call in reversed(graph.calls):
@@ -94,7 +97,7 @@ def _by_documents(
             continue
         seen.add(rule)
         documents = rule.documents()
-        if documents is None:
+        if documents is None or documents.is_attention != is_attention:
             continue
         most = sum(len(offsets) - 1 for offsets in documents.offsets)
         if most > len(documents.offsets) and count >= len(documents.offsets):

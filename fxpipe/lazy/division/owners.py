@@ -44,7 +44,7 @@ def find_owners(
             return Ownership(found.needs, len(criterion.parts), criterion.most)
         obstacle = obstacle or describe_mixing(graph, found)
     if count > 1 and obstacle is None:
-        obstacle = "the batch has only one row, which is not packed from several documents"
+        obstacle = "the batch has only one row, and the model keeps no documents in it apart"
     values = (value for call in graph.before_layers for value in graph.outputs[call] if value)
     needs: dict[Value, Parts] = {
         value: ((0, whole(value.meta.shape)),) for value in values if not graph.is_weight(value)

@@ -33,6 +33,7 @@ from fxpipe.opaque.declared.declaration import Declaration
 from fxpipe.opaque.declared.libraries import flex_functions
 from fxpipe.opaque.declared.registry import declaration_of, intercepting_declared
 from fxpipe.opaque.module import OpaqueModule
+from fxpipe.state.call_monitor import ShadowedBuiltin
 
 _LEVELS = 2  # a router may return lists of tokens, and then the module around it has to be opaque
 _SHUFFLES = {"sort", "argsort", "index", "index_select", "index_put", "index_add", "index_copy"}
@@ -64,6 +65,8 @@ class KnownCalls:
         self.opaque: set[nn.Module] = set()
         self.examined: set[tuple[str, bool]] = set()  # for shuffles; by path and training mode
         self.is_small: dict[str, bool] = {}
+        # The Python modules whose `type` must not give lazy tensors away, by their globals' id.
+        self.type_users: dict[int, ShadowedBuiltin] = {}
 
 
 @dataclass(eq=False)

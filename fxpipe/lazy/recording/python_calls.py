@@ -113,11 +113,12 @@ def _share(reader: ValueReader, func: Any, tensor: Tensor, *args: Any, **kwargs:
     tracker = reader.tracker
     is_lazy = tracker.is_lazy(tensor)
     if is_lazy:
-        tensor = reader.peek(tensor)
+        tensor = reader.exports.copy_of(tensor, reader.peek(tensor))
     with tracker.builder.paused():
         if not is_lazy:
             tracker.real.before_write(tensor)
-        return func(tensor.clone() if is_lazy else tensor, *args, **kwargs)
+            reader.exports.watch(tensor)
+        return func(tensor, *args, **kwargs)
 
 
 @_handles(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)

@@ -15,6 +15,7 @@ from fxpipe.ir.graph import ExecutionContext, entering, leaves_of, map_leaves
 from fxpipe.ir.pytree import flatten, unflatten
 from fxpipe.lazy.graph import Call, Evaluator, Value, calls_for
 from fxpipe.lazy.recording.checks import DeferredCheck, confirm, if_finite
+from fxpipe.lazy.recording.exports import ExportedMemory
 from fxpipe.lazy.recording.gradients import LazyLeaves
 from fxpipe.lazy.recording.local import run_calls
 from fxpipe.lazy.recording.operators import traits_of
@@ -41,6 +42,7 @@ class ValueReader:
     ) -> None:
         self.tracker = tracker
         self.leaves = LazyLeaves(tracker)
+        self.exports = ExportedMemory(tracker)
         self.checks: list[DeferredCheck] = []
         self.places: list[str] = []  # of the reads that have caused an evaluation
         self._builder = tracker.builder

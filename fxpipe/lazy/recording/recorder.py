@@ -23,6 +23,7 @@ from fxpipe.lazy.recording.tensors.aliasing import TensorState
 from fxpipe.lazy.recording.tensors.lazy import LazyTensor
 from fxpipe.lazy.recording.tensors.real import WriteBack
 from fxpipe.lazy.recording.tensors.tracker import ValueTracker
+from fxpipe.tracer.replay.overrides import RealType
 
 
 class LazyRecorder:
@@ -48,7 +49,8 @@ class LazyRecorder:
         self._model = model
         self._builder = CallBuilder(self.device)
         self._tracker = ValueTracker(model, self._builder)
-        self._foreign = ForeignCalls(weakref.proxy(self), model, known or KnownCalls(model))
+        self._known = known or KnownCalls(model)
+        self._foreign = ForeignCalls(weakref.proxy(self), model, self._known)
         before_read = self._foreign.before_read
         self._reader = ValueReader(self._tracker, evaluator, before_read, expects_finite)
         self._survivors: list[tuple[LazyTensor, Value]] = []
@@ -75,12 +77,14 @@ class LazyRecorder:
                 with (
                     self._builder.recording(),
                     patches.suspend_compilation(),
+                    patches.shadow_builtins(self._known.type_users.values(), {"type": RealType}),
                     interceptor.installed(),
                     compat.below_autograd(),
                     below,
                     PythonCallMode(self._reader, below),
                 ):
                     yield
+                    self._reader.exports.check()
                 self._survivors, self._write_backs = [], None
                 self._tracker.collect_garbage(is_last=True)
         except BaseException:

@@ -34,7 +34,7 @@ from fxpipe.lazy.slicing.pieces import (
     replaced,
     shifted,
 )
-from fxpipe.lazy.slicing.slicer import Regions, SlicedCall
+from fxpipe.lazy.slicing.slicer import Documents, Regions, SlicedCall
 
 # For each axis that moves: where in the input each position of the output comes from.
 Sources = Mapping[int, Index]
@@ -219,6 +219,14 @@ class JoinSlicer(PartSlicer):
         if found is None:
             return no_part([shape])
         return (found,) if size_of(found) == sum(map(size_of, parts)) else None
+
+    def documents(self) -> Documents | None:
+        """A loop over the documents of one row ends in a `cat` along the tokens."""
+        shape, axis = self.signature.outputs[0].shape, self._axis
+        if self._stacks or axis == len(shape) - 1 or (axis > 0 and shape[0] > 1):
+            return None
+        offsets = np.unique([0, *(window.stop for window in self._windows)])
+        return Documents(None, axis, [offsets], is_attention=False)
 
 
 def _at(index: Index, positions: Positions) -> Index:

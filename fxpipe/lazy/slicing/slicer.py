@@ -32,6 +32,7 @@ class Documents(NamedTuple):
     row_axis: int | None  # None if all rows lie along the token axis
     token_axis: int
     offsets: Sequence[np.ndarray]  # for each row: 0, where each later document starts, the length
+    is_attention: bool = True  # or else the call only suggests that these are documents
 
 
 class Slicer:
@@ -67,5 +68,5 @@ class Slicer:
         return None
 
     def documents(self) -> Documents | None:
-        """For attention whose mask or offsets are constants."""
+        """For attention whose mask or offsets are constants, and for a `cat` of documents."""
         return None

@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from fxpipe._text import counted
+from fxpipe._torch import compat
+from fxpipe.ir.graph import leaves_of
 from fxpipe.ir.inputs import Inputs
 from fxpipe.runtime.call import PipelineCall, WeightedBatch
 from fxpipe.runtime.program_cache import ProgramCache
@@ -27,9 +29,19 @@ def call_of_batches(
             f"batches is a {type(batches).__name__}. Pass a list of batches, or give a single one "
             "to train_step."
         )
-    each = [_inputs(cache, index, batch) for index, batch in enumerate(batches)]
+    each, versions = [], []
+    for index, batch in enumerate(batches):
+        each.append(_inputs(cache, index, batch))
+        versions.append(_versions(each[-1]))
     if not each:
         raise ValueError("train_steps needs at least one batch.")
+    if stale := [
+        index for index, inputs in enumerate(each) if _versions(inputs) != versions[index]
+    ]:
+        raise ValueError(
+            f"batches[{stale[0]}] was overwritten while the later ones were made. train_steps "
+            "holds them all at once, so give each its own tensors."
+        )
     factors = [1 / len(each)] * len(each) if weights is None else _factors(weights, len(each))
     arguments = {"batches": [inputs.call() for inputs in each], "weights": factors}
     return PipelineCall(
@@ -64,9 +76,17 @@ def _inputs(cache: ProgramCache, index: int, batch: Any) -> Inputs:
         raise
 
 
+def _versions(inputs: Inputs) -> list[int]:
+    tensors = leaves_of(inputs.call(), Tensor)
+    return [compat.version(tensor) for tensor in tensors if not tensor.is_inference()]
+
+
 def _factors(weights: Any, count: int) -> list[float]:
-    if not isinstance(weights, Iterable) or getattr(weights, "ndim", 1) != 1:
-        raise TypeError(f"weights={weights!r:.60}: pass a number for each batch.")
+    is_ordered = isinstance(weights, Iterable) and not isinstance(
+        weights, (Mapping, set, frozenset)
+    )
+    if not is_ordered or getattr(weights, "ndim", 1) != 1:
+        raise TypeError(f"weights={weights!r:.60}: pass a number for each batch, in a list.")
     factors = []
     for index, weight in enumerate(weights):
         is_scalar = isinstance(weight, Tensor) and weight.numel() == 1 and not weight.requires_grad
@@ -77,7 +97,7 @@ def _factors(weights: Any, count: int) -> list[float]:
         factors.append(float(weight))
     if len(factors) != count:
         raise ValueError(
-            f"There are {counted(len(factors), 'weight')} for {counted(count, 'batch', 'es')}. "
+            f"Got {counted(len(factors), 'weight')} for {counted(count, 'batch', 'es')}. "
             "Pass one for each batch."
         )
     return factors

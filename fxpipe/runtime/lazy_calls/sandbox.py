@@ -14,6 +14,7 @@ from fxpipe.runtime.call import PipelineCall
 from fxpipe.runtime.lazy_calls.recording import LazyModel
 from fxpipe.state.code_origin import FXPIPE_FOLDER
 from fxpipe.state.watcher import StateWatcher
+from fxpipe.tracer.replay.overrides import RealType
 
 
 class Irreversible(BaseException):
@@ -34,6 +35,9 @@ def sandbox(model: LazyModel, call: PipelineCall) -> Iterator[set[str]]:
     finally:
         state.restore(state.initial)
         rng.set_state(generators, [model.device])
+        # All of the user's files, since a later call may take a branch that this one has not.
+        users = ((namespace, "type") for namespace in monitor.user_namespaces)
+        model.known.type_users.update((id(each[0]), each) for each in (*monitor.shadowed, *users))
 
 
 class _Monitor(ProbeMonitor):
@@ -41,6 +45,7 @@ class _Monitor(ProbeMonitor):
 
     def __init__(self, state: StateWatcher) -> None:
         super().__init__(state, fault=None, on_extension=lambda: None)
+        self._builtins = {"type": RealType}
         self.effects: set[str] = set()
 
     def _hook(self, frame: FrameType, event: str, callee: Any) -> None:

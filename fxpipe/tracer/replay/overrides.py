@@ -52,7 +52,7 @@ def _will_be_instance(proxy: Proxy, kind: Any) -> bool:
 
 
 class _ActsAsType(type):
-    """Lets `_RealType` serve as `type` does in `isinstance`, `issubclass` and annotations."""
+    """Lets `RealType` serve as `type` does in `isinstance`, `issubclass` and annotations."""
 
     def __instancecheck__(cls, item: Any) -> bool:
         return isinstance(item, type)
@@ -64,14 +64,20 @@ class _ActsAsType(type):
         return type[item]
 
 
-class _RealType(type, metaclass=_ActsAsType):
-    """Replaces `type`. It gives the class that a proxy or a size will have when the step runs."""
+class TensorStandIn(torch.Tensor):
+    """A tensor whose class the model's code is not to notice."""
+
+
+class RealType(type, metaclass=_ActsAsType):
+    """Replaces `type`. It gives the class that a stand-in or a size has in the unsplit model."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1:
-            return type.__new__(type if cls is _RealType else cls, *args, **kwargs)
+            return type.__new__(type if cls is RealType else cls, *args, **kwargs)
         kind = type(args[0])
-        return torch.Tensor if kind is Proxy else CONCRETE.get(kind, kind)
+        return (
+            torch.Tensor if issubclass(kind, (Proxy, TensorStandIn)) else CONCRETE.get(kind, kind)
+        )
 
 
 def _deferred_print(*items: Any, **options: Any) -> None:
@@ -82,7 +88,7 @@ def _deferred_print(*items: Any, **options: Any) -> None:
 
 
 # They shadow the builtins in the globals of the model's code. On real values each acts as usual.
-TRACING_BUILTINS = {"len": tensor_len, "isinstance": _real_isinstance, "type": _RealType}
+TRACING_BUILTINS = {"len": tensor_len, "isinstance": _real_isinstance, "type": RealType}
 REPLAY_BUILTINS = {**TRACING_BUILTINS, "print": _deferred_print}
 
 

@@ -53,6 +53,8 @@ def test_targets_and_statistics_go_batch_by_batch(setting, device):
         ([Decoder.batch(), "text"], None, r"batches\[1\] is a str"),
         ([dict(Decoder.batch(), target=1)], None, "Nothing takes the target"),
         ([Decoder.batch()], [1, 2], "2 weights for 1 batch"),
+        ([Decoder.batch()], {0: 1.0}, "in a list"),
+        ((dict(ids=ids.random_(4)) for ids in 2 * [Decoder.batch()["ids"]]), None, "overwritten"),
         ([Decoder.batch()], 0.5, "a number for each batch"),
         ([Decoder.batch()], [float("nan")], r"weights\[0\] is nan"),
     ],

@@ -1,6 +1,7 @@
 """Which calls run lazily, and that deciding it leaves no mark."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -120,6 +121,76 @@ def test_a_line_of_a_log_file_is_written_once(tmp_path):
     check_step(pipe, twin, rows())
     assert (tmp_path / "log").read_text() == 2 * "step\n"  # one is the twin's
     assert pipe.plan.microbatches == 4
+
+
+def writes_to_an_activations_array(self, x):
+    other = self.second(x).detach()
+    other.numpy()[:, 0] = 0
+    return x + other
+
+
+def writes_to_a_weights_array(self, x):
+    self.second.weight.detach().numpy()[0] = 0
+    return x
+
+
+def reads_an_array_after_a_write(self, x):
+    other = self.second(x).detach()
+    array = other.numpy()
+    other.mul_(2)
+    return x + torch.from_numpy(array)
+
+
+def reads_a_constants_array_after_a_write(self, x):
+    total = torch.zeros(x.shape, dtype=x.dtype)
+    array = total.numpy()
+    total += x.detach()
+    return x + torch.from_numpy(array)
+
+
+def uses_a_thread(self, x):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(self.second, x).result()
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        writes_to_an_activations_array,
+        writes_to_a_weights_array,
+        reads_an_array_after_a_write,
+        reads_a_constants_array_after_a_write,
+        uses_a_thread,
+    ],
+)
+def test_what_a_recording_cannot_follow_runs_another_way(between):
+    pipe, twin = split(Stack(between), loss_fn=square)
+    for count in (8, 6):
+        check_step(pipe, twin, rows(count))
+    assert any("cannot be recorded at each call either" in note for note in pipe.plan.notes)
+
+
+def test_a_lazy_tensor_has_the_type_of_a_tensor(lazily):
+    def doubles_tensors(self, x):
+        return 2 * x if len(x) == 6 and type(x) is torch.Tensor else x
+
+    pipe, twin = split(Stack(doubles_tensors), loss_fn=square, microbatches=2)
+    for count in (8, 6):
+        check_step(pipe, twin, rows(count))
+    assert is_lazy(pipe) and "type" not in globals()
+
+
+def test_a_loop_over_the_documents_of_a_row_is_divided(device):
+    class Loops(Packed):
+        def forward(self, ids, positions):
+            x, starts = self.embed(ids), (positions[0] == 0).nonzero()[1:, 0].tolist()
+            for layer in self.layers:
+                x = torch.cat([layer(each, None, True) for each in x.tensor_split(starts, 1)], 1)
+            return nn.functional.cross_entropy(self.head(x)[0], ids[0])
+
+    pipe, twin = split(Loops().double(), device, microbatches=4)
+    for _ in range(2):
+        check_lazy_step(pipe, twin, Packed.batch())
 
 
 def test_a_first_row_with_one_document_does_not_settle_it(rehearsals):

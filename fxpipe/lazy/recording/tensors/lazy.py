@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from fxpipe._torch import compat
-from fxpipe.ir.graph import TensorMeta, leaves_of
+from fxpipe.ir.graph import ROOT, TensorMeta, Untraceable, leaves_of, where
 from fxpipe.lazy.recording.local import LocalEvaluator, run_calls
 from fxpipe.lazy.recording.tensors.aliasing import TensorState
+from fxpipe.state.call_stack import current_line
+from fxpipe.tracer.replay.overrides import TensorStandIn
 from fxpipe.tracer.special_functions import SHAPE_QUERIES
 
 
-class LazyTensor(Tensor):
+class LazyTensor(TensorStandIn):
     """It has a shape, strides, a type and a device, but no data. It is no fake tensor, so libraries
     take their ordinary paths."""
 
@@ -34,10 +36,7 @@ class LazyTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
-        raise RuntimeError(
-            f"{op} got a tensor that the pipeline has not computed yet. During a call, only the "
-            "thread that runs the model's forward can use the model's tensors."
-        )
+        raise Untraceable("uses a tensor in another thread", place=where(ROOT, current_line()))
 
     def postpone(self) -> None:
         """For a tensor that outlives its recording without being computed."""
