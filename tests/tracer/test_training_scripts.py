@@ -68,6 +68,16 @@ def test_halves_of_the_batch_in_a_loss_need_no_new_trace(device, static_only):
     assert pipe.traces == 1 and pipe.plan.microbatches == 2
 
 
+def test_a_modality_with_no_tokens_mixes_no_rows(device, static_only):
+    def body(net, video, audio):
+        return torch.cat([net.first(video), net.middle(audio)], 1)
+
+    pipe, twin = split(Net(nn.Linear(WIDTH, WIDTH), body), device, loss_fn=square, microbatches=2)
+    for rows in (6, 5):
+        check_step(pipe, twin, noise(device, rows, 3, WIDTH), noise(device, rows, 0, WIDTH))
+    assert pipe.plan.microbatches == 2 and not any("mixes" in note for note in pipe.plan.notes)
+
+
 class CountsRows(nn.Linear):
     def forward(self, x):
         return super().forward(x) + torch.stack([x.new_ones(1)] * len(x))

@@ -195,8 +195,10 @@ class _ShardedCall:
             raise MixesRows
         return self._output_shard(shard.outer * _dim(times))
 
-    def _reshaped(self, rule: Reshape) -> BatchShard:
-        axis = self.batch.axis(self.call.outputs[0].shape)
+    def _reshaped(self, rule: Reshape) -> BatchLayout:
+        axis = self.batch.axis(shape := self.call.outputs[0].shape)
+        if 0 in shape:  # such as a modality that this batch lacks: there is nothing to mix
+            return REPLICATE if axis is None else self._output_shard(outer=1)
         if not self.sharded or axis is None:
             raise MixesRows
         ((_, shard),) = self.sharded

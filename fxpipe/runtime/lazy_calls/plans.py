@@ -119,13 +119,10 @@ class LazyPlans:
         With `searches`, it chooses their number.
         """
         planner, count = self._planner, max(len(division.microbatches), 1)
-        notes = (
-            f"The model is recorded at each call, not traced, because {purpose.reason}.",
-            *division_notes(division, planner.constraints),
-            *self.notes,
-        )
+        of_division = tuple(division_notes(division, planner.constraints))
+        recorded = f"The model is recorded at each call, not traced, because {purpose.reason}."
         try:
-            return planner.plan_lazy(
+            plan = planner.plan_lazy(
                 planner.lazy_costs(graph.results, graph.divide, self._device),
                 most=max(division.most, count) if searches else count,
                 count=None if searches else count,
@@ -133,7 +130,7 @@ class LazyPlans:
                 linear=graph.loss is not None and is_linear(division, graph.loss),
                 barrier=purpose.barrier,
                 stateful=purpose.stateful,
-                notes=notes,
+                notes=(recorded, *of_division, *self.notes),
             )
         except DoesNotFit:
             if searches or count >= (planner.constraints.count or math.inf):
@@ -141,7 +138,10 @@ class LazyPlans:
             finer = graph.divide(planner.constraints.count or 2 * count)
             if len(finer.microbatches) <= count:
                 raise
-        return self._make(graph, purpose, finer, searches=False)
+            return self._make(graph, purpose, finer, searches=False)
+        if plan.microbatches == 1 < count:  # The search has chosen not to divide.
+            return replace(plan, notes=tuple(n for n in plan.notes if n not in of_division))
+        return plan
 
 
 def _has_gradients(division: Division) -> bool:
