@@ -34,6 +34,7 @@ from fxpipe.state.watcher import StateWatcher
 
 CHEAP_ELEMENTS = 2**18  # up to this many input elements, a probe runs at the real sizes
 _SMALL_SIZE = 8  # of each symbolic axis otherwise
+_LARGE_INPUT = 2**20  # elements
 
 Arguments = Any  # a node's `(args, kwargs)`, with nodes and symbolic sizes in them
 
@@ -76,7 +77,10 @@ class Prober:
         state: StateWatcher,
         device: torch.device,
         periodic_weights: PeriodicWeights | None = None,
+        on_large_input: Callable[[], None] = lambda: None,
     ) -> None:
+        """`on_large_input` is called before a slow probe, and may raise."""
+        self._on_large_input = on_large_input
         self.state = state
         self.device = device
         self.periodic_weights = periodic_weights or PeriodicWeights()
@@ -132,6 +136,8 @@ class Prober:
         tensor = tensor.detach().to(device)
         if is_weight:
             return nn.Parameter(tensor, meta.requires_grad)
+        if tensor.is_floating_point() and tensor.numel() > _LARGE_INPUT:
+            self._on_large_input()
         return tensor.clone().requires_grad_(meta.requires_grad)
 
     def check_arguments(self, arguments: Arguments, run: ProbeRun) -> ArgumentCheck:

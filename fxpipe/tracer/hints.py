@@ -40,9 +40,7 @@ class TracingHints:
     split_weights: Container[str]  # that tensor ranks divide
     has_replicas: bool  # a call has only some of the batch's rows, and other replicas the rest
     cuts: Collection[str]  # modules that are to begin stages, so a loop around one is unrolled
-    may_stop: bool = (
-        False  # at a trace that is unlikely to pay, so that lazy execution is tried first
-    )
+    may_stop: bool = False  # at a trace that is unlikely to pay, to try lazy execution first
 
     # Learnt about sizes and numbers
     found_axis: tuple[str, int] | None = None  # the input axis along which rows stayed apart

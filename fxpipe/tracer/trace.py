@@ -288,7 +288,12 @@ class Tracer:
         return StateWatcher.around(request.model, request.loss_fn, *passed)
 
     def _prober(self, state: StateWatcher) -> Prober:
-        return Prober(state, self.request.device, self._periodic_weights)
+        return Prober(state, self.request.device, self._periodic_weights, self._stop_probing)
+
+    def _stop_probing(self) -> None:
+        """For a call that fails on smaller inputs, as a vision tower does without its pictures."""
+        if self.hints.may_stop:
+            raise TracingStopped("tracing it would take runs of an opaque call at full size")
 
     def _pass_context(self, attempt: TraceAttempt) -> PassContext:
         return PassContext(
