@@ -52,6 +52,10 @@ class ObservedEffects:
         )
 
 
+class ReboundWeight(RuntimeError):
+    """A module has assigned to a buffer that it was only lent for the call."""
+
+
 class OpaqueModule(OpaqueTarget):
     """The target of a node that calls a module, or `loss_fn`, without looking into it.
 
@@ -84,6 +88,7 @@ class OpaqueModule(OpaqueTarget):
         self.probed_writes: dict[StateAddress, WatchedContainer] = {}
         self.mutated_tensors: set[Hashable] = set()
         self._original_device = original_device
+        self._takes_buffers = takes_buffers
         self._slots: list[tuple[dict[str, Any], str, str]] = []  # (table, key, parameter's name)
         modules = list(callee.modules()) if isinstance(callee, nn.Module) else []
         self._encoders = [m for m in modules if isinstance(m, nn.TransformerEncoder)]
@@ -166,6 +171,9 @@ class OpaqueModule(OpaqueTarget):
                 ((table, key), parameters[name]) for table, key, name in self._slots
             ):
                 yield
+                for table, key, name in self._slots if self._takes_buffers else ():
+                    if table.get(key) is not parameters[name]:
+                        raise ReboundWeight(f"assigns to {name}")
 
 
 def _class_if_module(leaf: TreeSpec) -> Any:

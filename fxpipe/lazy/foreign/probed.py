@@ -33,7 +33,7 @@ from fxpipe.lazy.foreign.target import ForeignTarget, laid_out_as
 from fxpipe.lazy.graph import Call, Value
 from fxpipe.lazy.slicing.foreign import IndependentAxesSlicer
 from fxpipe.lazy.slicing.slicer import Slicer
-from fxpipe.opaque.module import OpaqueModule
+from fxpipe.opaque.module import OpaqueModule, ReboundWeight
 from fxpipe.opaque.periodic_weights import PeriodicWeights
 from fxpipe.opaque.probe import Prober
 from fxpipe.state.call_monitor import ProfileHookPaused
@@ -106,7 +106,12 @@ class ProbedTarget(ForeignTarget):
         versions = _versions(pieces)
         with self.state.restored() if self.state.may_change else nullcontext():
             was_intact = self.state.holds()
-            results = flatten(self._invoke(pieces))[0]
+            try:
+                results = flatten(self._invoke(pieces))[0]
+            except ReboundWeight as error:
+                if was_intact:
+                    self.state.undo_changes()
+                raise self._unforeseen(str(error)) from None
             surprise = self.state.undo_changes() if was_intact else None
         found = [tuple(result.shape) for result in results]
         pairs = zip(shapes, found, strict=False)
@@ -115,9 +120,12 @@ class ProbedTarget(ForeignTarget):
         if _versions(pieces) != versions:
             surprise = "writes to an input, a buffer or a parameter"
         if surprise:
-            message = f"{self._label} {surprise}, which it did in none of its probes."
-            raise UnforeseenCall(message, self._label)
+            raise self._unforeseen(surprise)
         return results
+
+    def _unforeseen(self, surprise: str) -> UnforeseenCall:
+        message = f"{self._label} {surprise}, which it did in none of its probes."
+        return UnforeseenCall(message, self._label)
 
     def result(self, tensors: Sequence[Tensor]) -> Any:
         return unflatten(self._result, tensors)

@@ -78,6 +78,20 @@ def test_tracing_stops_at_a_scatter_of_activations():
     assert pipe.plan.microbatches == 2
 
 
+def test_tracing_stops_before_it_probes_a_call_at_full_size():
+    class Tower(nn.Linear):
+        def forward(self, pixels, sizes):
+            return super().forward(torch.stack([p.mean(0) for p in pixels.split(sizes.tolist())]))
+
+    class Sees(Stack):
+        def forward(self, pixels, sizes):
+            return super().forward(self.extra(pixels, sizes))
+
+    pipe, twin = split(Sees(lambda _, x: x, Tower(4, 4)), loss_fn=square, microbatches=2)
+    check_step(pipe, twin, rows(2**19), torch.full([4], 2**17))
+    assert "at full size" in pipe.plan.notes[0]
+
+
 def test_tracing_goes_on_past_a_scatter_if_the_recorder_refuses():
     pipe, twin = split(Scatters(), loss_fn=square)
     pipe.second.register_full_backward_hook(lambda *_: None)
@@ -168,6 +182,27 @@ def test_what_a_recording_cannot_follow_runs_another_way(between):
     for count in (8, 6):
         check_step(pipe, twin, rows(count))
     assert any("cannot be recorded at each call either" in note for note in pipe.plan.notes)
+
+
+class KeepsThePeak(nn.Module):
+    def __init__(self, threshold):
+        super().__init__()
+        self.register_buffer("peak", torch.zeros(()))
+        self.threshold = threshold
+
+    def forward(self, x):
+        if x.abs().max() > self.threshold:
+            self.peak = self.peak + x.detach().max()
+        return x
+
+
+@pytest.mark.parametrize("threshold", [0, 100], ids=["always", "in no probe"])
+def test_a_module_that_reads_a_value_may_assign_to_its_buffer(threshold, lazily):
+    model = Stack(lambda self, x: self.extra(x), KeepsThePeak(threshold))
+    pipe, twin = split(model, loss_fn=square, microbatches=2)
+    for scale in (1, 1e4, 1):
+        check_step(pipe, twin, scale * rows())
+    assert pipe.extra.peak > 100
 
 
 def test_a_lazy_tensor_has_the_type_of_a_tensor(lazily):
