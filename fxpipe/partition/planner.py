@@ -192,7 +192,9 @@ class Planner:
             return saved
         if self.measures:
             costs.measure()
-        return self._search(self._with_tolerance(request), costs.unit_modules)
+        plan = self._search(self._with_tolerance(request), costs.unit_modules)
+        more = costs.notes(plan.microbatches, plan.step_seconds)
+        return replace(plan, notes=(*plan.notes, *more))
 
     def is_memory_tight(self, plan: Plan) -> bool:
         """Whether a second copy of the gradients, at most half of a peak, might not fit."""

@@ -15,6 +15,7 @@ from functools import cache, cached_property
 import numpy as np
 from torch import nn
 
+from fxpipe._text import format_seconds
 from fxpipe._torch import compat
 from fxpipe.ir.graph import op_name
 from fxpipe.lazy.division.result import Division, LazyMicrobatch
@@ -29,6 +30,7 @@ from fxpipe.partition.hardware.devices import Cluster, Device
 
 _RECORDING = 60e-6  # Python's seconds to record a call
 _SLICING = 10e-6  # and to find each micro-batch's part of it
+_NOTICEABLE = 0.5  # seconds
 
 _Output = tuple[Call, int]
 
@@ -122,6 +124,16 @@ class LazyCosts:
             result_gradient_bytes=sum(_nbytes(v) for v in division.joined if v.meta.requires_grad),
             broadcasters=tuple(sorted({self._unit_of[v.call] for v in division.joined if v.call})),
         )
+
+    def notes(self, count: int, step_seconds: float) -> Iterator[str]:
+        """Explains a step that is mostly the host's work."""
+        seconds = self._recording_seconds(self._divide(count))
+        if seconds > max(step_seconds / 2, _NOTICEABLE):
+            yield (
+                f"The devices wait {format_seconds(seconds)} while {len(self._calls):,} calls are "
+                "recorded. A loop over images or windows makes many calls, where "
+                "variable-length flash attention makes one."
+            )
 
     def _find_units(self, stages: Mapping[str, int]) -> tuple[list[_Unit], dict[str | None, int]]:
         """The units in the order of their stages, and the unit that each weight begins in."""
@@ -245,11 +257,14 @@ class LazyCosts:
         for readers, nbytes in held.items():
             yield ChainWeight("", (), nbytes, trainable=False, is_buffer=True, readers=readers)
 
+    def _recording_seconds(self, division: Division) -> float:
+        steps = sum(len(microbatch.steps) for microbatch in division.microbatches)
+        return _RECORDING * len(self._calls) + _SLICING * steps
+
     def _serial_seconds(self, division: Division) -> float:
         """Recording, dividing, the joining of results and the tail, during which no stage runs."""
         devices = list(self._profiles)
-        steps = sum(len(microbatch.steps) for microbatch in division.microbatches)
-        seconds = _RECORDING * len(self._calls) + _SLICING * steps
+        seconds = self._recording_seconds(division)
         seconds += 2 * sum(map(_nbytes, division.joined)) / devices[0].bandwidth
         for cost in map(self._costs.__getitem__, division.tail):
             seconds += (cost.piece(None, devices, self._corrections).seconds[0] + cost.python).sum()
