@@ -28,6 +28,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     gc.set_threshold(50_000)  # with the default, collections take a seventh of the time
     config.addinivalue_line("markers", "slow: left out by `make test`, unless it is given SLOW=1")
+    config.addinivalue_line("markers", "sweep: every case but the first is slow")
     config.addinivalue_line("markers", "not_simulated(reason): left out by --simulated")
     if config.getoption("simulated") and not why_unavailable():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # torch has one accelerator at a time
@@ -86,7 +87,9 @@ def pytest_runtest_call():
 def pytest_collection_modifyitems(config, items):
     if config.getoption("simulated"):
         _keep_simulated(config, items)
+        _mark_later_cases_slow(items)
         return
+    _mark_later_cases_slow(item for item in items if item.get_closest_marker("sweep"))
     for item in items:  # for `pytest -m gpu`
         needs_one = any(mark.kwargs.get("reason") == "needs a GPU" for mark in item.iter_markers())
         if needs_one or _device_of(item) != "cpu":
@@ -100,16 +103,20 @@ def _keep_simulated(config, items):
         (kept if fits and not item.get_closest_marker("not_simulated") else dropped).append(item)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept
-    functions = set()
     for item in items:
-        if item.function in functions:  # one case of each test is enough for `make test`
-            item.add_marker(pytest.mark.slow)
-        functions.add(item.function)
         for part, reason in NOT_SIMULATED.items():
             if part in item.name:
                 item.add_marker(pytest.mark.skip(reason=reason))
         if reason := why_unavailable():
             item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def _mark_later_cases_slow(items):
+    functions = set()
+    for item in items:
+        if item.function in functions:
+            item.add_marker(pytest.mark.slow)
+        functions.add(item.function)
 
 
 def _device_of(item):

@@ -132,6 +132,7 @@ def git_url(source):
 
 
 @pytest.mark.parametrize("package", [wheel, git_url])
+@pytest.mark.sweep
 def test_an_installed_package_works_without_triton_or_extras(
     package, source, environment, tmp_path
 ):

@@ -13,6 +13,7 @@ SLOW = {
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in CASES]
 )
+@pytest.mark.sweep
 def test_matches_the_unsplit_model_and_exports(name, device, tmp_path):
     case = CASES[name]()
     count = None if case.batch_coupled else 4
@@ -34,6 +35,7 @@ def test_matches_the_unsplit_model_and_exports(name, device, tmp_path):
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 @pytest.mark.parametrize("name", ["plain_mlp", "unet_long_skips", "hf_gpt2", "hf_llama"])
+@pytest.mark.sweep
 def test_outputs_and_gradients_with_uneven_microbatches(name, ranks, device):
     case = CASES[name]()
     pipe, twin = split(

@@ -50,6 +50,7 @@ def train_a_tied_llama():
     assert_same_weights(pipe, twin)
 
 
+@pytest.mark.slow
 def test_a_tied_llama_trains_clips_and_evaluates_like_the_unsplit_model():
     with closing(EngineRanks()) as ranks:
         ranks.run(train_a_tied_llama)

@@ -51,6 +51,7 @@ def test_a_language_model_runs_at_other_sizes_and_from_its_files(tmp_path):
         stages.save(tmp_path)
 
 
+@pytest.mark.slow
 def test_skipping_values_and_sizes_are_relayed_and_branches_are_checked(tmp_path):
     def body(net, x):
         batch, length, _ = x.shape

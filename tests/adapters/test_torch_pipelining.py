@@ -52,6 +52,7 @@ def train_a_tied_language_model(schedule):
 
 
 @pytest.mark.parametrize("schedule", ["GPipe", "1F1B", "ZBVZeroBubble"])
+@pytest.mark.sweep
 def test_a_tied_language_model_trains_on_uneven_batches(ranks, schedule):
     ranks.run(train_a_tied_language_model, schedule)
 

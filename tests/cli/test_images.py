@@ -49,6 +49,7 @@ def test_the_tower_is_costed_for_its_images(fxpipe):
     ("config", "expected"),
     [(gemma3, "pixel_values [4, 3, 16, 16]"), (qwen, "pixel_values [96, 1536]")],
 )
+@pytest.mark.sweep
 def test_the_model_accepts_the_batch(fxpipe, config, expected):
     config().save_pretrained("model")
     line = "verify model --random-weights --devices 2 --batch 2 --images 2 --image-size 64x96"

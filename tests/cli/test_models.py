@@ -48,6 +48,7 @@ def shapes(model):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.sweep
 def test_a_config_is_enough_to_plan(fxpipe, name):
     settings, batch = CONFIGS[name]
     save({**settings, "architectures": [name]})

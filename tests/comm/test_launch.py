@@ -52,6 +52,7 @@ def test_torchrun_gives_the_unsplit_losses_and_ends_quietly(expected):
     assert "Traceback" not in errors and "terminate" not in errors
 
 
+@pytest.mark.slow
 def test_no_process_outlives_one_that_is_killed():
     launcher = on_one_host("die")
     output, _ = launcher.communicate()

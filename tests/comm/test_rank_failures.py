@@ -78,6 +78,7 @@ def recovers(troubles, device="cpu", **options):
 
 
 @pytest.mark.parametrize("culprit", [0, 3])
+@pytest.mark.slow
 def test_an_error_that_the_user_catches_ends_the_step_everywhere(culprit, device):
     errors = on_ranks(4, recovers, {culprit: "raise"}, device)
     assert isinstance(errors.pop(culprit), ZeroDivisionError)
@@ -91,6 +92,7 @@ def test_a_rank_that_is_computing_is_interrupted():
     assert "Rank 0 (stage 0) raised ZeroDivisionError" in str(error)
 
 
+@pytest.mark.slow
 def test_a_rank_that_hangs_in_its_stage_is_named():
     for error in on_ranks(3, recovers, {1: "spin"}, timeout=3):
         assert isinstance(error, TimeoutError)
@@ -142,6 +144,7 @@ def stays_in_user_code():
     check_step(pipe, twin, rows())
 
 
+@pytest.mark.slow
 def test_a_rank_that_stays_in_its_own_code_is_named():
     on_ranks(2, stays_in_user_code)
 
@@ -161,6 +164,7 @@ def survives(troubles, **options):
         ("stop", 2, True, "has sent nothing for 3 s. It is stopped"),
     ],
 )
+@pytest.mark.sweep
 def test_a_rank_that_is_killed_or_stopped_is_named(trouble, culprit, hosted, message):
     with Ranks(3, hosted) as ranks:
         ranks.start(survives, {culprit: trouble}, timeout=3 if trouble == "stop" else 600)

@@ -79,6 +79,7 @@ def test_blocks_run_on_their_own_devices():
 
 
 @pytest.mark.parametrize("design", DESIGNS)
+@pytest.mark.sweep
 def test_processes_match_the_unsplit_model(design, device):
     first, second = on_ranks(2, generate_in_every_mode, design, [device] * 2)
     assert first == second
@@ -162,5 +163,6 @@ def fail_on_one_rank(backend):
 
 
 @pytest.mark.parametrize("backend", [None, "gloo"])
+@pytest.mark.sweep
 def test_a_failure_between_tokens_reaches_every_rank_and_the_next_call_works(backend):
     on_ranks(2, fail_on_one_rank, backend)

@@ -63,6 +63,7 @@ def test_it_trains_evaluates_saves_and_resumes(tmp_path, device):
     assert_close(dict(resumed.full_state_dict()), dict(twin.state_dict()))
 
 
+@pytest.mark.slow
 def test_it_saves_only_the_adapter_of_a_lora_model(tmp_path):
     peft = pytest.importorskip("peft")
     (base, _), data = language_model("llama"), examples(16)

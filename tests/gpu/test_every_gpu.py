@@ -29,6 +29,7 @@ def test_threads(schedule, accelerators):
     assert pipe.plan.pipeline_parallel == ranks
 
 
+@pytest.mark.slow
 def test_torchrun(accelerators):
     """With a GPU for each process, they talk over NCCL."""
     size = max(len(accelerators), 2)

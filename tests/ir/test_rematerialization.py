@@ -191,6 +191,7 @@ def named(batch):
 
 
 @pytest.mark.parametrize("name", MASKS)
+@pytest.mark.sweep
 def test_no_mask_is_built_for_the_whole_batch(name, sizes, device):
     batch = named(on(device, text()))
     pipe, twin = check_no_whole_mask(Decoder(MASKS[name]), batch, sizes, device)
@@ -208,6 +209,7 @@ def test_no_mask_is_built_for_the_whole_batch(name, sizes, device):
     ],
     ids=["checkpointed", "opaque", "recomputed"],
 )
+@pytest.mark.sweep
 def test_no_whole_mask_is_built_in_code_that_runs_twice_or_is_probed(model, options, sizes, device):
     batch = named(on(device, text()))
     check_no_whole_mask(Decoder(padded, **model), batch, sizes, device, **options)
@@ -229,6 +231,7 @@ def test_no_whole_mask_is_built_in_a_public_model(packed, sizes, device):
 
 
 @pytest.mark.parametrize("name", WHOLE_MASKS)
+@pytest.mark.sweep
 def test_a_mask_that_needs_the_whole_batch_gets_it(name, device):
     pipe, twin = split(Decoder(WHOLE_MASKS[name]), device, 2, microbatches=3)
     check_step(pipe, twin, *on(device, text(5, 9)), loss_fn=itself)
@@ -334,6 +337,7 @@ def on_tensor_ranks():
     check_step(*spread(Decoder(indexed_by_row), **options), *batch, loss_fn=itself)
 
 
+@pytest.mark.slow
 def test_replicas_rematerialize_their_own_rows():
     on_ranks(2, on_replicas)
 

@@ -37,6 +37,7 @@ def test_suite_in_the_interpreter():
     python("-m", "pytest", "-qx", "-p", "no:cacheprovider", *files, interpret=True)
 
 
+@pytest.mark.slow
 def test_neither_triton_nor_the_compiler_is_imported_until_needed():
     check = "import sys; assert not {'triton', 'torch._dynamo', 'sympy'} & sys.modules.keys()"
     python("-c", ROUND_TRIP + check, interpret=False)

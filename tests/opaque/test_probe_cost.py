@@ -31,6 +31,7 @@ class Centred(nn.Module):
 
 
 @pytest.mark.parametrize("mixes", [False, True])
+@pytest.mark.sweep
 def test_a_probe_through_periodic_weights_still_sees_whether_rows_mix(monkeypatch, mixes):
     monkeypatch.setattr(periodic_weights, "LARGE", 1000)
     notes = plan_for_experts(Centred() if mixes else None).notes
@@ -117,6 +118,7 @@ def insists(weight):
         (lambda weight: weight.flatten().mul_(0.9), True),
     ],
 )
+@pytest.mark.sweep
 def test_code_may_rely_on_how_a_large_weight_lies_in_memory(use, writes, monkeypatch, device):
     def body(layer, x):
         x.data_ptr()  # makes it opaque

@@ -198,6 +198,7 @@ class Calls(nn.Module):
 
 @pytest.mark.parametrize("opaque", [False, True])
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.sweep
 def test_a_kernel_is_never_given_arguments_that_disagree(name, opaque, monkeypatch):
     monkeypatch.setattr(
         "fxpipe.opaque.probe.CHEAP_ELEMENTS", 500

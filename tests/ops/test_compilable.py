@@ -49,6 +49,7 @@ def itself(loss):
     return loss
 
 
+@pytest.mark.slow
 def test_zero_bubble_with_changing_shapes(device, monkeypatch):
     monkeypatch.setattr(analysis, "MIN_WEIGHT_ELEMENTS", 1)
     deferred_grads, add_up = [], ops.compute_weight_grads

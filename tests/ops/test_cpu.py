@@ -60,6 +60,7 @@ def test_the_variable_turns_the_plugin_off(setting, is_on, plugin, monkeypatch):
     assert (kernels_for(torch.bfloat16, on_cpu=True) is not TORCH_KERNELS) == is_on
 
 
+@pytest.mark.slow
 def test_nothing_imports_the_plugin_until_a_cpu_tensor_needs_it():
     script = """
 import sys, torch

@@ -102,6 +102,7 @@ def outcome(noise, devices, **options):
 @pytest.mark.parametrize(
     "noise", [dropout, drawn_on_the_cpu, in_a_custom_operator, in_an_extension]
 )
+@pytest.mark.sweep
 def test_every_kind_of_recomputation_redraws_the_same_noise(noise, device):
     devices = two_devices(device)
     expected = outcome(noise, devices, recompute=False)
@@ -132,6 +133,7 @@ def test_a_checkpoint_redraws_its_masks_in_a_stage_that_has_attention_without_dr
     assert_close(found, gradients(dropout))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_on_the_default_generator_itself():
     assert_close(outcome(Replayed.apply, ["cpu"] * 2), outcome(drawn_on_the_cpu, ["cpu"] * 2))
 
@@ -152,6 +154,7 @@ def test_a_quiet_modules_checkpoint_leaves_alone_the_generator_that_others_draw_
     assert len(generators) == 3 and torch.default_generator not in generators[1:]
 
 
+@pytest.mark.slow
 def test_threads_draw_what_one_thread_would(device):
     devices, model, x = two_devices(device), Net(block=lambda: opaque(dropout)), rows()
     outputs = []
@@ -163,6 +166,7 @@ def test_threads_draw_what_one_thread_would(device):
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.sweep
 def test_noisy_stages_overlap(phase, device):
     """Both stages wait inside their modules, for different micro-batches, until the other comes."""
     barrier, met = threading.Barrier(2, timeout=20), queue.SimpleQueue()

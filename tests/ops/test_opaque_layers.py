@@ -70,6 +70,7 @@ def mixtral(form, width=32, inner=48):
 @pytest.mark.parametrize(
     ("form", "checkpoints"), [("eager", False), ("batched_mm", False), ("grouped_mm", True)]
 )
+@pytest.mark.sweep
 def test_a_zero_bubble_schedule_defers_the_experts(form, checkpoints, device, monkeypatch):
     deferred, compute = set(), ops.compute_weight_grads
 

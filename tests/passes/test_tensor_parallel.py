@@ -145,6 +145,7 @@ def test_padded_tokens_never_reach_a_result(name, device):
 
 
 @pytest.mark.parametrize("name", ["hf_t5", "hf_gpt2", "hf_bert"])
+@pytest.mark.sweep
 def test_any_plan_gives_the_same_answer(name):
     case = CASES[name]()
     plan = random_plan(case.model, seed=1)

@@ -118,6 +118,7 @@ def loss(output):
     + [("masked twice", "next")],
 )
 @pytest.mark.usefixtures("shared_fakes")
+@pytest.mark.sweep
 def test_any_mask_and_loss_gives_the_same_answer(attention, score, token_counts, device):
     model = Encoder(ATTENTION[attention], SCORES[score]).double()
     pipe, twin = split(model, device, loss_fn=loss, microbatches=2)
@@ -320,6 +321,7 @@ PUBLIC = {
 
 
 @pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.sweep
 def test_public_models_leave_out_their_padding(name, token_counts, device):
     pipe, twin = split(PUBLIC[name]().double(), device, microbatches=2)
     ids, mask, labels = on(device, text())

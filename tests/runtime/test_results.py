@@ -243,6 +243,7 @@ class AlsoReadsLogits(Language):
 
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("kind", [Language, Shifted, AlsoReadsLogits])
+@pytest.mark.sweep
 def test_a_large_head_is_spread_over_stages(kind, tied, device, monkeypatch):
     monkeypatch.setattr(sliced_head, "MIN_SLICE_ROWS", 500)
     weight = torch.rand(4000, device=device).double() if tied else None
@@ -346,6 +347,7 @@ def test_no_loss_scale_is_a_scale_of_one():
     assert_same_state(pipe, twin)
 
 
+@pytest.mark.slow
 def test_a_whole_step_runs_through_the_triton_kernels():
     pytest.importorskip("triton")
     script = """

@@ -70,6 +70,7 @@ def train(device, sequence, schedule):
 
 
 @pytest.mark.parametrize(("sequence", "schedule"), [(False, "1f1b"), (True, "zb-v")])
+@pytest.mark.sweep
 def test_two_tensor_by_two_pipeline_ranks_train_as_the_unsplit_model(sequence, schedule, device):
     on_ranks(4, train, device, sequence, schedule)
 
@@ -115,6 +116,7 @@ def follow_own_plan(device, folder):
     assert_close(exported(**batch).logits, twin(**batch).logits)
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_follows_its_own_plan_verifies_and_exports(device, tmp_path):
     on_ranks(2, follow_own_plan, device, tmp_path / "stages")
 
@@ -135,6 +137,7 @@ def start_from_a_plan(device):
     assert_same_weights(pipe, other)
 
 
+@pytest.mark.slow
 def test_a_saved_plan_replaces_the_example_and_the_sizes(device):
     on_ranks(4, start_from_a_plan, device)
 
@@ -178,6 +181,7 @@ def draw_in_python(device):
     assert_same_state(pipe, twin)
 
 
+@pytest.mark.slow
 def test_tensor_ranks_make_the_same_python_draws(device):
     on_ranks(2, draw_in_python, device)
 
@@ -194,6 +198,7 @@ def fail_and_go_on(device):
     check_step(pipe, twin, *batch, loss_fn=itself)
 
 
+@pytest.mark.slow
 def test_a_failure_on_one_tensor_rank_reaches_the_others(device):
     on_ranks(4, fail_and_go_on, device)
 

@@ -206,6 +206,7 @@ def test_replicas_fsdp_and_tensor_parallelism(layout):
 
 @either_way
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.sweep
 def test_a_steady_step_waits_for_its_device_once(run, variant):
     for _, steps in fine_tuned(run, "pipeline"):
         waits, _ = steps[variant]
@@ -213,6 +214,7 @@ def test_a_steady_step_waits_for_its_device_once(run, variant):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.sweep
 def test_a_steady_step_has_one_round_of_control_messages_and_then_commits(layout):
     for _, steps in fine_tuned(in_processes, layout):
         waits, sent = steps["plain"]
@@ -234,6 +236,7 @@ def skips_many_tokens():
     return upload.call_count, len(report.host_waits)
 
 
+@pytest.mark.slow
 def test_packing_tokens_adds_no_wait():
     uploads, waits = on_simulated(skips_many_tokens)
     assert uploads and waits == 1
@@ -304,9 +307,11 @@ def launches_kernels():
     return torch.accelerator.current_device_index()
 
 
+@pytest.mark.slow
 def test_a_models_own_kernels_launch_on_the_device_of_their_tensors():
     assert on_simulated(launches_kernels) == 0
 
 
+@pytest.mark.slow
 def test_a_models_own_kernels_launch_on_each_ranks_device():
     assert in_processes(launches_kernels) == [0, 1, 2, 3]

@@ -62,6 +62,7 @@ def fails_and_recovers(fault, culprit, operation, after=0, reads_values=False, *
 @pytest.mark.parametrize(
     ("culprit", "operation", "after"), [(1, "recv", 0), (0, "recv", 2), (2, "send", 1)]
 )
+@pytest.mark.sweep
 def test_every_rank_raises_and_keeps_no_gradient_of_the_step(fault, culprit, operation, after):
     for error in on_simulated_ranks(4, fails_and_recovers, fault, culprit, operation, after):
         assert isinstance(error, TimeoutError) == (fault == "stuck"), error
@@ -78,10 +79,12 @@ def test_every_rank_raises_and_keeps_no_gradient_of_the_step(fault, culprit, ope
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_a_failed_collective_raises_on_every_rank(fault, operation, options):
     on_simulated_ranks(4, fails_and_recovers, fault, 1, operation, **options)
 
 
+@pytest.mark.slow
 def test_a_host_that_is_blocked_behind_a_stuck_link_is_released():
     on_simulated_ranks(4, fails_and_recovers, "stuck", 1, "recv", reads_values=True)
 
@@ -153,6 +156,7 @@ def drops_pipelines(device, **options):
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="counts threads in /proc")
 @pytest.mark.parametrize("options", [{}, dict(data_parallel=2, fsdp=True)])
+@pytest.mark.sweep
 def test_a_dropped_pipeline_releases_its_groups_and_threads(options):
     on_simulated_ranks(4, drops_pipelines, "sim:0", **options)
     on_ranks(4, drops_pipelines, "cpu", **options)
@@ -160,6 +164,7 @@ def test_a_dropped_pipeline_releases_its_groups_and_threads(options):
         on_simulated(drops_pipelines, "sim:0")
 
 
+@pytest.mark.slow
 def test_an_error_in_the_script_ends_the_job():
     """Rank 0's default group has an operation that rank 1 will never join."""
     script = """

@@ -361,6 +361,7 @@ dist.destroy_process_group()
 
 
 @pytest.mark.skipif(bool(why_unavailable()), reason=str(why_unavailable()))
+@pytest.mark.slow
 def test_a_script_under_torchrun(request):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command = [*launcher, f"--master-port={free_port()}", "--no-python", sys.executable, "-c"]

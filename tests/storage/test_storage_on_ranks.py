@@ -55,6 +55,7 @@ def test_adam_saved_on_four_ranks_resumes_on_two_and_on_one(tmp_path):
 SHARDED = dict(data_parallel=2, fsdp=True, example_args=batch(0))
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_sharded_and_plain_layouts(tmp_path):
     on_ranks(4, train_and_save, tmp_path, **SHARDED)
     resume(tmp_path, devices=2)
@@ -105,6 +106,7 @@ def move_between_tensor_layouts(path):
         assert_same_weights(saved, twin)
 
 
+@pytest.mark.slow
 def test_tensor_parallel_pieces_load_and_resume(tmp_path):
     on_ranks(4, move_between_tensor_layouts, tmp_path)
 
@@ -160,6 +162,7 @@ def load_and_write(kind, path, **options):
 
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
+@pytest.mark.sweep
 def test_from_a_hugging_face_folder_and_back(tmp_path, kind):
     (twin := hugging_face(kind)).save_pretrained(tmp_path)
     on_ranks(2, load_and_write, kind, tmp_path)
@@ -238,6 +241,7 @@ def step_in_half_precision(device, dtype, fused):
 
 
 @pytest.mark.parametrize(("dtype", "fused"), [(torch.float16, False), (torch.bfloat16, True)])
+@pytest.mark.sweep
 def test_an_overflow_on_one_rank_skips_the_step_on_all(device, dtype, fused):
     on_ranks(4, step_in_half_precision, device, dtype, fused)
     step_in_half_precision(device, dtype, fused)

@@ -176,6 +176,7 @@ MIXING = {
 
 
 @pytest.mark.parametrize("name", ROW_WISE)
+@pytest.mark.sweep
 def test_row_wise_code_is_exact_in_microbatches(name, device):
     model = Net(block=lambda: Layer(ROW_WISE[name]))
     del model.blocks[2:]
@@ -318,6 +319,7 @@ def test_dropout_inside_a_checkpoint_repeats_its_mask(device):
     assert_close(sum(block.bias.grad.to(device) for block in model.blocks), output.sum(0))
 
 
+@pytest.mark.slow
 def test_an_expert_layer_with_its_own_balancing_loss_keeps_microbatches(device):
     class Experts(nn.Module):
         def __init__(self):
@@ -422,6 +424,7 @@ def test_other_threads_run_the_model_while_it_is_traced():
     assert results and all(type(result) is torch.Tensor for result in results)
 
 
+@pytest.mark.slow
 def test_an_opaque_module_that_first_brings_two_inputs_together(device):
     class Masking(nn.Linear):
         def forward(self, x, mask):

@@ -133,6 +133,7 @@ def check_attention(check, pipe, twin, in_stages, batch):
         (bart, ["right", "ones"]),
     ],
 )
+@pytest.mark.sweep
 def test_attention_gets_the_unsplit_models_arguments(build, kinds, in_stages, device):
     pipe, twin = split(build(), device, microbatches=2)
     for kind in kinds:
@@ -178,6 +179,7 @@ def test_a_large_batch_without_values_takes_shortcuts():
 
 
 @pytest.mark.parametrize("kind", ["ones", "right", "no cache", "packed"])
+@pytest.mark.sweep
 def test_replicas_take_shortcuts_on_their_own_rows(kind):
     trace = traced(llama(), shards=True, **text(kind))
     assert {guard.shortcut for guard in trace.guards} == {True}
@@ -238,6 +240,7 @@ HARMFUL = {
 
 
 @pytest.mark.parametrize("name", HARMFUL)
+@pytest.mark.sweep
 def test_a_harmful_shortcut_is_declined_and_others_are_kept(name, device):
     model = Gated(lambda x, mask: x * mask if is_fake(mask) else HARMFUL[name](x, mask))
     assert [guard.shortcut for guard in traced(model, **gated_batch()).guards] == [True]

@@ -67,6 +67,7 @@ def test_the_package_when_it_is_called_directly(attend, shape, device, monkeypat
         pytest.param("cu_seqlens", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.sweep
 def test_llama_with_flash_attention_2(kind, device, monkeypatch):
     kernels = stand_ins.flash_attn_func, stand_ins.flash_attn_varlen_func, None
     for name, item in vars(integration).copy().items():  # so that they are put back

@@ -4,6 +4,7 @@ import gc
 import weakref
 
 import numpy as np
+import pytest
 import torch
 
 from fxpipe import auto_pipeline
@@ -62,6 +63,7 @@ def meets_a_rare_branch(make_pipeline):
     assert [block.experts.alarms for block in model.blocks] == [0, 1]
 
 
+@pytest.mark.slow
 def test_an_effect_that_no_probe_could_see_happens_once():
     meets_a_rare_branch(split)
     on_ranks(2, meets_a_rare_branch, spread)

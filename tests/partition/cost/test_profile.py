@@ -108,6 +108,7 @@ def test_repeated_layers_are_timed_once_at_two_sizes_without_their_weights(devic
     assert sum(node.target is F.gelu for node, _ in timed) == 2
 
 
+@pytest.mark.slow
 def test_the_cold_plan_is_the_warm_one_whatever_is_measured_in_between(device, timed):
     model, x = mlp(), torch.randn(8, 16, 32)
     cold = plan(model, x, device)
@@ -119,6 +120,7 @@ def test_the_cold_plan_is_the_warm_one_whatever_is_measured_in_between(device, t
     assert not timed
 
 
+@pytest.mark.slow
 def test_the_plan_follows_the_stored_values(device, timed, cache):
     model, x = mlp(), torch.randn(8, 16, 32)
     before = plan(model, x, device)

@@ -98,6 +98,7 @@ def limits_beside_another_process(**sizes):
 
 
 @pytest.mark.parametrize(("sizes", "limits"), [({}, [72, 18]), ({"data_parallel": 2}, [18])])
+@pytest.mark.sweep
 def test_each_process_reports_its_own_device_and_replicas_take_the_least(sizes, limits):
     for found in on_simulated_ranks(2, limits_beside_another_process, **sizes):
         assert found == pytest.approx(limits, abs=1)

@@ -47,6 +47,7 @@ def assert_no_limit_does_better(default, limited):
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.sweep
 def test_no_limit_gives_a_much_smaller_peak_within_one_percent(seed):
     asked = request(seed, units=24, width=2 + seed % 2, rows=16)
 
@@ -57,6 +58,7 @@ def test_no_limit_gives_a_much_smaller_peak_within_one_percent(seed):
 
 
 @pytest.mark.parametrize("placed", [False, True])
+@pytest.mark.sweep
 def test_the_default_plan_gives_up_a_little_time_for_much_memory(placed):
     constraints = {"split_at": "8"} if placed else {}
     default = default_plan(**constraints)

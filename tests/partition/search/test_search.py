@@ -36,6 +36,7 @@ def cuts_of(plan):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sweep
 def test_the_search_is_within_one_percent_of_brute_force(seed):
     assert 0 <= gap(small_request(seed, tight=False)) <= 0.01
 

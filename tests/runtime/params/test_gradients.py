@@ -36,11 +36,13 @@ def head_with_two_losses(make, device, tied):
 
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.sweep
 def test_a_sliced_head_that_feeds_two_losses(tied, in_place, device):
     with patch.object(ProgramCache, "is_memory_tight", return_value=in_place):
         head_with_two_losses(split, device, tied)
 
 
+@pytest.mark.slow
 def test_a_sliced_head_that_feeds_two_losses_across_processes(device):
     on_ranks(3, head_with_two_losses, spread, device, False)
 

@@ -86,6 +86,7 @@ def train_after_changes(device, folder, options):
     ("size", "options"),
     [(2, {}), (2, {"data_parallel": 2}), (4, {"data_parallel": 2, "fsdp": True})],
 )
+@pytest.mark.sweep
 def test_added_layers_are_one_on_all_ranks_and_in_checkpoints(size, options, device, tmp_path):
     on_ranks(size, train_after_changes, device, tmp_path, options)
 

@@ -55,6 +55,7 @@ def train(device, fsdp, schedule):
 
 
 @pytest.mark.parametrize(("fsdp", "schedule"), [(False, "1f1b"), (False, "zb-v"), (True, "zb-v")])
+@pytest.mark.sweep
 def test_uneven_shards_train_as_the_whole_batch_does(fsdp, schedule, device):
     assert sum(on_ranks(4, train, device, fsdp, schedule)) == pytest.approx(1 if fsdp else 2)
 
@@ -91,6 +92,7 @@ def calls(device, fsdp):
 
 
 @with_and_without_fsdp
+@pytest.mark.sweep
 def test_two_calls_may_wait_for_their_backward_passes(fsdp, device):
     on_ranks(4, calls, device, fsdp)
 
@@ -164,6 +166,7 @@ def rare_expert(device, fsdp):
 
 
 @with_and_without_fsdp
+@pytest.mark.sweep
 def test_an_expert_that_one_replica_skips_gets_its_gradient(fsdp, device):
     on_ranks(4, rare_expert, device, fsdp)
 
@@ -214,6 +217,7 @@ def padded_language_model():
     assert_same_state(pipe, twin)
 
 
+@pytest.mark.slow
 def test_replicas_may_trace_different_graphs_of_a_padded_llama():
     on_ranks(2, padded_language_model)
 

@@ -63,6 +63,7 @@ SCHEDULES = [name for name in schedule_names() if name != "forward"]
     # Each runs on three ranks with recomputation, and on two or on four without.
     [(name, size) for index, name in enumerate(SCHEDULES) for size in (3, (2, 4)[index % 2])],
 )
+@pytest.mark.sweep
 def test_every_schedule_trains_tied_weights_from_one_plan(schedule, size, device):
     assert len(set(on_ranks(size, train, device, schedule, size == 3))) == 1
 
@@ -127,6 +128,7 @@ def test_the_tail_reads_another_ranks_weight(device):
 
 
 @on_three_ranks
+@pytest.mark.slow
 def test_a_sliced_head_is_fetched_and_its_gradient_returned(device):
     pipe, twin = spread(Language(vocab=40_000), device, microbatches=2)
     for _ in range(2):

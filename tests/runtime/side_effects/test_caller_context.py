@@ -43,6 +43,7 @@ class Scales(torch.autograd.Function):
 @pytest.mark.parametrize(
     "body", [opaque(lambda layer, x: x * scale()), lambda _, x: Scales.apply(x)]
 )
+@pytest.mark.sweep
 def test_thread_locals_and_context_variables_are_current(body, device):
     model = Net(block=lambda: Layer(body))
     pipe, twin = split(model, device, loss_fn=square, microbatches=2, recompute=True)

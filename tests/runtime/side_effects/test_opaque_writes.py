@@ -99,6 +99,7 @@ def rare_effect(make, device, effect, scales=(1, HUGE**2, 1), **options):
 
 
 @pytest.mark.parametrize("name", EFFECTS)
+@pytest.mark.sweep
 def test_an_effect_on_a_rare_branch_happens_once(name):
     rare_effect(split, "cpu", EFFECTS[name], recompute=True)
 
@@ -124,6 +125,7 @@ def test_rare_prints_and_logs_appear_once(capsys, caplog):
 
 @pytest.mark.parametrize("place", ["pure", "with other effects", "after the last layer"])
 @pytest.mark.parametrize("read", [lambda layer: layer.count, lambda layer: layer.notes.seen + 1])
+@pytest.mark.sweep
 def test_traced_code_sees_a_rare_effect_in_the_same_step(place, read):
     def body(net, x):
         x = net.plain(x)

@@ -273,6 +273,7 @@ def check_cases(names, device):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep
 def test_the_answer_is_the_unsplit_models(name, device):
     on_ranks(2, check_cases, [name], device)
 

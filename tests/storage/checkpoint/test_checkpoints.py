@@ -29,6 +29,7 @@ def saved_run(path):
 
 @pytest.mark.parametrize("example", [None, batch(0)], ids=["lazy", "planned"])
 @pytest.mark.parametrize("build", [Language, partial(on_meta, Language)], ids=["real", "meta"])
+@pytest.mark.sweep
 def test_a_run_resumes_on_another_layout(tmp_path, device, example, build):
     saved_run(tmp_path)
     pipe, optimizer = start(1, build, example_args=example, devices=[device] * 2)

@@ -241,6 +241,7 @@ def test_in_threads(name, device):
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.sweep
 def test_in_two_processes(name, device):
     on_ranks(2, run_scenario, name, device)
 
