@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.fx import Node
+from torch.fx.node import map_arg
 
 from fxpipe._torch import rng
 from fxpipe._torch.devices import Readback
@@ -22,7 +24,7 @@ from fxpipe.comm.backend import contiguous_spec, raw_bytes
 from fxpipe.comm.distributed_group import DistributedGroup
 from fxpipe.comm.group import Group
 from fxpipe.comm.world import Disagreement
-from fxpipe.ir.graph import info
+from fxpipe.ir.graph import info, is_random_node
 from fxpipe.ir.inputs import Inputs
 from fxpipe.ir.program import Program
 from fxpipe.ir.pytree import PLAIN, format_path
@@ -119,14 +121,29 @@ def _first_difference(lists: Sequence[Sequence[Any]], ranks: Sequence[int], noth
 
 
 def program_digest(program: Program) -> int:
-    """A checksum of all that decides a step's messages, and the numbers that it computes with."""
-    recipes = (recipe.nodes for recipe in program.recipes.values())
-    parts = program.prologue, *recipes, *program.units, program.tail, program.results
-    lines = [
-        [(n.name, n.args, n.kwargs, info(n).value, program.batching.layouts.get(n)) for n in part]
-        for part in parts
-    ]
-    return text_digest(re.sub(r" at 0x\w+", "", repr(lines)))
+    """A checksum of all that decides a step's messages, and the numbers that it computes with.
+
+    What each rank computes for itself counts in any order, since a loop over a set of strings takes
+    another order in each process. Such a node is known by what it computes, and not by its name.
+    """
+    known: dict[Node, int] = {}
+
+    def describe(node: Node, name: str) -> int:
+        arguments = map_arg((node.args, node.kwargs), lambda source: known.get(source, source.name))
+        line = name, arguments, info(node).value, program.batching.layouts.get(node)
+        return text_digest(re.sub(r" at 0x\w+", "", repr(line)))
+
+    own = [program.prologue, *(recipe.nodes for recipe in program.recipes.values())]
+    for node in sorted({node for part in own for node in part}):
+        name = node.name if node.op == "placeholder" else re.sub(r"_\d+$", "", node.name)
+        known[node] = describe(node, f"{name} {info(node).serial if is_random_node(node) else ''}")
+    shared = *program.units, program.tail, program.results
+    return text_digest(
+        (
+            sorted(sorted(known[node] for node in part) for part in own),
+            [[known.get(node) or describe(node, node.name) for node in part] for part in shared],
+        )
+    )
 
 
 def check_programs(programs: Sequence[Any], ranks: Sequence[int]) -> None:
