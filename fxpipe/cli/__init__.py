@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import gc
 import sys
 from collections.abc import Sequence
 
@@ -20,9 +18,6 @@ INTERRUPTED = 130
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command, and returns the exit status."""
     options = parse(arguments)
-    if arguments is None:  # The process is ours, and the libraries' objects are slow to collect.
-        gc.set_threshold(100_000)
-        atexit.register(gc.freeze)
     try:
         quiet = redirect_stdout if options.debug else suppress_output
         with quiet(sys.stderr), Progress(sys.stderr) as progress:
