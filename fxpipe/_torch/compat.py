@@ -165,6 +165,11 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def versions(tensors: list[Tensor]) -> list[int]:
+    """The versions of those tensors that have one, which inference tensors do not."""
+    return [version(tensor) for tensor in tensors if not tensor.is_inference()]
+
+
 def user_counter(tensor: Tensor) -> Callable[[], int]:
     """Counts what refers to a tensor's storage. It is valid while the tensor lives."""
     return partial(_C._storage_Use_Count, storage_id(tensor))

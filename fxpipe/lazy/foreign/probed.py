@@ -103,7 +103,7 @@ class ProbedTarget(ForeignTarget):
     ) -> list[Tensor]:
         given = zip(tensors, self.signature.inputs, self._is_weight, strict=True)
         pieces = [t if is_weight else laid_out_as(t, meta) for t, meta, is_weight in given]
-        versions = _versions(pieces)
+        versions = compat.versions(pieces)
         with self.state.restored() if self.state.may_change else nullcontext():
             was_intact = self.state.holds()
             try:
@@ -117,7 +117,7 @@ class ProbedTarget(ForeignTarget):
         pairs = zip(shapes, found, strict=False)
         if len(found) != len(shapes) or any(want not in (None, have) for want, have in pairs):
             surprise = f"returns the shapes {found} in place of {list(shapes)}"
-        if _versions(pieces) != versions:
+        if compat.versions(pieces) != versions:
             surprise = "writes to an input, a buffer or a parameter"
         if surprise:
             raise self._unforeseen(surprise)
@@ -249,10 +249,6 @@ def _request(
     )
     pattern = guess_pattern([value.meta for value in inputs], data, main)
     return ProbeRequest(callee, arguments, inputs, weights, pattern, current_context(device))
-
-
-def _versions(tensors: Sequence[Tensor]) -> list[int]:
-    return [compat.version(tensor) for tensor in tensors if not tensor.is_inference()]
 
 
 def _settings(request: ProbeRequest) -> list[Hashable]:

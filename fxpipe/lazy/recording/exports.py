@@ -28,7 +28,8 @@ class ExportedMemory:
             version, copy = memory.version, values.clone()
 
         def is_written() -> bool:
-            return memory.version != version or not torch.allclose(copy, values, 0, 0, True)
+            is_equal = torch.allclose(copy, values, rtol=0, atol=0, equal_nan=True)
+            return memory.version != version or not is_equal
 
         self._exports.append((builder.place, is_written))
         return copy

@@ -77,8 +77,7 @@ def _inputs(cache: ProgramCache, index: int, batch: Any) -> Inputs:
 
 
 def _versions(inputs: Inputs) -> list[int]:
-    tensors = leaves_of(inputs.call(), Tensor)
-    return [compat.version(tensor) for tensor in tensors if not tensor.is_inference()]
+    return compat.versions(leaves_of(inputs.call(), Tensor))
 
 
 def _factors(weights: Any, count: int) -> list[float]:
